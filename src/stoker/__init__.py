@@ -1,0 +1,1 @@
+"""A fast data-loading runtime for machine learning."""

@@ -1,0 +1,38 @@
+"""Parse the command line and hand over to one command.
+
+A command is a module of this package with ``add_arguments(parser)`` and ``run(args) -> int``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from stoker.errors import StokerError
+
+COMMANDS = {
+    "demo": "train a small CNN with torch's loader, then with stoker's, and compare",
+    "run": "run an unchanged script with stoker behind every torch DataLoader",
+    "tune": "sweep worker and thread counts for a loader and print the best",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="stoker", description="A fast data loader that does not hang.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:
+            module = importlib.import_module(f"stoker.cli.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(arguments)
+    try:
+        return int(module.run(args))
+    except StokerError as error:
+        if args.command == "run":  # The script's own failure keeps its traceback.
+            raise
+        print(f"stoker {args.command}: {error}", file=sys.stderr)
+        return 1

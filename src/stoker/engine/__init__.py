@@ -1,0 +1,1 @@
+"""The ordered task stream and its executors."""

@@ -1,0 +1,55 @@
+"""The exceptions and warnings that stoker raises."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class StokerError(RuntimeError):
+    """Base of stoker's own errors. torch reports such faults as ``RuntimeError``, so this is one."""
+
+
+class WorkerCrashed(StokerError):
+    """A task killed its worker more often than ``retries`` allows, or no worker could start."""
+
+
+class LoaderTimeout(StokerError, TimeoutError):
+    """A batch did not arrive within ``timeout`` seconds."""
+
+
+class TooManyFailures(StokerError):
+    """``on_error="skip"`` met so many bad samples that the source itself must be at fault."""
+
+
+class MemoryLimitExceeded(StokerError):
+    """One batch is larger than ``memory_limit``."""
+
+
+class NotPicklable(StokerError, TypeError):
+    """A job or a result has a part that cannot travel between processes."""
+
+
+class StateError(StokerError, ValueError):
+    """A saved state is damaged, too new, or belongs to another loader."""
+
+
+class MissingExtra(StokerError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class StokerWarning(RuntimeWarning):
+    """Something went wrong and stoker carried on."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise MissingExtra(
+            f"This needs {module}, which is not installed. Install stoker's {extra!r} extra: "
+            f'pip install ".[{extra}]" in a clone of stoker.'
+        ) from error

@@ -1,0 +1,1 @@
+"""Measurements turned into something a person can read."""

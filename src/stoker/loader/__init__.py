@@ -1,0 +1,1 @@
+"""What to compute: epochs, order and resume."""

@@ -1,0 +1,1 @@
+"""The only code that reads /proc and cgroups or calls libc."""

@@ -1,0 +1,1 @@
+"""How many workers: pure logic over measurements, and the budget it works within."""
