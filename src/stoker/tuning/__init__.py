@@ -1,1 +1,15 @@
 """How many workers: pure logic over measurements, and the budget it works within."""
+
+from stoker.tuning.controller import Controller
+from stoker.tuning.memory import check_batch_fits, replacement_reason
+from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
+
+__all__ = [
+    "MAX_WORKERS",
+    "Controller",
+    "Decision",
+    "Limits",
+    "Window",
+    "check_batch_fits",
+    "replacement_reason",
+]

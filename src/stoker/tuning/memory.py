@@ -1,0 +1,97 @@
+"""How many workers and batches fit in memory, and when a worker that leaks should be replaced."""
+
+from __future__ import annotations
+
+import math
+
+from stoker.errors import MemoryLimitExceeded
+from stoker.tuning.messages import MAX_WORKERS, Limits, Window
+
+_MB = 2**20
+# Assumed for a worker and its batches until the first one has been measured.
+_UNMEASURED_BYTES = 1024 * _MB
+_MAX_EXTRA_BYTES = 2048 * _MB
+_MAX_PREFETCH = 2048
+
+
+class Footprint:
+    """The sizes of workers and batches seen so far."""
+
+    def __init__(self) -> None:
+        self.batch_bytes = 0
+        self.worker_bytes = 0
+        self._growth = 0.0
+
+    def note(self, window: Window) -> None:
+        self.batch_bytes = max(self.batch_bytes, window.batch_bytes)
+        if window.worker_bytes:
+            # Workers take a while to retire, so plan for the size that they are about to have.
+            grown = window.worker_bytes - (self.worker_bytes or window.worker_bytes)
+            self._growth = max(0.9 * self._growth, min(3.0 * grown, 0.25 * window.worker_bytes))
+            self.worker_bytes = window.worker_bytes
+
+    def max_workers(self, limits: Limits, spread: float = 0.0, *, growing: bool) -> int:
+        """The most workers that the limits allow; 0 if not even one fits.
+
+        Growth stops short of where retiring starts, so that a budget that wavers changes nothing.
+        """
+        most = min(MAX_WORKERS, limits.read_ahead or MAX_WORKERS)
+        if limits.memory is None:
+            return most
+        if not self.batch_bytes and not self.worker_bytes:
+            return min(most, max(1, limits.memory // _UNMEASURED_BYTES)) if growing else most
+        # Uneven tasks need room for the batches that finish out of turn, or workers stand idle.
+        batches_each = 1 + min(3.0, 2 * max(0.0, spread - 0.25)) if growing else 1
+        each = self.worker_bytes + self._growth + batches_each * self.batch_bytes
+        return max(0, min(most, int((0.99 if growing else 1) * limits.memory / each)))
+
+    def max_prefetch(self, workers: int, limits: Limits) -> int:
+        most = limits.read_ahead or _MAX_PREFETCH
+        if limits.memory is None or not self.batch_bytes:
+            return most
+        room = limits.memory - workers * (self.worker_bytes + self._growth)
+        return max(1, min(most, int(room / self.batch_bytes)))
+
+    def prefetch(self, workers: int, tail: float, limits: Limits) -> int:
+        """With delivery in order, workers need room to go on during a task ``tail`` times the mean."""
+        if workers == 0:
+            return 1
+        if not self.batch_bytes:
+            return min(2 * workers + 2, self.max_prefetch(workers, limits))
+        # A slow trainer fills whatever depth there is, so one hiccup must not cost it all of its memory.
+        extra = min(math.ceil(workers * (tail - 2)), _MAX_EXTRA_BYTES // self.batch_bytes)
+        return min(2 * workers + 2 + extra, self.max_prefetch(workers, limits))
+
+
+def check_batch_fits(batch_bytes: int, memory_limit: int | None) -> None:
+    """Raise if no setting could keep to the user's ``memory_limit``."""
+    if memory_limit is not None and batch_bytes > memory_limit:
+        raise MemoryLimitExceeded(
+            f"One batch takes {format_bytes(batch_bytes)}, but memory_limit is {format_bytes(memory_limit)}. "
+            "Raise memory_limit or lower the batch size."
+        )
+
+
+def replacement_reason(baseline: int, previous: int, current: int, share: int) -> str | None:
+    """Say why a worker should be replaced between tasks, or ``None`` if it should stay.
+
+    The arguments are the worker's private bytes after its first few tasks, at the reading before this one
+    and now, and its share of the memory budget. A worker that is large from the start, or has filled a
+    cache and stopped, stays: its replacement would only grow to the same size.
+    """
+    grown = current - baseline
+    if current <= previous or grown < max(32 * _MB, baseline // 4):
+        return None
+    if current + 2 * (current - previous) < baseline + 0.75 * (share - baseline):
+        return None
+    return (
+        f"its private memory grew from {format_bytes(baseline)} to {format_bytes(current)} and is still "
+        f"growing; its share of the budget is {format_bytes(share)}"
+    )
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", _MB), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
