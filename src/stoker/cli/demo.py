@@ -1,0 +1,133 @@
+"""``stoker demo``: train one small CNN with each loader in turn, and compare."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from stoker.cli import demo_data
+from stoker.cli.demo_rows import ROWS, Plan
+from stoker.errors import StokerError, require
+from stoker.system.limits import usable_cores
+
+# Reading PSS walks every page table, which takes time from the run that it measures.
+MEMORY_INTERVAL = 1.0
+MAX_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    images: int
+    seconds: float
+    waited: float
+    loss: float
+    memory: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--images", type=_positive, default=640, help="JPEGs to make (default: %(default)s)")
+    parser.add_argument("--epochs", type=_positive, default=3, help="for each loader (default: %(default)s)")
+    parser.add_argument("--batch-size", type=_positive, default=32, help="(default: %(default)s)")
+    parser.add_argument(
+        "--workers",
+        type=_positive,
+        default=min(_cores(), MAX_DEFAULT_WORKERS),
+        help=f"for every loader (default: one for each core, up to {MAX_DEFAULT_WORKERS})",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for weights and order (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    require("torch", "demo")
+    with (
+        tempfile.TemporaryDirectory(prefix="stoker-demo-") as folder,
+        Progress(console=Console(stderr=True), refresh_per_second=4) as progress,
+    ):
+        plan = Plan(
+            folder=folder,
+            images=args.images,
+            epochs=args.epochs,
+            batch_size=args.batch_size,
+            workers=args.workers,
+            # Threads that share a core with a worker only spin while they wait for each other.
+            trainer_threads=max(1, min(_cores() - args.workers, 8)),
+            seed=args.seed,
+        )
+        building = progress.add_task("Building the LMDB", total=plan.images)
+        demo_data.build(Path(folder), plan.images, lambda: progress.advance(building))
+        results = {row: _train(row, plan, progress) for row in ROWS}
+    Console().print(_table(plan, results))
+    return 0
+
+
+def _train(row: str, plan: Plan, progress: Progress) -> Result:
+    task = progress.add_task(f"Training with {row}", total=plan.images * plan.epochs)
+    command = [sys.executable, "-m", "stoker.cli.demo_train", row, json.dumps(asdict(plan))]
+    memory, next_reading = 0, 0.0
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+        assert trainer.stdout is not None
+        try:
+            for line in trainer.stdout:
+                totals = json.loads(line)
+                if time.monotonic() >= next_reading:
+                    memory = max(memory, _tree_memory(trainer.pid))
+                    next_reading = time.monotonic() + MEMORY_INTERVAL
+                progress.update(task, completed=totals["images"])
+        except BaseException:
+            trainer.kill()
+            raise
+    if trainer.returncode:
+        raise StokerError(f"Training with {row}'s loader failed with exit status {trainer.returncode}.")
+    return Result(**totals, memory=memory)
+
+
+def _tree_memory(pid: int) -> int:
+    """PSS, since RSS counts a shared page once for each worker. Where there is none, private memory."""
+    total = 0
+    root = psutil.Process(pid)
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.uss)
+    return total
+
+
+def _table(plan: Plan, results: dict[str, Result]) -> Table:
+    table = Table(
+        title=f"{plan.images:,} JPEGs, {plan.epochs} epochs, {plan.workers} workers, {_cores()} cores",
+        caption="Memory is the peak PSS of the trainer and its workers. Loss is the last epoch's mean.",
+    )
+    table.add_column("loader")
+    for heading in ("images/s", "waited", "memory", "loss"):
+        table.add_column(heading, justify="right")
+    for row, result in results.items():
+        table.add_row(
+            row,
+            f"{result.images / result.seconds:,.0f}",
+            f"{result.waited:.1f} s of {result.seconds:.1f} s",
+            f"{result.memory / 1e6:,.0f} MB",
+            f"{result.loss:.4f}",
+        )
+    return table
+
+
+def _cores() -> int:
+    return max(1, round(usable_cores()))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+    return int(text)

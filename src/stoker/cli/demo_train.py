@@ -1,0 +1,66 @@
+"""Train the demo's model with one row's loader, printing a line of JSON for each step.
+
+This runs as a program, so that a row inherits neither the heap nor the warm caches of the one before it.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.cli.demo_data import PHOTOGRAPHS
+from stoker.cli.demo_rows import ROWS, Plan
+
+
+def small_cnn() -> nn.Module:
+    def block(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride), nn.BatchNorm2d(outputs), nn.ReLU())
+
+    return nn.Sequential(
+        block(3, 16, kernel=8, stride=8),
+        block(16, 32, kernel=3, stride=2),
+        block(32, 64, kernel=3, stride=2),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, len(PHOTOGRAPHS)),
+    )
+
+
+def train(loader: Iterable[Any], plan: Plan) -> Iterator[dict[str, float]]:
+    """Yield running totals after each step. The clock includes starting the workers."""
+    torch.manual_seed(plan.seed)
+    model = small_cnn()
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    seen, waited = 0, 0.0
+    began = asked = time.perf_counter()
+    for _ in range(plan.epochs):
+        epoch_loss, epoch_images = 0.0, 0
+        for images, labels in loader:
+            waited += time.perf_counter() - asked
+            loss = nn.functional.cross_entropy(model(images), labels)
+            optimizer.zero_grad()
+            torch.autograd.backward(loss)
+            optimizer.step()
+            seen += len(labels)
+            epoch_images += len(labels)
+            epoch_loss += loss.item() * len(labels)
+            seconds = time.perf_counter() - began
+            yield {"images": seen, "seconds": seconds, "waited": waited, "loss": epoch_loss / epoch_images}
+            asked = time.perf_counter()
+
+
+def main(row: str, plan: Plan) -> None:
+    torch.set_num_threads(plan.trainer_threads)
+    with ROWS[row](plan) as loader:
+        for totals in train(loader, plan):
+            print(json.dumps(totals), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Plan(**json.loads(sys.argv[2])))

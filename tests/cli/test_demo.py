@@ -1,0 +1,63 @@
+import io
+import math
+import os
+import re
+import subprocess
+import sys
+
+import lmdb
+import pytest
+from PIL import Image
+
+from stoker.cli import demo_data
+from stoker.cli.demo_rows import ROWS
+from stoker.cli.main import main
+
+ROW = re.compile(r"(\w+)\W+([\d,]+)\W+([\d.]+) s of ([\d.]+) s\W+([\d,]+) MB\W+([\d.]+)")
+
+
+def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
+    small = ["--images", "60", "--epochs", "3", "--batch-size", "10", "--workers", "2"]
+    done = subprocess.run(
+        [sys.executable, "-m", "stoker", "demo", *small],
+        env={**os.environ, "TMPDIR": str(tmp_path), "COLUMNS": "100", "TTY_COMPATIBLE": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    rows = {name: [float(n.replace(",", "")) for n in rest] for name, *rest in ROW.findall(done.stdout)}
+    assert list(rows) == list(ROWS)
+    for rate, waited, seconds, memory, loss in rows.values():
+        assert rate > 0
+        assert waited <= seconds
+        assert memory > 50
+        assert loss < 0.8 * math.log(len(demo_data.PHOTOGRAPHS))
+    assert rows["stoker"][-1] == pytest.approx(rows["torch"][-1], abs=2e-3)
+    assert not list(tmp_path.glob("stoker-demo-*"))
+
+
+def test_the_database_holds_distinct_imagenet_sized_jpegs_of_every_class(tmp_path):
+    demo_data.build(tmp_path, 20, advance=lambda: None)
+    labels = dict(line.split() for line in (tmp_path / demo_data.LABELS).read_text().splitlines())
+    with lmdb.open(str(tmp_path / demo_data.DATABASE), readonly=True) as env, env.begin() as txn:
+        jpegs = {txn.get(key.encode()) for key in labels}
+    images = [Image.open(io.BytesIO(jpeg)) for jpeg in jpegs]
+    assert len(images) == 20
+    assert {(image.format, image.mode, image.size) for image in images} == {("JPEG", "RGB", (500, 375))}
+    assert {int(label) for label in labels.values()} == set(range(len(demo_data.PHOTOGRAPHS)))
+
+
+@pytest.mark.parametrize("module", ["torch", "lmdb", "PIL.Image", "skimage", "sklearn"])
+def test_a_missing_package_names_the_extra(module, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(["demo", "--images", "1"]) == 1
+    error = capsys.readouterr().err
+    assert f"needs {module}" in error
+    assert "'demo' extra" in error
+
+
+@pytest.mark.parametrize("flag", ["--images", "--epochs", "--batch-size", "--workers"])
+def test_a_count_of_zero_is_refused_by_name(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", flag, "0"])
+    assert f"argument {flag}: expected a whole number of at least 1" in capsys.readouterr().err
