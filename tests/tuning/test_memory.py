@@ -1,16 +1,17 @@
 import pytest
 
-from stoker.errors import MemoryLimitExceeded
-from stoker.tuning import check_batch_fits, replacement_reason
+from stoker.tuning import Controller, Limits, Window, replacement_reason
 
 MB = 2**20
 
 
-def test_a_batch_over_the_limit_is_an_error_that_gives_both_sizes() -> None:
-    check_batch_fits(8 * MB, 8 * MB)
-    check_batch_fits(8 * MB, None)
-    with pytest.raises(MemoryLimitExceeded, match=r"One batch takes 38\.0 MiB, but memory_limit is 8\.0 MiB"):
-        check_batch_fits(38 * MB, 8 * MB)
+def test_a_batch_over_the_budget_runs_alone() -> None:
+    controller = Controller(Limits(4))
+    decision = controller.observe(
+        Window(seconds=0.1, workers=4, batch_bytes=38 * MB), Limits(4, memory=8 * MB)
+    )
+    assert decision and (decision.workers, decision.prefetch) == (1, 1)
+    assert "a batch 38.0 MiB, of 8.0 MiB" in decision.reason
 
 
 @pytest.mark.parametrize("leak", [1, 10, 100])

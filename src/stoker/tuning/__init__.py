@@ -1,7 +1,7 @@
 """How many workers: pure logic over measurements, and the budget it works within."""
 
 from stoker.tuning.controller import Controller
-from stoker.tuning.memory import check_batch_fits, replacement_reason
+from stoker.tuning.memory import replacement_reason
 from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
 
 __all__ = [
@@ -10,6 +10,5 @@ __all__ = [
     "Decision",
     "Limits",
     "Window",
-    "check_batch_fits",
     "replacement_reason",
 ]

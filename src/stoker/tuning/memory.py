@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from stoker.errors import MemoryLimitExceeded
 from stoker.tuning.messages import MAX_WORKERS, Limits, Window
 
 _MB = 2**20
@@ -61,15 +60,6 @@ class Footprint:
         # A slow trainer fills whatever depth there is, so one hiccup must not cost it all of its memory.
         extra = min(math.ceil(workers * (tail - 2)), _MAX_EXTRA_BYTES // self.batch_bytes)
         return min(2 * workers + 2 + extra, self.max_prefetch(workers, limits))
-
-
-def check_batch_fits(batch_bytes: int, memory_limit: int | None) -> None:
-    """Raise if no setting could keep to the user's ``memory_limit``."""
-    if memory_limit is not None and batch_bytes > memory_limit:
-        raise MemoryLimitExceeded(
-            f"One batch takes {format_bytes(batch_bytes)}, but memory_limit is {format_bytes(memory_limit)}. "
-            "Raise memory_limit or lower the batch size."
-        )
 
 
 def replacement_reason(baseline: int, previous: int, current: int, share: int) -> str | None:
