@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 
-def cpu_quotas(root: str = "/") -> Iterator[float]:
-    """Yield each quota that binds this process, in cores."""
+def cpu_quotas(root: str = "/") -> Iterator[tuple[float, str]]:
+    """Yield ``(cores, directory)`` for each cgroup whose quota binds this process."""
     for directory in _directories("cpu", root):
         fields = read_text(directory, "cpu.max").split() or [
             read_text(directory, "cpu.cfs_quota_us"),
@@ -16,7 +16,7 @@ def cpu_quotas(root: str = "/") -> Iterator[float]:
         ]
         numbers = [_number(field) for field in fields]
         if len(numbers) == 2 and numbers[0] and numbers[1]:
-            yield numbers[0] / numbers[1]
+            yield numbers[0] / numbers[1], directory
 
 
 def memory_limits(below: int, root: str = "/") -> Iterator[tuple[int, int]]:

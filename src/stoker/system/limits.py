@@ -25,7 +25,7 @@ def allowed_cpus() -> frozenset[int]:
 
 def usable_cores(root: str = "/") -> float:
     """The cores that affinity and cgroup quotas allow: a quota may give a fraction, even less than 1."""
-    return float(min([len(allowed_cpus()), *cgroups.cpu_quotas(root)]))
+    return float(min([len(allowed_cpus()), *(cores for cores, _ in cgroups.cpu_quotas(root))]))
 
 
 def memory_budget(root: str = "/") -> MemoryBudget:

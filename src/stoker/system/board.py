@@ -1,0 +1,112 @@
+"""A private directory in which the processes of one user post notes for each other.
+
+A note is a file that only its author writes, by renaming, so there is no lock to wait for or to inherit.
+Its name tells which process wrote it, so that anyone can clear up after a crash.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from stoker.system.cgroups import read_text
+
+DIRECTORY_VARIABLE = "STOKER_LEDGER_DIR"
+_PREFIX = "stoker-"
+_MAX_NOTE_BYTES = 2**16
+
+
+class Board:
+    """Holds no descriptor between calls. Every method raises ``OSError`` if the directory is unfit."""
+
+    def __init__(self, directory: str | None = None) -> None:
+        chosen = directory or os.environ.get(DIRECTORY_VARIABLE)
+        # Not TMPDIR: schedulers point it at a directory of one job, or one that many machines mount.
+        parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+        self.directory = os.path.abspath(chosen or f"{parent}/stoker-ledger-{os.geteuid()}")
+        self._is_default = not chosen
+
+    def exchange(self, name: str, note: bytes) -> list[bytes]:
+        """Post a note, and return those of the other living authors."""
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self.directory, 0o700)
+        with self._open() as directory:
+            _write(directory, name, note)
+            others = [other for other in os.listdir(directory) if other.startswith(_PREFIX) and other != name]
+            return [note for other in others if (note := _read_or_clear(directory, other))]
+
+    def withdraw(self, name: str) -> None:
+        with self._open() as directory:
+            os.unlink(name, dir_fd=directory)
+        if self._is_default:
+            with contextlib.suppress(OSError):  # Others still use it.
+                os.rmdir(self.directory)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[int]:
+        """All access goes through the descriptor that was checked, so the path cannot be swapped later."""
+        directory = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            status = os.fstat(directory)
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                raise PermissionError(f"{self.directory} belongs to another user, or others may write to it")
+            yield directory
+        finally:
+            os.close(directory)
+
+
+def process_identity() -> str:
+    """Tells this process from any other, also from a later one with its pid."""
+    return f"{_pid_namespace()}-{os.getpid()}-{_start_time(os.getpid())}"
+
+
+def new_name() -> str:
+    return f"{_PREFIX}{process_identity()}-{os.urandom(4).hex()}"
+
+
+def _write(directory: int, name: str, note: bytes) -> None:
+    draft = f"{name}.draft"
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+    try:
+        with open(os.open(draft, flags, 0o600, dir_fd=directory), "wb") as file:
+            file.write(note)
+        os.replace(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft, dir_fd=directory)
+        raise
+
+
+def _read_or_clear(directory: int, name: str) -> bytes:
+    with contextlib.suppress(OSError):  # Its author may withdraw it at any moment.
+        if _author_is_dead(name):
+            os.unlink(name, dir_fd=directory)
+        elif not name.endswith(".draft"):
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+            try:
+                return os.read(descriptor, _MAX_NOTE_BYTES)
+            finally:
+                os.close(descriptor)
+    return b""
+
+
+def _author_is_dead(name: str) -> bool:
+    """False where there is no telling, as for a process in another container."""
+    parts = name.split("-")
+    if len(parts) != 5 or not parts[2].isdecimal() or not parts[3] or parts[1] != _pid_namespace():
+        return False
+    return _start_time(int(parts[2])) != parts[3]
+
+
+def _pid_namespace() -> str:
+    try:
+        return str(os.stat("/proc/self/ns/pid").st_ino)
+    except OSError:
+        return ""
+
+
+def _start_time(pid: int) -> str:
+    """Empty for a process that has ended, reaped or not."""
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else ""
