@@ -1,0 +1,125 @@
+"""``stoker tune``: sweep worker and thread counts for a torch, Grain or stoker loader."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+from stoker.cli import tune_report
+from stoker.cli.tune_loaders import Setting, find_factory
+from stoker.cli.tune_rank import Plan
+from stoker.cli.tune_sweep import Sweep
+from stoker.cli.tune_trial import Measurement, run_trial
+from stoker.system.limits import usable_cores
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "target",
+        metavar="MODULE:FUNCTION",
+        help="pkg.module:make_loader or file.py:make_loader; it takes a worker count or nothing",
+    )
+    add(
+        "--workers",
+        type=_counts,
+        metavar="0,2,4",
+        help="counts to try (default: climb until it stops paying)",
+    )
+    add(
+        "--threads",
+        type=_positive_counts,
+        metavar="1,2",
+        help="threads per worker to try (default: what fits the cores); for Grain, its read threads",
+    )
+    add("--batches", type=_positive, default=100, help="batches to time for each setting (default: 100)")
+    add(
+        "--seconds",
+        type=_duration,
+        default=10.0,
+        help="time a setting for about this long at most (default: 10)",
+    )
+    add("--step-ms", type=_duration, default=0.0, help="the trainer's step: sleep this long after each batch")
+    add("--ranks", type=_positive, default=1, help="copies of the loader that run at once (default: 1)")
+    add(
+        "--timeout",
+        type=_duration,
+        default=120.0,
+        help="seconds without a batch that fail a trial (default: 120)",
+    )
+    add("--spawn", action="store_true", help="start each trial afresh, for a module that starts CUDA or JAX")
+    add("--json", action="store_true", help="print the results as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # What the user's module prints must not spoil the JSON.
+        find_factory(args.target)
+    # Each setting runs twice, once on the way up and once on the way down.
+    batches, seconds = math.ceil(args.batches / 2), args.seconds / 2
+    plan = Plan(args.target, batches, seconds, args.step_ms / 1000, args.ranks, args.timeout, args.spawn)
+    try:
+        sweep = _sweep(plan, args.workers, args.threads)
+    except KeyboardInterrupt:
+        return 130
+    report = tune_report.summarise(sweep, plan)
+    if args.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        tune_report.draw(report, Console(highlight=False, markup=False))
+    return 0
+
+
+def _sweep(plan: Plan, workers: list[int] | None, threads: list[int] | None) -> Sweep:
+    console = Console(stderr=True)
+    columns = ("{task.description:26}", BarColumn(), MofNCompleteColumn())
+    # Trials are forked, so the bar gets neither a thread nor the standard streams.
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        bar = progress.add_task("")
+
+        def measure(setting: Setting) -> Measurement:
+            progress.update(bar, description=str(setting), total=sweep.expected_trials(), refresh=True)
+            try:
+                return run_trial(plan, setting)
+            finally:
+                progress.advance(bar)
+
+        sweep = Sweep(usable_cores() / plan.ranks, workers, threads)
+        sweep.run(measure)
+    return sweep
+
+
+def _counts(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2,4, not {text!r}")
+    return sorted({int(part) for part in text.split(",")})
+
+
+def _positive_counts(text: str) -> list[int]:
+    return [_positive(str(count)) for count in _counts(text)]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _duration(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number of at least 0, not {text!r}")

@@ -1,0 +1,174 @@
+"""Find the user's ``make_loader``, and get a loader with a given setting from it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from stoker.cli import tune_grain
+from stoker.errors import StokerError
+
+Kind = Literal["torch", "stoker.torch", "stoker", "grain", "other"]
+_COUNT_NAMES = ("workers", "num_workers", "worker_count", "n_workers", "num_proc")
+
+
+@dataclass(frozen=True)
+class Setting:
+    workers: int
+    threads: int | None = None
+    """``None`` leaves the loader's own."""
+
+    def __str__(self) -> str:
+        workers = "1 worker" if self.workers == 1 else f"{self.workers} workers"
+        return f"{workers} x {self.threads} threads" if (self.threads or 1) > 1 else workers
+
+
+def find_factory(target: str) -> Callable[..., Any]:
+    """Import ``pkg.module:name`` or ``file.py:name``."""
+    source, _, name = target.rpartition(":")
+    if not source or not name:
+        raise StokerError(f"expected pkg.module:make_loader or file.py:make_loader, not {target!r}.")
+    module = _import(source)
+    factory = getattr(module, name, None)
+    if not callable(factory):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise StokerError(f"{source} has no function {name!r}. It has: {', '.join(functions) or 'none'}.")
+    _count_parameter(factory)
+    return factory  # type: ignore[no-any-return]
+
+
+def build(factory: Callable[..., Any], setting: Setting) -> Any:
+    parameter = _count_parameter(factory)
+    if parameter is None:
+        loader = factory()
+    elif parameter.kind is parameter.POSITIONAL_ONLY:
+        loader = factory(setting.workers)
+    else:
+        loader = factory(**{parameter.name: setting.workers})
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise StokerError(f"expected the function to return a loader, but got {type(loader).__name__}.")
+    return _configure(loader, setting.workers if parameter is None else None, setting.threads)
+
+
+def kind_of(loader: object) -> Kind:
+    """Go by the classes' modules, so that no framework is imported for the sake of asking."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(loader).__mro__}
+    if "torch" in packages and hasattr(loader, "num_workers"):
+        return "stoker.torch" if "stoker" in packages else "torch"
+    if "stoker" in packages and hasattr(loader, "workers"):
+        return "stoker"
+    return "grain" if tune_grain.is_data_loader(loader) else "other"
+
+
+def streams_per_worker(loader: Any) -> bool:
+    """Whether each worker iterates over the dataset by itself, so that the count changes the data."""
+    if kind_of(loader) not in ("torch", "stoker.torch"):
+        return False
+    return isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+
+
+def arguments_to_paste(kind: Kind, setting: Setting) -> str:
+    name = {"torch": "num_workers", "stoker.torch": "num_workers", "grain": "worker_count"}.get(
+        kind, "workers"
+    )
+    line, threads = f"{name}={setting.workers}", setting.threads
+    if threads is None or (threads == 1 and kind == "torch"):
+        return line
+    if kind == "torch":
+        return f"{line}, worker_init_fn=lambda _: torch.set_num_threads({threads})"
+    if kind == "grain":
+        return f"{line}, read_options=grain.ReadOptions(num_threads={threads})"
+    return f"{line}, threads_per_worker={threads}"
+
+
+def describe(error: BaseException) -> str:
+    """The error with its traceback, less the frames of this command and of the import system."""
+    here = os.path.dirname(__file__), os.path.dirname(importlib.__file__), "<frozen"
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(here)
+    ]
+    return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
+
+
+def _import(source: str) -> Any:
+    path = Path(source).absolute() if source.endswith(".py") else None
+    if path is not None and not path.is_file():
+        raise StokerError(f"there is no file {source}.")
+    # A file is imported by name, so that spawned workers can import it too.
+    directory, name = (str(path.parent), path.stem) if path else (os.getcwd(), source)
+    if directory not in sys.path:
+        sys.path.insert(0, directory)
+    arguments, sys.argv = sys.argv, [source]  # A script may parse its arguments as it is imported.
+    try:
+        module = importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise StokerError(
+                f"cannot import {name}: no such module in {directory} or on the path."
+            ) from None
+        raise StokerError(f"importing {source} failed:\n{describe(error)}") from None
+    finally:
+        sys.argv = arguments
+    if path and Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
+        raise StokerError(f"{source} has the name of another module, {name!r}. Rename the file.")
+    return module
+
+
+def _count_parameter(factory: Callable[..., Any]) -> inspect.Parameter | None:
+    """The one required parameter, or else an optional one that is named like a worker count."""
+    parameters = inspect.signature(factory).parameters.values()
+    required = [
+        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    named = [p for p in parameters if p.name in _COUNT_NAMES]
+    if len(required) > 1 or (required and named and required[0] not in named):
+        names = ", ".join(p.name for p in required)
+        raise StokerError(f"the function must take a worker count or nothing, but it requires: {names}.")
+    return next(iter(required + named), None)
+
+
+def _configure(loader: Any, workers: int | None, threads: int | None) -> Any:
+    kind = kind_of(loader)
+    if workers is None and threads is None:
+        return loader
+    if kind == "grain":
+        return tune_grain.rebuild(loader, workers, threads)
+    if kind == "other":
+        knob, cure = (
+            ("threads", "Leave out --threads")
+            if workers is None
+            else ("workers", "Give the function a worker count as its argument")
+        )
+        raise StokerError(f"cannot set the {knob} of a {type(loader).__name__}. {cure}.")
+    if kind == "torch":
+        _configure_torch(loader, workers, threads)
+        return loader
+    if workers is not None:
+        setattr(loader, "workers" if kind == "stoker" else "num_workers", workers)
+    if threads is not None:
+        loader.threads_per_worker = threads
+    return loader
+
+
+def _configure_torch(loader: Any, workers: int | None, threads: int | None) -> None:
+    if workers is not None:
+        loader.num_workers = workers
+        # torch insists that these agree with the count.
+        loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
+        loader.timeout = loader.timeout if workers else 0
+    if threads is not None and threads > 1:
+        loader.worker_init_fn = functools.partial(_set_threads, loader.worker_init_fn, threads)
+
+
+def _set_threads(worker_init_fn: Callable[[int], None] | None, threads: int, worker: int) -> None:
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+    sys.modules["torch"].set_num_threads(threads)

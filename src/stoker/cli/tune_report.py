@@ -1,0 +1,112 @@
+"""Pick the best setting of a sweep, and present the results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean, harmonic_mean
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from stoker.cli.tune_loaders import Setting, arguments_to_paste
+from stoker.cli.tune_rank import Plan
+from stoker.cli.tune_sweep import Sweep
+from stoker.cli.tune_trial import Measurement
+from stoker.system.cpu import power_saving_governor
+from stoker.tuning.memory import format_bytes
+
+# A setting this close to the fastest is as good, and the smallest of those wins.
+_TIE = 0.97
+_TIE_WITH_A_STEP = 0.99
+_HIGH_KERNEL_SHARE = 0.3
+_ENOUGH_TICKS = 50
+_BAR_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class Row:
+    workers: int
+    threads: int | None
+    batches_per_second: float
+    trials: list[float]
+    wait_share: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    loader: str
+    ranks: int
+    step_ms: float
+    results: list[Row]
+    best: Row
+    paste: str
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": 1, **asdict(self)}
+
+
+def summarise(sweep: Sweep, plan: Plan) -> Report:
+    rows = [_row(setting, trials) for setting, trials in sweep.results.items()]
+    enough = max(row.batches_per_second for row in rows) * (_TIE_WITH_A_STEP if plan.step else _TIE)
+    good = [row for row in rows if row.batches_per_second >= enough]
+    best = min(good, key=lambda row: (row.workers * (row.threads or 1), row.threads or 1))
+    paste = arguments_to_paste(sweep.kind, Setting(best.workers, best.threads))
+    return Report(sweep.kind, plan.ranks, plan.step * 1000, rows, best, paste, list(_warnings(sweep, best)))
+
+
+def draw(report: Report, console: Console) -> None:
+    fastest = max(row.batches_per_second for row in report.results)
+    largest = max(row.memory_bytes for row in report.results)
+    block = "#" if console.options.ascii_only else "█"
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in ("workers", "threads", "batches/s", "", "waiting", "memory", "", ""):
+        table.add_column(heading, justify="right" if heading else "left", no_wrap=True)
+    for row in report.results:
+        table.add_row(
+            str(row.workers),
+            str(row.threads or "-"),
+            f"{row.batches_per_second:.1f}",
+            block * round(_BAR_WIDTH * row.batches_per_second / fastest),
+            f"{row.wait_share:.0%}" if report.step_ms else "-",
+            format_bytes(row.memory_bytes),
+            block * round(_BAR_WIDTH * row.memory_bytes / max(1, largest)),
+            "best" if row is report.best else "",
+            style="bold green" if row is report.best else None,
+        )
+    console.print(table)
+    if report.ranks > 1:
+        console.print(f"Counts are for each of {report.ranks} ranks, speed the slowest's, memory the sum.")
+    for warning in report.warnings:
+        console.print(f"Warning: {warning}", style="yellow")
+    console.print(f"\nPass this to your loader:\n\n    {report.paste}", soft_wrap=True)
+
+
+def _row(setting: Setting, trials: Sequence[Measurement]) -> Row:
+    rates = [trial.rate for trial in trials]
+    waiting, memory = fmean(trial.wait_share for trial in trials), max(trial.memory_bytes for trial in trials)
+    return Row(setting.workers, setting.threads, harmonic_mean(rates), rates, waiting, memory)
+
+
+def _warnings(sweep: Sweep, best: Row) -> Iterator[str]:
+    trials = sweep.results[Setting(best.workers, best.threads)]
+    if governor := power_saving_governor():
+        yield f"the CPU governor is {governor!r}, which slows loading. Set it to 'performance'."
+    kernel = sum(trial.ticks.kernel for trial in trials)
+    busy = kernel + sum(trial.ticks.user for trial in trials)
+    if busy >= _ENOUGH_TICKS and kernel > _HIGH_KERNEL_SHARE * busy:
+        yield (
+            f"{kernel / busy:.0%} of the machine's CPU time went to the kernel. The usual causes are many "
+            "small files, large arrays allocated for each sample, and many small tensors in a batch."
+        )
+    if max(best.trials) > 1.25 * min(best.trials):
+        yield "the best setting's two trials differ by over 25%. Raise --batches or use a quieter machine."
+    if trials[0].streams_per_worker:
+        yield "the dataset is iterable: unless it shards itself, each worker repeats the same samples."
+    if sweep.out_of_memory:
+        yield "more workers were not tried, since they might not fit in memory."
+    for setting, error in sweep.failures.items():
+        yield f"with {setting}, {error}"

@@ -1,0 +1,213 @@
+import json
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pytest
+
+from stoker.cli import tune_report
+from stoker.cli.main import main
+from stoker.cli.tune_loaders import Setting, arguments_to_paste, build, kind_of
+from stoker.cli.tune_rank import Plan
+from stoker.cli.tune_sweep import Sweep
+from stoker.cli.tune_trial import Measurement
+from stoker.errors import StokerError
+from stoker.system.cpu import CpuTicks
+
+PLAN = Plan("unused:make", batches=50, seconds=5)
+
+
+def tune(
+    directory: Path, source: str, *flags: str, target: str = "job.py:make"
+) -> subprocess.CompletedProcess[str]:
+    (directory / "job.py").write_text(textwrap.dedent(source))
+    command = [sys.executable, "-m", "stoker", "tune", target, "--batches", "8", *flags]
+    return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=100)
+
+
+def swept(rate: Callable[[Setting], float], *, cores: int = 4, kernel: int = 0, memory: int = 1) -> Sweep:
+    sweep = Sweep(cores, None, None)
+    sweep.run(lambda setting: Measurement(rate(setting), 0.5, memory, CpuTicks(100, kernel), "torch"))
+    return sweep
+
+
+def test_a_torch_loader_is_swept_over_workers_and_threads(tmp_path: Path) -> None:
+    source = """
+        import torch
+        print("noise at import")
+
+        class Data:
+            def __len__(self): return 1000
+            def __getitem__(self, index):
+                if info := torch.utils.data.get_worker_info():
+                    open(f"seen-{info.num_workers}x{torch.get_num_threads()}", "w").close()
+                return index
+
+        def make():
+            print("noise in a trial")
+            return torch.utils.data.DataLoader(Data())
+    """
+    done = tune(tmp_path, source, "--workers", "0,2", "--threads", "1,2", "--json")
+    report = json.loads(done.stdout)
+    assert [(row["workers"], row["threads"]) for row in report["results"]] == [(0, None), (2, 1), (2, 2)]
+    assert all(len(row["trials"]) == 2 and row["memory_bytes"] > 0 for row in report["results"])
+    assert report["paste"].startswith(f"num_workers={report['best']['workers']}")
+    assert sorted(path.name for path in tmp_path.glob("seen-*")) == ["seen-2x1", "seen-2x2"]
+
+
+def test_a_grain_loader_is_timed_with_its_workers(tmp_path: Path) -> None:
+    pytest.importorskip("grain")
+    source = """
+        import grain
+
+        def make():
+            sampler = grain.samplers.IndexSampler(50, grain.sharding.NoSharding())
+            return grain.DataLoader(data_source=list(range(50)), sampler=sampler)
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(source))
+    # One trial rather than a sweep, since each of Grain's workers takes seconds to start.
+    trial = "from stoker.cli.tune_trial import *; print(run_trial(Plan('job:make', 4, 1), Setting(1)).kind)"
+    assert subprocess.check_output([sys.executable, "-c", trial], cwd=tmp_path, text=True) == "grain\n"
+
+
+def test_a_rebuilt_grain_loader_keeps_its_data() -> None:
+    grain = pytest.importorskip("grain")
+
+    def make() -> Any:
+        sampler = grain.samplers.IndexSampler(6, grain.sharding.NoSharding(), num_epochs=1)
+        operations = [grain.transforms.Batch(3)]
+        return grain.DataLoader(
+            data_source=list(range(6)), sampler=sampler, operations=operations, worker_count=5
+        )
+
+    loader = build(make, Setting(0, 2))
+    assert (loader.multiprocessing_options.num_workers, loader._read_options.num_threads) == (0, 2)
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_torch_loader_built_for_workers_runs_without_them() -> None:
+    from torch.utils.data import DataLoader
+
+    data: Any = [1, 2]
+    loader = build(lambda: DataLoader(data, num_workers=1, timeout=9, persistent_workers=True), Setting(0))
+    assert (kind_of(loader), loader.num_workers, [batch.item() for batch in loader]) == ("torch", 0, [1, 2])
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: [n], lambda n, /: [n], lambda size=1, *, num_workers=0: [num_workers]]
+)
+def test_the_function_is_given_the_count(make: Callable[..., Any]) -> None:
+    assert build(make, Setting(7)) == [7]
+
+
+@pytest.mark.parametrize("start", [[], ["--spawn"]])
+def test_ranks_run_together_and_the_table_ends_in_the_line_to_paste(tmp_path: Path, start: list[str]) -> None:
+    source = """
+        import os
+        def make(workers):
+            open(f"rank-{os.getpid()}", "w").close()
+            return [1, 2, 3]
+    """
+    done = tune(tmp_path, source, "--workers", "2", "--ranks", "2", "--step-ms", "1", *start)
+    assert done.stdout.split()[:5] == ["workers", "threads", "batches/s", "waiting", "memory"]
+    assert done.stdout.split()[-1] == "workers=2"
+    assert len(list(tmp_path.glob("rank-*"))) == 3 * 2
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "message"),
+    [
+        ("job.py", "", "expected pkg.module:make_loader or file.py:make_loader"),
+        ("gone.py:make", "", "there is no file gone.py"),
+        ("gone.module:make", "", "cannot import gone.module"),
+        ("job:make", "def other(): ...", "job has no function 'make'. It has: other"),
+        ("job:make", "import gone", "No module named 'gone'"),
+        ("job:make", "def make(a, b): ...", "it requires: a, b"),
+        ("job:make", "def make(): ...", "return a loader, but got NoneType"),
+        ("job:make", "def make(): return [1]", "Give the function a worker count"),
+        ("job:make", "def make(n): return []", "the loader gave no batch"),
+        ("job:make", "def make(): 1 / 0", 'job.py", line 1, in make'),
+        ("job:make", "def make(n): yield 1 / 0", "the loader raised"),
+        ("job:make", "import os\ndef make(): os._exit(3)", "died with exit code 3"),
+    ],
+)
+def test_a_bad_target_gets_a_clear_message(tmp_path: Path, target: str, source: str, message: str) -> None:
+    done = tune(tmp_path, source, target=target)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("stoker tune: ")
+    assert message in done.stderr
+
+
+def test_a_setting_that_hangs_is_reported_and_its_processes_are_ended(tmp_path: Path) -> None:
+    source = """
+        import os, time
+        def make(workers):
+            if workers == 2:
+                if child := os.fork():
+                    open(f"child-{child}", "w").close()
+                time.sleep(90)
+            return [1]
+    """
+    report = json.loads(tune(tmp_path, source, "--workers", "1,2", "--timeout", "2", "--json").stdout)
+    assert report["best"]["workers"] == 1
+    assert any(warning.startswith("with 2 workers, no batch came for 2 s") for warning in report["warnings"])
+    (child,) = (int(path.name.removeprefix("child-")) for path in tmp_path.glob("child-*"))
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(
+    "flag", ["--workers=1,x", "--threads=0", "--ranks=0", "--step-ms=nan", "--batches=-1"]
+)
+def test_a_bad_flag_is_refused(flag: str, capsys: pytest.CaptureFixture[str]) -> None:
+    with pytest.raises(SystemExit):
+        main(["tune", "job:make", flag])
+    assert f"{flag.partition('=')[0]}: expected" in capsys.readouterr().err
+
+
+def test_the_climb_goes_on_while_it_pays_and_the_smallest_good_count_wins() -> None:
+    sweep = swept(lambda setting: 1 + min(setting.workers, 16) + setting.workers / 100)
+    assert max(setting.workers for setting in sweep.results) == 32
+    assert tune_report.summarise(sweep, PLAN).paste == "num_workers=16"
+
+
+def test_a_cache_that_warms_steadily_favours_no_setting() -> None:
+    seconds_a_batch = iter(range(200, 0, -1))
+    report = tune_report.summarise(swept(lambda setting: 1 / next(seconds_a_batch)), PLAN)
+    rates = [row.batches_per_second for row in report.results]
+    assert min(rates) == pytest.approx(max(rates))
+
+
+def test_the_climb_stops_before_memory_runs_out() -> None:
+    sweep = swept(lambda setting: 1 + setting.workers, memory=2**60)
+    assert max(setting.workers for setting in sweep.results) == 2
+    assert any("fit in memory" in warning for warning in tune_report.summarise(sweep, PLAN).warnings)
+
+
+def test_a_sweep_in_which_every_setting_fails_is_an_error() -> None:
+    def measure(setting: Setting) -> Measurement:
+        if setting.threads:
+            raise StokerError("no threads")
+        return Measurement(1, 0, 0, CpuTicks(0, 0), "other")
+
+    with pytest.raises(StokerError, match="no threads"):
+        Sweep(2, [1], [2]).run(measure)
+
+
+def test_power_saving_and_kernel_time_are_warned_of(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(tune_report, "power_saving_governor", lambda: None)
+    assert tune_report.summarise(swept(lambda setting: 1, kernel=10), PLAN).warnings == []
+    monkeypatch.setattr(tune_report, "power_saving_governor", lambda: "powersave")
+    governor, kernel = tune_report.summarise(swept(lambda setting: 1, kernel=100), PLAN).warnings
+    assert "'powersave'" in governor
+    assert kernel.startswith("50% of the machine's CPU time")
+
+
+def test_the_line_to_paste_uses_each_loader_s_own_names() -> None:
+    assert arguments_to_paste("stoker", Setting(3, 2)) == "workers=3, threads_per_worker=2"
+    assert arguments_to_paste("stoker.torch", Setting(3, 1)) == "num_workers=3, threads_per_worker=1"
+    assert arguments_to_paste("grain", Setting(3, 2)).endswith("grain.ReadOptions(num_threads=2)")
+    assert arguments_to_paste("torch", Setting(3, 2)).endswith("torch.set_num_threads(2)")
