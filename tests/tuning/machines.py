@@ -87,11 +87,14 @@ def score(seed: int) -> Score:
     kind, machine = random_machine(seed)
     best = best_fixed_count(machine, seed)
     task = machine.cpu + machine.io
-    settle = max(15, (120 if kind == "disk" else 30) * task)
-    seconds = max(15, (240 if kind == "heavy tail" else 120 if kind == "disk" else 30) * task)
-    tuned, fixed = Simulation(machine, seed=seed), Simulation(machine, best, seed)
+    # Finding a disk's peak takes several trials, and a mean over uneven tasks takes many tasks.
+    settle = max(8, (120 if kind == "disk" else 15) * task)
+    seconds = max(8, {"heavy tail": 200, "disk": 60}.get(kind, 20) * task, 200 * task / best)
+    tuned, fixed = Simulation(machine, seed=seed), Simulation(replace(machine, fork=0), best, seed)
     ramp, settled = tuned.run(settle), tuned.run(seconds)
-    fixed.run(settle)
+    warm_up = min(settle, (15 if kind == "heavy tail" else 5) * task * max(1, best / machine.cores / 4))
+    fixed.start_at(settle - warm_up)
+    fixed.run(warm_up)
     memory = max(ramp.peak_bytes, settled.peak_bytes) / machine.memory
     return Score(seed, kind, settled.rate / fixed.run(seconds).rate, memory, settled.workers, best)
 

@@ -140,6 +140,13 @@ class Simulation:
         wait_share = (self._waited - waited) / seconds
         return Result((self._made() - made) / seconds, wait_share, self.setting.workers, self._peak)
 
+    def start_at(self, time: float) -> None:
+        """Before the first ``run``, let time and the swings of speed pass with nothing running."""
+        while self._next_swing <= time:
+            self.now = self._next_swing
+            self._swing()
+        self.now = time
+
     def _made(self) -> int:
         """Batches delivered, or ready and held up by an earlier one: a stretch's end must not hide those."""
         first_unfinished = min(self._running, default=self._issued)
@@ -173,8 +180,11 @@ class Simulation:
         if self.now >= self._step_done:
             self._waiting, self._step_done = True, math.inf
         if self.now >= self._next_swing:
-            self._speed = 1 + self._swings.uniform(-1, 1) * self.machine.noise
-            self._next_swing = self.now + self._swings.expovariate(1.0)
+            self._swing()
+
+    def _swing(self) -> None:
+        self._speed = 1 + self._swings.uniform(-1, 1) * self.machine.noise
+        self._next_swing = self.now + self._swings.expovariate(1.0)
 
     def _dispatch(self) -> None:
         workers, machine, self._stirred = self.setting.workers, self.machine, False

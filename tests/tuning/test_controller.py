@@ -241,3 +241,9 @@ def test_odd_measurements_leave_a_usable_setting(odd: Window, limits: Limits) ->
         controller.observe(replace(odd, workers=controller.current.workers), limits)
         assert (not limits.inline_allowed) <= controller.current.workers <= MAX_WORKERS
         assert controller.current.prefetch >= 1
+
+
+def test_a_disk_that_one_worker_a_core_swamps_is_never_given_more() -> None:
+    simulation = Simulation(replace(DISK, cores=96))
+    assert simulation.run(90).workers <= 8
+    assert max(counts(simulation)) < 96

@@ -128,7 +128,7 @@ class Controller:
         workers = self.current.workers
         if self._reference or not workers or limits.fixed_workers is not None or seen.wait_share < 0.3:
             return None
-        if (self._search.slowdown(seen) or 1) > 1.15:
+        if (self._search.slowdown(seen) or 1) > 1.15 or self._search.is_past_the_peak(seen):
             return None
         move = rules.grow(seen, workers, self._room(limits), limits, self._search)
         return self._begin(move, seen) if move and move.workers >= 2 * workers else None

@@ -53,7 +53,8 @@ def back_off(seen: Evidence, workers: int, search: Search) -> Move | None:
     """Try fewer workers where they may be getting in each other's way."""
     slowdown = search.slowdown(seen)
     computing = seen.blocked_share < 0.2
-    if seen.wait_share < 0.05 or (computing and workers <= 2):
+    # Workers that compute gain little from being fewer, and among uneven tasks a trial cannot show it.
+    if seen.wait_share < 0.05 or (computing and (workers <= 2 or seen.spread > 0.5)):
         return None
     if slowdown is not None and not search.is_past_the_peak(seen):
         return None

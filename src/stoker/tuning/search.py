@@ -36,7 +36,7 @@ class Search:
         if self.too_many is None:
             # From a small pool even a long jump adds too few workers to swamp anything.
             stride = _JUMP if workers <= 4 and self._stride == _STRIDE else self._stride
-            count = math.ceil(workers * stride)
+            count = max(workers + 1, round(workers * stride))
         elif self.too_many > max(workers + 1, workers * _RESOLUTION):
             # Nearer than halfway, since too many workers can cost far more than too few.
             count = max(workers + 1, round(workers * (self.too_many / workers) ** 0.4))
@@ -62,7 +62,9 @@ class Search:
         """Whether fewer workers look more promising than more."""
         slowdown = self.slowdown(seen)
         if slowdown is None:
-            return self.too_many is not None and seen.workers > 4
+            # One worker a core may already swamp a disk, and then a trial of more would be very slow.
+            swamping = seen.workers > 8 and seen.blocked_share > 0.5
+            return swamping or (self.too_many is not None and seen.workers > 4)
         # Storage has its slow spells, so a slight slowdown counts only once more workers have done worse.
         return slowdown > (1.3 if self.too_many is None else 1.06)
 
