@@ -97,11 +97,10 @@ def test_a_torch_loader_built_for_workers_runs_without_them() -> None:
     assert (kind_of(loader), loader.num_workers, [batch.item() for batch in loader]) == ("torch", 0, [1, 2])
 
 
-@pytest.mark.parametrize(
-    "make", [lambda n: [n], lambda n, /: [n], lambda size=1, *, num_workers=0: [num_workers]]
-)
-def test_the_function_is_given_the_count(make: Callable[..., Any]) -> None:
-    assert build(make, Setting(7)) == [7]
+def test_the_function_is_given_the_count() -> None:
+    assert build(lambda n: [n], Setting(7)) == [7]
+    assert build(lambda n, /: [n], Setting(7)) == [7]
+    assert build(lambda size=1, *, num_workers=0: [size, num_workers], Setting(7)) == [1, 7]
 
 
 @pytest.mark.parametrize("start", [[], ["--spawn"]])

@@ -15,14 +15,14 @@ from stoker.cli.tune_rank import Plan
 from stoker.cli.tune_sweep import Sweep
 from stoker.cli.tune_trial import Measurement
 from stoker.system.cpu import power_saving_governor
+from stoker.tuning.evidence import FED
 from stoker.tuning.memory import format_bytes
 
 # A setting this close to the fastest is as good, and the smallest of those wins.
 _TIE = 0.97
-_TIE_WITH_A_STEP = 0.99
 _HIGH_KERNEL_SHARE = 0.3
 _ENOUGH_TICKS = 50
-_BAR_WIDTH = 16
+_BAR_WIDTH = 12
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,10 @@ class Report:
 
 def summarise(sweep: Sweep, plan: Plan) -> Report:
     rows = [_row(setting, trials) for setting, trials in sweep.results.items()]
-    enough = max(row.batches_per_second for row in rows) * (_TIE_WITH_A_STEP if plan.step else _TIE)
+    enough = max(row.batches_per_second for row in rows) * _TIE
     good = [row for row in rows if row.batches_per_second >= enough]
-    best = min(good, key=lambda row: (row.workers * (row.threads or 1), row.threads or 1))
+    fed = [row for row in good if plan.step and row.wait_share < FED]
+    best = min(fed or good, key=lambda row: (row.workers * (row.threads or 1), row.threads or 1))
     paste = arguments_to_paste(sweep.kind, Setting(best.workers, best.threads))
     return Report(sweep.kind, plan.ranks, plan.step * 1000, rows, best, paste, list(_warnings(sweep, best)))
 
