@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
+import warnings
 from types import ModuleType
 
 
@@ -22,10 +25,6 @@ class TooManyFailures(StokerError):
     """``on_error="skip"`` met so many bad samples that the source itself must be at fault."""
 
 
-class MemoryLimitExceeded(StokerError):
-    """One batch is larger than ``memory_limit``."""
-
-
 class NotPicklable(StokerError, TypeError):
     """A job or a result has a part that cannot travel between processes."""
 
@@ -40,6 +39,15 @@ class MissingExtra(StokerError, ImportError):
 
 class StokerWarning(RuntimeWarning):
     """Something went wrong and stoker carried on."""
+
+
+def warn(message: str) -> None:
+    """Issue a ``StokerWarning`` that points at the user's line rather than at ours."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, StokerWarning, stacklevel=level)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -47,9 +47,7 @@ class Ledger:
         self._grant: Grant | None = None
         self._updated = -math.inf
 
-    def update(
-        self, trainer_cores: float = 0, wanted_cores: float | None = None, held_bytes: int = 0
-    ) -> Grant:
+    def update(self, trainer_cores: float = 0, wanted_cores: float | None = None, held_bytes: int = 0) -> Grant:
         """Join or stay, and return the current share. Calls in quick succession return the last answer.
 
         Args:
@@ -64,9 +62,7 @@ class Ledger:
             budget = limits.memory_budget()
             own = _own_claim(trainer_cores, wanted_cores, budget.limit, held_bytes)
             others = self._exchange(self._entry.name, own, now)
-            self._grant = Grant(
-                share_of_cores(own, others), share_of_memory(own, others, budget), len(others) + 1
-            )
+            self._grant = Grant(share_of_cores(own, others), share_of_memory(own, others, budget), len(others) + 1)
             self._updated = now
         return self._grant
 
@@ -116,9 +112,7 @@ def _own_claim(trainer_cores: float, wanted_cores: float | None, memory_limit: i
 
 
 def _encode(claim: Claim, now: float) -> bytes:
-    return json.dumps(
-        {**vars(claim), "cpus": sorted(claim.cpus), "version": FORMAT_VERSION, "time": now}
-    ).encode()
+    return json.dumps({**vars(claim), "cpus": sorted(claim.cpus), "version": FORMAT_VERSION, "time": now}).encode()
 
 
 def _decode(note: bytes, now: float) -> Claim | None:

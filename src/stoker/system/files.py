@@ -1,0 +1,118 @@
+"""This process's open and mapped files."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import fcntl
+import os
+import stat
+from typing import NamedTuple
+
+from stoker.system import shm
+
+GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg")
+
+
+class OpenFile(NamedTuple):
+    fd: int
+    identity: tuple[int, int]
+    flags: int
+    offset: int
+
+
+def _descriptors() -> list[tuple[int, os.stat_result]]:
+    found = []
+    with contextlib.suppress(OSError):
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                found.append((int(name), os.fstat(int(name))))
+    return found
+
+
+def read_only_files() -> list[OpenFile]:
+    """Regular files open for reading alone, with their offsets at this moment."""
+    found = []
+    for fd, info in _descriptors():
+        if stat.S_ISREG(info.st_mode):
+            with contextlib.suppress(OSError):
+                flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+                if flags & os.O_ACCMODE == os.O_RDONLY:
+                    found.append(OpenFile(fd, (info.st_dev, info.st_ino), flags, os.lseek(fd, 0, os.SEEK_CUR)))
+    return found
+
+
+def unshare_offsets(files: list[OpenFile]) -> None:
+    """Give this process an offset of its own in each file. A fork shares one with all its relatives."""
+    for file in files:
+        with contextlib.suppress(OSError):
+            info = os.fstat(file.fd)
+            if (info.st_dev, info.st_ino) == file.identity:
+                fresh = os.open(f"/proc/self/fd/{file.fd}", file.flags & ~os.O_NOFOLLOW)
+                os.lseek(fresh, file.offset, os.SEEK_SET)
+                os.dup2(fresh, file.fd, inheritable=os.get_inheritable(file.fd))
+                os.close(fresh)
+
+
+def blank(fd: int) -> None:
+    """Point a descriptor at /dev/null. Closing it would let its owner write to whatever takes the number."""
+    null = os.open(os.devnull, os.O_RDWR)
+    if null != fd:
+        os.dup2(null, fd)
+        os.close(null)
+
+
+def drop_gpu_devices() -> None:
+    for fd, info in _descriptors():
+        with contextlib.suppress(OSError):
+            if stat.S_ISCHR(info.st_mode) and os.readlink(f"/proc/self/fd/{fd}").startswith(GPU_DEVICES):
+                blank(fd)
+
+
+def path_to_descriptor(fd: int) -> str:
+    """A path by which another process of this user opens one of ours."""
+    return f"/proc/{os.getpid()}/fd/{fd}"
+
+
+class FileRange(NamedTuple):
+    path: str
+    offset: int
+    writable: bool
+
+
+class MappedFiles:
+    """Finds the file behind an address, if mapping it again would show the same bytes."""
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[int, int, str, int, int, str]] = []
+        with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
+            for line in lines:
+                span, mode, offset, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
+                # A private writable mapping may differ from its file, and stoker's own files are recycled.
+                if path and inode != "0" and (mode[3] == "s" or mode[1] != "w") and not _is_ours(path[0]):
+                    start, end = (int(bound, 16) for bound in span.split("-"))
+                    self._rows.append((start, end, mode, int(offset, 16), int(inode), path[0]))
+        self._starts = [row[0] for row in self._rows]
+
+    def find(self, address: int, size: int) -> FileRange | None:
+        at = bisect.bisect_right(self._starts, address) - 1
+        if at < 0 or address + size > self._rows[at][1]:
+            return None
+        start, _, mode, offset, inode, name = self._rows[at]
+        path = _path_to_inode(name, inode)
+        return None if path is None else FileRange(path, offset + address - start, mode[1] == "w")
+
+
+def _is_ours(path: str) -> bool:
+    return path.endswith("(deleted)") and os.path.basename(path).removeprefix("memfd:").startswith(shm.PREFIX)
+
+
+def _path_to_inode(name: str, inode: int) -> str | None:
+    with contextlib.suppress(OSError):
+        if os.stat(name).st_ino == inode:
+            return name
+    for fd, info in _descriptors():
+        with contextlib.suppress(OSError):
+            if info.st_ino == inode and os.readlink(f"/proc/self/fd/{fd}") == name:
+                return path_to_descriptor(fd)
+    return None

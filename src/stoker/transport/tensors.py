@@ -1,0 +1,112 @@
+"""torch tensors as raw memory. torch is imported only where a tensor has been met."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import pickle
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stoker.system import shm
+from stoker.transport import arena
+
+if TYPE_CHECKING:
+    import torch
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """``torch.empty`` for a batch: in a worker, what is written here reaches the consumer with no copy."""
+    import torch
+
+    memory = arena.allocate(math.prod(shape) * dtype.itemsize)
+    return torch.empty(shape, dtype=dtype, device="cpu") if memory is None else _over(memory, dtype, shape)
+
+
+def _over(memory: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] = ()) -> torch.Tensor:
+    """A tensor whose storage is exactly ``memory``, so that saving it writes nothing else."""
+    import torch
+
+    tensor = torch.frombuffer(memory, dtype=dtype)
+    return tensor.as_strided_(shape, strides) if strides else tensor.resize_(tuple(shape))
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    import torch
+
+    if (
+        not tensor.is_cpu
+        or tensor.layout is not torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+        or tensor.requires_grad
+        or tensor.__dict__
+    ):
+        return tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
+    strides: tuple[int, ...] = ()
+    if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        if tensor.is_conj() or tensor.is_neg() or not _fills_its_span(tensor):
+            tensor = empty(tensor.shape, tensor.dtype).copy_(tensor)
+        else:
+            strides = tensor.stride()
+    size = tensor.nbytes
+    layout = (_name_of(tensor.dtype), tuple(tensor.shape), strides)
+    if size < arena.SMALL:
+        return copy_tensor, (ctypes.string_at(tensor.data_ptr(), size), *layout)
+    return view_tensor, (pickle.PickleBuffer(_bytes(tensor.data_ptr(), size, tensor).data), *layout)
+
+
+def _fills_its_span(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a contiguous one with its axes permuted, as channels-last is."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _bytes(address: int, size: int, owner: Any) -> shm.Bytes:
+    # Tensor.numpy() would refuse bfloat16 and leave the user's tensor unable to resize.
+    return np.asarray(shm.Window(address, size, owner)) if size else np.empty(0, np.uint8)
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def copy_tensor(data: bytes, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    import torch
+
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor.as_strided_(shape, strides) if strides else tensor
+
+
+def view_tensor(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    import torch
+
+    return _over(memory, getattr(torch, dtype), shape, strides)
+
+
+def reduce_storage(storage: Any) -> Any:
+    """For the tensors that pickle through their storage: subclasses, and all that a job holds."""
+    raw = storage._untyped_storage
+    if raw.device.type != "cpu":
+        return storage.__reduce__()
+    return view_storage, (storage_bytes(raw), _name_of(storage.dtype))
+
+
+def storage_bytes(raw: torch.UntypedStorage) -> shm.Bytes:
+    return _bytes(raw.data_ptr(), raw.nbytes(), raw)
+
+
+def view_storage(memory: shm.Bytes, dtype: str) -> Any:
+    import torch
+
+    raw = (torch.frombuffer(memory, dtype=torch.uint8) if memory.size else torch.empty(0)).untyped_storage()
+    return torch.TypedStorage(wrap_storage=raw, dtype=getattr(torch, dtype), _internal=True)  # type: ignore[no-untyped-call]
