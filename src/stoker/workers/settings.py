@@ -1,0 +1,119 @@
+"""The process-wide settings that a clean start carries over. A fork simply inherits them."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from stoker.system.imports import when_imported
+
+_JAX_DEVICE_SETTINGS = ("platform", "visible_devices", "backend", "default_device", "mock_", "collectives")
+_PLAIN = (bool, int, float, str, type(None))
+
+_current: Settings | None = None
+
+
+@dataclass
+class Settings:
+    directory: str
+    environment: dict[str, str]
+    argv: list[str]
+    authkey: bytes
+    torch_dtype: str | None
+    collate_entries: list[bytes]
+    jax: dict[str, Any]
+    flags: dict[str, bytes] | None
+    main_flags: list[str]
+
+    @classmethod
+    def capture(cls, environment: dict[str, str]) -> Settings:
+        torch = sys.modules.get("torch")
+        flags, main_flags = _absl_flags()
+        return cls(
+            directory=os.getcwd(),
+            environment=environment,
+            argv=list(sys.argv),
+            authkey=bytes(multiprocessing.current_process().authkey),
+            torch_dtype=str(torch.get_default_dtype()).removeprefix("torch.") if torch else None,
+            collate_entries=list(_pickled(dict(enumerate(_collate_map().items()))).values()),
+            jax=_jax_settings(),
+            flags=flags,
+            main_flags=main_flags,
+        )
+
+    def apply_before_job(self) -> None:
+        """Frameworks are set up when the job imports them: a job that needs none pays for none."""
+        global _current
+        _current = self
+        os.chdir(self.directory)
+        os.environ.clear()
+        os.environ.update(self.environment)
+        sys.argv[:] = self.argv
+        multiprocessing.current_process().authkey = self.authkey
+        when_imported("torch", self._set_up_torch)
+        when_imported("jax", self._set_up_jax)
+
+    def apply_after_job(self) -> None:
+        if self.collate_entries and "torch" in sys.modules:
+            _collate_map().clear()
+            _collate_map().update(map(pickle.loads, self.collate_entries))
+        when_imported("absl.flags", self._set_up_flags)
+
+    def _set_up_torch(self, torch: Any) -> None:
+        if self is _current and self.torch_dtype:
+            torch.set_default_dtype(getattr(torch, self.torch_dtype))
+
+    def _set_up_jax(self, jax: Any) -> None:
+        present = jax.config.values
+        for name, value in self.jax.items():
+            if self is _current and present.get(name, value) != value:
+                jax.config.update(name, value)
+
+    def _set_up_flags(self, flags: Any) -> None:
+        if self is not _current or self.flags is None:
+            return
+        for name, value in self.flags.items():
+            if name in self.main_flags and name not in flags.FLAGS:
+                flags.DEFINE_string(name, None, "Defined by the main script.", allow_override=True)
+            if name in flags.FLAGS:
+                flags.FLAGS[name].value = pickle.loads(value)
+        flags.FLAGS.mark_as_parsed()
+
+
+def _collate_map() -> dict[Any, Any]:
+    module = sys.modules.get("torch.utils.data._utils.collate")
+    return {} if module is None else module.default_collate_fn_map
+
+
+def _pickled(values: dict[Any, Any]) -> dict[Any, bytes]:
+    """Those values that can be pickled: one that the job never uses must not stop it."""
+    pickled = {}
+    for name, value in values.items():
+        with contextlib.suppress(Exception):
+            pickled[name] = cloudpickle.dumps(value)
+    return pickled
+
+
+def _jax_settings() -> dict[str, Any]:
+    jax = sys.modules.get("jax")
+    return {
+        name: value
+        for name, value in (jax.config.values if jax else {}).items()
+        if isinstance(value, _PLAIN) and not any(word in name for word in _JAX_DEVICE_SETTINGS)
+    }
+
+
+def _absl_flags() -> tuple[dict[str, bytes] | None, list[str]]:
+    module = sys.modules.get("absl.flags")
+    if module is None or not module.FLAGS.is_parsed():
+        return None, []
+    by_module = module.FLAGS.flags_by_module_dict()
+    main = [flag.name for name in ("__main__", *sys.argv[:1]) for flag in by_module.get(name, ())]
+    return _pickled(module.FLAGS.flag_values_dict()), main

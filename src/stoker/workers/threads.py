@@ -1,0 +1,83 @@
+"""The thread pools of numerical libraries: sizing them, and making them safe to fork."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import threadpoolctl
+
+from stoker.system import libc
+
+_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+_OMP_PAUSE_HARD = 2
+
+_scan: tuple[int | None, list[Any]] = (None, [])
+
+
+def _libraries() -> list[Any]:
+    """The loaded OpenMP and BLAS libraries. Looking takes longer than a fork, so the answer is kept."""
+    global _scan
+    loaded = libc.libraries_loaded()
+    if loaded is None or loaded != _scan[0]:
+        found = threadpoolctl.ThreadpoolController().lib_controllers
+        _scan = (libc.libraries_loaded(), found)
+    return _scan[1]
+
+
+def environment(count: int) -> dict[str, str]:
+    return dict.fromkeys(_VARIABLES, str(count))
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """End pool threads around a fork. The child would otherwise wait for ever on threads that it lacks."""
+    for library in _libraries():
+        if library.prefix == "libgomp" and hasattr(library.dynlib, "omp_pause_resource_all"):
+            library.dynlib.omp_pause_resource_all(_OMP_PAUSE_HARD)
+    opencv = _opencv()
+    count = opencv.getNumThreads() if opencv else 1
+    if count > 1:
+        opencv.setNumThreads(1)
+    try:
+        yield
+    finally:
+        if count > 1:
+            opencv.setNumThreads(count)
+
+
+def _opencv() -> Any:
+    module = sys.modules.get("cv2")
+    return module if hasattr(module, "setNumThreads") else None
+
+
+def size_native_pools(count: int) -> None:
+    """OpenBLAS starts its threads to be resized, so a template does this once for all its workers."""
+    os.environ.update(environment(count))
+    for library in _libraries():
+        if library.num_threads != count:
+            library.set_num_threads(count)
+
+
+def size_pools(count: int) -> None:
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(count)
+    if opencv := _opencv():
+        opencv.setNumThreads(count)
+    size_native_pools(count)
+
+
+def pool_size() -> int | None:
+    """torch's thread count, which a ``worker_init_fn`` may have changed."""
+    torch = sys.modules.get("torch")
+    return None if torch is None else int(torch.get_num_threads())
