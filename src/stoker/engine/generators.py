@@ -1,0 +1,179 @@
+"""Seed, save and restore random generators: the global ones, and those that user objects hold."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import json
+import random
+import struct
+import sys
+import types
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+GLOBAL_NAMES = ("random", "numpy", "torch")
+
+_TWISTER_BYTES = 625 * 4
+_DOUBLE = struct.Struct("<d")
+_SEARCH_DEPTH = 8
+_SEARCH_OBJECTS = 5000
+_SEARCH_ITEMS = 64
+
+Saved = dict[str, bytes]
+
+
+def global_generators() -> dict[str, Any]:
+    found = {"random": random.seed.__self__, "numpy": np.random.normal.__self__}  # type: ignore[attr-defined]
+    if (generator := _torch_generator()) is not None:
+        found["torch"] = generator
+    return found
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+last_torch_seed = 0
+"""For a torch that is first imported in the middle of a task."""
+
+
+def seed_globals(seeds: Sequence[int]) -> None:
+    global last_torch_seed
+    random.seed(seeds[0])
+    np.random.seed(seeds[1] & 0xFFFFFFFF)
+    last_torch_seed = seeds[2]
+    if (generator := _torch_generator()) is not None:
+        generator.manual_seed(seeds[2])  # torch.manual_seed would visit every device as well.
+
+
+def capture_globals() -> tuple[Any, ...]:
+    """Faster than ``save``, for use within this process."""
+    generator = _torch_generator()
+    return random.getstate(), _get(np.random.normal.__self__), generator and generator.get_state()  # type: ignore[attr-defined]
+
+
+def restore_globals(captured: tuple[Any, ...]) -> None:
+    random.setstate(captured[0])
+    _set(np.random.normal.__self__, captured[1])  # type: ignore[attr-defined]
+    if captured[2] is not None:
+        _torch_generator().set_state(captured[2])
+
+
+@contextlib.contextmanager
+def globals_preserved() -> Iterator[None]:
+    captured = capture_globals()
+    try:
+        yield
+    finally:
+        restore_globals(captured)
+
+
+def save(generators: dict[str, Any]) -> Saved:
+    return {name: _get(generator) for name, generator in generators.items()}
+
+
+def restore(generators: dict[str, Any], saved: Saved) -> None:
+    for name, state in saved.items():
+        if name in generators:
+            _set(generators[name], state)
+
+
+def _get(generator: Any) -> bytes:
+    if isinstance(generator, np.random.RandomState):
+        return _get_legacy(generator)
+    if isinstance(generator, np.random.Generator):
+        return json.dumps(generator.bit_generator.state, default=np.ndarray.tolist).encode()
+    if isinstance(generator, random.Random):
+        _, words, gauss = generator.getstate()
+        return array("I", words).tobytes() + (b"" if gauss is None else _DOUBLE.pack(gauss))
+    return bytes(generator.get_state().numpy())
+
+
+def _set(generator: Any, state: bytes) -> None:
+    if isinstance(generator, np.random.RandomState):
+        _set_legacy(generator, state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = json.loads(state)
+    elif isinstance(generator, random.Random):
+        gauss = _DOUBLE.unpack(state[_TWISTER_BYTES:])[0] if len(state) > _TWISTER_BYTES else None
+        generator.setstate((3, tuple(array("I", state[:_TWISTER_BYTES])), gauss))
+    else:
+        generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy()))
+
+
+def _twister_address(generator: np.random.RandomState) -> int | None:
+    bits = generator._bit_generator
+    return bits.ctypes.state_address if type(bits) is np.random.MT19937 else None
+
+
+def _get_legacy(generator: np.random.RandomState) -> bytes:
+    """``get_state`` copies word by word, and takes longer than a whole small batch."""
+    address = _twister_address(generator)
+    if address is None:
+        return json.dumps(generator.get_state(legacy=False), default=np.ndarray.tolist).encode()
+    state = ctypes.string_at(address, _TWISTER_BYTES)
+    # Normals come in pairs. If one was left over, drawing it leaves the twister untouched.
+    normal = generator.standard_normal()
+    if ctypes.string_at(address, _TWISTER_BYTES) == state:
+        state += _DOUBLE.pack(normal)
+    _set_legacy(generator, state)
+    return state
+
+
+def _set_legacy(generator: np.random.RandomState, state: bytes) -> None:
+    address = _twister_address(generator)
+    if address is None:
+        generator.set_state(json.loads(state))
+    elif len(state) == _TWISTER_BYTES:
+        generator.seed(0)  # Drops a left-over normal.
+        ctypes.memmove(address, state, _TWISTER_BYTES)
+    else:
+        words = np.frombuffer(state, np.uint32, 625)
+        generator.set_state(("MT19937", words[:624], int(words[624]), 1, _DOUBLE.unpack(state[_TWISTER_BYTES:])[0]))
+
+
+def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, Any]:
+    """The generators that the holders visibly own, by path. It runs none of the user's code."""
+    torch = sys.modules.get("torch")
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, *([torch.Generator] if torch else []))
+    seen = {id(each) for each in (*ignore, *global_generators().values())}
+    pending = deque((path, value, 0) for path, value in holders.items())
+    found = {}
+    while pending and len(seen) < _SEARCH_OBJECTS:
+        path, value, depth = pending.popleft()
+        if id(value) in seen or type(value) in (int, float, str, bytes, bool, type(None)):
+            continue
+        seen.add(id(value))
+        if issubclass(type(value), kinds):
+            if type(value) is not random.SystemRandom:
+                found[path] = value
+        elif depth < _SEARCH_DEPTH:
+            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in _members(value))
+    return found
+
+
+def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    kind = type(value)
+    if kind in (list, tuple):
+        return enumerate(value[:_SEARCH_ITEMS])
+    if issubclass(kind, dict):
+        return enumerate(part for _, part in zip(range(_SEARCH_ITEMS), dict.values(value), strict=False))
+    if kind is functools.partial:
+        return enumerate((value.func, value.args, value.keywords))
+    if kind in (types.MethodType, types.BuiltinMethodType):
+        return [("self", value.__self__)]
+    if kind is types.FunctionType:
+        return enumerate(value.__closure__ or ())
+    if issubclass(kind, (type, types.ModuleType)) or str(kind.__module__).startswith(("logging", "stoker.engine")):
+        return ()
+    with contextlib.suppress(AttributeError, ValueError):
+        if kind is types.CellType:
+            return [("value", value.cell_contents)]
+        return list(object.__getattribute__(value, "__dict__").items())
+    return ()

@@ -1,0 +1,62 @@
+"""After a collate has failed, find the field and the two samples that disagree."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stoker.engine.task import short
+
+
+def find_mismatch(samples: Any, names: Sequence[Any]) -> str | None:
+    if not isinstance(samples, list) or len(samples) != len(names):
+        return None
+    with contextlib.suppress(Exception):  # The user's own error matters more than this one.
+        for strict in (False, True):
+            for sample, name in zip(samples[1:], names[1:], strict=True):
+                if found := _compare(samples[0], sample, "", strict):
+                    path, first, other = found
+                    return (
+                        f"{f'The field {path}' if path else 'The sample'} is {first} in sample "
+                        f"{short(names[0])} but {other} in sample {short(name)}. "
+                        "Make them alike, or pass a collate function that pads."
+                    )
+    return None
+
+
+def _compare(first: Any, other: Any, path: str, strict: bool) -> tuple[str, str, str] | None:
+    ours, theirs = _fields(first), _fields(other)
+    if ours is not None and theirs is not None and isinstance(first, Mapping):
+        for key in (*ours, *theirs):
+            if (key in ours) != (key in theirs):
+                return (path + key, "present", "missing") if key in ours else (path + key, "missing", "present")
+    elif _summary(first, strict) != _summary(other, strict):
+        return path, _summary(first, strict), _summary(other, strict)
+    for key in ours or ():
+        if ours and theirs and (found := _compare(ours[key], theirs[key], path + key, strict)):
+            return found
+    return None
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Mapping):
+        return {f"[{key!r}]": part for key, part in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {f".{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, (list, tuple)):
+        names = getattr(value, "_fields", None)
+        return {f".{names[at]}" if names else f"[{at}]": part for at, part in enumerate(value)}
+    return None
+
+
+def _summary(value: Any, strict: bool) -> str:
+    """Shapes and structure first: a difference in dtype alone seldom is the fault."""
+    if isinstance(value, (list, tuple)):
+        return f"a sequence of length {len(value)}"
+    if hasattr(value, "shape") or isinstance(value, numbers.Number):
+        kind = f" and type {getattr(value, 'dtype', type(value).__name__)}" if strict else ""
+        return f"of shape {tuple(getattr(value, 'shape', ()))}{kind}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,48 @@
+"""How many batches may be under way, as pure arithmetic."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from stoker.engine.counters import Counters
+
+_QUEUED_SECONDS = 0.002
+"""Work that each worker should have in hand, to cover the time that the consumer takes to send more."""
+_LONGEST_QUEUE = 16
+_NEGLIGIBLE_BYTES = 16 << 20
+_STRETCH_BYTES = 1 << 30
+_STRETCH_BATCHES = 4096
+
+
+@dataclass
+class Pacing:
+    """The depth is modest while the trainer is fed, and stretches while it waits for one slow task."""
+
+    depth: int
+    budget: int
+    """Bytes for batches that are under way."""
+    strict: bool
+    """Whether the user set the budget, so that not even the first batches may gamble with it."""
+
+    def window(self, workers: int, counters: Counters, waited: float | None) -> tuple[int, int]:
+        """How many tasks may be undelivered in all, and unfinished at one worker.
+
+        ``waited`` is how long the consumer has been waiting for this batch, or None if it is not.
+        """
+        size = counters.batch_bytes
+        if not counters.tasks:
+            return (1 if self.strict else self.depth), -(-self.depth // workers)
+        queue = min(_LONGEST_QUEUE, max(2, math.ceil(_QUEUED_SECONDS / (counters.typical_wall or 1.0))))
+        negligible = _NEGLIGIBLE_BYTES // (size + 1)
+        depth = max(self.depth, min(queue * workers, negligible))
+        if waited is None:
+            queue = max(queue, -(-depth // workers))
+        else:
+            # Large batches stretch only for a real straggler: each one more costs memory for good.
+            room = _STRETCH_BYTES // (size + 1) if waited >= self.patience(counters) else negligible
+            depth = max(depth, min(room, _STRETCH_BATCHES))
+        return max(1, min(depth, self.budget // (size + 1))), queue
+
+    def patience(self, counters: Counters) -> float:
+        return 2 * min(counters.last_wall, counters.typical_wall)

@@ -1,0 +1,192 @@
+"""Connect the pure controller to a running stream: feed it measurements and carry out its decisions."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from stoker.engine.counters import Counters
+from stoker.engine.crew import Crew
+from stoker.engine.gauge import Gauge
+from stoker.engine.options import Options
+from stoker.engine.process_pool import ProcessPool
+from stoker.engine.process_worker import DESCRIPTORS, ProcessWorker
+from stoker.engine.stream import Stream
+from stoker.errors import warn
+from stoker.system import limits, proc
+from stoker.system.ledger import Ledger
+from stoker.tuning.controller import Controller
+from stoker.tuning.memory import format_bytes, replacement_reason
+from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
+
+_PAUSE_SECONDS = 1.0
+_PAUSE_RATIO = 20
+
+
+class _Totals(NamedTuple):
+    """The fields of a ``Window`` that are differences of counters."""
+
+    seconds: float
+    batches: int
+    waited: float
+    overhead: float
+    consumer_cpu: float
+    tasks: int
+    task_wall: float
+    task_cpu: float
+    task_runqueue: float
+    task_wall_squares: float
+
+    @classmethod
+    def of(cls, c: Counters) -> _Totals:
+        cpu = time.process_time() - c.cpu_in_consumer
+        return cls(
+            time.perf_counter(),
+            c.batches,
+            c.waited,
+            c.overhead,
+            cpu,
+            c.tasks,
+            c.wall,
+            c.cpu,
+            c.runqueue,
+            c.wall_squares,
+        )
+
+
+class Pilot:
+    """One for each loader, so that what it has learnt carries over to the next epoch."""
+
+    def __init__(self, counters: Counters) -> None:
+        self.workers = 0
+        self.threads = 1
+        self._counters = counters
+        self._ledger = Ledger()
+        self._gauge = Gauge()
+        self._controller: Controller | None = None
+        self._options: Options | None = None
+        self._stream: int | None = None
+        self._totals = _Totals.of(counters)
+        self._step = 0.0
+        self._most = MAX_WORKERS
+        self._warned_of_size = False
+
+    def launch(self, stream: Stream) -> None:
+        """Size the crew for a new epoch, and steer it from now on."""
+        crew, options = stream.crew, stream.crew.plan.options
+        self._stream, stream.on_tick = id(stream), self._tick
+        if options != self._options:
+            self._options, self._controller = options, None
+        if options.workers != "auto":
+            threads = 1 if options.threads_per_worker == "auto" else options.threads_per_worker
+            stream.pacing.budget = options.memory_bytes or limits.memory_budget().available // 2
+            self._resize(crew, options.workers, threads)
+            return
+        if options.executor == "process":
+            self._most = max(1, crew.size + proc.spare_descriptors() // (2 * DESCRIPTORS))
+        allowed = self._limits(stream)
+        if self._controller is None:
+            self._controller = Controller(allowed)
+            self._counters.note("tuning", self._controller.current.reason)
+        self._controller.gap()
+        self._totals = _Totals.of(self._counters)
+        # The limits may have changed since the last epoch.
+        if decision := self._controller.observe(Window(1e-6, self._controller.current.workers), allowed):
+            self._counters.note("tuning", decision.reason)
+        self._apply(stream, self._controller.current)
+
+    @property
+    def ledger_problem(self) -> str | None:
+        return self._ledger.problem
+
+    def rest(self, stream: Stream) -> None:
+        """The epoch is over, so other loaders may have this one's cores."""
+        if self._stream == id(stream):
+            self._check_batch_size(stream.crew.plan.options)
+            self._stream = None
+            self._ledger.leave()
+
+    def _tick(self, stream: Stream) -> None:
+        crew = stream.crew
+        if self._stream != id(stream) or crew.plan.options.workers == 0 or not stream.drawing:
+            return
+        pool = crew.pool
+        looked = self._gauge.look(pool.workers) if isinstance(pool, ProcessPool) else []
+        allowed = self._limits(stream)
+        self._check_batch_size(crew.plan.options)
+        if isinstance(pool, ProcessPool) and not crew.plan.job.streaming:
+            self._replace_leakers(pool, looked, (allowed.memory or 0) // max(1, crew.size))
+        if self._controller is not None and crew.brief.roots is not None:
+            self._steer(stream, self._controller, allowed)
+
+    def _steer(self, stream: Stream, controller: Controller, allowed: Limits) -> None:
+        counters, pool = self._counters, stream.crew.pool
+        before, self._totals = self._totals, _Totals.of(counters)
+        change: dict[str, Any] = {
+            name: new - old for name, new, old in zip(_Totals._fields, self._totals, before, strict=True)
+        }
+        window = Window(
+            workers=len(pool.workers) if pool else 0,
+            slowest_task=counters.peak_wall,
+            batch_bytes=counters.batch_bytes,
+            worker_bytes=self._gauge.mean,
+            **change,
+        )
+        counters.peak_wall = 0.0
+        away = window.seconds - window.waited
+        if self._step and away > max(_PAUSE_SECONDS, _PAUSE_RATIO * self._step):
+            controller.gap()  # Validation or a checkpoint, which says nothing about the trainer's pace.
+        if window.batches:
+            self._step = away / window.batches
+        if decision := controller.observe(window, allowed):
+            counters.note("tuning", decision.reason)
+            self._apply(stream, decision)
+
+    def _apply(self, stream: Stream, decision: Decision) -> None:
+        stream.pacing.depth = decision.prefetch
+        self._resize(stream.crew, decision.workers, decision.threads)
+
+    def _resize(self, crew: Crew, workers: int, threads: int) -> None:
+        self.workers, self.threads = workers, threads
+        crew.resize(workers, threads)
+
+    def _limits(self, stream: Stream) -> Limits:
+        crew, controller = stream.crew, self._controller
+        job, options = crew.plan.job, crew.plan.options
+        in_workers = crew.size * self._gauge.mean
+        held = in_workers + min(len(stream.open), stream.pacing.depth) * self._counters.batch_bytes
+        if controller is None:
+            grant = self._ledger.update(0, None if options.workers == "auto" else crew.size, held)
+        else:
+            grant = self._ledger.update(controller.trainer_cores, controller.wanted_cores, held)
+        memory = min(grant.memory, options.memory_bytes or grant.memory)
+        stream.pacing.budget = max(0, memory - in_workers)
+        threads = options.threads_per_worker
+        return Limits(
+            cores=grant.cores,
+            memory=memory,
+            inline_allowed=job.pure and crew.brief.lanes is None and not options.timeout,
+            read_ahead=min(stream.read_ahead, self._most) if stream.exact else self._cap(),
+            fixed_workers=crew.brief.lanes,
+            fixed_threads=threads if threads != "auto" else 1 if options.seeding == "worker" else None,
+        )
+
+    def _cap(self) -> int | None:
+        return self._most if self._most < MAX_WORKERS else None
+
+    def _check_batch_size(self, options: Options) -> None:
+        size, limit = self._counters.batch_bytes, options.memory_bytes
+        if limit is not None and size > limit and not self._warned_of_size:
+            self._warned_of_size = True
+            warn(
+                f"One batch takes {format_bytes(size)}, but memory_limit is {format_bytes(limit)}. Batches are "
+                "loaded one at a time and still exceed it. Raise memory_limit or lower the batch size."
+            )
+
+    def _replace_leakers(self, pool: ProcessPool, looked: list[ProcessWorker], share: int) -> None:
+        for worker in looked:
+            reading = self._gauge.readings[worker]
+            reason = replacement_reason(reading.baseline, reading.previous, reading.private, share)
+            if reason and not worker.retiring:
+                self._counters.note("tuning", f"worker {worker.index} replaced: {reason}")
+                pool.retire(worker)

@@ -1,0 +1,170 @@
+"""The services that a job uses during one task: reading samples so that they can be named, skipped and cancelled."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+from stoker.engine import generators
+from stoker.engine.failure import add_note
+from stoker.engine.mismatch import find_mismatch
+from stoker.engine.task import Skipped, short
+from stoker.transport.board import CANCELLED, NO_SAMPLE, SAMPLE, Cells
+
+
+class Interruption(BaseException):
+    """Ends a task without a batch. No ``except Exception`` in a job catches it."""
+
+
+class Cancelled(Interruption):
+    pass
+
+
+class EndOfStream(Interruption):
+    pass
+
+
+class NothingLeft(Interruption):
+    """Every sample was skipped."""
+
+
+class Step:
+    __slots__ = (
+        "_cells",
+        "_ticket",
+        "careful",
+        "excluded",
+        "fetched_at",
+        "may_reread",
+        "names",
+        "samples",
+        "seed",
+        "skipped",
+        "skipping",
+        "slowest_position",
+        "slowest_seconds",
+    )
+
+    def __init__(self, cells: Cells, ticket: int, skipping: bool, seed: Callable[[Any], None] | None) -> None:
+        self._cells = cells
+        self._ticket = ticket
+        self.skipping = skipping
+        self.seed = seed
+        """Seeds the global generators for given indices. None where they are not the engine's to seed."""
+        self.may_reread = False
+        """Whether reading a sample twice leaves later batches as they would have been."""
+        self.careful = False
+        self.excluded: dict[int, str] = {}
+        self.names: Sequence[Any] = ()
+        """The indices of the samples that were read and not skipped."""
+        self.skipped: list[Skipped] = []
+        self.samples = 0
+        self.fetched_at = 0.0
+        self.slowest_seconds = 0.0
+        self.slowest_position = NO_SAMPLE
+
+    def check_cancelled(self) -> None:
+        if self._cells[CANCELLED] >= self._ticket:
+            raise Cancelled
+
+    def read_each(self, read: Callable[[Any], Any], indices: Iterable[Any]) -> list[Any]:
+        cells, ticket, excluded = self._cells, self._ticket, self.excluded
+        samples: list[Any] = []
+        names: list[Any] = []
+        skipped, slowest, last = len(self.skipped), self.slowest_seconds, perf_counter()
+        for position, index in enumerate(indices):
+            if cells[CANCELLED] >= ticket:
+                raise Cancelled
+            if excluded and position in excluded:
+                self.skipped.append(Skipped(short(index), excluded[position]))
+                continue
+            cells[SAMPLE] = position
+            try:
+                samples.append(read(index))
+                names.append(index)
+            except Exception as error:
+                self.fail_sample(index, error)
+            now = perf_counter()
+            if now - last > slowest:
+                slowest, self.slowest_position = now - last, position
+            last = now
+        cells[SAMPLE] = NO_SAMPLE
+        self.names, self.slowest_seconds = names, slowest
+        self.samples += len(samples)
+        if not samples and len(self.skipped) > skipped:
+            raise NothingLeft
+        return samples
+
+    def read_many(self, read: Callable[[Any], Any], indices: Any) -> Any:
+        """One call for the whole batch. Only a failure makes it ask for the samples one by one."""
+        if self.excluded or (self.careful and self.may_reread):
+            indices = self._readable(read, indices)
+        try:
+            samples = read(indices)
+        except Exception as error:
+            if not self.skipping:
+                add_note(error, f"It was loading {self._culprit(read, indices, error)}.")
+                raise
+            indices = self._readable(read, indices)
+            samples = read(indices)
+        self.names = indices
+        self.samples += len(indices) if hasattr(indices, "__len__") else 1
+        return samples
+
+    def _readable(self, read: Callable[[Any], Any], indices: Any) -> list[Any]:
+        counted = self.samples
+        self.read_each(lambda index: read([index]), indices)
+        self.samples, self.excluded = counted, {}
+        if self.seed is not None and self.may_reread:
+            self.seed(indices)
+        return list(self.names)
+
+    def _culprit(self, read: Callable[[Any], Any], indices: Any, error: Exception) -> str:
+        for index in indices if self.may_reread else ():
+            self.check_cancelled()
+            try:
+                read([index])
+            except Exception as again:
+                if type(again) is type(error):
+                    return f"sample {short(index)}"
+        return f"the batch of samples {short(indices)}"
+
+    def now_reading(self, position: int) -> None:
+        self.check_cancelled()
+        self._cells[SAMPLE] = position
+
+    def fail_sample(self, index: Any, error: Exception) -> None:
+        """Record the sample as skipped, or raise ``error`` with its name."""
+        if not self.skipping:
+            add_note(error, f"It was loading sample {short(index)}.")
+            raise error
+        self.skipped.append(Skipped(short(index), f"{type(error).__name__}: {error}"[:500]))
+
+    def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        self.fetched_at, self._cells[SAMPLE] = perf_counter(), NO_SAMPLE
+        try:
+            return collate(samples)
+        except Exception as error:
+            add_note(error, f"It was collating samples {short(list(self.names))}.")
+            if mismatch := find_mismatch(samples, self.names):
+                _extend_message(error, mismatch)
+            raise
+
+    @contextlib.contextmanager
+    def seeded_apart(self, indices: Any) -> Iterator[None]:
+        """Draw from the batch's own seeds, and leave the generators as the stream had them."""
+        if self.seed is None:
+            yield
+        else:
+            with generators.globals_preserved():
+                self.seed(indices)
+                yield
+
+
+def _extend_message(error: Exception, text: str) -> None:
+    if type(error) in (RuntimeError, ValueError, TypeError) and len(error.args) == 1:
+        error.args = (f"{error.args[0]}\n{text}",)
+    else:
+        add_note(error, text)
