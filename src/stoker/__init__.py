@@ -1,1 +1,52 @@
-"""A fast data-loading runtime for machine learning."""
+"""A fast data-loading runtime for machine learning.
+
+Names load on first use, so that importing the package costs nothing and imports no framework.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stoker.errors import (
+    LoaderTimeout,
+    MissingExtra,
+    NotPicklable,
+    StateError,
+    StokerError,
+    StokerWarning,
+    TooManyFailures,
+    WorkerCrashed,
+)
+
+if TYPE_CHECKING:
+    from stoker.explain.report import Report
+    from stoker.loader.loader import Loader
+
+__version__ = "0.1.0"
+__all__ = [
+    "Loader",
+    "LoaderTimeout",
+    "MissingExtra",
+    "NotPicklable",
+    "Report",
+    "StateError",
+    "StokerError",
+    "StokerWarning",
+    "TooManyFailures",
+    "WorkerCrashed",
+]
+
+_HOMES = {"Loader": "stoker.loader.loader", "Report": "stoker.explain.report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return importlib.import_module("stoker.torch")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

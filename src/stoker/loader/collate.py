@@ -1,0 +1,108 @@
+"""``Loader``'s default collate: samples of any nesting become one batch of the same nesting."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.transport import arena, tensors
+
+_SCALARS = (bool, int, float, complex, np.generic)
+
+
+def collate(samples: Sequence[Any], path: str = "") -> Any:
+    first = samples[0]
+    if type(first) is np.ndarray:
+        return stack(samples)
+    if isinstance(first, (str, bytes)):
+        return list(samples)
+    if isinstance(first, _SCALARS):
+        return _numbers(samples)
+    if isinstance(first, Mapping):
+        _require_alike(samples, len)
+        return rebuild(first, {key: collate([each[key] for each in samples], f"{path}[{key!r}]") for key in first})
+    if isinstance(first, (list, tuple)):
+        _require_alike(samples, len)
+        columns = enumerate(zip(*samples, strict=True))
+        return rebuild(first, [collate(column, f"{path}[{at}]") for at, column in columns])
+    if dataclasses.is_dataclass(first):
+        names = [field.name for field in dataclasses.fields(first)]
+        return rebuild(
+            first,
+            {name: collate([getattr(each, name) for each in samples], f"{path}.{name}") for name in names},
+        )
+    return _other(samples, path)
+
+
+def rebuild(model: Any, parts: Any) -> Any:
+    """A container of the same type as ``model`` that holds ``parts``."""
+    if type(model) in (dict, list):
+        return parts
+    if isinstance(model, (list, tuple)):
+        return type(model)(*parts) if hasattr(model, "_fields") else type(model)(parts)
+    if isinstance(model, Mapping) and not isinstance(model, dict):
+        try:
+            return type(model)(parts)  # type: ignore[call-arg]
+        except TypeError:
+            return parts
+    clone = copy.copy(model)
+    for name, part in parts.items():
+        if isinstance(clone, dict):
+            clone[name] = part
+        else:
+            object.__setattr__(clone, name, part)  # It may be frozen, and __post_init__ expects one sample.
+    return clone
+
+
+def stack(arrays: Sequence[Any]) -> NDArray[Any]:
+    first = arrays[0]
+    layouts = {(each.dtype, each.shape) if type(each) is np.ndarray else None for each in arrays}
+    if len(layouts) > 1 or None in layouts:
+        return np.stack(arrays)
+    return stack_alike(arrays, first.dtype)
+
+
+def stack_alike(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """For arrays of one shape and dtype. ``np.stack`` would spend most of its time checking that."""
+    shape = arrays[0].shape
+    batch = arena.empty((len(arrays), *shape), dtype)
+    if shape:
+        np.concatenate(arrays, out=batch.reshape(len(arrays) * shape[0], *shape[1:]))
+    else:
+        batch[:] = arrays
+    return batch
+
+
+def _numbers(samples: Sequence[Any]) -> NDArray[Any]:
+    batch = np.array(samples)
+    if batch.dtype.kind in "OUS" and not all(isinstance(each, _SCALARS) for each in samples):
+        raise TypeError("Numbers cannot be collated with values of another type.")
+    return batch
+
+
+def _require_alike(samples: Sequence[Any], measure: Any) -> None:
+    if len(set(map(measure, samples))) > 1:
+        raise ValueError("The samples of a batch must have the same structure.")
+
+
+def _other(samples: Sequence[Any], path: str) -> Any:
+    first, torch = samples[0], sys.modules.get("torch")
+    if first is None:
+        _require_alike(samples, type)
+        return None
+    if torch is not None and isinstance(first, torch.Tensor):
+        if first.is_cpu and all(each.dtype == first.dtype and not each.requires_grad for each in samples):
+            return torch.stack(samples, out=tensors.empty((len(samples), *first.shape), first.dtype))
+        return torch.stack(samples)
+    if hasattr(first, "__array__") or hasattr(first, "__array_interface__"):
+        return stack([np.asarray(each) for each in samples])
+    raise TypeError(
+        f"{f'The field {path}' if path else 'The sample'} is a {type(first).__name__}, which cannot be collated. "
+        "Turn it into an array with transform=, or pass collate=."
+    )

@@ -1,0 +1,162 @@
+"""What ``Loader``'s workers run."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stoker.engine.job import Job
+from stoker.engine.step import EndOfStream, NothingLeft, Step
+from stoker.engine.task import Epoch
+from stoker.loader import sources
+from stoker.loader.collate import collate as default_collate
+from stoker.loader.ranks import Shard
+from stoker.transport import arena
+
+_PLAIN_DEPTH = 4
+
+
+def is_plain_data(source: Any, leaves: tuple[type, ...] = ()) -> bool:
+    """Whether reading ``source`` runs no code of the user's. Of a list, the ends stand for the rest."""
+    if type(source) in (np.ndarray, np.memmap):
+        return not source.dtype.hasobject
+    if type(source) in (list, tuple):
+        return all(_is_plain(each, leaves, _PLAIN_DEPTH) for each in (*source[:4], *source[-4:]))
+    return type(source) is range or type(source) in leaves
+
+
+def _is_plain(value: Any, leaves: tuple[type, ...], depth: int) -> bool:
+    if type(value) in (list, tuple, dict):
+        parts = value.values() if type(value) is dict else value[:64]
+        return depth > 0 and all(_is_plain(part, leaves, depth - 1) for part in parts)
+    return type(value) in (bool, int, float, str, bytes, np.ndarray, *leaves) or isinstance(value, np.generic)
+
+
+class _LoaderJob(Job):
+    def __init__(
+        self,
+        source: Any,
+        transform: Callable[[Any], Any] | None,
+        collate: Callable[[Any], Any] | None,
+        *,
+        batched: bool,
+    ) -> None:
+        self.source = source
+        self.transform = transform
+        self.collate = collate
+        self.batched = batched
+        self.stateful = sources.has_state(source)
+        self.runs_user_steps = transform is not None or collate is not None
+
+    def user_objects(self) -> dict[str, Any]:
+        return {"source": self.source, "transform": self.transform, "collate": self.collate}
+
+    def _assemble(self, samples: list[Any], step: Step) -> Any:
+        if self.batched:
+            return step.collate(self.collate or default_collate, samples)
+        return samples[0] if self.collate is None else step.collate(self.collate, samples[0])
+
+    def _transformed(self, samples: list[Any], step: Step) -> list[Any]:
+        if self.transform is None:
+            return samples
+        transform, step.samples = self.transform, step.samples - len(samples)
+        remaining = iter(samples)
+        return step.read_each(lambda _: transform(next(remaining)), step.names)
+
+
+class IndexedJob(_LoaderJob):
+    def __init__(self, *arguments: Any, batched: bool) -> None:
+        super().__init__(*arguments, batched=batched)
+        self.pure = not self.runs_user_steps and is_plain_data(self.source)
+        self._gathers = (
+            self.pure and batched and isinstance(self.source, np.ndarray) and self.source.dtype.kind not in "US"
+        )
+
+    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+        sources.load_indexed_state(self.source, state)
+
+    def save(self) -> Any:
+        return sources.indexed_state(self.source)
+
+    def run(self, indices: list[int], step: Step) -> Any:
+        if self._gathers:
+            return self._gather(indices, step)
+        if self.batched and getattr(self.source, "__getitems__", None) and not step.excluded:
+            samples = step.read_many(self.source.__getitems__, indices)
+            if not isinstance(samples, (list, tuple)) and not self.runs_user_steps:
+                return samples  # It has made the batch itself.
+            return self._assemble(self._transformed(samples, step), step)
+        read: Callable[[Any], Any] = functools.partial(operator.getitem, self.source)
+        if (transform := self.transform) is not None:
+            return self._assemble(step.read_each(lambda index: transform(read(index)), indices), step)
+        return self._assemble(step.read_each(read, indices), step)
+
+    def _gather(self, indices: list[int], step: Step) -> Any:
+        source = np.asarray(self.source)
+        step.samples += len(indices)
+        if not source.flags.c_contiguous:
+            return np.ascontiguousarray(source[indices])  # np.take would copy the whole source first.
+        batch = arena.empty((len(indices), *source.shape[1:]), source.dtype)
+        # The order gives only valid indices, and the default mode would gather into a buffer first.
+        return np.take(source, indices, axis=0, out=batch, mode="clip")
+
+
+class StreamJob(_LoaderJob):
+    """Every rank reads the whole stream and keeps its part of each step."""
+
+    streaming = True
+    one_stream = True
+
+    def __init__(self, *arguments: Any, batch_size: int | None, shard: Shard, drop_last: bool, pad: bool) -> None:
+        super().__init__(*arguments, batched=batch_size is not None)
+        self._wanted = (batch_size or 1) * shard.world
+        self._shard = shard
+        self._drop_last = drop_last
+        self._pad = pad
+        self._reader: sources.Reader | None = None
+
+    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+        self._reader = sources.Reader(self.source, state, resuming=resuming)
+
+    def save(self) -> Any:
+        if self._reader is None:
+            return sources.indexed_state(self.source)
+        self.progress = self._reader.count
+        return self._reader.save()
+
+    def replay(self, progress: int, step: Step) -> None:
+        assert self._reader is not None
+        while self._reader.count < progress:
+            if self._reader.ended:
+                raise sources.too_short(self._reader.count)
+            try:
+                self._reader.read(1, step)
+            except Exception:
+                continue  # It was raised to the consumer the first time.
+
+    def run(self, indices: None, step: Step) -> Any:
+        assert self._reader is not None
+        samples = self._reader.read(self._wanted, step)
+        if not samples or (self._drop_last and len(samples) < self._wanted):
+            raise EndOfStream if self._reader.ended else NothingLeft
+        names, part = step.names, self._shard.part(len(samples))
+        # Single samples of the other ranks stand in if this one has none left.
+        stand_ins = [range(at, at + 1) for at in range(len(samples)) if at not in part] if self._pad else []
+        for chosen in filter(None, (part, *stand_ins)):
+            step.names = names[chosen.start : chosen.stop]
+            try:
+                return self._finish(samples[chosen.start : chosen.stop], step)
+            except NothingLeft:
+                continue
+        raise NothingLeft
+
+    def _finish(self, samples: list[Any], step: Step) -> Any:
+        if not self.runs_user_steps:
+            return self._assemble(samples, step)
+        # The stream may draw from the global generators too, and must be the same on every rank.
+        with step.seeded_apart(step.names):
+            return self._assemble(self._transformed(samples, step), step)

@@ -1,0 +1,247 @@
+"""``stoker.Loader``: batches of NumPy arrays from anything indexable or iterable."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stoker.engine import options as engine_options
+from stoker.engine import seeds
+from stoker.engine.job import Job
+from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start, check_count, check_flag
+from stoker.engine.position import Position
+from stoker.engine.task import Draw, Epoch
+from stoker.explain.report import Report
+from stoker.loader import devices, lightning, ranks, state
+from stoker.loader.batches import Batches
+from stoker.loader.holder import session_of
+from stoker.loader.jobs import IndexedJob, StreamJob
+from stoker.loader.order import Steps
+from stoker.loader.session import Request, Session
+from stoker.loader.shuffle import Permutation
+
+
+class Loader:
+    """Load batches from ``source``, which has ``__len__`` and ``__getitem__``, or is iterable.
+
+    Args:
+        batch_size: Samples in each of this rank's batches; None yields samples one by one.
+        shuffle: Whether each epoch has an order of its own, given by ``seed`` and the epoch.
+        seed: The root of the order and of the random numbers that loading draws.
+        drop_last: Whether to leave out the samples that would not fill a batch on every rank.
+        transform: Called on each sample, in the worker.
+        collate: Called on each list of samples in place of the default, in the worker.
+        shard: ``"auto"`` follows torch.distributed or JAX; or ``(rank, world_size)``; or None for no sharding.
+        device: A torch device, or a JAX device or sharding, that batches are copied to ahead of time.
+        pad: Whether a sample may be repeated where nothing else gives every rank as many batches.
+        persistent_workers: Whether workers, and their copy of the source, last from epoch to epoch.
+
+    The other arguments are the engine options. All are attributes, read afresh by each ``iter()``.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None = 1,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        collate: Callable[[Any], Any] | None = None,
+        shard: Literal["auto", False] | tuple[int, int] | None = "auto",
+        device: Any = None,
+        *,
+        pad: bool = True,
+        persistent_workers: bool = False,
+        workers: Count = "auto",
+        threads_per_worker: Count = "auto",
+        executor: Executor = "process",
+        start: Start = "auto",
+        worker_gpus: bool = False,
+        memory_limit: int | str | None = None,
+        seeding: Seeding = "batch",
+        on_error: OnError = "raise",
+        retries: int = 2,
+        timeout: float | None = None,
+    ) -> None:
+        self.source = source
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.drop_last = drop_last
+        self.transform = transform
+        self.collate = collate
+        self.shard = shard
+        self.device = device
+        self.pad = pad
+        self.persistent_workers = persistent_workers
+        self.workers = workers
+        self.threads_per_worker = threads_per_worker
+        self.executor = executor
+        self.start = start
+        self.worker_gpus = worker_gpus
+        self.memory_limit = memory_limit
+        self.seeding = seeding
+        self.on_error = on_error
+        self.retries = retries
+        self.timeout = timeout
+        self._next_epoch = 0
+        self._kept: Batches | None = None
+        self._checked_options()
+        devices.mover_for(device)
+
+    @property
+    def _indexed(self) -> bool:
+        return (
+            isinstance(self.source, Sized)
+            and hasattr(type(self.source), "__getitem__")
+            and not _prefers_iteration(self.source)
+        )
+
+    @property
+    def _session(self) -> Session:
+        return session_of(self, Session)
+
+    def _checked_options(self) -> Options:
+        options = Options(**{name: getattr(self, name) for name in engine_options.NAMES})
+        if isinstance(self.source, (str, bytes)) or not (self._indexed or hasattr(self.source, "__iter__")):
+            raise TypeError(
+                f"source must have __len__ and __getitem__, or be iterable; a {type(self.source).__name__} will not do."
+            )
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size, 1)
+        check_count("seed", self.seed, 0)
+        for name in ("shuffle", "drop_last", "pad", "persistent_workers"):
+            check_flag(name, getattr(self, name))
+        for name in ("transform", "collate"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")
+        if self.shard != "auto":
+            ranks.resolve(self.shard)
+        if self.shuffle and not self._indexed:
+            raise ValueError("shuffle=True needs a source with __len__ and __getitem__. Shuffle inside the iterable.")
+        return self._fitted(options)
+
+    def _fitted(self, options: Options) -> Options:
+        if isinstance(self.source, Iterator) and not self._indexed and options.executor == "process":
+            if options.timeout:
+                raise ValueError(
+                    'timeout needs executor="thread" when the source is an iterator, which is read in this process.'
+                )
+            return dataclasses.replace(options, workers=0)  # A copy in a worker would never advance the original.
+        if options.timeout and options.workers == 0:
+            raise ValueError("timeout needs workers: a batch that is loaded inline cannot be interrupted.")
+        if not self._indexed and options.workers not in ("auto", 0):
+            return dataclasses.replace(options, workers=1)
+        return options
+
+    def _steps(self) -> Steps:
+        return Steps(len(self.source), int(self.batch_size or 1), ranks.resolve(self.shard), self.drop_last, self.pad)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        if not isinstance(self.source, Sized):
+            raise TypeError(f"The loader has no length, because a {type(self.source).__name__} has none.")
+        return self._steps().count()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next ``iter()``. Without it they count up from 0."""
+        check_count("epoch", epoch, 0)
+        saved = self._session.pending
+        if saved is not None and not saved.finished and saved.epoch != epoch:
+            self._session.pending = None
+        self._next_epoch = int(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        session = self._session
+        options = session.with_saved_streams(self._checked_options())
+        saved, number, seed = session.pending, self._next_epoch, int(self.seed)
+        persistent = self.persistent_workers and options.workers != 0
+        # Under seeding="worker" nothing else tells a new worker which epoch it is in.
+        epoch = Epoch(number, seeds.digest(seed, number if options.seeding == "worker" and not persistent else 0))
+        order = _Order(self._steps() if self._indexed else None, seed, number, self.shuffle, options, saved)
+        request = Request(self._job(), options, epoch, order, saved, persistent, finish=devices.mover_for(self.device))
+        batches = session.open(request, Batches, session.reusable(self._kept if persistent else None))
+        self._kept = batches if persistent else None
+        self._next_epoch = number + 1
+        return batches
+
+    def _job(self) -> Job:
+        parts = (self.source, self.transform, self.collate)
+        if self._indexed:
+            return IndexedJob(*parts, batched=self.batch_size is not None)
+        shard = ranks.resolve(self.shard)
+        return StreamJob(*parts, batch_size=self.batch_size, shard=shard, drop_last=self.drop_last, pad=self.pad)
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "loader type": "stoker.Loader",
+            "dataset length": len(self.source) if self._indexed else None,
+            "batch size": self.batch_size and int(self.batch_size),
+            "shuffle": bool(self.shuffle),
+            "seeding": self.seeding,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest ``iter()`` stands, counting the batches delivered."""
+        identity = self._identity()
+        saved = self._session.state(identity, **lightning.view_of(self))
+        saved = saved or state.State(identity, order={"seed": int(self.seed), "done": 0})
+        epoch = self._next_epoch - 1 if saved.finished else saved.epoch  # set_epoch may have been called since.
+        return state.encode(dataclasses.replace(saved, epoch=epoch, streams=saved.streams if self._indexed else None))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
+        saved = state.decode(state_dict, self._identity())
+        self._session.load(saved)
+        self._next_epoch = 0 if saved is None else saved.epoch + saved.finished
+        if saved is not None:
+            self.seed = saved.order["seed"]
+
+    def report(self) -> Report:
+        return self._session.report()
+
+    def close(self) -> None:
+        """Stop all workers. Batches stay valid, and the loader can be iterated again."""
+        self._session.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _prefers_iteration(source: Any) -> bool:
+    """torch's ``IterableDataset`` inherits a ``__getitem__`` that only raises."""
+    return any(cls.__name__ == "IterableDataset" for cls in type(source).__mro__)
+
+
+@dataclass
+class _Order:
+    steps: Steps | None
+    seed: int
+    epoch: int
+    shuffle: bool
+    options: Options
+    saved: state.State | None
+    at_will = True
+
+    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw] | None, Any]:
+        if self.steps is None:
+            return None, None
+        done = 0 if self.saved is None or self.saved.finished else self.saved.order["done"]
+        permutation = Permutation(self.steps.length, seeds.digest(self.seed, self.epoch)) if self.shuffle else None
+        spares = self.options.on_error == "skip" and self.steps.shard.world > 1 and self.steps.pad
+        return self.steps.draws(done, permutation, spares=spares), done
+
+    def save(self, saved: state.State) -> None:
+        saved.order = {"seed": self.seed, "done": saved.position.mark or 0}

@@ -1,0 +1,68 @@
+"""``Loader``'s order: which samples each rank loads at each step. Pure arithmetic.
+
+All ranks walk one sequence of samples, and a step takes a stretch of it. How many samples are behind is
+therefore all that a resume needs, at any world size.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.engine.task import Draw
+from stoker.loader.ranks import Shard
+from stoker.loader.shuffle import Permutation
+
+SPARES = 8
+_BLOCK = 16_384
+"""Indices are permuted about this many at a time."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    length: int
+    batch_size: int
+    shard: Shard
+    drop_last: bool
+    pad: bool
+
+    def size(self, done: int) -> int:
+        """How many samples all ranks together take next; 0 at the end."""
+        left, world = self.length - done, self.shard.world
+        full = self.batch_size * world
+        if left < full:
+            return 0 if self.drop_last else left
+        if 0 < left - full < world and self.batch_size > 1 and not self.drop_last:
+            return left - world  # Leave the last step one sample for each rank, so that none is repeated.
+        return full
+
+    def positions(self, done: int) -> Iterator[tuple[range, int]]:
+        """This rank's positions at each step, and how many samples are behind after it."""
+        while size := self.size(done):
+            part = self.shard.part(size)
+            if part:
+                yield range(done + part.start, done + part.stop), done + size
+            elif self.pad:
+                repeated = (self.shard.rank - size) % self.length
+                yield range(repeated, repeated + 1), done + size
+            done += size
+
+    def count(self) -> int:
+        full = self.batch_size * self.shard.world
+        whole = max(0, self.length // full - 1)
+        return whole + sum(1 for _ in self.positions(whole * full))
+
+    def draws(self, done: int, permutation: Permutation | None, *, spares: bool) -> Iterator[Draw]:
+        steps = self.positions(done)
+        while block := list(itertools.islice(steps, max(1, _BLOCK // self.batch_size))):
+            lengths = [len(part) + (SPARES if spares else 0) for part, _ in block]
+            ends = np.cumsum(lengths)
+            shifts = np.array([part.start for part, _ in block]) - (ends - lengths)
+            positions = (np.repeat(shifts, lengths) + np.arange(ends[-1])) % self.length
+            indices = iter((positions if permutation is None else permutation(positions)).tolist())
+            for part, after in block:
+                own = list(itertools.islice(indices, len(part)))
+                yield Draw(own, after, tuple([each] for each in itertools.islice(indices, SPARES)) if spares else ())

@@ -1,0 +1,158 @@
+"""A loader's saved state, and its stored form.
+
+The stored form is ``{"stoker_state": 1, "loader": {...}, "user": {...}, "checksum": n}``. ``loader`` holds
+only JSON values and is covered by the checksum. ``user`` holds, untouched, what the user's own
+``state_dict`` methods returned.
+"""
+
+from __future__ import annotations
+
+import base64
+import copy
+import json
+import pickle
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker.engine.generators import Saved
+from stoker.engine.position import Position
+from stoker.engine.seeds import Roots
+from stoker.engine.task import Checkpoint
+from stoker.errors import StateError
+from stoker.transport import codec
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "stoker_state"
+
+
+@dataclass
+class State:
+    identity: dict[str, Any]
+    """What must be the same in the loader that resumes."""
+    epoch: int = -1
+    seed: int = 0
+    finished: bool = True
+    """If so, the next ``iter()`` begins the epoch after ``epoch``."""
+    roots: Roots | None = None
+    streams: int | None = None
+    """The worker count, where it is part of the data."""
+    position: Position = field(default_factory=Position)
+    opening: dict[int, Checkpoint] = field(default_factory=dict)
+    order: dict[str, Any] = field(default_factory=dict)
+    """The front door's own part."""
+    sampler_state: Any = None
+
+
+def encode(state: State) -> dict[str, Any]:
+    user: dict[str, Any] = {} if state.sampler_state is None else {"sampler": copy.deepcopy(state.sampler_state)}
+    position = state.position
+    resumable = {lane for lane, checkpoint in position.lanes.items() if not checkpoint.replay}
+    opening = {lane: checkpoint for lane, checkpoint in state.opening.items() if lane not in resumable}
+    fields = {
+        "identity": state.identity,
+        "epoch": state.epoch,
+        "seed": state.seed,
+        "finished": state.finished,
+        "roots": state.roots and list(state.roots),
+        "streams": state.streams,
+        "tasks": position.number,
+        "batches": position.batches,
+        "ahead": sorted(position.ahead),
+        "turn": position.turn,
+        "opening": _encode_lanes("opening", opening, user),
+        "latest": _encode_lanes("latest", position.lanes, user),
+        "order": state.order,
+        "user": sorted(user),
+    }
+    return {
+        _VERSION_KEY: FORMAT_VERSION,
+        "loader": copy.deepcopy(fields),
+        "user": user,
+        "checksum": _checksum(fields),
+    }
+
+
+def decode(stored: Any, identity: dict[str, Any]) -> State | None:
+    """None for an empty dict, which means to start afresh."""
+    if isinstance(stored, Mapping) and not stored:
+        return None
+    fields, user = _verified(stored)
+    for name, value in identity.items():
+        if (saved := fields["identity"].get(name)) != value:
+            raise StateError(
+                f"This state was saved with {name} {saved!r}, but this loader has {name} {value!r}. "
+                "Build the loader as it was, or start the epoch afresh without the state."
+            )
+    lanes = _decode_lanes("latest", fields["latest"], user)
+    return State(
+        identity=identity,
+        epoch=fields["epoch"],
+        seed=fields["seed"],
+        finished=fields["finished"],
+        roots=fields["roots"] and tuple(fields["roots"]),
+        streams=fields["streams"],
+        position=Position(
+            fields["tasks"], fields["batches"], None, dict.fromkeys(fields["ahead"]), fields["turn"], lanes
+        ),
+        opening=_decode_lanes("opening", fields["opening"], user),
+        order=copy.deepcopy(fields["order"]),
+        sampler_state=copy.deepcopy(user.get("sampler")),
+    )
+
+
+def _verified(stored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not isinstance(stored, Mapping) or type(stored.get(_VERSION_KEY)) is not int:
+        raise StateError(
+            f"This is not a stoker loader's state, or it is damaged: it has no format version ({_VERSION_KEY!r}). "
+            "Pass what state_dict() returned."
+        )
+    if stored[_VERSION_KEY] > FORMAT_VERSION:
+        raise StateError(
+            f"This state has format version {stored[_VERSION_KEY]}, and this stoker reads up to version "
+            f"{FORMAT_VERSION}. Upgrade stoker to resume from it."
+        )
+    try:
+        fields, user = dict(stored["loader"]), dict(stored["user"])
+        intact = stored[_VERSION_KEY] > 0 and _checksum(fields) == stored["checksum"] and sorted(user) == fields["user"]
+    except (KeyError, TypeError, ValueError):
+        intact = False
+    if not intact:
+        raise StateError("This state is damaged: it does not match its checksum. Resume from an earlier checkpoint.")
+    return fields, user
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def _encode_lanes(name: str, lanes: dict[int, Checkpoint], user: dict[str, Any]) -> dict[str, Any]:
+    user.update({f"{name} {lane}": pickle.loads(each.state) for lane, each in lanes.items() if each.state})
+    return {
+        # A replay arrives at the generators' states by itself.
+        str(lane): {
+            "generators": encode_generators({} if each.replay else each.generators),
+            "replay": each.replay,
+        }
+        for lane, each in lanes.items()
+    }
+
+
+def _decode_lanes(name: str, lanes: dict[str, Any], user: dict[str, Any]) -> dict[int, Checkpoint]:
+    return {
+        int(lane): Checkpoint(
+            decode_generators(each["generators"]),
+            codec.dumps(user[f"{name} {lane}"]) if f"{name} {lane}" in user else None,
+            each["replay"],
+        )
+        for lane, each in lanes.items()
+    }
+
+
+def encode_generators(saved: Saved) -> dict[str, str]:
+    return {name: base64.b64encode(zlib.compress(data, 1)).decode() for name, data in saved.items()}
+
+
+def decode_generators(stored: dict[str, str]) -> Saved:
+    return {name: zlib.decompress(base64.b64decode(text)) for name, text in stored.items()}

@@ -1,0 +1,96 @@
+"""torch's default collate, stacking straight into the arena."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.loader.collate import stack_alike
+from stoker.torch import internals
+from stoker.transport import tensors
+
+Entries = dict[Any, Callable[..., Any]]
+
+_ARRAY_DTYPES = frozenset(map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")))
+_GATHERED_DTYPES = frozenset({torch.bfloat16, *(getattr(torch, dtype.name) for dtype in _ARRAY_DTYPES)})
+
+
+def faster_entries(entries: Entries, *, as_worker: bool) -> Entries:
+    """Replacements for those entries of a collate map that are still torch's own."""
+    faster: Entries = {}
+    if entries.get(torch.Tensor) in (internals.stock_tensor_collate, _tensors_as_worker):
+        if as_worker:
+            faster[torch.Tensor] = _tensors_as_worker
+        if entries.get(np.ndarray) is internals.stock_array_collate:
+            faster[np.ndarray] = _arrays
+    if entries.get(int) is internals.stock_int_collate:
+        faster[int] = _ints
+    return faster
+
+
+def _tensors_as_worker(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any:
+    """Like torch in a worker, this gives the first sample's dtype, and refuses tensors that need gradients."""
+    first = batch[0]
+    if not first.is_cpu or first.is_nested or first.is_quantized or first.layout is not torch.strided:
+        return internals.stock_tensor_collate(batch, collate_fn_map=collate_fn_map)
+    out = tensors.empty((len(batch), *first.shape), first.dtype)
+    return torch.stack(batch, out=out if type(first) is torch.Tensor else _like(first, out))  # type: ignore[arg-type]
+
+
+def _like(first: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """A subclass decides for itself what type its batches have."""
+    return first.new(out.untyped_storage()).resize_(out.shape)
+
+
+def _arrays(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any:
+    first = batch[0]
+    layouts = {(each.dtype, each.shape, each.strides) if isinstance(each, np.ndarray) else None for each in batch}
+    if len(layouts) > 1 or first.dtype not in _ARRAY_DTYPES or min(first.strides, default=0) < 0 or not first.size:
+        return internals.stock_array_collate(batch, collate_fn_map=collate_fn_map)
+    return torch.from_numpy(stack_alike(batch, np.dtype(first.dtype.str)))
+
+
+def _ints(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any:
+    if set(map(type, batch)) == {int}:
+        try:
+            return torch.from_numpy(np.array(batch, np.int64))
+        except OverflowError:
+            pass
+    return internals.stock_int_collate(batch, collate_fn_map=collate_fn_map)
+
+
+def gather_rows(columns: Sequence[torch.Tensor], indices: Any) -> list[torch.Tensor] | None:
+    """A ``TensorDataset``'s batch in one call for each column, or None if the indices need a closer look."""
+    if type(indices) is not list or set(map(type, indices)) != {int} or min(indices) < 0:
+        return None
+    if max(indices) >= min(map(len, columns)):
+        return None
+    rows = torch.from_numpy(np.array(indices, np.int64))
+    return [
+        torch.index_select(column, 0, rows, out=tensors.empty((len(indices), *column.shape[1:]), column.dtype))
+        for column in columns
+    ]
+
+
+def can_gather(columns: Sequence[Any]) -> bool:
+    return bool(columns) and all(
+        type(column) is torch.Tensor
+        and column.is_cpu
+        and column.layout is torch.strided
+        and column.dtype in _GATHERED_DTYPES
+        and not (column.requires_grad or column.is_nested)
+        for column in columns
+    )
+
+
+def is_stock(entries: Entries) -> bool:
+    """Whether plain data would be collated by no function of the user's."""
+    plain = (torch.Tensor, np.ndarray, int, float, bool, str, bytes, list, tuple, dict)
+    return all(
+        getattr(function, "__module__", "").startswith(("torch.", __name__))
+        for kinds, function in entries.items()
+        if any(issubclass(each, kinds) for each in plain)
+    )

@@ -1,0 +1,43 @@
+"""A worker count that carries stoker's options through tools that copy only torch's own arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from stoker.engine.options import Count, Options, check_count
+from stoker.loader.session import usable_workers
+
+
+class WorkerCount(int):
+    """Equal to the count asked for, or to the usable cores for ``"auto"``."""
+
+    options: Options
+
+    def __new__(cls, options: Options) -> WorkerCount:
+        from stoker.torch import hook
+
+        hook.attach()
+        count = super().__new__(cls, usable_workers() if options.workers == "auto" else options.workers)
+        count.options = options
+        return count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (dataclasses.asdict(self.options),)
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        return self.__reduce__()
+
+
+def _revive(fields: dict[str, Any]) -> WorkerCount:
+    """Saved ``TrainingArguments`` refer to this by name."""
+    return WorkerCount(Options(**fields))
+
+
+def workers(count: Count = "auto", **options: Any) -> int:
+    """A ``num_workers`` that makes any torch ``DataLoader`` run on stoker's engine, with these engine options.
+
+    For tools that build their own loader: ``TrainingArguments(dataloader_num_workers=stoker.torch.workers())``.
+    """
+    check_count("count", count, 0, auto=True)
+    return WorkerCount(Options(workers=count if count == "auto" else int(count), **options))

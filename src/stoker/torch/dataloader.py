@@ -1,0 +1,175 @@
+"""``stoker.torch.DataLoader``: torch's class, with the engine options and a resumable state."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any, TypeVar
+
+from torch.utils import data
+
+from stoker.engine import options as engine_options
+from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start, check_count
+from stoker.explain.report import Report
+from stoker.loader import lightning, state
+from stoker.loader.holder import session_of
+from stoker.torch import epochs, internals
+from stoker.torch.count import WorkerCount
+from stoker.torch.order import SamplerOrder
+
+T_co = TypeVar("T_co", covariant=True)
+
+_DEFAULTS = Options()
+_OWN_OPTIONS = tuple(name for name in engine_options.NAMES if name not in ("workers", "timeout"))
+
+
+class DataLoader(data.DataLoader[T_co]):
+    """Takes torch's arguments, then the engine options. ``num_workers`` may be ``"auto"``, and is by default."""
+
+    threads_per_worker: Count
+    executor: Executor
+    start: Start
+    worker_gpus: bool
+    memory_limit: int | str | None
+    seeding: Seeding
+    on_error: OnError
+    retries: int
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: Count = "auto",
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        threads_per_worker: Count = "auto",
+        executor: Executor = "process",
+        start: Start = "auto",
+        worker_gpus: bool = False,
+        memory_limit: int | str | None = None,
+        seeding: Seeding = "batch",
+        on_error: OnError = "raise",
+        retries: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        given = (threads_per_worker, executor, start, worker_gpus, memory_limit, seeding, on_error, retries)
+        chosen: dict[str, Any] = {
+            name: value for name, value in zip(_OWN_OPTIONS, given, strict=True) if value != getattr(_DEFAULTS, name)
+        }
+        options = dataclasses.replace(_carried_by(num_workers, _DEFAULTS), **chosen)
+        vars(self).update({name: getattr(options, name) for name in _OWN_OPTIONS})
+        timeout = 0 if timeout is None else timeout
+        Options(timeout=timeout)
+        for name, function in (("collate_fn", collate_fn), ("worker_init_fn", worker_init_fn)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r}.")
+        if prefetch_factor is not None:
+            check_count("prefetch_factor", prefetch_factor, 0)
+        if not (
+            isinstance(dataset, data.IterableDataset)
+            or hasattr(dataset, "__getitem__")
+            or hasattr(dataset, "__getitems__")
+        ):
+            raise TypeError(
+                f"dataset must have __getitem__ or be an IterableDataset; a {type(dataset).__name__} is neither. "
+                "stoker.Loader takes any iterable."
+            )
+        if "workers" in kwargs:
+            raise TypeError("This loader's worker count is called num_workers, as in torch, not workers.")
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            WorkerCount(options),
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+            **kwargs,
+        )
+        epochs.fitted(self, options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keep the options in ``num_workers`` current: that is all that Accelerate copies."""
+        current = getattr(vars(self).get("num_workers"), "options", _DEFAULTS)
+        if name == "num_workers":
+            value = WorkerCount(_carried_by(value, current))
+            vars(self).update({each: getattr(value.options, each) for each in _OWN_OPTIONS})
+        elif name in _OWN_OPTIONS and "num_workers" in vars(self):
+            vars(self)["num_workers"] = WorkerCount(dataclasses.replace(current, **{name: value}))
+        super().__setattr__(name, value)
+
+    def check_worker_number_rationality(self) -> None:
+        """More workers than cores is right for loading that waits on I/O, so torch's warning is left out."""
+
+    def _identity(self) -> dict[str, Any]:
+        indexed = isinstance(self.dataset, Sized) and not isinstance(self.dataset, data.IterableDataset)
+        batch_size = getattr(internals.index_sampler(self), "batch_size", None)
+        return {
+            "loader type": "stoker.torch.DataLoader",
+            "dataset length": len(self.dataset) if indexed else None,  # type: ignore[arg-type]
+            "batch size": batch_size if type(batch_size) is int else None,
+            "shuffle": isinstance(self.sampler, data.RandomSampler),
+            "seeding": self.seeding,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest ``iter()`` stands, counting the batches delivered. It starts nothing."""
+        identity = self._identity()
+        saved = session_of(self, epochs.TorchSession).state(identity, **lightning.view_of(self))
+        if saved is None:
+            saved = state.State(identity)
+            SamplerOrder(self).save(saved)
+        return state.encode(saved)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
+        saved = state.decode(state_dict, self._identity())
+        if saved is not None:
+            SamplerOrder(self).take_over(saved)
+        session_of(self, epochs.TorchSession).load(saved)
+
+    def report(self) -> Report:
+        return session_of(self, epochs.TorchSession).report()
+
+    def close(self) -> None:
+        """Stop all workers. Batches stay valid, and the loader can be iterated again."""
+        session_of(self, epochs.TorchSession).close()
+
+    def __enter__(self) -> DataLoader[T_co]:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: None if isinstance(value, epochs.TorchBatches) else value for name, value in vars(self).items()}
+
+
+def _carried_by(num_workers: Any, otherwise: Options) -> Options:
+    if isinstance(num_workers, WorkerCount):
+        return num_workers.options
+    check_count("num_workers", num_workers, 0, auto=True)
+    return dataclasses.replace(otherwise, workers=num_workers if num_workers == "auto" else int(num_workers))

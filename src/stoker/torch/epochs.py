@@ -1,0 +1,174 @@
+"""Start an epoch of any torch ``DataLoader`` on the engine, from the loader's attributes alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+
+from stoker.engine import seeds
+from stoker.engine.options import Options
+from stoker.engine.task import Epoch
+from stoker.loader import ranks
+from stoker.loader.batches import Batches
+from stoker.loader.holder import session_of
+from stoker.loader.session import Request, Session
+from stoker.loader.state import State
+from stoker.torch import accelerate, internals, pinning
+from stoker.torch.jobs import job_for
+from stoker.torch.order import SamplerOrder, chain_of
+
+
+class TorchSession(Session):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seed_group: Any = None
+        self.accelerate_passes: dict[int, int] = {}
+
+
+class TorchBatches(Batches):
+    stop_iteration_ends_the_loop = True
+    index_sampler: Any = None
+
+    def __len__(self) -> int:
+        return len(self.index_sampler)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _shutdown_workers(self) -> None:
+        """Programs written for torch call this to end persistent workers."""
+        self.close()
+
+
+class _Deferred:
+    """An epoch that starts at its first batch. Lightning calls ``set_epoch`` after ``iter()`` when it resumes."""
+
+    def __init__(self, loader: DataLoader[Any], options: Options) -> None:
+        self._arguments = (loader, options)
+        self._batches: Batches | None = None
+
+    def __iter__(self) -> _Deferred:
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = _start(*self._arguments)
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(internals.index_sampler(self._arguments[0]))
+
+
+def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
+    options = fitted(loader, options)
+    if options.workers == 0 and loader.timeout:
+        raise AssertionError("timeout needs num_workers > 0: a batch that is loaded inline cannot be interrupted.")
+    if options.workers != 0 and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
+        raise AssertionError("prefetch_factor must be greater than 0 when there are workers.")
+    saved = session_of(loader, TorchSession).pending
+    told_its_epoch = [loader.dataset, *chain_of(internals.index_sampler(loader))]
+    if saved is not None and saved.finished and any(hasattr(type(each), "set_epoch") for each in told_its_epoch):
+        return _Deferred(loader, options)
+    return _start(loader, options)
+
+
+def fitted(loader: DataLoader[Any], options: Options) -> Options:
+    """The options, with what torch's own arguments say about them."""
+    start, context = options.start, loader.multiprocessing_context
+    if start == "auto" and context is not None and not options.worker_gpus:
+        start = "fork" if context.get_start_method() == "fork" else "clean"
+    if (
+        options.executor == "thread"
+        and isinstance(loader.dataset, IterableDataset)
+        and options.workers not in ("auto", 0, 1)
+    ):
+        raise ValueError(
+            'executor="thread" reads an iterable dataset with one worker, since threads have no get_worker_info() '
+            'to split it by. Pass num_workers=1, or executor="process".'
+        )
+    return dataclasses.replace(options, start=start, timeout=loader.timeout or options.timeout)
+
+
+def _start(loader: DataLoader[Any], options: Options) -> Batches:
+    session = session_of(loader, TorchSession)
+    options = session.with_saved_streams(options)
+    saved, prepared = session.pending, accelerate.prepared(loader)
+    persistent = loader.persistent_workers and options.workers != 0
+    kept = session.reusable(internals.kept_iterator(loader) if persistent else None)
+    finish = pinning.pinner_for(loader)
+    order = SamplerOrder(loader, spares=options.on_error == "skip" and ranks.current().world > 1)
+    if saved is not None and not saved.finished:
+        order.resume(saved)
+        epoch = Epoch(saved.epoch, saved.seed)
+    elif kept is not None:
+        epoch = _later_epoch(loader, order, session, kept.crew.brief.epoch)
+    elif saved is not None and persistent and saved.epoch >= 0:
+        epoch = _later_epoch(loader, order, session, Epoch(saved.epoch, saved.seed))
+    else:
+        epoch = _first_epoch(loader, order, session, with_workers=options.workers != 0)
+    if prepared is not None and options.seeding == "batch":
+        epoch = _accelerate_epoch(loader, prepared, session, persistent=persistent)
+    request = Request(
+        job=job_for(loader, with_workers=options.workers != 0),
+        options=options,
+        epoch=epoch._replace(extra=order.shared_seed),
+        order=order,
+        saved=_for_this_rank(saved),
+        persistent=persistent,
+        prefetch_factor=loader.prefetch_factor or 2,
+        ordered=getattr(loader, "in_order", True),
+        finish=finish,
+    )
+    batches: Any = session.open(request, TorchBatches, kept)
+    batches.index_sampler = internals.index_sampler(loader)
+    if persistent:
+        internals.keep_iterator(loader, batches)
+    return batches  # type: ignore[no-any-return]
+
+
+def _first_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession, *, with_workers: bool) -> Epoch:
+    """Draw from the generators exactly as torch does for a new iterator."""
+    _share_seed(loader, order, session)
+    order.open()
+    seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
+    if with_workers:
+        order.open()
+        _share_seed(loader, order, session)
+    return Epoch(0, seed)
+
+
+def _later_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession, last: Epoch) -> Epoch:
+    """Persistent workers keep their base seed."""
+    order.open()
+    _share_seed(loader, order, session)
+    return Epoch(last.number + 1, last.seed)
+
+
+def _share_seed(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession) -> None:
+    if isinstance(loader.dataset, IterDataPipe):
+        if session.seed_group is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+            session.seed_group = torch.distributed.new_group(backend="gloo")
+        order.shared_seed = internals.draw_shared_seed(loader.generator, session.seed_group)
+
+
+def _accelerate_epoch(
+    loader: DataLoader[Any], prepared: accelerate.Prepared, session: TorchSession, *, persistent: bool
+) -> Epoch:
+    """A resumed Trainer restores its generators only after ``iter()``, so the base seed cannot be a draw."""
+    # An epoch that was left early does not advance Accelerate's count, and must not repeat itself.
+    passes = session.accelerate_passes.get(prepared.epoch, 0)
+    session.accelerate_passes = {prepared.epoch: passes + 1}
+    number = prepared.epoch + (passes << 32)
+    seed = (loader.generator or torch.default_generator).initial_seed()
+    return Epoch(number, seeds.digest(seed, 0 if persistent else number), first_batch=prepared.skipped)
+
+
+def _for_this_rank(saved: State | None) -> State | None:
+    """Lightning gives every rank the state of rank 0, whose init function left other roots."""
+    if saved is not None and saved.order["rank"][0] != ranks.current().rank:
+        return dataclasses.replace(saved, roots=None)
+    return saved

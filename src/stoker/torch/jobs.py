@@ -1,0 +1,135 @@
+"""What a torch ``DataLoader``'s workers run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    TensorDataset,
+    default_collate,
+    default_convert,
+    graph_settings,
+)
+
+from stoker.engine.job import Job, Place
+from stoker.engine.step import EndOfStream, NothingLeft, Step
+from stoker.engine.task import Epoch
+from stoker.loader import ranks, sources
+from stoker.loader.jobs import is_plain_data
+from stoker.torch import collate, internals
+
+
+def job_for(loader: DataLoader[Any], *, with_workers: bool) -> Job:
+    kind = _StreamJob if isinstance(loader.dataset, IterableDataset) else _IndexedJob
+    return kind(loader, with_workers=with_workers)
+
+
+class _TorchJob(Job):
+    def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
+        self.dataset: Any = loader.dataset
+        self.collate_fn: Callable[[Any], Any] = loader.collate_fn
+        self.worker_init_fn = loader.worker_init_fn if with_workers else None
+        self.has_init = self.worker_init_fn is not None
+        self.stateful = sources.has_state(self.dataset)
+        self._batched = loader.batch_sampler is not None
+        self._with_workers = with_workers
+        self._shard = ranks.current()
+        self._collate = self.collate_fn
+
+    def user_objects(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn}
+
+    def seed_worker(self, place: Place) -> None:
+        internals.seed_like_a_worker(place.seed, place.worker)
+
+    def start(self, place: Place) -> None:
+        in_process = place.executor == "process"
+        if in_process:
+            internals.set_worker_info(place.worker, place.workers, place.seed + place.worker, self.dataset)
+        if isinstance(self.dataset, (IterDataPipe, MapDataPipe)):
+            rank, world = self._shard
+            graph_settings.apply_sharding(self.dataset, max(1, place.workers) * world, place.worker * world + rank)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(place.worker)
+        faster = collate.faster_entries(internals.collate_map, as_worker=self._with_workers)
+        if in_process:
+            internals.collate_map.update(faster)  # This way a user's collate_fn that calls torch's gains too.
+        elif self.collate_fn is default_collate:
+            entries = {**internals.collate_map, **faster}
+            self._collate = functools.partial(internals.collate_with_map, collate_fn_map=entries)
+
+
+class _IndexedJob(_TorchJob):
+    """With ``batch_size=None`` a task's indices are a list of one."""
+
+    def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
+        super().__init__(loader, with_workers=with_workers)
+        stock = not self.has_init and self.collate_fn in (default_collate, default_convert)
+        stock = stock and collate.is_stock(internals.collate_map)
+        self._gathers = stock and type(self.dataset) is TensorDataset and collate.can_gather(self.dataset.tensors)
+        self.pure = self._gathers or (stock and is_plain_data(self.dataset, (torch.Tensor,)))
+
+    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+        sources.load_indexed_state(self.dataset, state)
+
+    def save(self) -> Any:
+        return sources.indexed_state(self.dataset)
+
+    def run(self, indices: Any, step: Step) -> Any:
+        dataset = self.dataset
+        gathers = self._gathers and self._batched and self.collate_fn is default_collate
+        if gathers and (batch := collate.gather_rows(dataset.tensors, indices)):
+            step.samples += len(indices)
+            return batch
+        if self._batched and getattr(dataset, "__getitems__", None):
+            return step.collate(self._collate, step.read_many(dataset.__getitems__, indices))
+        samples = step.read_each(functools.partial(operator.getitem, dataset), indices)
+        return step.collate(self._collate, samples if self._batched else samples[0])
+
+
+class _StreamJob(_TorchJob):
+    """``progress`` counts batches, since a replay must collate too: that may draw random numbers."""
+
+    streaming = True
+
+    def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
+        super().__init__(loader, with_workers=with_workers)
+        self._batch_size = loader.batch_size or 1
+        self._drop_last = loader.drop_last
+        self._reader: sources.Reader | None = None
+
+    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+        if isinstance(self.dataset, IterDataPipe):
+            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(epoch.extra))
+        self.progress = 0
+        self._reader = sources.Reader(self.dataset, state, resuming=resuming)
+
+    def save(self) -> Any:
+        return sources.indexed_state(self.dataset) if self._reader is None else self._reader.save()
+
+    def replay(self, progress: int, step: Step) -> None:
+        assert self._reader is not None
+        try:
+            while self.progress < progress:
+                with contextlib.suppress(Exception, NothingLeft):  # The consumer met those the first time.
+                    self.run(None, step)
+        except EndOfStream:
+            raise sources.too_short(self._reader.count) from None
+
+    def run(self, indices: None, step: Step) -> Any:
+        assert self._reader is not None
+        self.progress += 1
+        samples = self._reader.read(self._batch_size, step)
+        if not samples or (self._drop_last and len(samples) < self._batch_size):
+            self.progress -= self._reader.ended
+            raise EndOfStream if self._reader.ended else NothingLeft
+        return step.collate(self._collate, samples if self._batched else samples[0])
