@@ -115,6 +115,4 @@ def write_json(path: Path, rows: Sequence[Row], settings: dict[str, object]) -> 
         }
         for row in rows
     ]
-    path.write_text(
-        json.dumps({"machine": machine(), "settings": settings, "rows": results}, indent=2) + "\n"
-    )
+    path.write_text(json.dumps({"machine": machine(), "settings": settings, "rows": results}, indent=2) + "\n")

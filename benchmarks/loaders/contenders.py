@@ -44,9 +44,7 @@ def settings(library: str, fixed: int | None, prefetch: Sequence[int | None]) ->
     if library == "stoker":
         return [Setting(count) for count in every]
     if library == "torch":
-        return [
-            Setting(count, prefetch=depth) for count in every for depth in (prefetch if count else [None])
-        ]
+        return [Setting(count, prefetch=depth) for count in every for depth in (prefetch if count else [None])]
     if library == "bare":
         return [Setting(count) for count in (cores(), 2 * cores())]
     threads = [count for count in every if count or library == "grain"]
@@ -179,9 +177,7 @@ def grain(library: str, workload: Workload, dataset: Any, setting: Setting) -> I
         batches = grain.MapDataset.range(ENDLESS).map(source.random_rows)
     else:
         samples = grain.MapDataset.source(source)
-        batches = (samples.shuffle(seed=0).repeat() if workload.folder else samples).batch(
-            workload.batch_size
-        )
+        batches = (samples.shuffle(seed=0).repeat() if workload.folder else samples).batch(workload.batch_size)
     depth = setting.prefetch or 2
     threads = setting.count if setting.threads else 0
     stream = batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads * depth))

@@ -21,9 +21,7 @@ from stoker.system.cpu import CpuTicks
 PLAN = Plan("unused:make", batches=50, seconds=5)
 
 
-def tune(
-    directory: Path, source: str, *flags: str, target: str = "job.py:make"
-) -> subprocess.CompletedProcess[str]:
+def tune(directory: Path, source: str, *flags: str, target: str = "job.py:make") -> subprocess.CompletedProcess[str]:
     (directory / "job.py").write_text(textwrap.dedent(source))
     command = [sys.executable, "-m", "stoker", "tune", target, "--batches", "8", *flags]
     return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=100)
@@ -80,9 +78,7 @@ def test_a_rebuilt_grain_loader_keeps_its_data() -> None:
     def make() -> Any:
         sampler = grain.samplers.IndexSampler(6, grain.sharding.NoSharding(), num_epochs=1)
         operations = [grain.transforms.Batch(3)]
-        return grain.DataLoader(
-            data_source=list(range(6)), sampler=sampler, operations=operations, worker_count=5
-        )
+        return grain.DataLoader(data_source=list(range(6)), sampler=sampler, operations=operations, worker_count=5)
 
     loader = build(make, Setting(0, 2))
     assert (loader.multiprocessing_options.num_workers, loader._read_options.num_threads) == (0, 2)
@@ -158,9 +154,7 @@ def test_a_setting_that_hangs_is_reported_and_its_processes_are_ended(tmp_path: 
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize(
-    "flag", ["--workers=1,x", "--threads=0", "--ranks=0", "--step-ms=nan", "--batches=-1"]
-)
+@pytest.mark.parametrize("flag", ["--workers=1,x", "--threads=0", "--ranks=0", "--step-ms=nan", "--batches=-1"])
 def test_a_bad_flag_is_refused(flag: str, capsys: pytest.CaptureFixture[str]) -> None:
     with pytest.raises(SystemExit):
         main(["tune", "job:make", flag])

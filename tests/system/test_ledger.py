@@ -107,9 +107,7 @@ print(len(os.listdir(os.environ["STOKER_LEDGER_DIR"])))
     assert os.listdir(directory) == []
 
 
-@pytest.mark.parametrize(
-    "change", [{"version": 2}, {"cpus": []}, {"held_bytes": "much"}, {"quota": -1}, None]
-)
+@pytest.mark.parametrize("change", [{"version": 2}, {"cpus": []}, {"held_bytes": "much"}, {"quota": -1}, None])
 def test_a_damaged_or_newer_entry_is_ignored(directory: Path, change: dict[str, object] | None) -> None:
     other = Ledger()
     other.update()

@@ -43,9 +43,7 @@ def v1_mount(controllers: str, group: str = "/") -> str:
         ("garbage", "100000 0", 8),
     ],
 )
-def test_the_tightest_of_affinity_and_v2_quotas_wins(
-    tmp_path: Path, parent: str, own: str, cores: float
-) -> None:
+def test_the_tightest_of_affinity_and_v2_quotas_wins(tmp_path: Path, parent: str, own: str, cores: float) -> None:
     root = machine(tmp_path, "0::/pod/job", V2_MOUNT, {"pod/cpu.max": parent, "pod/job/cpu.max": own})
     assert usable_cores(root) == cores
 
@@ -64,9 +62,7 @@ def test_a_v1_quota_is_found_on_a_hybrid_machine(tmp_path: Path) -> None:
 @pytest.mark.parametrize("group", ["/docker/my job", "/"])
 def test_a_container_finds_its_group_at_the_top_of_the_mount(tmp_path: Path, group: str) -> None:
     files: dict[str, object] = {"cpu/cpu.cfs_quota_us": 300000, "cpu/cpu.cfs_period_us": 100000}
-    assert (
-        usable_cores(machine(tmp_path, f"2:cpu:{group}", v1_mount("cpu", r"/docker/my\040job"), files)) == 3
-    )
+    assert usable_cores(machine(tmp_path, f"2:cpu:{group}", v1_mount("cpu", r"/docker/my\040job"), files)) == 3
 
 
 def test_without_a_memory_limit_the_machine_decides(tmp_path: Path) -> None:

@@ -70,9 +70,7 @@ def best_fixed_count(machine: Machine, seed: int) -> int:
     """Sweep a quiet copy of the machine, until the counts have stopped gaining."""
     rates: dict[int, float] = {}
     for count in fitting_counts(machine):
-        simulation = Simulation(
-            replace(machine, noise=0, spread=min(0.3, machine.spread), fork=0), count, seed
-        )
+        simulation = Simulation(replace(machine, noise=0, spread=min(0.3, machine.spread), fork=0), count, seed)
         task = machine.cpu + machine.io
         simulation.run(3 * task)
         rates[count] = simulation.run(task * max(8, 60 / count)).rate

@@ -49,9 +49,7 @@ def test_it_starts_at_the_cores_within_the_limits(limits: Limits, workers: int) 
     assert Controller(limits).current.workers == workers
 
 
-@pytest.mark.parametrize(
-    "machine", [DECODE, NETWORK, DISK, replace(DECODE, io=0.16), replace(DECODE, ranks=2)]
-)
+@pytest.mark.parametrize("machine", [DECODE, NETWORK, DISK, replace(DECODE, io=0.16), replace(DECODE, ranks=2)])
 def test_it_reaches_90_percent_with_the_ramp_and_95_once_settled(machine: Machine) -> None:
     steady = sweep(replace(machine, fork=0), 2, 6, (1, 2, 4, 6, 8, 16, 64))
     fixed = Simulation(machine, max(steady, key=lambda count: steady[count].rate))
@@ -201,12 +199,8 @@ def test_a_pool_that_cannot_grow_is_not_waited_for_forever() -> None:
     assert [decision.workers for decision in decisions if decision][:2] == [8, 2]
 
 
-@pytest.mark.parametrize(
-    ("scales", "fixed_threads", "threads"), [(True, None, 4), (False, None, 1), (True, 2, 2)]
-)
-def test_a_fixed_count_gets_threads_if_they_help(
-    scales: bool, fixed_threads: int | None, threads: int
-) -> None:
+@pytest.mark.parametrize(("scales", "fixed_threads", "threads"), [(True, None, 4), (False, None, 1), (True, 2, 2)])
+def test_a_fixed_count_gets_threads_if_they_help(scales: bool, fixed_threads: int | None, threads: int) -> None:
     limits = Limits(8, fixed_workers=2, fixed_threads=fixed_threads)
     controller = Controller(limits)
     for _ in range(8):
@@ -229,9 +223,7 @@ def test_a_budget_that_shrinks_is_obeyed_even_during_a_gap() -> None:
         Window(seconds=0, workers=2),
         Window(seconds=1, workers=2, batches=50),
         Window(seconds=1, workers=2, tasks=50, batches=50),
-        Window(
-            seconds=1, workers=2, tasks=50, batches=50, waited=2, task_wall=1, task_cpu=9, task_runqueue=9
-        ),
+        Window(seconds=1, workers=2, tasks=50, batches=50, waited=2, task_wall=1, task_cpu=9, task_runqueue=9),
     ],
 )
 @pytest.mark.parametrize("limits", [Limits(2), Limits(0, memory=0), Limits(2, inline_allowed=True)])

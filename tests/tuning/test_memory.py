@@ -7,9 +7,7 @@ MB = 2**20
 
 def test_a_batch_over_the_budget_runs_alone() -> None:
     controller = Controller(Limits(4))
-    decision = controller.observe(
-        Window(seconds=0.1, workers=4, batch_bytes=38 * MB), Limits(4, memory=8 * MB)
-    )
+    decision = controller.observe(Window(seconds=0.1, workers=4, batch_bytes=38 * MB), Limits(4, memory=8 * MB))
     assert decision and (decision.workers, decision.prefetch) == (1, 1)
     assert "a batch 38.0 MiB, of 8.0 MiB" in decision.reason
 

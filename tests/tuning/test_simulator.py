@@ -23,9 +23,7 @@ IDEAL = Machine(cores=4, cpu=0.1, crowding=0, spread=0, send=0)
         (replace(IDEAL, cpu=0, io=0.1, queue_depth=4, collapse=1), 8, 20),
     ],
 )
-def test_a_fixed_count_gives_the_rate_that_arithmetic_does(
-    machine: Machine, workers: int, rate: float
-) -> None:
+def test_a_fixed_count_gives_the_rate_that_arithmetic_does(machine: Machine, workers: int, rate: float) -> None:
     simulation = Simulation(machine, workers)
     simulation.run(2)
     assert simulation.run(20).rate == pytest.approx(rate, rel=0.03)
@@ -33,9 +31,7 @@ def test_a_fixed_count_gives_the_rate_that_arithmetic_does(
 
 def test_a_slow_task_holds_up_a_shallow_queue() -> None:
     uneven = replace(IDEAL, spread=1.2)
-    assert (
-        Simulation(replace(uneven, read_ahead=4), 4).run(30).rate < 0.7 * Simulation(uneven, 4).run(30).rate
-    )
+    assert Simulation(replace(uneven, read_ahead=4), 4).run(30).rate < 0.7 * Simulation(uneven, 4).run(30).rate
 
 
 def test_memory_counts_workers_and_undelivered_batches() -> None:

@@ -76,9 +76,7 @@ def streams_per_worker(loader: Any) -> bool:
 
 
 def arguments_to_paste(kind: Kind, setting: Setting) -> str:
-    name = {"torch": "num_workers", "stoker.torch": "num_workers", "grain": "worker_count"}.get(
-        kind, "workers"
-    )
+    name = {"torch": "num_workers", "stoker.torch": "num_workers", "grain": "worker_count"}.get(kind, "workers")
     line, threads = f"{name}={setting.workers}", setting.threads
     if threads is None or (threads == 1 and kind == "torch"):
         return line
@@ -92,9 +90,7 @@ def arguments_to_paste(kind: Kind, setting: Setting) -> str:
 def describe(error: BaseException) -> str:
     """The error with its traceback, less the frames of this command and of the import system."""
     here = os.path.dirname(__file__), os.path.dirname(importlib.__file__), "<frozen"
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(here)
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(here)]
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
 
 
@@ -111,9 +107,7 @@ def _import(source: str) -> Any:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise StokerError(
-                f"cannot import {name}: no such module in {directory} or on the path."
-            ) from None
+            raise StokerError(f"cannot import {name}: no such module in {directory} or on the path.") from None
         raise StokerError(f"importing {source} failed:\n{describe(error)}") from None
     finally:
         sys.argv = arguments
@@ -125,9 +119,7 @@ def _import(source: str) -> Any:
 def _count_parameter(factory: Callable[..., Any]) -> inspect.Parameter | None:
     """The one required parameter, or else an optional one that is named like a worker count."""
     parameters = inspect.signature(factory).parameters.values()
-    required = [
-        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    required = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     named = [p for p in parameters if p.name in _COUNT_NAMES]
     if len(required) > 1 or (required and named and required[0] not in named):
         names = ", ".join(p.name for p in required)

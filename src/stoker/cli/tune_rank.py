@@ -65,9 +65,7 @@ def run_rank(plan: Plan, setting: Setting, rank: int, signals: Signals, results:
         steps = _train(loader, plan.step, rank, signals)
         _warm_up(steps, setting.workers, rank, signals)
         rate, wait_share = _time(steps, plan, setting.workers)
-        results.send(
-            Timing(rate, wait_share, tune_loaders.kind_of(loader), tune_loaders.streams_per_worker(loader))
-        )
+        results.send(Timing(rate, wait_share, tune_loaders.kind_of(loader), tune_loaders.streams_per_worker(loader)))
         for _ in steps:  # The other ranks need their competition, and the parent reads the memory.
             pass
         if hasattr(loader, "close"):

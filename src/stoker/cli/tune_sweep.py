@@ -78,9 +78,7 @@ class Sweep:
         earlier = [trials[0] for setting, trials in self.results.items() if setting.workers in tried[:-2]]
         if not recent:
             return False
-        gaining = max(trial.rate for trial in recent) > 1.05 * max(
-            (trial.rate for trial in earlier), default=0
-        )
+        gaining = max(trial.rate for trial in recent) > 1.05 * max((trial.rate for trial in earlier), default=0)
         fed = min(trial.wait_share for trial in recent) < 0.01
         if not gaining and (fed or tried[-1] >= self._cores):
             return False

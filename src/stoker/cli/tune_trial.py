@@ -55,14 +55,10 @@ def run_trial(plan: Plan, setting: Setting) -> Measurement:
         signals.stop.value = True
         _end(ranks, patience)
     slowest = min(timings, key=lambda timing: timing.rate)
-    return Measurement(
-        slowest.rate, slowest.wait_share, memory, ticks, slowest.kind, slowest.streams_per_worker
-    )
+    return Measurement(slowest.rate, slowest.wait_share, memory, ticks, slowest.kind, slowest.streams_per_worker)
 
 
-def _collect(
-    ranks: dict[Connection, BaseProcess], signals: Signals, timeout: float
-) -> tuple[list[Timing], CpuTicks]:
+def _collect(ranks: dict[Connection, BaseProcess], signals: Signals, timeout: float) -> tuple[list[Timing], CpuTicks]:
     timings: list[Timing] = []
     pending, start = list(ranks), cpu_ticks()
     while pending:

@@ -71,9 +71,7 @@ class Controller:
         if limits.fixed_threads not in (None, self.current.threads):
             return Move(workers, "the threads are fixed", threads=limits.fixed_threads)
         if limits.fixed_workers is not None:
-            return (
-                None if workers == limits.fixed_workers else Move(limits.fixed_workers, "the count is fixed")
-            )
+            return None if workers == limits.fixed_workers else Move(limits.fixed_workers, "the count is fixed")
         if workers == 0 and not limits.inline_allowed:
             return Move(1, "this source cannot be loaded inline")
         most = max(self._footprint.max_workers(limits, growing=False), 0 if limits.inline_allowed else 1)

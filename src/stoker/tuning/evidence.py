@@ -17,9 +17,7 @@ _FORK_SECONDS = 0.05
 
 def merge(first: Window, second: Window) -> Window:
     other = vars(second)
-    return Window(
-        *[max(a, other[name]) if name in _MAXIMA else a + other[name] for name, a in vars(first).items()]
-    )
+    return Window(*[max(a, other[name]) if name in _MAXIMA else a + other[name] for name, a in vars(first).items()])
 
 
 @dataclass(frozen=True)
@@ -98,9 +96,7 @@ class Evidence:
 
 def noise(first: Evidence, second: Evidence, spread: float = 0.0) -> float:
     """The standard error of the log of the ratio between two mean task times."""
-    return max(spread, first.spread, second.spread) * math.sqrt(
-        1 / first.total.tasks + 1 / second.total.tasks
-    )
+    return max(spread, first.spread, second.spread) * math.sqrt(1 / first.total.tasks + 1 / second.total.tasks)
 
 
 class Collector:

@@ -1,0 +1,81 @@
+"""Helpers for tests that use real processes."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+def descendants(pid=None):
+    """Live and zombie processes below ``pid``, without the helpers that multiprocessing keeps for good."""
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            command = "" if child.status() == psutil.STATUS_ZOMBIE else " ".join(child.cmdline())
+            if "resource_tracker" not in command and "forkserver" not in command:
+                found.append(child)
+    return found
+
+
+def templates():
+    return [child for child in descendants() if child.ppid() == os.getpid()]
+
+
+def workers():
+    """The worker processes of this process's loaders: the children of their templates."""
+    return [worker for template in templates() for worker in template.children()]
+
+
+def descriptors():
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def leftovers():
+    """Descriptors count only if they are of a kind that stoker opens: peers keep pipes and files of their own."""
+    sockets = {each.fd for each in psutil.Process().net_connections("unix") if not each.laddr}
+    return {
+        *(f"process {child.pid}" for child in descendants()),
+        *(f"thread {each.name} {each.ident}" for each in threading.enumerate() if each.name.startswith("Stoker")),
+        *(
+            f"descriptor {fd} {target}"
+            for fd, target in descriptors().items()
+            if fd in sockets or any(word in target for word in ("memfd:stoker", "pidfd", "schedstat"))
+        ),
+    }
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def run_script(folder, source, *arguments, timeout=100, env=None, check=True):
+    """Run ``source`` as a user's script, in a session of its own."""
+    script = Path(folder) / "script.py"
+    script.write_text(textwrap.dedent(source))
+    done = subprocess.run(
+        [sys.executable, str(script), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=folder,
+        env={**os.environ, **(env or {})},
+        start_new_session=True,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
