@@ -9,7 +9,8 @@ from stoker.engine.process_worker import ProcessWorker
 from stoker.system import proc
 
 _WORKERS_A_LOOK = 4
-_TIME_SHARE = 0.003
+_TIME_SHARE = 0.0015
+"""Of the consumer's time, for the cheap readings and again for the exact ones."""
 _SETTLED_TASKS = 3
 
 
@@ -29,16 +30,20 @@ class Gauge:
         self.readings: dict[ProcessWorker, Reading] = {}
         self.mean = 0
         self._newborn = 0
-        self._next_exact = 0.0
+        self._next_look = self._next_exact = 0.0
 
-    def look(self, workers: list[ProcessWorker]) -> list[ProcessWorker]:
-        """Update the few readings that are oldest, and return their workers."""
+    def look(self, workers: list[ProcessWorker], *, closely: bool) -> list[ProcessWorker]:
+        """Update the few readings that are oldest, if it is time, and return their workers."""
+        if time.monotonic() < self._next_look and not closely:
+            return []
+        started = time.thread_time()
         self.readings = {worker: self.readings[worker] for worker in workers if worker in self.readings}
         working = [worker for worker in workers if worker.pid and worker.completed]
         working.sort(key=lambda worker: self.readings[worker].looked if worker in self.readings else 0.0)
         chosen = working[:_WORKERS_A_LOOK]
         for worker in chosen:
             self._update(worker)
+        self._next_look = time.monotonic() + (time.thread_time() - started) / _TIME_SHARE
         if chosen and time.monotonic() >= self._next_exact:
             self._measure(min(chosen, key=lambda worker: self.readings[worker].measured))
         if self.readings:

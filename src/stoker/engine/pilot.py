@@ -14,13 +14,14 @@ from stoker.engine.process_worker import DESCRIPTORS, ProcessWorker
 from stoker.engine.stream import Stream
 from stoker.errors import warn
 from stoker.system import limits, proc
-from stoker.system.ledger import Ledger
+from stoker.system.ledger import Grant, Ledger
 from stoker.tuning.controller import Controller
 from stoker.tuning.memory import format_bytes, replacement_reason
 from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
 
-_PAUSE_SECONDS = 1.0
+_PAUSE_SECONDS = 0.3
 _PAUSE_RATIO = 20
+_SHORT_EPOCH_SECONDS = 1.0
 
 
 class _Totals(NamedTuple):
@@ -62,11 +63,14 @@ class Pilot:
         self.threads = 1
         self._counters = counters
         self._ledger = Ledger()
+        self._grant = Grant(1.0, 0, 1)
         self._gauge = Gauge()
         self._controller: Controller | None = None
         self._options: Options | None = None
         self._stream: int | None = None
-        self._totals = _Totals.of(counters)
+        self._totals = self._at_launch = _Totals.of(counters)
+        self._pool_wait = 0.0
+        """Set while epochs are too short to be worth workers: how long the last one with workers waited."""
         self._step = 0.0
         self._most = MAX_WORKERS
         self._warned_of_size = False
@@ -76,7 +80,7 @@ class Pilot:
         crew, options = stream.crew, stream.crew.plan.options
         self._stream, stream.on_tick = id(stream), self._tick
         if options != self._options:
-            self._options, self._controller = options, None
+            self._options, self._controller, self._pool_wait = options, None, 0.0
         if options.workers != "auto":
             threads = 1 if options.threads_per_worker == "auto" else options.threads_per_worker
             stream.pacing.budget = options.memory_bytes or limits.memory_budget().available // 2
@@ -84,12 +88,18 @@ class Pilot:
             return
         if options.executor == "process":
             self._most = max(1, crew.size + proc.spare_descriptors() // (2 * DESCRIPTORS))
+        if self._controller is None:  # Later epochs start on the last grant, so their first batch is not held up.
+            self._ask_ledger(stream)
         allowed = self._limits(stream)
         if self._controller is None:
             self._controller = Controller(allowed)
             self._counters.note("tuning", self._controller.current.reason)
         self._controller.gap()
-        self._totals = _Totals.of(self._counters)
+        self._totals = self._at_launch = _Totals.of(self._counters)
+        if self._pool_wait and allowed.inline_allowed:
+            self._resize(crew, 0, 1)
+            return
+        self._pool_wait = 0.0
         # The limits may have changed since the last epoch.
         if decision := self._controller.observe(Window(1e-6, self._controller.current.workers), allowed):
             self._counters.note("tuning", decision.reason)
@@ -103,21 +113,43 @@ class Pilot:
         """The epoch is over, so other loaders may have this one's cores."""
         if self._stream == id(stream):
             self._check_batch_size(stream.crew.plan.options)
+            if self._controller is not None and stream.crew.size and self._limits(stream).inline_allowed:
+                self._weigh_epoch(stream.crew.size)
             self._stream = None
             self._ledger.leave()
 
+    def _weigh_epoch(self, workers: int) -> None:
+        """An epoch can be over before the controller has its first window."""
+        work = self._counters.wall - self._at_launch.task_wall
+        waited = self._counters.waited - self._at_launch.waited
+        if 0 < work < waited < _SHORT_EPOCH_SECONDS:
+            self._pool_wait, self.workers = waited, 0
+            self._counters.note(
+                "tuning",
+                f"{workers} -> 0: the epoch took {work * 1e3:.1f} ms to load, "
+                f"and the trainer waited {waited * 1e3:.1f} ms for workers",
+            )
+
     def _tick(self, stream: Stream) -> None:
         crew = stream.crew
-        if self._stream != id(stream) or crew.plan.options.workers == 0 or not stream.drawing:
+        if self._stream != id(stream) or crew.plan.options.workers == 0 or stream.winding_down:
             return
         pool = crew.pool
-        looked = self._gauge.look(pool.workers) if isinstance(pool, ProcessPool) else []
+        near_limit = 4 * crew.size * self._gauge.mean > stream.pacing.budget or stream.pacing.strict
+        looked = self._gauge.look(pool.workers, closely=near_limit) if isinstance(pool, ProcessPool) else []
+        self._ask_ledger(stream)
         allowed = self._limits(stream)
         self._check_batch_size(crew.plan.options)
         if isinstance(pool, ProcessPool) and not crew.plan.job.streaming:
             self._replace_leakers(pool, looked, (allowed.memory or 0) // max(1, crew.size))
-        if self._controller is not None and crew.brief.roots is not None:
+        if self._controller is None or crew.brief.roots is None:
+            return
+        if not self._pool_wait:
             self._steer(stream, self._controller, allowed)
+        elif self._counters.wall - self._at_launch.task_wall > 2 * self._pool_wait:
+            self._pool_wait, self._totals = 0.0, _Totals.of(self._counters)
+            self._counters.note("tuning", f"0 -> {self._controller.current.workers}: epochs have grown longer")
+            self._apply(stream, self._controller.current)
 
     def _steer(self, stream: Stream, controller: Controller, allowed: Limits) -> None:
         counters, pool = self._counters, stream.crew.pool
@@ -134,10 +166,14 @@ class Pilot:
         )
         counters.peak_wall = 0.0
         away = window.seconds - window.waited
-        if self._step and away > max(_PAUSE_SECONDS, _PAUSE_RATIO * self._step):
-            controller.gap()  # Validation or a checkpoint, which says nothing about the trainer's pace.
+        paused = self._step and away > max(_PAUSE_SECONDS, _PAUSE_RATIO * self._step)
         if window.batches:
             self._step = away / window.batches
+        if paused:
+            # Validation, a checkpoint or a suspended job. It tells nothing of the trainer's pace, and the
+            # next window has the tasks that spanned it.
+            controller.gap()
+            return
         if decision := controller.observe(window, allowed):
             counters.note("tuning", decision.reason)
             self._apply(stream, decision)
@@ -150,15 +186,18 @@ class Pilot:
         self.workers, self.threads = workers, threads
         crew.resize(workers, threads)
 
-    def _limits(self, stream: Stream) -> Limits:
+    def _ask_ledger(self, stream: Stream) -> None:
         crew, controller = stream.crew, self._controller
+        held = crew.size * self._gauge.mean + min(len(stream.open), stream.pacing.depth) * self._counters.batch_bytes
+        if controller is not None:
+            self._grant = self._ledger.update(controller.trainer_cores, controller.wanted_cores, held)
+        else:
+            self._grant = self._ledger.update(0, crew.size or None, held)
+
+    def _limits(self, stream: Stream) -> Limits:
+        crew, grant = stream.crew, self._grant
         job, options = crew.plan.job, crew.plan.options
         in_workers = crew.size * self._gauge.mean
-        held = in_workers + min(len(stream.open), stream.pacing.depth) * self._counters.batch_bytes
-        if controller is None:
-            grant = self._ledger.update(0, None if options.workers == "auto" else crew.size, held)
-        else:
-            grant = self._ledger.update(controller.trainer_cores, controller.wanted_cores, held)
         memory = min(grant.memory, options.memory_bytes or grant.memory)
         stream.pacing.budget = max(0, memory - in_workers)
         threads = options.threads_per_worker

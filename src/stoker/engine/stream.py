@@ -17,6 +17,8 @@ from stoker.errors import StokerError
 TICK_SECONDS = 0.1
 _FRESH_SECONDS = 0.0003
 """Results that were collected this recently are not worth another system call."""
+_SUSPENDED_SECONDS = 1.0
+"""A wait lasts one tick at most, so one this long means that the whole job was stopped."""
 _NO_INDICES = Draw(None)
 
 
@@ -49,7 +51,7 @@ class Stream:
         self._counters = crew.plan.counters
         self._timeout = crew.plan.options.timeout
         self._draws = draws
-        self.drawing = True
+        self._drawing = True
         self._number = start.number
         self._delivered_ahead = start.ahead
         self._backlog: deque[Task] = deque()
@@ -62,6 +64,11 @@ class Stream:
     @property
     def exact(self) -> bool:
         return self._exact or self.crew.brief.lanes is not None
+
+    @property
+    def winding_down(self) -> bool:
+        """Whether the last task has been handed out."""
+        return not self._drawing and not self._backlog
 
     def start(self) -> None:
         if self.read_ahead:
@@ -94,7 +101,7 @@ class Stream:
 
     def drain(self) -> None:
         """Run what has been drawn and drop the results, for workers whose state depends on it."""
-        self.drawing = False
+        self._drawing = False
         while self.take() is not None:
             pass
 
@@ -104,7 +111,7 @@ class Stream:
         self._backlog.clear()
 
     def _draw(self) -> bool:
-        if not self.drawing:
+        if not self._drawing:
             return False
         if self._draws is None:
             if not self._turns:
@@ -129,7 +136,7 @@ class Stream:
                 task.outcome = Outcome(Kind.EMPTY)
             return task
         except StopIteration:
-            self.drawing = False
+            self._drawing = False
             return None
         except Exception as error:  # It belongs after the batches that were drawn before it.
             task = Task(self._number, _NO_INDICES)
@@ -165,8 +172,10 @@ class Stream:
                 self.crew.run_inline(self._backlog.popleft())
             elif head.outcome is None:
                 self._collect(self._sleep_limit(now - started, before))
-            now = perf_counter()
+            last, now = now, perf_counter()
             self._counters.waited += now - before
+            if self._timeout and now - last > _SUSPENDED_SECONDS:
+                started += now - last
             if head.outcome is None and self._timeout and now - started >= self._timeout:
                 self._expire(head, self._timeout)
             elif head.outcome is None and now >= self._next_tick:

@@ -1,0 +1,1 @@
+"""workers="auto" beside a sweep of fixed counts."""

@@ -1,0 +1,78 @@
+"""The loop that runs in a contender's process."""
+
+import gc
+import time
+from dataclasses import dataclass, field
+
+from benchmarks.harness import read
+from benchmarks.tuning import workloads
+
+
+@dataclass
+class Run:
+    """For each batch, when it had been read and how long it was waited for. Times count from ``iter()``."""
+
+    times: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    workers: int = 0
+    decisions: list[str] = field(default_factory=list)
+
+    def rate(self, start: float, end: float) -> float:
+        return sum(start <= each < end for each in self.times) / (end - start)
+
+    def steady_rate(self, start: float) -> float:
+        """The slope of batches over time, which workers that finish in waves do not bias."""
+        import numpy as np
+
+        times = [each for each in self.times if each >= start]
+        if len(times) < 3:
+            return len(self.times) / self.times[-1]
+        grid = np.linspace(times[0], times[-1], 2000)
+        return float(np.polyfit(grid, np.searchsorted(times, grid, "right"), 1)[0])
+
+    def wait_share(self, start: float) -> float:
+        waited = sum(wait for at, wait in zip(self.times, self.waits, strict=True) if at >= start)
+        return waited / (self.times[-1] - start)
+
+
+class Trainer:
+    def __init__(self, dataset: str, step: float) -> None:
+        self.dataset = getattr(workloads, dataset)()
+        self.step = step
+
+    def run(self, workers: int | str, seconds: float, warm_at: float, library: str = "stoker") -> Run:
+        """A new loader, which knows nothing of earlier runs. ``warm_at`` is when the regime changes."""
+        loader, run = self._loader(workers, library), Run()
+        began = asked = time.perf_counter()
+        self._set_warm(warm_at <= 0)
+        for batch in loader:
+            run.waits.append(time.perf_counter() - asked)
+            read(batch)
+            if self.step:
+                time.sleep(self.step)
+            asked = time.perf_counter()
+            run.times.append(asked - began)
+            self._set_warm(asked - began >= warm_at)
+            if asked - began >= seconds:
+                break
+        if library == "stoker":
+            report = loader.report()
+            run.workers, run.decisions = report.workers, report.decisions
+        del loader
+        gc.collect()
+        if isinstance(self.dataset, workloads.Contended):
+            self.dataset.reading[:] = bytes(len(self.dataset.reading))
+        return run
+
+    def _set_warm(self, warm: bool) -> None:
+        if hasattr(self.dataset, "warm"):
+            self.dataset.warm[0] = warm
+
+    def _loader(self, workers: int | str, library: str):
+        if library == "torch":
+            from torch.utils.data import DataLoader
+
+            return DataLoader(self.dataset, self.dataset.batch_size, num_workers=workers)
+        import stoker
+
+        return stoker.Loader(self.dataset, self.dataset.batch_size, workers=workers)
