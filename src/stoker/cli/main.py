@@ -10,6 +10,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from stoker import __version__
 from stoker.errors import StokerError
 
 COMMANDS = {
@@ -22,6 +23,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="stoker", description="A fast data loader that does not hang.")
+    parser.add_argument("--version", action="version", version=f"stoker {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -32,7 +34,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(module.run(args))
     except StokerError as error:
-        if args.command == "run":  # The script's own failure keeps its traceback.
-            raise
         print(f"stoker {args.command}: {error}", file=sys.stderr)
         return 1

@@ -1,0 +1,47 @@
+"""Runs first in every interpreter below ``stoker run``, which puts this folder on ``PYTHONPATH``.
+
+It imports neither torch nor NumPy, since a script may set their variables before it does.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+
+def _leave_the_path() -> None:
+    folder = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
+
+
+def _install_with_torch() -> None:
+    text = os.environ.get("STOKER_RUN_OPTIONS")
+    if text is None or importlib.util.find_spec("stoker") is None:  # The script may start some other Python.
+        return
+    import json
+
+    from stoker.system.imports import when_imported
+
+    # Two steps, because it may be stoker.torch, still half made, that imports torch.
+    when_imported("stoker.torch", lambda module: module.install(**json.loads(text)))
+    when_imported("torch", _import_the_drop_in)
+
+
+def _import_the_drop_in(_torch: object) -> None:
+    importlib.import_module("stoker.torch")
+
+
+def _run_the_hidden_one() -> None:
+    this = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__) is not None:
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+_leave_the_path()
+try:
+    _run_the_hidden_one()
+finally:
+    _install_with_torch()

@@ -1,0 +1,37 @@
+import subprocess
+import sys
+
+import pytest
+
+import stoker
+from stoker.cli.main import COMMANDS, main
+
+
+def exit_code(*arguments):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    return exit.value.code
+
+
+def test_the_help_names_every_command(capsys):
+    assert exit_code("--help") == 0
+    text = capsys.readouterr().out
+    assert all(name in text for name in COMMANDS)
+
+
+def test_the_version_is_printed(capsys):
+    assert exit_code("--version") == 0
+    assert capsys.readouterr().out == f"stoker {stoker.__version__}\n"
+
+
+@pytest.mark.parametrize("arguments", [(), ("fly",)])
+def test_a_missing_or_unknown_command_is_a_usage_error(capsys, arguments):
+    assert exit_code(*arguments) == 2
+    assert "usage: stoker" in capsys.readouterr().err
+
+
+def test_the_help_of_run_imports_no_framework():
+    command = [sys.executable, "-X", "importtime", "-m", "stoker", "run", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--threads-per-worker" in done.stdout
+    assert not {"torch", "numpy"} & set(done.stderr.split())
