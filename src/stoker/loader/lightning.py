@@ -1,27 +1,95 @@
-"""Save the state that Lightning means, which is not quite the one that a plain loop means.
+"""Save and resume a loader as Lightning's training loop means it. Every private name of Lightning's is here.
 
-Lightning reads a loader that has a length exactly that many times, never meets ``StopIteration``, and
-resumes in the next epoch. From a loader without a length it takes one batch more than it has trained on.
+Lightning has no hook for any of this, so its loop is found on the call stack. It differs from a plain loop:
+
+- It reads as many batches as it counts for an epoch, and never meets ``StopIteration``.
+- If it has no count, it takes one batch more than it has trained on.
+- It does not load the loaders' states from a checkpoint that was taken between epochs.
+- When it resumes it calls ``iter()`` before ``set_epoch``, and may drop that iterator unread.
 """
 
 from __future__ import annotations
 
+import contextlib
+import math
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
-_FRAMES_SEARCHED = 6
+from stoker.errors import StateError
+
+_LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_FRAMES_SEARCHED = 16
 
 
 def view_of(loader: Any) -> dict[str, Any]:
-    """Arguments for ``Session.state``, if it is Lightning's checkpointing that asks for the state."""
+    """Arguments for ``Session.state``; none unless it is Lightning's checkpointing that asks for the state."""
+    loop = _loop_in("on_save_checkpoint", loader)
+    if loop is None:
+        return {}
+    if loop.max_batches == math.inf:
+        return {"one_back": True}
+    steps = loop.epoch_loop.batch_progress.current
+    if steps.processed >= loop.max_batches:
+        return {"last_batch": 0}
+    return {"one_back": steps.ready > steps.processed}  # It trains again on a batch whose step was interrupted.
+
+
+def is_resuming() -> bool:
+    return _loop_in("setup_data") is not None
+
+
+def iterate(loader: Any, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """``start()``, put off until the first batch if Lightning is resuming from a checkpoint."""
+    loop = _loop_in("setup_data", loader)
+    if loop is None or loop.trainer.ckpt_path is None:
+        return start()
+    _load_states_left_out(loop)
+    return _Deferred(loader, start, loop)
+
+
+class _Deferred:
+    def __init__(self, loader: Any, start: Callable[[], Iterator[Any]], loop: Any) -> None:
+        self._loader = loader
+        self._loop = loop
+        self._start = start
+        self._batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> _Deferred:
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            # Under max_steps it asks an epoch that was complete for one more batch, and then begins the next.
+            loop = self._loop
+            alone = len(loop._combined_loader.flattened) == 1  # It would restart one of several at once.
+            if alone and loop.epoch_loop.batch_progress.current.ready >= loop.max_batches:
+                raise StopIteration
+            self._batches = self._start()
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def _load_states_left_out(loop: Any) -> None:
+    """Without them the run would go on with the order and the seeds of epoch 0."""
+    states, loop._combined_loader_states_to_load = getattr(loop, "_combined_loader_states_to_load", []), []
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    for loader, state in zip(stateful, states, strict=False):
+        if isinstance(state, dict) and "stoker_state" in state and state["loader"]["finished"]:
+            with contextlib.suppress(StateError):  # Between epochs, Lightning lets a run change its data.
+                loader.load_state_dict(state)
+
+
+def _loop_in(method: str, loader: Any = None) -> Any:
+    """The fit loop whose ``method`` is running, provided that it trains on ``loader`` if one is given."""
     frame: Any = sys._getframe()
     for _ in range(_FRAMES_SEARCHED):
         if (frame := frame.f_back) is None:
             break
-        if frame.f_code.co_name == "_state_dicts" and frame.f_globals["__name__"].startswith(_PACKAGES):
-            try:
-                return {"last_batch": len(loader)}
-            except (TypeError, NotImplementedError):
-                return {"one_back": True}
-    return {}
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _LOOP_MODULES:
+            loop = frame.f_locals["self"]
+            loaders = getattr(loop._combined_loader, "flattened", ())
+            return loop if loader is None or any(each is loader for each in loaders) else None
+    return None

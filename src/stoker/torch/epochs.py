@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from stoker.engine import seeds
+from stoker.engine import generators, seeds
 from stoker.engine.options import Options
 from stoker.engine.task import Epoch
-from stoker.loader import ranks
+from stoker.loader import lightning, ranks
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.loader.session import Request, Session
-from stoker.loader.state import State
+from stoker.loader.state import State, decode_generators, encode_generators
 from stoker.torch import accelerate, internals, pinning
 from stoker.torch.jobs import job_for
-from stoker.torch.order import SamplerOrder, chain_of
+from stoker.torch.order import SamplerOrder
 
 
 class TorchSession(Session):
@@ -27,6 +27,23 @@ class TorchSession(Session):
         super().__init__()
         self.seed_group: Any = None
         self.accelerate_passes: dict[int, int] = {}
+        self.iterations = 0
+
+    def state(self, identity: dict[str, Any], **view: Any) -> State | None:
+        """Later epochs are drawn from the global generators, which Lightning leaves out of its checkpoints."""
+        state = super().state(identity, **view)
+        if state is not None and view:
+            states = encode_generators(generators.save(generators.global_generators()))
+            state.order["trainer"] = {"seed": str(torch.initial_seed()), "generators": states}
+        return state
+
+    def load(self, state: State | None) -> None:
+        super().load(state)
+        if state is None or (trainer := state.order.pop("trainer", None)) is None or not lightning.is_resuming():
+            return
+        # Every rank gets the state of rank 0, and ranks that were seeded apart must stay so.
+        if state.order["rank"][0] == ranks.current().rank or trainer["seed"] == str(torch.initial_seed()):
+            generators.restore(generators.global_generators(), decode_generators(trainer["generators"]))
 
 
 class TorchBatches(Batches):
@@ -44,36 +61,14 @@ class TorchBatches(Batches):
         self.close()
 
 
-class _Deferred:
-    """An epoch that starts at its first batch. Lightning calls ``set_epoch`` after ``iter()`` when it resumes."""
-
-    def __init__(self, loader: DataLoader[Any], options: Options) -> None:
-        self._arguments = (loader, options)
-        self._batches: Batches | None = None
-
-    def __iter__(self) -> _Deferred:
-        return self
-
-    def __next__(self) -> Any:
-        if self._batches is None:
-            self._batches = _start(*self._arguments)
-        return next(self._batches)
-
-    def __len__(self) -> int:
-        return len(internals.index_sampler(self._arguments[0]))
-
-
 def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
     options = fitted(loader, options)
-    if options.workers == 0 and loader.timeout:
+    if options.workers == 0 and loader.num_workers == 0 and loader.timeout:
         raise AssertionError("timeout needs num_workers > 0: a batch that is loaded inline cannot be interrupted.")
     if options.workers != 0 and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
         raise AssertionError("prefetch_factor must be greater than 0 when there are workers.")
-    saved = session_of(loader, TorchSession).pending
-    told_its_epoch = [loader.dataset, *chain_of(internals.index_sampler(loader))]
-    if saved is not None and saved.finished and any(hasattr(type(each), "set_epoch") for each in told_its_epoch):
-        return _Deferred(loader, options)
-    return _start(loader, options)
+    session_of(loader, TorchSession).iterations += 1
+    return lightning.iterate(loader, lambda: _start(loader, options))
 
 
 def fitted(loader: DataLoader[Any], options: Options) -> Options:

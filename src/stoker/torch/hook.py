@@ -1,4 +1,4 @@
-"""The one patch on torch: ``DataLoader.__iter__`` sends some loaders to the engine.
+"""The one patch on torch: ``DataLoader`` gets its iterator from the engine, for some loaders.
 
 Those are loaders whose ``num_workers`` carries stoker's options, and after ``install`` all others.
 """
@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.engine.options import Options
 from stoker.explain.report import Report
@@ -28,33 +28,53 @@ def attach() -> None:
     if _attached:
         return
     _attached = True
-    original = DataLoader.__iter__
+    stock_iter, stock_get_iterator = DataLoader.__iter__, DataLoader._get_iterator
 
-    @functools.wraps(original)
+    @functools.wraps(stock_iter)
     def __iter__(loader: DataLoader[Any]) -> Iterator[Any]:
-        options = _options_for(loader)
-        if options is not None:
+        options, kept = _options_for(loader), internals.kept_iterator(loader)
+        if options is None:
+            if isinstance(kept, Batches):
+                internals.keep_iterator(loader, None)
+            return stock_iter(loader)
+        if not internals.has_own_iterator(loader):
             return epochs.iterate(loader, options)
-        if isinstance(internals.kept_iterator(loader), Batches):
-            internals.keep_iterator(loader, None)
-        return original(loader)
+        return _through_subclass(loader) if kept is None or isinstance(kept, Batches) else stock_iter(loader)
+
+    @functools.wraps(stock_get_iterator)
+    def _get_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+        options = _options_for(loader)
+        return stock_get_iterator(loader) if options is None else epochs.iterate(loader, options)
 
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
+    DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign, assignment]
+
+
+def _through_subclass(loader: DataLoader[Any]) -> Iterator[Any]:
+    """A subclass that wraps torch's iterator, as PyG's samplers do, wraps the engine's. Any other keeps its own."""
+    session = session_of(loader, epochs.TorchSession)
+    before = session.iterations
+    iterator = loader._get_iterator()
+    if session.iterations == before and loader.persistent_workers:
+        internals.keep_iterator(loader, iterator)
+    return iterator
 
 
 def _options_for(loader: DataLoader[Any]) -> Options | None:
-    if internals.has_own_iterator(loader):
-        return None
     carried: Options | None = getattr(loader.num_workers, "options", None)
     if carried is not None or _installed is None:
         return carried
-    return _installed if _overrides_count else dataclasses.replace(_installed, workers=loader.num_workers)
+    # An iterable's count is part of its data: one that doesn't split its work is repeated by each worker.
+    if _overrides_count and not isinstance(loader.dataset, IterableDataset):
+        return _installed
+    return dataclasses.replace(_installed, workers=loader.num_workers)
 
 
 def install(**options: Any) -> None:
     """Put the engine behind every torch ``DataLoader`` of this process, those that exist already included.
 
-    The arguments are engine options. Each loader keeps its own ``num_workers`` unless ``workers`` is given.
+    The arguments are engine options. Each loader keeps its own ``num_workers`` unless ``workers`` is given;
+    that of an iterable dataset always does.
     """
     global _installed, _overrides_count
     _installed, _overrides_count = Options(**options), "workers" in options
