@@ -109,7 +109,7 @@ class Crew:
             self._inline.start()
         return self._inline
 
-    def close(self) -> None:
+    def close(self, *, gently: bool = True) -> None:
         pool, self.pool = self.pool, None
         if pool is not None and self.pid == os.getpid():
-            pool.close()
+            pool.close(gently=gently)

@@ -19,7 +19,8 @@ class Delivery:
         self.cursor = cursor
         self._counters = stream.crew.plan.counters
         self._finisher = None if finish is None else Finisher(finish, self._counters)
-        self._guard = SkipGuard() if stream.crew.plan.options.on_error == "skip" else None
+        skipping = stream.crew.plan.options.on_error == "skip"
+        self._guard = SkipGuard(resumed=cursor.position.batches > 0) if skipping else None
         self._position = cursor.position
         """Past a batch that failed, too. The cursor follows only once the consumer has gone on."""
 

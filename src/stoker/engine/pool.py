@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import deque
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -74,11 +73,17 @@ class Pool(Generic[W]):
         """Tasks whose worker is gone, for the stream to offer again."""
         self.broken = False
         """Whether no worker can be made any more."""
+        self._short = False
+        """Whether some workers have yet to be asked for."""
         self._open: list[W] = []
         self._lanes: dict[int, W] = {}
 
     def _start_worker(self, index: int) -> W:
         raise NotImplementedError
+
+    def _room_to_start(self) -> int | None:
+        """How many workers can be asked for now without waiting."""
+        return None
 
     def _send(self, worker: W, begin: Begin | None, task: Task) -> bool:
         """False if the task cannot be sent, and has its outcome instead."""
@@ -130,7 +135,10 @@ class Pool(Generic[W]):
 
     def _fill(self) -> None:
         taken = {worker.index for worker in self.workers}
-        for index in itertools.filterfalse(taken.__contains__, range(0 if self.broken else self.size)):
+        missing = [index for index in range(0 if self.broken else self.size) if index not in taken]
+        starting = missing[: self._room_to_start()]
+        self._short = len(starting) < len(missing)
+        for index in starting:
             self._add(index)
         self._refresh()
 

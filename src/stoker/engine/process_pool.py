@@ -27,6 +27,8 @@ from stoker.workers.template import GRACE_SECONDS, Template
 
 _FRUITLESS_DEATHS = 50
 """Deaths for each worker, with no result at all in between, after which the pool gives up."""
+_STARTS_IN_FLIGHT = 8
+"""More would fill the template's socket, and block the consumer while it forks."""
 
 
 class ProcessPool(Pool[ProcessWorker]):
@@ -41,8 +43,10 @@ class ProcessPool(Pool[ProcessWorker]):
         self._by_token: dict[int, ProcessWorker] = {}
         self._failed_starts: collections.Counter[int] = collections.Counter()
         self._fruitless = 0
-        self._oom_kills = proc.oom_kills()
+        self._oom_kills = deaths.OomKills()
         self._warned: Brief | None = None
+        self.quiet = False
+        """Whether its deaths are no news to the user."""
         for fd in template.fds:
             self._poll.register(fd, select.POLLIN)
 
@@ -52,6 +56,9 @@ class ProcessPool(Pool[ProcessWorker]):
         self._by_fd[worker.channel.fd] = self._by_token[worker.token] = worker
         self._poll.register(worker.channel.fd, select.POLLIN)
         return worker
+
+    def _room_to_start(self) -> int:
+        return max(0, _STARTS_IN_FLIGHT - sum(not worker.pid for worker in self.workers))
 
     def _send(self, worker: ProcessWorker, begin: Begin | None, task: Task) -> bool:
         indices = task.draw.indices
@@ -125,11 +132,17 @@ class ProcessPool(Pool[ProcessWorker]):
         if kill:
             self.template.kill(worker.token)
 
-    def kill_laggards(self) -> None:
+    def tend(self) -> None:
         """Kill those that were told to leave, or have closed their channel, and still live."""
+        self._oom_kills.keep_up()
         for worker in self._by_token.values():
             if worker.dismissed_at and time.monotonic() - worker.dismissed_at > 5 * GRACE_SECONDS:
                 self.template.kill(worker.token)
+
+    def wake_template(self) -> None:
+        """A stopped template would neither report deaths nor end its workers."""
+        if self.template.alive and proc.is_stopped(self.template.pid):
+            self.template.resume()
 
     def _hear_template(self) -> None:
         for message in self.template.receive():
@@ -143,10 +156,11 @@ class ProcessPool(Pool[ProcessWorker]):
                     self._bury(worker, message)
                 self._by_token.pop(message.token).close()
         self.broken = not self.template.alive
+        if self._short:
+            self._fill()
 
     def _bury(self, worker: ProcessWorker, exited: Exited) -> None:
-        before, self._oom_kills = self._oom_kills, proc.oom_kills()
-        cause = exited.refusal or deaths.cause_of(exited.code, oom_kill_seen=self._oom_kills > before)
+        cause = exited.refusal or deaths.cause_of(exited.code, self._oom_kills)
         death = deaths.Death(cause, worker.last_words(), worker.position)
         task = worker.running()[0] if worker.ready else None
         self._check_hope(worker, death)
@@ -177,7 +191,7 @@ class ProcessPool(Pool[ProcessWorker]):
         counters = self.plan.counters
         counters.deaths += 1
         counters.note("death", text)
-        if not quietly and self._warned is not self.brief:
+        if not (quietly or self.quiet) and self._warned is not self.brief:
             self._warned = self.brief
             replays = any(checkpoint.replay for checkpoint in self.brief.latest.values())
             warn(
@@ -193,6 +207,7 @@ class ProcessPool(Pool[ProcessWorker]):
         try:
             for worker in workers:
                 self._dismiss(worker, kill=False)
+            self.wake_template()
             self._starter.take_back(self.template, gently=gently)
         except BaseException:
             self.template.close(gently=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 
 from stoker.engine import starter
 from stoker.engine.counters import Counters
@@ -11,7 +10,7 @@ from stoker.engine.crew import Crew
 from stoker.engine.process_pool import ProcessPool
 from stoker.engine.process_worker import ProcessWorker
 from stoker.engine.task import Kind, Task, describe
-from stoker.errors import StokerError, warn
+from stoker.errors import StokerError, WorkerCrashed, warn
 from stoker.system import proc
 
 FROZEN_SECONDS = 5.0
@@ -31,20 +30,21 @@ class Race:
         self._pair: tuple[Task, Task] | None = None
         self._stuck = ""
 
-    def check(self, pool: ProcessPool) -> None:
+    def check(self, pool: ProcessPool, now: float) -> None:
         if self._rival is not None:
             self._follow(self._rival)
         elif pool.forked and pool.template.had_threads and not self._over:
             earlier, self._frozen = self._frozen, {}
             for worker in pool.workers:
                 task, seconds = worker.running()
-                early = task is not None and seconds > 0.2 and worker.completed < EARLY_TASKS
-                if early and self._is_frozen(worker.pid or pool.template.pid, task, earlier):  # type: ignore[arg-type]
-                    self._start(pool, worker, task)  # type: ignore[arg-type]
+                if task is None or seconds < 0.2 or worker.completed >= EARLY_TASKS:
+                    continue
+                if self._is_frozen(worker.pid or pool.template.pid, task, earlier, now):
+                    self._start(pool, worker, task)
                     break
 
-    def _is_frozen(self, pid: int, task: Task, earlier: dict[Task, tuple[float, proc.Activity]]) -> bool:
-        now, activity = time.monotonic(), proc.activity(pid)
+    def _is_frozen(self, pid: int, task: Task, earlier: dict[Task, tuple[float, proc.Activity]], now: float) -> bool:
+        activity = proc.activity(pid)
         since, then = earlier.get(task, (now, activity))
         if activity.cpu_seconds - then.cpu_seconds > _IDLE_CPU_SECONDS or activity.io_bytes != then.io_bytes:
             since, then = now, activity
@@ -63,13 +63,11 @@ class Race:
                 crew.plan.job, crew.plan.options, crew.threads, starter.DEADLOCKED, renew_locks=True
             )
         except StokerError as error:
-            warn(
-                f"{self._stuck}A fork inherits held locks but no threads, so it may wait for ever, "
-                f"and a clean start is not possible: {error}"
-            )
+            self._give_up(f"a clean start is not possible: {error}")
             return
         brief = dataclasses.replace(crew.brief, latest=dict(crew.brief.latest))
         self._rival = ProcessPool(crew.plan._replace(counters=Counters()), brief, crew.threads, crew.starter, template)
+        self._rival.quiet = True
         self._rival.found(pool.size, [worker.index])
         twin = Task(task.number, task.draw, task.lane)
         twin.excluded = task.excluded
@@ -80,12 +78,18 @@ class Race:
     def _follow(self, rival: ProcessPool) -> None:
         assert self._pair is not None
         task, twin = self._pair
-        rival.collect(0)
-        failed = twin.outcome is not None and twin.outcome.kind == Kind.FAILED
-        if task.outcome is not None or failed or rival.broken or rival.orphans:
+        if task.outcome is not None:
             self.close()
+        elif failure := _failure(rival, twin):
+            self._give_up(f"a worker in a new interpreter failed at the same task: {failure}")
         elif twin.outcome is not None:
             self._adopt(rival, task, twin)
+
+    def _give_up(self, reason: str) -> None:
+        self.close()
+        text = f"{self._stuck}A fork inherits held locks but no threads, so it may wait for ever, and {reason}"
+        self._crew.plan.counters.note("stall", text)
+        warn(text)
 
     def _adopt(self, rival: ProcessPool, task: Task, twin: Task) -> None:
         crew, worker = self._crew, rival.workers[0]
@@ -96,7 +100,7 @@ class Race:
         if worker.index in rival.brief.latest:
             crew.brief.latest[worker.index] = rival.brief.latest[worker.index]
         rival.plan, rival.brief = crew.plan, crew.brief
-        worker.brief = crew.brief
+        worker.brief, rival.quiet = crew.brief, False
         crew.starter.give_up_forking()
         crew.replace_pool(rival)
         text = (
@@ -110,3 +114,18 @@ class Race:
         rival, self._rival = self._rival, None
         if rival is not None:
             rival.close(gently=False)
+
+
+def _failure(rival: ProcessPool, twin: Task) -> str | None:
+    """Collect the rival's news, and say what went wrong if it is out of the race."""
+    try:
+        rival.collect(0)
+    except WorkerCrashed as error:
+        return str(error)
+    outcome = twin.outcome
+    if outcome is None:
+        return "It died." if rival.broken or rival.orphans else None
+    if outcome.kind == Kind.FAILED:
+        return str(outcome.value)
+    # Skipping every sample is no proof that a new interpreter can load any.
+    return outcome.skipped[-1].error if outcome.kind == Kind.EMPTY and outcome.skipped else None

@@ -12,8 +12,9 @@ WINDOW = 100
 
 
 class SkipGuard:
-    def __init__(self) -> None:
+    def __init__(self, *, resumed: bool) -> None:
         self.total = 0
+        self._resumed = resumed
         self._loaded = 0
         self._recent: deque[tuple[int, int]] = deque()
         self._bad = self._seen = 0
@@ -32,6 +33,8 @@ class SkipGuard:
         return self._verdict(self._bad, self._seen, "the last") if bad and self._seen >= WINDOW else None
 
     def at_end(self) -> TooManyFailures | None:
+        if self._resumed:
+            return None  # What was left of the epoch may be one bad sample.
         return self._verdict(self.total, self.total + self._loaded, "this epoch's")
 
     def _verdict(self, bad: int, seen: int, which: str) -> TooManyFailures | None:

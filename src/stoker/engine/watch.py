@@ -16,16 +16,23 @@ from stoker.system import proc
 STALL_SECONDS = 5.0
 STALL_RATIO = 10
 STALL_SECONDS_WITHOUT_PEERS = 20.0
+CONFIRM_SECONDS = 1.0
+"""A task that only looks old, because the whole job was suspended, is done by then."""
 STOPPED_SECONDS = 2.0
 ABANDONED_SECONDS = 1.0
 _WARNINGS_AN_EPOCH = 3
+_LONGEST_GAP = 0.3
 
 
 class Watch:
     def __init__(self, crew: Crew) -> None:
         self._crew = crew
         self._race = Race(crew)
-        self._reported: dict[Worker, int] = {}
+        self._checked = time.monotonic()
+        self._watched = 0.0
+        """A clock that all but stands still between checks, when the workers may have been suspended too."""
+        self._overdue: dict[Task, float] = {}
+        self._reported: dict[int, int] = {}
         self._warnings = 0
         self._stopped: dict[Worker, float] = {}
 
@@ -33,28 +40,34 @@ class Watch:
         pool = self._crew.pool
         if pool is None:
             return
+        before, self._checked = self._checked, time.monotonic()
+        self._watched += min(self._checked - before, _LONGEST_GAP)
+        overdue, self._overdue = self._overdue, {}
         for worker in list(pool.workers):
             task, seconds = worker.running()
             if task is None:
                 continue
             if worker.abandoned_at is None or not worker.ready:
-                self._check_pace(worker, task, seconds)
+                self._check_pace(worker, task, seconds, overdue.get(task, self._watched))
             elif waiting and min(seconds, time.monotonic() - worker.abandoned_at) > ABANDONED_SECONDS:
                 pool.remove(worker, kill=True)
         if isinstance(pool, ProcessPool):
-            pool.kill_laggards()
+            pool.tend()
             if waiting:
                 self._replace_stopped(pool)
-                self._race.check(pool)
+                self._race.check(pool, self._watched)
 
-    def _check_pace(self, worker: Worker, task: Task, seconds: float) -> None:
+    def _check_pace(self, worker: Worker, task: Task, seconds: float, overdue_since: float) -> None:
         counters = self._crew.plan.counters
         usual = max(counters.typical_wall, counters.wall / counters.tasks) if counters.tasks else 0.0
         comparable = counters.tasks and worker.ready
         limit = max(STALL_SECONDS, STALL_RATIO * usual) if comparable else STALL_SECONDS_WITHOUT_PEERS
-        if seconds < limit or self._reported.get(worker) == task.ticket:
+        if seconds < limit or self._reported.get(worker.index) == task.number:
             return
-        self._reported[worker] = task.ticket
+        self._overdue[task] = overdue_since
+        if self._watched - overdue_since < max(CONFIRM_SECONDS, 2 * usual):
+            return
+        self._reported[worker.index] = task.number
         others = f"; other batches take {usual:.3g} s" if comparable else ""
         text = f"Worker {worker.index} has been {_doing(worker, task)} for {seconds:.0f} s{others}."
         counters.note("stall", text)
@@ -63,9 +76,8 @@ class Watch:
             warn(f"{text}\n{worker.stack()}\nThe loader keeps waiting. Pass timeout= to have such a batch fail.")
 
     def _replace_stopped(self, pool: ProcessPool) -> None:
-        now, earlier, self._stopped = time.monotonic(), self._stopped, {}
-        if proc.is_stopped(pool.template.pid):
-            pool.template.resume()
+        now, earlier, self._stopped = self._watched, self._stopped, {}
+        pool.wake_template()
         for worker in list(pool.workers):
             if worker.tasks and worker.pid and proc.is_stopped(worker.pid):
                 self._stopped[worker] = earlier.get(worker, now)

@@ -29,6 +29,7 @@ class Batches:
         self._counters = crew.plan.counters
         self._lock = threading.RLock()
         self._exhausted = False
+        self._advancing = False
         self._left_at = 0.0
 
     def __iter__(self) -> Batches:
@@ -57,10 +58,16 @@ class Batches:
             entered, waited = perf_counter(), counters.waited
             counters.stepped += entered - (self._left_at or entered)
             try:
+                self._advancing = True
                 kind, value = delivery.next()
             except BaseException:
+                self._advancing = False
                 self.close()  # Ctrl-C can land anywhere, so nothing in flight can be trusted.
                 raise
+            finally:
+                self._advancing = False
+                if self.closed:
+                    self._shut_down(gently=False)
             self._left_at = perf_counter()
             counters.overhead += self._left_at - entered - (counters.waited - waited)
             if kind is Kind.END:
@@ -103,13 +110,18 @@ class Batches:
             delivery.stream.stopping = True  # Another thread may be waiting for a batch.
         locked = self._lock.acquire(timeout=_CLOSE_SECONDS)
         try:
-            try:
-                self.crew.close()
-            finally:
-                self.end_epoch()
+            # A signal handler may have interrupted this very thread's wait, which then closes on its way out.
+            if not (locked and self._advancing):
+                self._shut_down(gently=True)
         finally:
             if locked:
                 self._lock.release()
+
+    def _shut_down(self, *, gently: bool) -> None:
+        try:
+            self.crew.close(gently=gently)
+        finally:
+            self.end_epoch()
 
     def __del__(self) -> None:
         self.close()
