@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import time
@@ -195,16 +196,24 @@ class Runner:
         if self._pinned:
             self._held = self._held or generators.held_by(job.user_objects())
         if opening is not None:
-            generators.restore(self._generators(), opening.generators)
+            generators.restore(self._generators(with_globals=not self._by_batch), opening.generators)
         if job.streaming and self._by_batch and self._owns_globals and self._epoch:
             generators.seed_globals(seeds.batch_seeds(self._own_roots, self._epoch, 0, None))
+        # Where the stream draws from the trainer's generators, those are past the replayed part already.
+        borrows = latest is not None and not self._owns_globals and self._place.executor == "inline"
+        with generators.globals_preserved() if borrows else contextlib.nullcontext():
+            self._catch_up(begin, opening, step)
+
+    def _catch_up(self, begin: Begin, opening: Checkpoint | None, step: Step) -> None:
+        job, latest = self._job, begin.latest
         resuming = latest is not None and not latest.replay
         source = latest if resuming else opening
         job.begin(begin.epoch, pickle.loads(source.state) if source and source.state else None, resuming=resuming)
-        if latest is not None and resuming:
+        if latest is not None:
+            if latest.replay:
+                job.replay(latest.replay, Step(self._cells, self._cells[board.TASK], self._skipping, step.seed))
+            # After a replay too, which need not run every step that draws from them.
             generators.restore(self._generators(), latest.generators)
-        elif latest is not None:
-            job.replay(latest.replay, Step(self._cells, self._cells[board.TASK], self._skipping, step.seed))
 
     def _generators(self, *, with_globals: bool = True) -> dict[str, Any]:
         return {**generators.global_generators(), **self._held} if with_globals and self._owns_globals else self._held
@@ -212,7 +221,13 @@ class Runner:
     def opening(self) -> Checkpoint:
         """The checkpoint of a job that has not begun."""
         self._held = generators.held_by(self._job.user_objects())
-        return self.checkpoint()
+        checkpoint = self.checkpoint()
+        return checkpoint._replace(generators=generators.save(self._held))
+
+    def adopt(self, checkpoint: Checkpoint, epoch: Epoch) -> None:
+        """Restore a job that is not streaming now: its epoch may have no task left, and its objects outlive it."""
+        generators.restore(generators.held_by(self._job.user_objects()), checkpoint.generators)
+        self._job.begin(epoch, pickle.loads(checkpoint.state) if checkpoint.state else None, resuming=True)
 
     def checkpoint(self) -> Checkpoint:
         state = self._job.save()

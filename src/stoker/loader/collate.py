@@ -45,7 +45,10 @@ def rebuild(model: Any, parts: Any) -> Any:
     if type(model) in (dict, list):
         return parts
     if isinstance(model, (list, tuple)):
-        return type(model)(*parts) if hasattr(model, "_fields") else type(model)(parts)
+        try:
+            return type(model)(*parts) if hasattr(model, "_fields") else type(model)(parts)
+        except TypeError:  # torch.Size holds only integers.
+            return tuple(parts) if isinstance(model, tuple) else parts
     if isinstance(model, Mapping) and not isinstance(model, dict):
         try:
             return type(model)(parts)  # type: ignore[call-arg]

@@ -68,9 +68,17 @@ def _to_jax(jax: Any, array: Any, device: Any) -> Any:
         array = (
             array.view(sys.modules["torch"].int16).numpy().view(jax.numpy.bfloat16) if is_bfloat16 else array.numpy()
         )
-    if getattr(device, "is_fully_addressable", True):
-        return jax.device_put(array, device)
-    return jax.make_array_from_process_local_data(device, array)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    try:
+        if getattr(device, "is_fully_addressable", True):
+            return jax.device_put(array, device)
+        return jax.make_array_from_process_local_data(device, array)
+    except ValueError as error:
+        raise ValueError(
+            f"An array of shape {array.shape} does not fit device=: {error}\n"
+            "If it is from an epoch's smaller last batch, pass drop_last=True."
+        ) from error
 
 
 def _map_arrays(value: Any, function: Callable[[Any], Any]) -> Any:

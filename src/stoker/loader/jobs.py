@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -87,8 +87,13 @@ class IndexedJob(_LoaderJob):
             return self._gather(indices, step)
         if self.batched and getattr(self.source, "__getitems__", None) and not step.excluded:
             samples = step.read_many(self.source.__getitems__, indices)
-            if not isinstance(samples, (list, tuple)) and not self.runs_user_steps:
+            if not isinstance(samples, list) and not self.runs_user_steps:
                 return samples  # It has made the batch itself.
+            if self.transform is not None and isinstance(samples, (Mapping, tuple)):
+                raise TypeError(
+                    f"transform takes one sample, but the source's __getitems__ returned a {type(samples).__name__} "
+                    "in place of a list of samples. Return a list, or pass the function as collate=."
+                )
             return self._assemble(self._transformed(samples, step), step)
         read: Callable[[Any], Any] = functools.partial(operator.getitem, self.source)
         if (transform := self.transform) is not None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from stoker.engine import options as engine_options
 from stoker.engine import seeds
 from stoker.engine.job import Job
@@ -106,9 +108,17 @@ class Loader:
 
     def _checked_options(self) -> Options:
         options = Options(**{name: getattr(self, name) for name in engine_options.NAMES})
-        if isinstance(self.source, (str, bytes)) or not (self._indexed or hasattr(self.source, "__iter__")):
+        is_one_value = isinstance(self.source, (str, bytes)) or (
+            type(self.source) is np.ndarray and not self.source.ndim
+        )
+        if is_one_value or not (self._indexed or hasattr(self.source, "__iter__")):
             raise TypeError(
                 f"source must have __len__ and __getitem__, or be iterable; a {type(self.source).__name__} will not do."
+            )
+        if type(self.source) is dict and self.source and 0 not in self.source:
+            raise TypeError(
+                "source is read as source[0], source[1] and so on, but this dict has other keys. "
+                "Pass a list of samples, or an object whose __getitem__ makes one from the columns."
             )
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size, 1)
@@ -138,7 +148,8 @@ class Loader:
         return options
 
     def _steps(self) -> Steps:
-        return Steps(len(self.source), int(self.batch_size or 1), ranks.resolve(self.shard), self.drop_last, self.pad)
+        shard = ranks.resolve(self.shard)
+        return Steps(len(self.source), int(self.batch_size or 1), shard, self.drop_last, self.pad, self._indexed)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -158,6 +169,9 @@ class Loader:
         self._next_epoch = int(epoch)
 
     def __iter__(self) -> Iterator[Any]:
+        return lightning.iterate(self, self._start)
+
+    def _start(self) -> Batches:
         session = self._session
         options = session.with_saved_streams(self._checked_options())
         saved, number, seed = session.pending, self._next_epoch, int(self.seed)

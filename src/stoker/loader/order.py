@@ -28,6 +28,8 @@ class Steps:
     shard: Shard
     drop_last: bool
     pad: bool
+    sees_the_end: bool = True
+    """False for a stream, which cannot shrink a step for the sake of the next."""
 
     def size(self, done: int) -> int:
         """How many samples all ranks together take next; 0 at the end."""
@@ -35,7 +37,7 @@ class Steps:
         full = self.batch_size * world
         if left < full:
             return 0 if self.drop_last else left
-        if 0 < left - full < world and self.batch_size > 1 and not self.drop_last:
+        if 0 < left - full < world and self.batch_size > 1 and self.sees_the_end and not self.drop_last:
             return left - world  # Leave the last step one sample for each rank, so that none is repeated.
         return full
 

@@ -174,8 +174,12 @@ class Session:
         start = Position() if saved is None or saved.finished else saved.position
         draws, mark = request.order.draws(start, read_ahead)
         start = start._replace(mark=mark)
-        if options.workers == 0 and brief.lanes and not brief.opening and not brief.latest:
-            brief.opening, brief.resumed = {0: crew.inline_runner().opening()}, False
+        if options.workers == 0 and brief.lanes:
+            checkpoint = brief.latest.get(0) or brief.opening.get(0)
+            if checkpoint is None:
+                brief.opening, brief.resumed = {0: crew.inline_runner().opening()}, False
+            elif not request.job.streaming:
+                crew.inline_runner().adopt(checkpoint, brief.epoch)
         pacing = Pacing(max(1, read_ahead), 0, strict=options.memory_limit is not None)
         exact = not request.order.at_will or options.workers == 0
         stream = Stream(crew, pacing, start, draws, read_ahead=read_ahead, exact=exact, ordered=request.ordered)

@@ -130,11 +130,7 @@ def _checksum(fields: dict[str, Any]) -> int:
 def _encode_lanes(name: str, lanes: dict[int, Checkpoint], user: dict[str, Any]) -> dict[str, Any]:
     user.update({f"{name} {lane}": pickle.loads(each.state) for lane, each in lanes.items() if each.state})
     return {
-        # A replay arrives at the generators' states by itself.
-        str(lane): {
-            "generators": encode_generators({} if each.replay else each.generators),
-            "replay": each.replay,
-        }
+        str(lane): {"generators": encode_generators(each.generators), "replay": each.replay}
         for lane, each in lanes.items()
     }
 

@@ -1,0 +1,58 @@
+"""``device=``."""
+
+import numpy as np
+import pytest
+import torch
+
+from stoker import Loader
+from tests.support import run_script
+
+
+def sample(at):
+    return {"image": np.full((64, 128), at, ">f4"), "more": (at, torch.tensor(at)), "name": f"sample {at}"}
+
+
+@pytest.mark.parametrize(
+    ("device", "workers"),
+    [("cpu", 0), (torch.device("cpu"), 2), ("meta", 0), pytest.param("cuda", 2, marks=pytest.mark.gpu)],
+)
+def test_arrays_become_tensors_on_a_torch_device_and_strings_stay(device, workers):
+    batches = list(Loader(range(12), 2, transform=sample, device=device, workers=workers))
+    assert [batch["name"][0] for batch in batches] == [f"sample {at}" for at in range(0, 12, 2)]
+    for at, batch in enumerate(batches):
+        leaves = (batch["image"], *batch["more"])
+        assert {leaf.device.type for leaf in leaves} == {torch.device(device).type}
+        if device != "meta":
+            assert [leaf.unique().tolist() for leaf in leaves] == [[2 * at, 2 * at + 1]] * 3
+
+
+def test_batches_that_were_copied_ahead_are_not_counted_in_a_state():
+    with Loader(range(12), 2, device="cpu", workers=1) as loader:
+        next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
+        assert torch.cat(list(loader)).tolist() == list(range(2, 12))
+
+
+def test_batches_go_to_a_jax_device_or_sharding(tmp_path):
+    source = """
+        import jax, numpy as np, pytest, stoker
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+        def sample(at):
+            return {"x": np.full((128, 128), at, ">f4"), "half": np.array([at], jax.numpy.bfloat16), "name": "a"}
+
+        second = jax.devices()[1]
+        batches = list(stoker.Loader(range(24), 2, transform=sample, device=second, workers=1))
+        assert [np.unique(batch["x"]).tolist() for batch in batches] == [[at, at + 1] for at in range(0, 24, 2)]
+        assert batches[0]["x"].devices() == batches[0]["half"].devices() == {second}
+        assert (batches[0]["half"].dtype, batches[0]["name"]) == (jax.numpy.bfloat16, ["a", "a"])
+
+        sharding = NamedSharding(Mesh(np.array(jax.devices()), ("rows",)), PartitionSpec("rows"))
+        batches = iter(stoker.Loader(np.arange(7), 4, device=sharding))
+        assert [part.data.tolist() for part in next(batches).addressable_shards] == [[0, 1], [2, 3]]
+        with pytest.raises(ValueError, match="drop_last=True"):
+            next(batches)
+        print("checked")
+    """
+    done = run_script(tmp_path, source, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
+    assert done.stdout == "checked\n"
