@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import fcntl
+import functools
 import os
 import stat
 from typing import NamedTuple
@@ -77,6 +78,7 @@ def path_to_descriptor(fd: int) -> str:
 class FileRange(NamedTuple):
     path: str
     offset: int
+    size: int
     writable: bool
 
 
@@ -93,14 +95,16 @@ class MappedFiles:
                     start, end = (int(bound, 16) for bound in span.split("-"))
                     self._rows.append((start, end, mode, int(offset, 16), int(inode), path[0]))
         self._starts = [row[0] for row in self._rows]
+        self._path_to_inode = functools.cache(_path_to_inode)
 
-    def find(self, address: int, size: int) -> FileRange | None:
+    def find(self, address: int, size: int) -> tuple[FileRange, int] | None:
+        """The whole mapping that holds these bytes, and how far into it they start."""
         at = bisect.bisect_right(self._starts, address) - 1
         if at < 0 or address + size > self._rows[at][1]:
             return None
-        start, _, mode, offset, inode, name = self._rows[at]
-        path = _path_to_inode(name, inode)
-        return None if path is None else FileRange(path, offset + address - start, mode[1] == "w")
+        start, end, mode, offset, inode, name = self._rows[at]
+        path = self._path_to_inode(name, inode)
+        return None if path is None else (FileRange(path, offset, end - start, mode[1] == "w"), address - start)
 
 
 def _is_ours(path: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import sys
@@ -21,7 +22,14 @@ _MADV_POPULATE_WRITE = 23
 
 
 def has_memfd() -> bool:
-    return hasattr(os, "memfd_create")
+    """Python may have the call where the kernel lacks it, or where a sandbox forbids it."""
+    try:
+        os.close(os.memfd_create(PREFIX + "probe"))
+    except AttributeError:
+        return False
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES)
+    return True
 
 
 def create(purpose: str) -> int:

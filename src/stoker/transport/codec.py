@@ -51,7 +51,7 @@ def _reducers(torch: Any, _registered: int) -> dict[type, Callable[[Any], Any]]:
     table = {**copyreg.dispatch_table, np.ndarray: _reduce_array, np.memmap: _reduce_memmap}
     if torch is not None:
         table[torch.Tensor] = tensors.reduce_tensor
-        table[torch.TypedStorage] = tensors.reduce_storage
+        table[torch.TypedStorage] = table[torch.UntypedStorage] = tensors.reduce_storage
     return table
 
 

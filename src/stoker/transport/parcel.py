@@ -20,7 +20,6 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from stoker.errors import NotPicklable
@@ -39,6 +38,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.copied_classes: list[tuple[type, int]] = []
         self._renew_locks = renew_locks
         self._storages: dict[tuple[int, int], shm.Bytes] = {}
+        self._regions: dict[files.FileRange, _Region] = {}
 
     @functools.cached_property
     def _mapped(self) -> files.MappedFiles:
@@ -48,16 +48,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is np.ndarray or kind is np.memmap:
             return self._reduce_array(obj)
+        if kind is mmap.mmap:
+            return self._reduce_mmap(obj)
         if isinstance(obj, type):
             if obj.__module__ == "__main__" or not classes.is_named(obj):
                 self.copied_classes.append((obj, id(obj)))
-        elif kind is getattr(sys.modules.get("torch"), "TypedStorage", None):
+        elif (torch := sys.modules.get("torch")) and kind in (torch.TypedStorage, torch.UntypedStorage):
             return self._reduce_storage(obj)
         elif obj is getattr(sys.modules.get("absl.flags"), "FLAGS", self):
             return getattr, (sys.modules["absl.flags"], "FLAGS")
         elif self._renew_locks and kind in _LOCKS:
             return _new_lock, (kind.__name__,)
-        elif kind.__module__.startswith(("multiprocessing", "ctypes", "_ctypes")):
+        elif _is_nameless_semaphore(obj):
+            raise TypeError('only a fork inherits its lock; make it with multiprocessing.get_context("spawn")')
+        elif str(kind.__module__).startswith(("multiprocessing", "ctypes", "_ctypes")):
             shared = reduction.ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
             if shared is not None:
                 return shared(obj)
@@ -72,35 +76,76 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return rebuild, (self._storages.setdefault((shm.address_of(memory), memory.size), memory), dtype)
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
-        if array.dtype.hasobject or not array.size:
-            return array.view(np.ndarray).__reduce__()
+        plain = array.view(np.ndarray)
+        if array.dtype.hasobject or not array.nbytes:
+            return plain.__reduce__()
         steps = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
         before, span = -sum(step for step in steps if step < 0), sum(map(abs, steps)) + array.itemsize
-        if not array.flags.owndata and (source := self._mapped.find(shm.address_of(array) - before, span)):
-            return _map_array, (source, span, before, array.dtype, array.shape, array.strides)
-        plain = array.view(np.ndarray)
+        lowest = shm.address_of(array) - before
+        layout = (array.shape, array.dtype, array.strides, array.flags.writeable)
+        if not array.flags.owndata and (found := self._mapped.find(lowest, span)):
+            # One mapping for all views of a file: a process may have only some 65,000.
+            region = self._regions.setdefault(found[0], _Region(found[0]))
+            if isinstance(array, np.memmap):
+                return _view_memmap, (array.filename, array.offset, array.mode, region, found[1] + before, *layout)
+            return _view, (region, found[1] + before, *layout)
+        if span < array.nbytes:  # A copy of sliding windows or of a broadcast would be many times their memory.
+            return _view, (np.asarray(shm.Window(lowest, span, array)), before, *layout)
         return (plain if plain.flags.forc else plain.copy()).__reduce_ex__(5)
+
+    def _reduce_mmap(self, memory: mmap.mmap) -> Any:
+        data = np.frombuffer(memory, np.uint8)
+        found = self._mapped.find(shm.address_of(data), data.size)
+        if found is None:
+            return NotImplemented
+        source, start = found
+        return _open_mmap, (source._replace(offset=source.offset + start, size=data.size), memory.tell())
+
+
+def _is_nameless_semaphore(obj: Any) -> bool:
+    """Before Python 3.11.5 such a one pickles without complaint, as a pointer that crashes its reader."""
+    return type(obj).__module__ == "multiprocessing.synchronize" and hasattr(obj, "_semlock") and not obj._semlock.name
 
 
 def _new_lock(name: str) -> Any:
     return next(make for kind, make in _LOCKS.items() if kind.__name__ == name)()
 
 
-def _map_array(
-    source: files.FileRange,
-    span: int,
-    before: int,
-    dtype: Any,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
+class _Region:
+    """Unpickles as the bytes of a new mapping of the same range."""
+
+    def __init__(self, source: files.FileRange) -> None:
+        self._source = source
+
+    def __reduce__(self) -> Any:
+        return _map_region, (self._source,)
+
+
+def _map_region(source: files.FileRange) -> shm.Bytes:
+    with open(source.path, "r+b" if source.writable else "rb", buffering=0) as file:
+        return shm.Mapping(file.fileno(), source.offset, source.size, shared=source.writable).view(0, source.size)
+
+
+def _open_mmap(source: files.FileRange, position: int) -> mmap.mmap:
+    access = mmap.ACCESS_WRITE if source.writable else mmap.ACCESS_READ
+    with open(source.path, "r+b" if source.writable else "rb", buffering=0) as file:
+        memory = mmap.mmap(file.fileno(), source.size, access=access, offset=source.offset)
+    memory.seek(position)
+    return memory
+
+
+def _view(
+    memory: shm.Bytes, start: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...], writable: bool
 ) -> NDArray[Any]:
-    lead = source.offset % mmap.ALLOCATIONGRANULARITY
-    fd = os.open(source.path, os.O_RDWR if source.writable else os.O_RDONLY)
-    try:
-        mapping = shm.Mapping(fd, source.offset - lead, lead + span, shared=source.writable)
-    finally:
-        os.close(fd)
-    return as_strided(mapping.view(lead + before, dtype.itemsize).view(dtype), shape, strides)
+    array: NDArray[Any] = np.ndarray(shape, dtype, memory, start, strides)
+    array.flags.writeable = writable
+    return array
+
+
+def _view_memmap(filename: Any, offset: int, mode: str, *layout: Any) -> NDArray[Any]:
+    array = _view(*layout).view(np.memmap)
+    vars(array).update(filename=filename, offset=offset, mode=mode)
+    return array
 
 
 class _Spawner:

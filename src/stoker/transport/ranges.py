@@ -17,6 +17,8 @@ class Ranges:
         return zip(self._starts, self._ends, strict=True)
 
     def add(self, start: int, end: int) -> None:
+        if end <= start:
+            return
         first, last = bisect_left(self._ends, start), bisect_right(self._starts, end)
         if first < last:
             start, end = min(start, self._starts[first]), max(end, self._ends[last - 1])
@@ -25,7 +27,7 @@ class Ranges:
 
     def remove(self, start: int, end: int) -> None:
         first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
-        if first < last:
+        if first < last and start < end:
             kept = [(a, b) for a, b in ((self._starts[first], start), (end, self._ends[last - 1])) if a < b]
             self._starts[first:last] = [a for a, _ in kept]
             self._ends[first:last] = [b for _, b in kept]

@@ -95,10 +95,11 @@ def view_tensor(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[
 
 def reduce_storage(storage: Any) -> Any:
     """For the tensors that pickle through their storage: subclasses, and all that a job holds."""
-    raw = storage._untyped_storage
+    raw = getattr(storage, "_untyped_storage", storage)
     if raw.device.type != "cpu":
         return storage.__reduce__()
-    return view_storage, (storage_bytes(raw), _name_of(storage.dtype))
+    # Newer dtypes, such as uint16 and float8, pickle an untyped storage, but are rebuilt from a typed one.
+    return view_storage, (storage_bytes(raw), "uint8" if raw is storage else _name_of(storage.dtype))
 
 
 def storage_bytes(raw: torch.UntypedStorage) -> shm.Bytes:

@@ -18,7 +18,9 @@ JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, sig
 """Schedulers and terminals send these to every process of a job. They are the trainer's business."""
 
 _BOOTSTRAP = (
-    "import pickle, sys; sys.path[:], call = pickle.loads(bytes.fromhex(sys.argv.pop())); "
+    # With -c the working directory comes first, and a file there could stand in for one that pickle imports.
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import pickle; sys.path[:], call = pickle.loads(bytes.fromhex(sys.argv.pop())); "
     "from stoker.workers.launch import run_child; run_child(*pickle.loads(call))  # stoker"
 )
 _exit = os._exit

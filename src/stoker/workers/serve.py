@@ -33,6 +33,7 @@ def serve_snapshot(
 
 def serve_clean(consumer: int, fds: list[int]) -> None:
     os.set_inheritable(fds[0], False)
+    files.drop_gpu_devices()  # A driver may have opened them without close-on-exec.
     _Server(socket.socket(fileno=fds[0]), consumer, None, []).run()
 
 

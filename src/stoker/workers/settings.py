@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import multiprocessing
 import os
 import pickle
@@ -15,7 +16,7 @@ import cloudpickle
 from stoker.system.imports import when_imported
 
 _JAX_DEVICE_SETTINGS = ("platform", "visible_devices", "backend", "default_device", "mock_", "collectives")
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, type(None), enum.Enum)
 
 _current: Settings | None = None
 
@@ -28,7 +29,8 @@ class Settings:
     authkey: bytes
     torch_dtype: str | None
     collate_entries: list[bytes]
-    jax: dict[str, Any]
+    jax: dict[str, bytes]
+    """Pickled one by one, like the others: some are JAX's own enums, and reading one would import it."""
     flags: dict[str, bytes] | None
     main_flags: list[str]
 
@@ -43,7 +45,7 @@ class Settings:
             authkey=bytes(multiprocessing.current_process().authkey),
             torch_dtype=str(torch.get_default_dtype()).removeprefix("torch.") if torch else None,
             collate_entries=list(_pickled(dict(enumerate(_collate_map().items()))).values()),
-            jax=_jax_settings(),
+            jax=_pickled(_jax_settings()),
             flags=flags,
             main_flags=main_flags,
         )
@@ -61,19 +63,23 @@ class Settings:
         when_imported("jax", self._set_up_jax)
 
     def apply_after_job(self) -> None:
-        if self.collate_entries and "torch" in sys.modules:
-            _collate_map().clear()
-            _collate_map().update(map(pickle.loads, self.collate_entries))
+        when_imported("torch", self._set_up_collate)
         when_imported("absl.flags", self._set_up_flags)
 
     def _set_up_torch(self, torch: Any) -> None:
         if self is _current and self.torch_dtype:
             torch.set_default_dtype(getattr(torch, self.torch_dtype))
 
+    def _set_up_collate(self, _torch: Any) -> None:
+        if self is _current and self.collate_entries:
+            entries = dict(map(pickle.loads, self.collate_entries))
+            _collate_map().clear()
+            _collate_map().update(entries)
+
     def _set_up_jax(self, jax: Any) -> None:
         present = jax.config.values
-        for name, value in self.jax.items():
-            if self is _current and present.get(name, value) != value:
+        for name, pickled in self.jax.items():
+            if self is _current and name in present and present[name] != (value := pickle.loads(pickled)):
                 jax.config.update(name, value)
 
     def _set_up_flags(self, flags: Any) -> None:
