@@ -1,0 +1,1 @@
+"""What faults cost stoker, and what they do to its peers."""
