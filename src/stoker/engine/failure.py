@@ -24,21 +24,60 @@ class Failure(NamedTuple):
                 attributes[name] = dumps(value)
         if isinstance(error, OSError) and error.errno is not None:
             attributes["errno"] = dumps(error.errno)
-        heading = "\n".join([f"Caught {type(error).__name__} in DataLoader worker process {worker}.", *notes])
+        heading = "\n".join([f"Caught {type(error).__name__} in DataLoader worker process {worker}.", *map(str, notes)])
         original = "".join(traceback.format_exception(error))
-        return cls(dumps(type(error)), attributes, f"{heading}\nOriginal {original}")
+        return cls(_nearest_kind(type(error), dumps), attributes, f"{heading}\nOriginal {original}")
 
     def rebuild(self) -> BaseException:
         """An exception of the original type whose text holds the worker's traceback."""
         try:
-            error = _instantiate(pickle.loads(self.kind), self.message)
+            error = self._instantiate(pickle.loads(self.kind))
         except Exception:
             return RuntimeError(self.message)
         for name, value in self.attributes.items():
             with contextlib.suppress(Exception):
-                if name != "message":
-                    setattr(error, name, pickle.loads(value))
+                self._restore(error, name, pickle.loads(value))
         return error
+
+    def _instantiate(self, kind: type[BaseException]) -> BaseException:
+        message = self.message
+        with contextlib.suppress(Exception):
+            error = kind(_Verbatim(message) if issubclass(kind, KeyError) else message)
+            if self._shows_in(error):
+                return error
+        # torch raises a RuntimeError for a type that cannot be built from a message. This one is both.
+        bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
+        members = {
+            "__module__": kind.__module__,
+            "__init__": lambda *_: None,
+            "__str__": lambda _: message,
+            "__reduce__": lambda _: (Failure.rebuild, (self,)),
+        }
+        both: type[BaseException] = type(kind.__name__, bases, members)
+        return both(message)
+
+    def _restore(self, error: BaseException, name: str, value: Any) -> None:
+        """An attribute that the exception's text is made from keeps the message."""
+        before = dict(vars(error))
+        object.__setattr__(error, name, value)
+        if not self._shows_in(error):
+            vars(error).clear()
+            vars(error).update(before)
+
+    def _shows_in(self, error: BaseException) -> bool:
+        try:
+            return self.message in str(error)
+        except Exception:
+            return False
+
+
+def _nearest_kind(kind: type, dumps: Callable[[Any], bytes]) -> bytes:
+    """A class that cannot be pickled is stood in for by its nearest base that can."""
+    for each in kind.__mro__:
+        if issubclass(each, BaseException):
+            with contextlib.suppress(Exception):
+                return dumps(each)
+    return dumps(RuntimeError)
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -51,15 +90,3 @@ class _Verbatim(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def _instantiate(kind: type[BaseException], message: str) -> BaseException:
-    with contextlib.suppress(Exception):
-        error = kind(_Verbatim(message) if issubclass(kind, KeyError) else message)
-        if message in str(error):
-            return error
-    # torch raises a RuntimeError for a type that cannot be built from a message. This one is both.
-    bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
-    members = {"__module__": kind.__module__, "__init__": lambda *_: None, "__str__": lambda _: message}
-    both: BaseException = type(kind.__name__, bases, members)(message)
-    return both

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dis
 import functools
+import itertools
 import json
 import random
 import struct
@@ -24,6 +26,7 @@ _DOUBLE = struct.Struct("<d")
 _SEARCH_DEPTH = 8
 _SEARCH_OBJECTS = 5000
 _SEARCH_ITEMS = 64
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 
 Saved = dict[str, bytes]
 
@@ -144,6 +147,7 @@ def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, An
     kinds = (random.Random, np.random.RandomState, np.random.Generator, *([torch.Generator] if torch else []))
     seen = {id(each) for each in (*ignore, *global_generators().values())}
     pending = deque((path, value, 0) for path, value in holders.items())
+    classes: set[type] = set()
     found = {}
     while pending and len(seen) < _SEARCH_OBJECTS:
         path, value, depth = pending.popleft()
@@ -154,26 +158,73 @@ def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, An
             if type(value) is not random.SystemRandom:
                 found[path] = value
         elif depth < _SEARCH_DEPTH:
-            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in _members(value))
+            members: list[tuple[Any, Any]] = []
+            with contextlib.suppress(Exception):  # A proxy may refuse, and another thread may be changing a dict.
+                members += _members(value)
+                if type(value) not in classes:
+                    classes.add(type(value))
+                    members += _class_members(type(value))
+            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in members)
     return found
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
-    if kind in (list, tuple):
-        return enumerate(value[:_SEARCH_ITEMS])
-    if issubclass(kind, dict):
-        return enumerate(part for _, part in zip(range(_SEARCH_ITEMS), dict.values(value), strict=False))
     if kind is functools.partial:
         return enumerate((value.func, value.args, value.keywords))
     if kind in (types.MethodType, types.BuiltinMethodType):
-        return [("self", value.__self__)]
+        return [("self", value.__self__), ("function", getattr(value, "__func__", None))]
     if kind is types.FunctionType:
-        return enumerate(value.__closure__ or ())
-    if issubclass(kind, (type, types.ModuleType)) or str(kind.__module__).startswith(("logging", "stoker.engine")):
+        return [*enumerate(value.__closure__ or ()), ("defaults", value.__defaults__), *_globals_read_by(value)]
+    if _is_opaque(kind):
         return ()
+    members: list[tuple[Any, Any]] = []
     with contextlib.suppress(AttributeError, ValueError):
         if kind is types.CellType:
             return [("value", value.cell_contents)]
-        return list(object.__getattribute__(value, "__dict__").items())
-    return ()
+        members += object.__getattribute__(value, "__dict__").items()
+    for base in kind.__mro__:
+        if base in (list, tuple, deque, dict):
+            items = dict.values(value) if base is dict else base.__iter__(value)  # type: ignore[attr-defined]
+            members += enumerate(itertools.islice(items, _SEARCH_ITEMS))
+        elif vars(base).get("__slots__"):
+            members += _slots(value, base)
+    return members
+
+
+def _is_opaque(kind: type) -> bool:
+    return issubclass(kind, (type, types.ModuleType)) or str(kind.__module__).startswith(("logging", "stoker.engine"))
+
+
+def _slots(value: Any, base: type) -> Iterator[tuple[str, Any]]:
+    for name, slot in vars(base).items():
+        if type(slot) is types.MemberDescriptorType:
+            with contextlib.suppress(AttributeError):
+                yield name, slot.__get__(value)
+
+
+def _class_members(kind: type) -> list[tuple[str, Any]]:
+    """Class attributes, and the methods that loading calls. What only ``__init__`` draws from does not matter."""
+    bases = () if _is_opaque(kind) else reversed(kind.__mro__)
+    members = {name: part for base in bases if base.__module__ != "builtins" for name, part in vars(base).items()}
+    return [
+        (name, part)
+        for name, part in members.items()
+        if name in _ENTRY_POINTS or not (name.startswith("__") or hasattr(type(part), "__get__"))
+    ]
+
+
+def _globals_read_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Other modules' functions are left out, or the search would wander through every library."""
+    scope = function.__globals__
+    for name in _global_names(function.__code__):
+        part = scope.get(name)
+        if type(part) is not types.FunctionType or part.__globals__ is scope:
+            yield name, part
+
+
+@functools.lru_cache(1024)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    names += (name for inner in code.co_consts if type(inner) is types.CodeType for name in _global_names(inner))
+    return tuple(dict.fromkeys(names))

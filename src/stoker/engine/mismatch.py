@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.engine.task import short
+
+_FIELDS_SEARCHED = 10_000
 
 
 def find_mismatch(samples: Any, names: Sequence[Any]) -> str | None:
@@ -27,10 +30,23 @@ def find_mismatch(samples: Any, names: Sequence[Any]) -> str | None:
     return None
 
 
+def find_unsupported(samples: Any, names: Sequence[Any], error: Exception) -> str | None:
+    """The field whose type a collate's ``TypeError`` complains of, where the samples agree with each other."""
+    if not isinstance(error, TypeError) or not isinstance(samples, list):
+        return None
+    with contextlib.suppress(Exception):
+        pending = [("", samples[0])] if len(samples) == len(names) else []
+        for path, value in itertools.islice(pending, _FIELDS_SEARCHED):
+            if path and str(error).endswith((f"found {type(value)}", f"found {getattr(value, 'dtype', type(value))}")):
+                return f"It is the field {path} of sample {short(names[0])}. Convert it, or pass a collate function."
+            pending += ((path + key, part) for key, part in (_fields(value) or {}).items())
+    return None
+
+
 def _compare(first: Any, other: Any, path: str, strict: bool) -> tuple[str, str, str] | None:
     ours, theirs = _fields(first), _fields(other)
-    if ours is not None and theirs is not None and isinstance(first, Mapping):
-        for key in (*ours, *theirs):
+    if ours is not None and theirs is not None and isinstance(first, Mapping) and isinstance(other, Mapping):
+        for key in (*ours, *theirs) if strict else ours:  # torch ignores keys that the first sample lacks.
             if (key in ours) != (key in theirs):
                 return (path + key, "present", "missing") if key in ours else (path + key, "missing", "present")
     elif _summary(first, strict) != _summary(other, strict):
@@ -46,16 +62,22 @@ def _fields(value: Any) -> dict[str, Any] | None:
         return {f"[{key!r}]": part for key, part in value.items()}
     if dataclasses.is_dataclass(value):
         return {f".{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, (list, tuple)):
+    if _is_sequence(value):
         names = getattr(value, "_fields", None)
         return {f".{names[at]}" if names else f"[{at}]": part for at, part in enumerate(value)}
     return None
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray))
+
+
 def _summary(value: Any, strict: bool) -> str:
     """Shapes and structure first: a difference in dtype alone seldom is the fault."""
-    if isinstance(value, (list, tuple)):
+    if _is_sequence(value):
         return f"a sequence of length {len(value)}"
+    if isinstance(value, (str, bytes)):  # NumPy's strings have a shape too.
+        return "a string"
     if hasattr(value, "shape") or isinstance(value, numbers.Number):
         kind = f" and type {getattr(value, 'dtype', type(value).__name__)}" if strict else ""
         return f"of shape {tuple(getattr(value, 'shape', ()))}{kind}"

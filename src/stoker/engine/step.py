@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.engine import generators
 from stoker.engine.failure import add_note
-from stoker.engine.mismatch import find_mismatch
+from stoker.engine.mismatch import find_mismatch, find_unsupported
 from stoker.engine.task import Skipped, short
 from stoker.transport.board import CANCELLED, NO_SAMPLE, SAMPLE, Cells
 
@@ -99,16 +99,24 @@ class Step:
 
     def read_many(self, read: Callable[[Any], Any], indices: Any) -> Any:
         """One call for the whole batch. Only a failure makes it ask for the samples one by one."""
-        if self.excluded or (self.careful and self.may_reread):
+        divisible = isinstance(indices, Iterable)  # A batch sampler may yield slices.
+        if divisible and (self.excluded or (self.careful and self.may_reread)):
             indices = self._readable(read, indices)
         try:
             samples = read(indices)
         except Exception as error:
+            if not divisible:
+                self.fail_sample(indices, error)
+                raise NothingLeft from None
             if not self.skipping:
                 add_note(error, f"It was loading {self._culprit(read, indices, error)}.")
                 raise
             indices = self._readable(read, indices)
-            samples = read(indices)
+            try:
+                samples = read(indices)
+            except Exception as again:
+                add_note(again, f"It was loading the batch of samples {short(indices)}, each of which loads alone.")
+                raise
         self.names = indices
         self.samples += len(indices) if hasattr(indices, "__len__") else 1
         return samples
@@ -122,6 +130,8 @@ class Step:
         return list(self.names)
 
     def _culprit(self, read: Callable[[Any], Any], indices: Any, error: Exception) -> str:
+        if isinstance(indices, list) and len(indices) == 1:
+            return f"sample {short(indices[0])}"
         for index in indices if self.may_reread else ():
             self.check_cancelled()
             try:
@@ -147,8 +157,9 @@ class Step:
         try:
             return collate(samples)
         except Exception as error:
-            add_note(error, f"It was collating samples {short(list(self.names))}.")
-            if mismatch := find_mismatch(samples, self.names):
+            names = list(self.names) if isinstance(self.names, Iterable) else [self.names]
+            add_note(error, f"It was collating samples {short(names)}.")
+            if mismatch := find_unsupported(samples, names, error) or find_mismatch(samples, names):
                 _extend_message(error, mismatch)
             raise
 

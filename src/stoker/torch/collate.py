@@ -47,6 +47,9 @@ def _like(first: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 
 def _arrays(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any:
     first = batch[0]
+    # torch hands arrays on to the map's entry for tensors, and a caller may bring a map with its own.
+    if (collate_fn_map or {}).get(torch.Tensor) not in (internals.stock_tensor_collate, _tensors_as_worker):
+        return internals.stock_array_collate(batch, collate_fn_map=collate_fn_map)
     layouts = {(each.dtype, each.shape, each.strides) if isinstance(each, np.ndarray) else None for each in batch}
     if len(layouts) > 1 or first.dtype not in _ARRAY_DTYPES or min(first.strides, default=0) < 0 or not first.size:
         return internals.stock_array_collate(batch, collate_fn_map=collate_fn_map)
@@ -90,7 +93,7 @@ def is_stock(entries: Entries) -> bool:
     """Whether plain data would be collated by no function of the user's."""
     plain = (torch.Tensor, np.ndarray, int, float, bool, str, bytes, list, tuple, dict)
     return all(
-        getattr(function, "__module__", "").startswith(("torch.", __name__))
+        str(getattr(function, "__module__", "")).startswith(("torch.", __name__))
         for kinds, function in entries.items()
         if any(issubclass(each, kinds) for each in plain)
     )

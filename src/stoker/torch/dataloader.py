@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, TypeVar
 
+import torch
 from torch.utils import data
 
 from stoker.engine import options as engine_options
@@ -70,6 +72,10 @@ class DataLoader(data.DataLoader[T_co]):
             name: value for name, value in zip(_OWN_OPTIONS, given, strict=True) if value != getattr(_DEFAULTS, name)
         }
         options = dataclasses.replace(_carried_by(num_workers, _DEFAULTS), **chosen)
+        for_workers = prefetch_factor is not None or persistent_workers or timeout or multiprocessing_context
+        left_to_us = options.workers == "auto" and options.executor == "process" and not options.worker_gpus
+        if left_to_us and not for_workers and _is_bound_to_this_process(dataset):
+            options = dataclasses.replace(options, workers=0)
         vars(self).update({name: getattr(options, name) for name in _OWN_OPTIONS})
         timeout = 0 if timeout is None else timeout
         Options(timeout=timeout)
@@ -78,15 +84,12 @@ class DataLoader(data.DataLoader[T_co]):
                 raise TypeError(f"{name} must be a function, not {function!r}.")
         if prefetch_factor is not None:
             check_count("prefetch_factor", prefetch_factor, 0)
-        if not (
-            isinstance(dataset, data.IterableDataset)
-            or hasattr(dataset, "__getitem__")
-            or hasattr(dataset, "__getitems__")
-        ):
-            raise TypeError(
-                f"dataset must have __getitem__ or be an IterableDataset; a {type(dataset).__name__} is neither. "
-                "stoker.Loader takes any iterable."
-            )
+        _check_dataset(dataset, shuffled=bool(shuffle) and sampler is None and batch_sampler is None)
+        for name, order in (("sampler", sampler), ("batch_sampler", batch_sampler)):
+            if order is not None and not any(hasattr(type(order), each) for each in ("__iter__", "__getitem__")):
+                raise TypeError(f"{name} must be an iterable of indices, not {order!r}.")
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be like torch.Generator().manual_seed(0), not {generator!r}.")
         if "workers" in kwargs:
             raise TypeError("This loader's worker count is called num_workers, as in torch, not workers.")
         super().__init__(
@@ -166,6 +169,34 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: None if isinstance(value, epochs.TorchBatches) else value for name, value in vars(self).items()}
+
+
+def _check_dataset(dataset: Any, *, shuffled: bool) -> None:
+    if isinstance(dataset, type) and issubclass(dataset, data.Dataset):
+        raise TypeError(f"dataset must be an instance, not the class {dataset.__name__} itself.")
+    if isinstance(dataset, data.IterableDataset):
+        return
+    if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")):
+        raise TypeError(
+            f"dataset must have __getitem__ or be an IterableDataset; a {type(dataset).__name__} is neither. "
+            "stoker.Loader takes any iterable."
+        )
+    if shuffled and not isinstance(dataset, Sized):
+        raise TypeError(f"shuffle=True needs a dataset with a length, but {type(dataset).__name__} has no len().")
+    if shuffled and len(dataset) == 0:
+        raise ValueError("shuffle=True needs samples, but the dataset is empty (num_samples=0).")
+
+
+def _is_bound_to_this_process(value: Any, depth: int = 4) -> bool:
+    """Tensors on a device or in an autograd graph load under torch's default of no workers, and in no worker."""
+    if isinstance(value, torch.Tensor):
+        return not value.is_cpu or value.requires_grad
+    if type(value) in (list, tuple, dict):
+        parts = itertools.islice(value.values() if type(value) is dict else value, 8)
+        return depth > 0 and any(_is_bound_to_this_process(part, depth - 1) for part in parts)
+    if isinstance(value, data.Dataset):
+        return depth > 0 and any(_is_bound_to_this_process(part, depth - 1) for part in vars(value).values())
+    return False
 
 
 def _carried_by(num_workers: Any, otherwise: Options) -> Options:

@@ -25,7 +25,7 @@ from stoker.engine.step import EndOfStream, NothingLeft, Step
 from stoker.engine.task import Epoch
 from stoker.loader import ranks, sources
 from stoker.loader.jobs import is_plain_data
-from stoker.torch import collate, internals
+from stoker.torch import collate, internals, memmaps
 
 
 def job_for(loader: DataLoader[Any], *, with_workers: bool) -> Job:
@@ -50,6 +50,8 @@ class _TorchJob(Job):
 
     def seed_worker(self, place: Place) -> None:
         internals.seed_like_a_worker(place.seed, place.worker)
+        if place.executor == "process":  # Inline, the devices' generators are the trainer's.
+            torch.manual_seed(place.seed + place.worker)
 
     def start(self, place: Place) -> None:
         in_process = place.executor == "process"
@@ -63,6 +65,7 @@ class _TorchJob(Job):
         faster = collate.faster_entries(internals.collate_map, as_worker=self._with_workers)
         if in_process:
             internals.collate_map.update(faster)  # This way a user's collate_fn that calls torch's gains too.
+            memmaps.speed_up_row_lists(into_arena=not self._batched)
         elif self.collate_fn is default_collate:
             entries = {**internals.collate_map, **faster}
             self._collate = functools.partial(internals.collate_with_map, collate_fn_map=entries)
