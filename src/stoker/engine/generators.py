@@ -185,7 +185,7 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         members += object.__getattribute__(value, "__dict__").items()
     for base in kind.__mro__:
         if base in (list, tuple, deque, dict):
-            items = dict.values(value) if base is dict else base.__iter__(value)  # type: ignore[attr-defined]
+            items = dict.values(value) if base is dict else base.__iter__(value)
             members += enumerate(itertools.islice(items, _SEARCH_ITEMS))
         elif vars(base).get("__slots__"):
             members += _slots(value, base)
