@@ -106,6 +106,8 @@ def test_install_covers_pygs_loaders_and_leaves_torchdatas_alone(tmp_path):
                 none = torch.zeros(0, dtype=torch.long)
                 return sampler.SamplerOutput(seeds.node, none, none, none, metadata=(seeds.input_id, name()))
 
+            sample_from_edges = None
+
         graph = data.Data(x=torch.ones(4, 1), edge_index=torch.tensor([[0], [1]]))
         stoker.torch.install()
         print([batch.made_by for batch in loader.DataLoader(Graphs([0, 0]), 2, num_workers=1)])

@@ -108,6 +108,7 @@ class OverAFile(L.pytorch.strategies.DDPStrategy):
 
 ddp = {"devices": 2, "strategy": OverAFile}
 results = compare("a", loader(Rows(12), shuffle=True), **ddp)
+results["stream"] = compare("b", loader(Stream()), **ddp)
 made_outside = loader(Rows(8, bad=5), on_error="skip")()
 warnings.simplefilter("ignore", stoker.StokerWarning)
 results["skipping"] = fit(Model(lambda: made_outside), max_epochs=1, **ddp).seen
@@ -186,8 +187,9 @@ def test_two_ranks_split_each_epoch_and_augment_differently(ranks):
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_each_rank_resumes_from_the_checkpoint_of_rank_zero(ranks, moment):
     for rank in ranks:
-        done, rest = rank["resumed"][moment]
-        assert rest == rank["whole"][done:]
+        for run in (rank, rank["stream"]):
+            done, rest = run["resumed"][moment]
+            assert rest == run["whole"][done:]
 
 
 def test_a_loader_rebuilt_for_ddp_keeps_its_options(ranks):

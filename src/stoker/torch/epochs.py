@@ -132,7 +132,9 @@ def _first_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSes
     seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
     if with_workers:
         order.open()
+        first = order.shared_seed  # Workers get this one; torch draws a second and discards it.
         _share_seed(loader, order, session)
+        order.shared_seed = first
     return Epoch(0, seed)
 
 
