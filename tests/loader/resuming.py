@@ -91,6 +91,21 @@ class Stateful(IterableDataset):
         self.at = state["at"]
 
 
+class ReportsItsEnd(Stateful):
+    """Like a streaming dataset of Hugging Face: it starts over by itself, unless it was just given a state."""
+
+    start = 0
+
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        for index in share_of(SIZE)[self.at :]:
+            self.at += 1
+            yield self.samples[index]
+
+    def load_state_dict(self, state):
+        self.start = self.at = state["at"]
+
+
 class Cursor:
     def __init__(self, keys, read=int):
         self.keys, self.read, self.at = list(keys), read, 0

@@ -23,6 +23,7 @@ CASES = {
     "stateless_iterable": (Stateless, {"transform": jitter}),
     "sharded_iterable": (Stateless, {"transform": jitter, "shard": (1, 2)}),
     "stateful_iterable": (Stateful, {"transform": jitter}),
+    "reports_its_end": (resuming.ReportsItsEnd, {}),
     "stateful_iterator": (StatefulIterator, {}),
     "worker_seeding_iterable": (Stateless, {"seeding": "worker", "transform": jitter}),
     "iterable_with_generator": (lambda log: Stateless(log, OwnGenerator), {}),

@@ -109,7 +109,7 @@ def test_a_state_that_is_loaded_is_saved_again_unchanged_and_can_be_used_twice(m
 @both
 def test_a_batch_that_failed_is_loaded_again_by_a_resume(make):
     loader = make([0, 1, 2, None], 2)
-    with pytest.raises(TypeError):
+    with pytest.raises((TypeError, RuntimeError), match="sample 3"):
         listed(loader)
     mended = make([0, 1, 2, 3], 2)
     mended.load_state_dict(loader.state_dict())
@@ -216,20 +216,3 @@ def test_set_epoch_keeps_a_state_of_that_epoch_and_drops_one_of_another():
         loader.load_state_dict(state)
         loader.set_epoch(epoch)
         assert len(listed(loader)) == remaining
-
-
-@both
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_streaming_dataset_of_hugging_face_resumes_and_then_starts_over(make, workers):
-    datasets = pytest.importorskip("datasets")
-
-    def loader_of_rows():
-        rows = datasets.Dataset.from_dict({"x": list(range(7))}).to_iterable_dataset()
-        return make(rows, workers=workers)
-
-    for count, rest in ((1, [3, 4, 5, 6]), (3, []), (None, list(range(7)))):
-        with loader_of_rows() as first, loader_of_rows() as second:
-            list(itertools.islice(first, count))
-            second.load_state_dict(stored(first.state_dict()))
-            epochs = [[x for batch in second for x in batch["x"].tolist()] for _ in range(3)]
-        assert epochs == [rest, list(range(7)), list(range(7))]

@@ -86,7 +86,7 @@ def reseed(worker):
 
 ROWS = range(SIZE)
 CASES = {
-    "sequential": lambda: {},
+    "sequential": dict,
     "shuffle": lambda: {"shuffle": True},
     "drop_last": lambda: {"shuffle": True, "drop_last": True},
     "unbatched": lambda: {"shuffle": True, "batch_size": None},
@@ -114,6 +114,7 @@ CASES = {
     "stateless_iterable": lambda: {"kind": Stateless},
     "iterable_with_generator": lambda: {"kind": lambda log: Stateless(log, OwnGenerator)},
     "stateful_iterable": lambda: {"kind": Stateful},
+    "reports_its_end": lambda: {"kind": resuming.ReportsItsEnd},
     "stateful_iterator": lambda: {"kind": StatefulIterator, "drop_last": True},
     "stateful_map": lambda: {"kind": Counting, "shuffle": True},
     "own_generator": lambda: {"kind": OwnGenerator, "shuffle": True},
