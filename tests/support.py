@@ -26,7 +26,8 @@ def descendants(pid=None):
 
 
 def templates():
-    return [child for child in descendants() if child.ppid() == os.getpid()]
+    own = psutil.Process().children()
+    return [child for child in descendants() if child in own]
 
 
 def workers():

@@ -39,7 +39,7 @@ def gather(field: torch.Tensor, item: Any, *, into_arena: bool) -> torch.Tensor 
     if type(rows) is not torch.Tensor or rows.dtype is not torch.int64 or rows.dim() != 1 or len(rows) < FEWEST_ROWS:
         return None
     plain = field.as_subclass(torch.Tensor)
-    if not (can_gather([plain, rows]) and plain.dim() and plain.is_contiguous()):
+    if not (can_gather([plain, rows]) and plain.dim() and plain.numel() and plain.is_contiguous()):
         return None
     lowest, highest = map(int, torch.aminmax(rows))
     if lowest < 0 or highest >= len(plain):
