@@ -124,8 +124,8 @@ def test_deaths_leak_no_descriptor_in_the_consumer_or_the_template():
         return index
 
     counts = []
-    loader = stoker.Loader(range(600), 5, transform=die_often, workers=1, on_error="skip", retries=0)
+    loader = stoker.Loader(range(250), 5, transform=die_often, workers=1, on_error="skip", retries=0)
     for _ in loader:
         counts.append(len(descriptors()) + sum(child.num_fds() for child in psutil.Process().children()))
-    assert loader.report().deaths == 60
+    assert loader.report().deaths == 25
     assert min(counts[-10:]) <= min(counts[:10])

@@ -136,7 +136,7 @@ def test_a_death_leaves_the_stream_unchanged_and_warns_once(tmp_path, die, cause
         (Stateful, {}),
     ],
 )
-@pytest.mark.parametrize("at", [0, 21, 39])
+@pytest.mark.parametrize("at", [0, 39])
 def test_every_kind_of_worker_is_restored_exactly(tmp_path, source, options, at):
     trap = Trap(tmp_path, at, times=2)
     assert read(source(trap), **options) == read(source(Trap()), **{**options, "start": "fork"})

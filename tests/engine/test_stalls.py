@@ -1,5 +1,6 @@
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,8 +19,9 @@ from tests.support import descendants, templates, wait_until, workers
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    for name in ("STALL_SECONDS", "STALL_SECONDS_WITHOUT_PEERS", "CONFIRM_SECONDS", "STOPPED_SECONDS"):
+    for name in ("STALL_SECONDS", "STALL_SECONDS_WITHOUT_PEERS", "STOPPED_SECONDS"):
         monkeypatch.setattr(watch, name, 0.2)
+    monkeypatch.setattr(watch, "CONFIRM_SECONDS", 0.4)
 
 
 class Source:
@@ -64,6 +66,25 @@ def test_a_slow_sample_is_named_once_and_still_arrives(tmp_path, executor, at):
     [text] = texts
     assert "in wait_for_the_warning" in text
     assert any(f"sample {at}" in incident for incident in loader.report().incidents)
+
+
+def test_a_hang_is_reported_however_many_stalls_came_before(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "STALL_RATIO", 0)
+    monkeypatch.setattr(watch, "STALL_SECONDS_WITHOUT_PEERS", 0.01)
+    monkeypatch.setattr(watch, "STALL_SECONDS", 0.01)
+
+    def wait_for_the_warning(index):
+        wait_until((tmp_path / str(index)).exists)
+        return index
+
+    def show(message, *_):
+        for index in re.findall(r"loading sample (\d+) for", str(message)):
+            (tmp_path / index).touch()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = show
+        assert flat(stoker.Loader(range(5), transform=wait_for_the_warning, workers=5)) == list(range(5))
 
 
 def test_a_worker_stuck_in_c_code_with_the_gil_gives_its_stack():

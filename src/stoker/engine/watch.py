@@ -20,7 +20,8 @@ CONFIRM_SECONDS = 1.0
 """A task that only looks old, because the whole job was suspended, is done by then."""
 STOPPED_SECONDS = 2.0
 ABANDONED_SECONDS = 1.0
-_WARNINGS_AN_EPOCH = 3
+_PROMPT_WARNINGS = 3
+"""Each later one in an epoch takes a stall twice as long: slow data is not nagged about, and a hang still is."""
 _LONGEST_GAP = 0.3
 
 
@@ -32,7 +33,7 @@ class Watch:
         self._watched = 0.0
         """A clock that all but stands still between checks, when the workers may have been suspended too."""
         self._overdue: dict[Task, float] = {}
-        self._reported: dict[int, int] = {}
+        self._reported: dict[int, tuple[int, bool]] = {}
         self._warnings = 0
         self._stopped: dict[Worker, float] = {}
 
@@ -62,18 +63,18 @@ class Watch:
         usual = max(counters.typical_wall, counters.wall / counters.tasks) if counters.tasks else 0.0
         comparable = counters.tasks and worker.ready
         limit = max(STALL_SECONDS, STALL_RATIO * usual) if comparable else STALL_SECONDS_WITHOUT_PEERS
-        if seconds < limit or self._reported.get(worker.index) == task.number:
+        limit *= 2 ** max(0, self._warnings + 1 - _PROMPT_WARNINGS)
+        if seconds < limit or self._reported.get(worker.index) == (task.number, worker.ready):
             return
         self._overdue[task] = overdue_since
         if self._watched - overdue_since < max(CONFIRM_SECONDS, 2 * usual):
             return
-        self._reported[worker.index] = task.number
+        self._reported[worker.index] = (task.number, worker.ready)
         others = f"; other batches take {usual:.3g} s" if comparable else ""
         text = f"Worker {worker.index} has been {_doing(worker, task)} for {seconds:.0f} s{others}."
         counters.note("stall", text)
         self._warnings += 1
-        if self._warnings <= _WARNINGS_AN_EPOCH:
-            warn(f"{text}\n{worker.stack()}\nThe loader keeps waiting. Pass timeout= to have such a batch fail.")
+        warn(f"{text}\n{worker.stack()}\nThe loader keeps waiting. Pass timeout= to have such a batch fail.")
 
     def _replace_stopped(self, pool: ProcessPool) -> None:
         now, earlier, self._stopped = self._watched, self._stopped, {}
