@@ -207,7 +207,9 @@ class Loader:
         saved = self._session.state(identity, **lightning.view_of(self))
         saved = saved or state.State(identity, order={"seed": int(self.seed), "done": 0})
         epoch = self._next_epoch - 1 if saved.finished else saved.epoch  # set_epoch may have been called since.
-        return state.encode(dataclasses.replace(saved, epoch=epoch, streams=saved.streams if self._indexed else None))
+        # An iterable is one stream at any count, but under seeding="worker" it draws otherwise when read inline.
+        streams = saved.streams if self._indexed or self.seeding == "worker" else None
+        return state.encode(dataclasses.replace(saved, epoch=epoch, streams=streams))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""

@@ -40,9 +40,8 @@ class Reader:
         self._iterator = iter(source)
         self.count = 0
         self.ended = False
-        # Some sources take a state from an epoch's end to mean that their next pass is empty. One that was
-        # taken before iter() does not say whether it is such a state.
-        self._may_be_spent = state is not None and not resuming and state.get("ended", True)
+        # Some sources take a state from an epoch's end to mean that their next pass is empty.
+        self._may_be_spent = not resuming and (state is not None or has_state(source))
         if state is not None and resuming:
             if "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
