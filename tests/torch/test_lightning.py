@@ -7,11 +7,12 @@ import pytest
 from tests.support import run_script
 
 COMMON = """
-import json, logging, multiprocessing, random, sys, warnings
+import gc, json, logging, multiprocessing, random, sys, warnings
 import lightning as L, numpy as np, torch
 from torch.utils import data
 import stoker, stoker.torch
 
+gc.freeze()  # Collections need not walk these imports at each of the many fits.
 logging.disable(logging.WARNING)
 warnings.simplefilter("error", stoker.StokerWarning)
 warnings.filterwarnings("ignore", "The dataset has no state_dict")
@@ -64,10 +65,10 @@ def fit(model, checkpoint=None, strategy=lambda: "auto", **arguments):
     ).fit(model, ckpt_path=checkpoint)
     return model
 
-def compare(name, make, **arguments):
-    whole = fit(Model(make, name), **arguments)
+def compare(name, make, kind=Model, **arguments):
+    whole = fit(kind(make, name), **arguments)
     resumed = {
-        moment: [done, fit(Model(make), f"{name}-{moment}.ckpt", **arguments).seen]
+        moment: [done, fit(kind(make), f"{name}-{moment}.ckpt", **arguments).seen]
         for moment, done in whole.saved.items()
     }
     return {"whole": whole.seen, "resumed": resumed}
@@ -77,7 +78,16 @@ def loader(dataset, **arguments):
 """
 
 ONE_RANK = """
+class Validating(Model):
+    def val_dataloader(self):
+        return loader(Rows(2), num_workers=0)()
+    def validation_step(self, batch, index):
+        pass
+    def on_validation_end(self):
+        self.save("validation end")
+
 results = {
+    "validating": compare("v", loader(Rows(), shuffle=True), Validating),
     "shuffled": compare("a", loader(Rows(), shuffle=True)),
     "persistent": compare("b", loader(Rows(), shuffle=True, persistent_workers=True)),
     "limited": compare("c", loader(Rows(20), shuffle=True), limit_train_batches=3),
@@ -147,6 +157,7 @@ def column(batches, number):
     "case",
     [
         "shuffled",
+        "validating",
         "persistent",
         "limited",
         "by steps",
@@ -160,8 +171,8 @@ def test_a_resumed_fit_sees_the_batches_of_an_unbroken_one(results, case):
     whole = results[case]["whole"]
     assert set(column(whole, 0)) == {"StokerWorker"}
     assert len(set(column(whole, 4))) == 2 * len(whole)
-    for moment in MOMENTS:
-        done, rest = results[case]["resumed"][moment]
+    assert set(MOMENTS) <= set(results[case]["resumed"])
+    for moment, (done, rest) in results[case]["resumed"].items():
         assert rest
         assert rest == whole[done:], moment
 
