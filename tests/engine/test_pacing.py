@@ -15,7 +15,7 @@ def test_a_fed_trainer_gets_the_plain_depth():
 def test_large_batches_stretch_only_once_the_wait_is_longer_than_a_task_explains():
     pacing = Pacing(8, 10_000 * MB, strict=False)
     assert pacing.window(4, seen(40 * MB), 0.15)[0] == 8
-    assert pacing.window(4, seen(40 * MB), 0.25)[0] == 25
+    assert pacing.window(4, seen(40 * MB), 0.35)[0] == 25
 
 
 def test_small_batches_stretch_at_once():

@@ -178,3 +178,55 @@ def test_a_loader_is_in_the_ledger_only_during_an_epoch():
     assert json.loads(entry.read_text())["version"] == 1
     list(batches)
     assert not list(ledger.glob("*"))
+
+
+@pytest.mark.parametrize("options", [{"persistent_workers": True}, {"batch_size": None}])
+def test_it_stays_out_of_the_consumer_where_inline_batches_would_differ(monkeypatch, options):
+    scripted(monkeypatch, iter(lambda: 0, None))
+    with stoker.Loader(np.zeros((3000, 2)), **options) as loader:
+        assert {loader.report().workers for _ in loader} == {1}
+
+
+def test_a_trainer_that_takes_batches_in_bursts_is_still_tuned():
+    loader = stoker.Loader(Waiting(seconds=0.001), 1)
+    batches, windows = iter(loader), []
+    observe = (controller := loader._session._pilot._controller).observe
+    controller.observe = lambda window, limits: windows.append(window) or observe(window, limits)
+    for _ in range(4):
+        assert len([next(batches) for _ in range(25)]) == 25
+        time.sleep(0.4)
+    assert any(window.seconds - window.waited >= 0.4 for window in windows)
+
+
+def test_an_init_function_that_knows_only_so_many_workers_caps_the_pool(monkeypatch):
+    from stoker.torch import DataLoader
+
+    counts = iter([2])
+    scripted(monkeypatch, iter(lambda: next(counts, 6), None))
+    loader = DataLoader(Waiting(400, 0.005), worker_init_fn=lambda worker: "abc"[worker])
+    batches = iter(loader)
+    assert [int(next(batches)[0]) for _ in range(399)] == list(range(399))
+    assert loader._stoker.session._pilot._ceiling == 3
+
+
+def test_a_generator_made_by_the_init_function_pins_a_count_that_memory_does_not_decide():
+    import torch
+
+    from stoker.torch import DataLoader
+
+    class Drawing(Waiting):
+        def __getitem__(self, index):
+            return self.rng.random()
+
+    def give_generator(worker):
+        torch.utils.data.get_worker_info().dataset.rng = random.Random(worker)
+
+    def epoch(**options):
+        return [float(batch) for batch in DataLoader(Drawing(20), worker_init_fn=give_generator, **options)]
+
+    assert epoch(memory_limit="500MB") == epoch()
+
+
+def test_fixed_workers_that_do_not_fit_the_limit_are_named():
+    with pytest.warns(stoker.StokerWarning, match=r"3 worker\(s\) and one batch take .* use fewer workers"):
+        assert len(list(stoker.Loader(Hungry(40), 1, workers=3, memory_limit="100MiB"))) == 40

@@ -104,7 +104,7 @@ class Crew:
 
     def inline_runner(self) -> Runner:
         if self._inline is None:
-            job, options, seed, _ = self.plan
+            job, options, seed, *_ = self.plan
             self._inline = Runner(copy.copy(job), Place(0, 0, seed, "inline"), options, board.private_cells())
             self._inline.start()
         return self._inline

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -83,6 +84,12 @@ def _nearest_kind(kind: type, dumps: Callable[[Any], bytes]) -> bytes:
 def add_note(error: BaseException, note: str) -> None:
     """``BaseException.add_note``, which Python 3.10 lacks."""
     vars(error).setdefault("__notes__", []).append(note)
+
+
+def show_notes(error: BaseException) -> None:
+    """Python 3.10 prints no notes, so there they become part of a plain message."""
+    if sys.version_info < (3, 11) and len(error.args) == 1 and type(error.args[0]) is str:
+        error.args = ("\n".join([error.args[0], *vars(error).pop("__notes__", ())]),)
 
 
 class _Verbatim(str):

@@ -29,6 +29,8 @@ class Job:
     """Whether the source has a state that must be saved with each batch."""
     pure = False
     """Whether it is known to run no user code: it draws no random numbers and opens no handles."""
+    copies = True
+    """Whether a batch never shares memory with the source."""
     has_init = False
     """Whether ``start`` runs user code, which may reseed."""
     progress = 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stoker.engine.counters import Counters
 
-_QUEUED_SECONDS = 0.002
+_QUEUED_SECONDS = 0.004
 """Work that each worker should have in hand, to cover the time that the consumer takes to send more."""
 _LONGEST_QUEUE = 16
 _NEGLIGIBLE_BYTES = 16 << 20
@@ -45,4 +45,4 @@ class Pacing:
         return max(1, min(depth, self.budget // (size + 1))), queue
 
     def patience(self, counters: Counters) -> float:
-        return 2 * min(counters.last_wall, counters.typical_wall)
+        return 3 * min(counters.last_wall, counters.typical_wall)

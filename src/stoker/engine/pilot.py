@@ -20,7 +20,7 @@ from stoker.tuning.memory import format_bytes, replacement_reason
 from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
 
 _PAUSE_SECONDS = 0.3
-_PAUSE_RATIO = 20
+_PAUSE_RATIO = 3
 _SHORT_EPOCH_SECONDS = 1.0
 
 
@@ -71,14 +71,17 @@ class Pilot:
         self._totals = self._at_launch = _Totals.of(counters)
         self._pool_wait = 0.0
         """Set while epochs are too short to be worth workers: how long the last one with workers waited."""
-        self._step = 0.0
-        self._most = MAX_WORKERS
+        self._away = 0.0
+        self._most = self._ceiling = MAX_WORKERS
+        self._may_inline = False
         self._warned_of_size = False
 
-    def launch(self, stream: Stream) -> None:
+    def launch(self, stream: Stream, *, persistent: bool) -> None:
         """Size the crew for a new epoch, and steer it from now on."""
         crew, options = stream.crew, stream.crew.plan.options
         self._stream, stream.on_tick = id(stream), self._tick
+        # Inline loading reads the source as it is now, and persistent workers would have it as it was.
+        self._may_inline = crew.plan.job.pure and crew.plan.job.copies and not persistent and not options.timeout
         if options != self._options:
             self._options, self._controller, self._pool_wait = options, None, 0.0
         if options.workers != "auto":
@@ -112,7 +115,7 @@ class Pilot:
     def rest(self, stream: Stream) -> None:
         """The epoch is over, so other loaders may have this one's cores."""
         if self._stream == id(stream):
-            self._check_batch_size(stream.crew.plan.options)
+            self._check_limit(stream.crew)
             if self._controller is not None and stream.crew.size and self._limits(stream).inline_allowed:
                 self._weigh_epoch(stream.crew.size)
             self._stream = None
@@ -137,10 +140,11 @@ class Pilot:
         pool = crew.pool
         near_limit = 4 * crew.size * self._gauge.mean > stream.pacing.budget or stream.pacing.strict
         looked = self._gauge.look(pool.workers, closely=near_limit) if isinstance(pool, ProcessPool) else []
+        self._ceiling = min(self._ceiling, pool.ceiling if pool else MAX_WORKERS)
         self._ask_ledger(stream)
         allowed = self._limits(stream)
-        self._check_batch_size(crew.plan.options)
-        if isinstance(pool, ProcessPool) and not crew.plan.job.streaming:
+        self._check_limit(crew)
+        if isinstance(pool, ProcessPool) and crew.plan.options.seeding == "batch":
             self._replace_leakers(pool, looked, (allowed.memory or 0) // max(1, crew.size))
         if self._controller is None or crew.brief.roots is None:
             return
@@ -166,9 +170,8 @@ class Pilot:
         )
         counters.peak_wall = 0.0
         away = window.seconds - window.waited
-        paused = self._step and away > max(_PAUSE_SECONDS, _PAUSE_RATIO * self._step)
-        if window.batches:
-            self._step = away / window.batches
+        paused = away > max(_PAUSE_SECONDS, _PAUSE_RATIO * self._away)
+        self._away = away
         if paused:
             # Validation, a checkpoint or a suspended job. It tells nothing of the trainer's pace, and the
             # next window has the tasks that spanned it.
@@ -196,36 +199,46 @@ class Pilot:
 
     def _limits(self, stream: Stream) -> Limits:
         crew, grant = stream.crew, self._grant
-        job, options = crew.plan.job, crew.plan.options
+        options = crew.plan.options
         in_workers = crew.size * self._gauge.mean
         memory = min(grant.memory, options.memory_bytes or grant.memory)
         stream.pacing.budget = max(0, memory - in_workers)
-        threads = options.threads_per_worker
+        threads, most = options.threads_per_worker, min(self._most, self._ceiling)
         return Limits(
             cores=grant.cores,
             memory=memory,
-            inline_allowed=job.pure and crew.brief.lanes is None and not options.timeout,
-            read_ahead=min(stream.read_ahead, self._most) if stream.exact else self._cap(),
+            inline_allowed=self._may_inline and crew.brief.lanes is None,
+            read_ahead=min(stream.read_ahead, most) if stream.exact else most if most < MAX_WORKERS else None,
             fixed_workers=crew.brief.lanes,
             fixed_threads=threads if threads != "auto" else 1 if options.seeding == "worker" else None,
         )
 
-    def _cap(self) -> int | None:
-        return self._most if self._most < MAX_WORKERS else None
-
-    def _check_batch_size(self, options: Options) -> None:
-        size, limit = self._counters.batch_bytes, options.memory_bytes
-        if limit is not None and size > limit and not self._warned_of_size:
-            self._warned_of_size = True
-            warn(
-                f"One batch takes {format_bytes(size)}, but memory_limit is {format_bytes(limit)}. Batches are "
-                "loaded one at a time and still exceed it. Raise memory_limit or lower the batch size."
-            )
+    def _check_limit(self, crew: Crew) -> None:
+        """Say so, once, if nothing that the loader may change would keep it within ``memory_limit``."""
+        size, limit = self._counters.batch_bytes, crew.plan.options.memory_bytes
+        if limit is None or self._warned_of_size:
+            return
+        fixed = crew.size if self._controller is None or crew.brief.lanes else min(1, crew.size)
+        settled = min((reading.baseline for reading in self._gauge.readings.values()), default=0)
+        if size > limit:
+            problem, cure = f"One batch takes {format_bytes(size)}", "lower the batch size"
+        elif size + fixed * settled > limit:
+            problem = f"{fixed} worker(s) and one batch take {format_bytes(size + fixed * settled)}"
+            cure = "use fewer workers"
+        else:
+            return
+        self._warned_of_size = True
+        warn(
+            f"{problem}, but memory_limit is {format_bytes(limit)}. Batches are loaded one at a time and still "
+            f"exceed it. Raise memory_limit or {cure}."
+        )
 
     def _replace_leakers(self, pool: ProcessPool, looked: list[ProcessWorker], share: int) -> None:
         for worker in looked:
             reading = self._gauge.readings[worker]
             reason = replacement_reason(reading.baseline, reading.previous, reading.private, share)
-            if reason and not worker.retiring:
+            latest = pool.brief.latest.get(worker.index)
+            would_replay = latest is not None and latest.replay > 0  # And so grow to the same size again.
+            if reason and not worker.retiring and not would_replay:
                 self._counters.note("tuning", f"worker {worker.index} replaced: {reason}")
                 pool.retire(worker)

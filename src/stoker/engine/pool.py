@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import deque
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,6 +20,8 @@ class Plan(NamedTuple):
     options: Options
     seed: int
     counters: Counters
+    pinned_count: int
+    """The worker count to hold if it turns out to decide the batches."""
 
 
 class Worker:
@@ -75,6 +78,9 @@ class Pool(Generic[W]):
         """Whether no worker can be made any more."""
         self._short = False
         """Whether some workers have yet to be asked for."""
+        self.ceiling = sys.maxsize
+        """The first worker index that the job's init function could not start."""
+        self._founders = 0
         self._open: list[W] = []
         self._lanes: dict[int, W] = {}
 
@@ -106,13 +112,13 @@ class Pool(Generic[W]):
         raise NotImplementedError
 
     def found(self, size: int, indices: Any = None) -> None:
-        self.size = size
+        self.size = self._founders = size
         for index in range(size) if indices is None else indices:
             self._add(index).founding = True
         self._refresh()
 
     def resize(self, size: int) -> None:
-        self.size = size
+        self.size = size = min(size, self.ceiling)
         for worker in list(self.workers):
             if worker.index >= size:
                 self.retire(worker)
@@ -195,7 +201,14 @@ class Pool(Generic[W]):
         if self.brief.roots is None and worker.index == 0:
             self.brief.roots = ready.roots
             if ready.holds_generators:
-                self.brief.lanes = self.size
+                self.brief.lanes = self.plan.pinned_count
+                if self.size != self.brief.lanes:
+                    self.resize(self.brief.lanes)
+        if ready.failed and worker.index >= self._founders and self.brief.lanes is None and worker in self.workers:
+            # Init functions may know only so many workers. One that the tuner added must not fail the run.
+            self.ceiling = min(self.ceiling, worker.index)
+            self.size = min(self.size, self.ceiling)
+            self.remove(worker, kill=True)
         self._refresh()
 
     def _on_done(self, worker: W, outcome: Outcome) -> None:

@@ -12,6 +12,7 @@ from stoker.engine.process_worker import ProcessWorker
 from stoker.engine.task import Kind, Task, describe
 from stoker.errors import StokerError, WorkerCrashed, warn
 from stoker.system import proc
+from stoker.transport.board import CANCELLED
 
 FROZEN_SECONDS = 5.0
 EARLY_TASKS = 32
@@ -37,6 +38,8 @@ class Race:
             earlier, self._frozen = self._frozen, {}
             for worker in pool.workers:
                 task, seconds = worker.running()
+                if task is not None and worker.abandoned_at is not None:
+                    task = next((each for each in worker.tasks if each.ticket > worker.cells[CANCELLED]), None)
                 if task is None or seconds < 0.2 or worker.completed >= EARLY_TASKS:
                     continue
                 if self._is_frozen(worker.pid or pool.template.pid, task, earlier, now):

@@ -16,6 +16,7 @@ from stoker.engine.options import Options
 from stoker.engine.seeds import Roots
 from stoker.engine.step import Cancelled, EndOfStream, NothingLeft, Step
 from stoker.engine.task import Brief, Checkpoint, Epoch, Kind, Outcome, Task, Timing
+from stoker.errors import TooManyFailures
 from stoker.transport import board, codec
 
 
@@ -39,6 +40,7 @@ class Ready(NamedTuple):
 
     roots: Roots
     holds_generators: bool
+    failed: bool
 
 
 class Order(NamedTuple):
@@ -99,7 +101,7 @@ class Runner:
         self._own_roots = _replace(seeds.roots_of(self._place.seed + self._place.worker), changed)
         if job.has_init:
             self._held = generators.held_by(job.user_objects())
-        return Ready(self._roots, bool(self._held))
+        return Ready(self._roots, bool(self._held), self._init_error is not None)
 
     def begin(self, begin: Begin) -> None:
         """The work waits for the first task, which then takes the blame if it crashes or stalls."""
@@ -173,6 +175,12 @@ class Runner:
                 return self._job.run(indices, step)
             except NothingLeft:
                 step.excluded = {}
+        if order.spares:
+            raise TooManyFailures(
+                f"Every sample of a batch failed, and so did the {len(order.spares)} neighbours that could have "
+                f"kept this rank in step. The latest was sample {step.skipped[-1].sample}: {step.skipped[-1].error}\n"
+                "Check that the data is still there and readable."
+            )
         raise NothingLeft
 
     def _seed(self, number: int, indices: Any) -> None:

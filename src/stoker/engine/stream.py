@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from time import perf_counter
+from time import perf_counter, sleep
 
 from stoker.engine.crew import Crew
 from stoker.engine.pacing import Pacing
@@ -17,6 +17,8 @@ from stoker.errors import StokerError
 TICK_SECONDS = 0.1
 _FRESH_SECONDS = 0.0003
 """Results that were collected this recently are not worth another system call."""
+_NAP_SECONDS = 0.001
+"""Waking the consumer costs both sides a good part of a task quicker than this, so it lets several gather."""
 _SUSPENDED_SECONDS = 1.0
 """A wait lasts one tick at most, so one this long means that the whole job was stopped."""
 _NO_INDICES = Draw(None)
@@ -171,6 +173,8 @@ class Stream:
             if self.crew.size == 0 and self._backlog and self._backlog[0] is head:
                 self.crew.run_inline(self._backlog.popleft())
             elif head.outcome is None:
+                if self._counters.tasks and max(self._counters.typical_wall, now - started) < _NAP_SECONDS:
+                    sleep(_NAP_SECONDS)
                 self._collect(self._sleep_limit(now - started, before))
             last, now = now, perf_counter()
             self._counters.waited += now - before

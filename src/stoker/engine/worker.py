@@ -91,6 +91,8 @@ class _Loop:
         self._runner = Runner(job, setup.place, setup.options, self._cells)
         self._inbox: deque[tuple[int, Any]] = deque()
         self._runqueue = proc.RunQueueClock()
+        self._clocks: tuple[float, float] | None = None
+        """CPU and run-queue time at the last task's end, if the next follows at once."""
         self._threads = setup.threads
         arena.install(self._arena)
         threads.size_pools(setup.threads)
@@ -100,6 +102,7 @@ class _Loop:
         self._channel.send((Tag.READY, self._runner.start()), wait=True)
         while not self._channel.ended:
             if not self._inbox:
+                self._clocks = None
                 self._read(wait=True)
                 continue
             tag, body = self._inbox.popleft()
@@ -120,7 +123,7 @@ class _Loop:
                 self._inbox.append(message)
 
     def _work(self, ticket: int, order: bytes) -> None:
-        cpu, runqueue = time.process_time(), self._runqueue.read()
+        before = self._clocks or (time.process_time(), self._runqueue.read())
         try:
             outcome = self._runner.run(Order(ticket, *pickle.loads(order)))
         except Exception as error:
@@ -130,7 +133,8 @@ class _Loop:
         ran = time.perf_counter()
         kind, payload, extents = self._encode(outcome)
         sending, timing = time.perf_counter() - ran, outcome.timing
-        cpu, runqueue = time.process_time() - cpu, self._runqueue.read() - runqueue
+        self._clocks = after = (time.process_time(), self._runqueue.read())
+        cpu, runqueue = after[0] - before[0], after[1] - before[1]
         fields = (timing.wall + sending, cpu, runqueue, timing.fetch, sending, *timing[5:])
         self._channel.send((_DONE, int(kind), payload, extents, fields, outcome.checkpoint, outcome.skipped), wait=True)
         self._cells[board.TASK] = 0

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from stoker.engine.crew import Crew
 from stoker.engine.delivery import Delivery
+from stoker.engine.failure import show_notes
 from stoker.engine.stream import Stream
 from stoker.engine.task import Kind
 from stoker.errors import StokerError, warn
@@ -43,6 +44,7 @@ class Batches:
             raise StopIteration
         if isinstance(value, StopIteration):
             value = self._stray_stop(value)
+        show_notes(value)
         try:
             raise value
         finally:

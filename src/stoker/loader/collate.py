@@ -64,21 +64,23 @@ def rebuild(model: Any, parts: Any) -> Any:
 
 
 def stack(arrays: Sequence[Any]) -> NDArray[Any]:
-    first = arrays[0]
-    layouts = {(each.dtype, each.shape) if type(each) is np.ndarray else None for each in arrays}
-    if len(layouts) > 1 or None in layouts:
-        return np.stack(arrays)
-    return stack_alike(arrays, first.dtype)
+    batch = stack_alike(arrays) if set(map(type, arrays)) == {np.ndarray} else None
+    return np.stack(arrays) if batch is None else batch
 
 
-def stack_alike(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """For arrays of one shape and dtype. ``np.stack`` would spend most of its time checking that."""
-    shape = arrays[0].shape
-    batch = arena.empty((len(arrays), *shape), dtype)
-    if shape:
-        np.concatenate(arrays, out=batch.reshape(len(arrays) * shape[0], *shape[1:]))
-    else:
-        batch[:] = arrays
+def stack_alike(arrays: Sequence[NDArray[Any]]) -> NDArray[Any] | None:
+    """None unless all have one shape and dtype. ``np.stack`` spends most of its time checking that in Python."""
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    try:
+        if len(set(map(len, arrays)) if shape else {(each.shape, each.dtype) for each in arrays}) > 1:
+            return None
+        batch = arena.empty((len(arrays), *shape), dtype)
+        if shape:
+            np.concatenate(arrays, out=batch.reshape(len(arrays) * shape[0], *shape[1:]), casting="no")
+        else:
+            batch[:] = arrays
+    except (TypeError, ValueError):
+        return None
     return batch
 
 

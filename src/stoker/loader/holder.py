@@ -7,6 +7,7 @@ import weakref
 from typing import Any, TypeVar
 
 from stoker.loader.session import Session
+from stoker.loader.state import State
 
 S = TypeVar("S", bound=Session)
 
@@ -15,9 +16,18 @@ class _Holder:
     def __init__(self, owner: Any = None, session: Session | None = None) -> None:
         self.owner = weakref.ref(self if owner is None else owner)
         self.session = session
+        self._pending: State | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Holder, ()
+        return _Holder, (), {"pending": self.pending}
+
+    @property
+    def pending(self) -> State | None:
+        """A state that was loaded goes with every copy."""
+        return self._pending if self.session is None else self.session.pending
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self._pending = fields["pending"]
 
 
 def session_of(loader: Any, kind: type[S]) -> S:
@@ -25,7 +35,7 @@ def session_of(loader: Any, kind: type[S]) -> S:
     holder = vars(loader).get("_stoker")
     session = holder.session if holder is not None and holder.owner() is loader else None
     if not isinstance(session, kind) or session.pid != os.getpid():
-        pending, session = session and session.pending, kind()
-        session.load(pending)
+        session = kind()
+        session.load(holder and holder.pending)
         vars(loader)["_stoker"] = _Holder(loader, session)
     return session

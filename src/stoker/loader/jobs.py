@@ -48,7 +48,7 @@ class _LoaderJob(Job):
         self.source = source
         self.transform = transform
         self.collate = collate
-        self.batched = batched
+        self.batched = self.copies = batched
         self.stateful = sources.has_state(source)
         self.runs_user_steps = transform is not None or collate is not None
 

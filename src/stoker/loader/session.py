@@ -106,10 +106,13 @@ class Session:
 
     def open(self, request: Request, kind: type[Batches], kept: Batches | None = None) -> Batches:
         """Start an epoch, on the workers of ``kept`` if it is given."""
-        self.pending = None
         if kept is None:
             brief = self._first_brief(request)
-            crew = Crew(Plan(request.job, request.options, request.epoch.seed, self._counters), brief, self._starter)
+            crew = Crew(
+                Plan(request.job, request.options, request.epoch.seed, self._counters, _pinned_count(request.options)),
+                brief,
+                self._starter,
+            )
             batches = kind(crew, persistent=request.persistent, on_rest=self._rest)
             self._iterators.add(batches)
         else:
@@ -121,6 +124,7 @@ class Session:
         except BaseException:
             batches.close()
             raise
+        self.pending = None  # Only now: after a failed start, the next try must still resume.
         return batches
 
     def _rest(self, stream: Stream) -> None:
@@ -157,7 +161,7 @@ class Session:
         if options.workers != "auto":
             self.streams = int(options.workers)
         elif not self.streams:
-            self.streams = 1 if job.streaming else usable_workers()
+            self.streams = 1 if job.streaming else _pinned_count(options)
         return max(1, self.streams)
 
     def _turn_over(self, batches: Batches, epoch: Epoch) -> None:
@@ -186,7 +190,7 @@ class Session:
         cursor = Cursor(brief, start)
         self._last = (cursor, request.order, request.persistent or options.workers == 0)
         batches.begin_epoch(Delivery(stream, cursor, request.finish))
-        self._pilot.launch(stream)
+        self._pilot.launch(stream, persistent=request.persistent)
         stream.start()
 
     def state(self, identity: dict[str, Any], *, one_back: bool = False, last_batch: int | None = None) -> State | None:
@@ -246,6 +250,14 @@ class Session:
 def _carried(opening: dict[int, Checkpoint], latest: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
     """What each worker brings into the next epoch."""
     return {lane: checkpoint._replace(replay=0) for lane, checkpoint in {**opening, **latest}.items()}
+
+
+def _pinned_count(options: Options) -> int:
+    """It decides the batches, so it depends on nothing that varies from run to run on one machine."""
+    if options.workers != "auto":
+        return int(options.workers)
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, min(AUTO_READ_AHEAD, usable_workers() // max(1, int(neighbours) if neighbours.isdigit() else 1)))
 
 
 def usable_workers() -> int:

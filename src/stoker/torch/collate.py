@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from stoker.transport import tensors
 Entries = dict[Any, Callable[..., Any]]
 
 _ARRAY_DTYPES = frozenset(map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")))
+_strides = operator.attrgetter("strides")
 _GATHERED_DTYPES = frozenset({torch.bfloat16, *(getattr(torch, dtype.name) for dtype in _ARRAY_DTYPES)})
 
 
@@ -48,12 +50,20 @@ def _like(first: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 def _arrays(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any:
     first = batch[0]
     # torch hands arrays on to the map's entry for tensors, and a caller may bring a map with its own.
-    if (collate_fn_map or {}).get(torch.Tensor) not in (internals.stock_tensor_collate, _tensors_as_worker):
-        return internals.stock_array_collate(batch, collate_fn_map=collate_fn_map)
-    layouts = {(each.dtype, each.shape, each.strides) if isinstance(each, np.ndarray) else None for each in batch}
-    if len(layouts) > 1 or first.dtype not in _ARRAY_DTYPES or min(first.strides, default=0) < 0 or not first.size:
-        return internals.stock_array_collate(batch, collate_fn_map=collate_fn_map)
-    return torch.from_numpy(stack_alike(batch, np.dtype(first.dtype.str)))
+    stock = (collate_fn_map or {}).get(torch.Tensor) in (internals.stock_tensor_collate, _tensors_as_worker)
+    if stock and first.dtype in _ARRAY_DTYPES and first.size and _all_step_forwards(batch):
+        stacked = stack_alike(batch)
+        if stacked is not None:
+            return torch.from_numpy(stacked)
+    return internals.stock_array_collate(batch, collate_fn_map=collate_fn_map)
+
+
+def _all_step_forwards(batch: Sequence[Any]) -> bool:
+    """torch refuses negative strides. What has none at all is no array."""
+    try:
+        return min(map(min, filter(None, set(map(_strides, batch)))), default=0) >= 0
+    except AttributeError:
+        return False
 
 
 def _ints(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any:

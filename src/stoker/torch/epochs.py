@@ -91,6 +91,7 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
 def _start(loader: DataLoader[Any], options: Options) -> Batches:
     session = session_of(loader, TorchSession)
     options = session.with_saved_streams(options)
+    fitted(loader, dataclasses.replace(options, workers=session.streams or options.workers))
     saved, prepared = session.pending, accelerate.prepared(loader)
     persistent = loader.persistent_workers and options.workers != 0
     kept = session.reusable(internals.kept_iterator(loader) if persistent else None)

@@ -40,7 +40,7 @@ class _TorchJob(Job):
         self.worker_init_fn = loader.worker_init_fn if with_workers else None
         self.has_init = self.worker_init_fn is not None
         self.stateful = sources.has_state(self.dataset)
-        self._batched = loader.batch_sampler is not None
+        self._batched = self.copies = loader.batch_sampler is not None
         self._with_workers = with_workers
         self._shard = ranks.current()
         self._collate = self.collate_fn
