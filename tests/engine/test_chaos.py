@@ -91,6 +91,8 @@ def test_random_kills_and_stops_change_no_batch(monkeypatch, source, seed):
             for batch in loader:
                 kept.append(batch)
                 if rng.random() < 0.2:
+                    for thread in strikes[-1:]:
+                        thread.join()  # Or the epoch may be over before any of them lands.
                     strikes.append(threading.Thread(target=strike, args=(random.Random(rng.random()),)))
                     strikes[-1].start()
         for thread in strikes:

@@ -9,7 +9,7 @@ from stoker.engine.process_worker import ProcessWorker
 from stoker.system import proc
 
 _WORKERS_A_LOOK = 4
-_TIME_SHARE = 0.0015
+_TIME_SHARE = 0.0007
 """Of the consumer's time, for the cheap readings and again for the exact ones."""
 _SETTLED_TASKS = 3
 

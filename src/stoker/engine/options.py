@@ -79,7 +79,7 @@ def check_count(name: str, value: Any, least: int, *, auto: bool = False) -> Non
 
 
 def check_flag(name: str, value: Any) -> None:
-    if isinstance(value, (str, float)) or getattr(value, "ndim", 0) or value not in (True, False):
+    if isinstance(value, (str, float)) or getattr(value, "ndim", 0) != 0 or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
 
 

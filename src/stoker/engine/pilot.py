@@ -19,7 +19,7 @@ from stoker.tuning.controller import Controller
 from stoker.tuning.memory import format_bytes, replacement_reason
 from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
 
-_PAUSE_SECONDS = 0.3
+_PAUSE_SECONDS = 0.35
 _PAUSE_RATIO = 3
 _SHORT_EPOCH_SECONDS = 1.0
 

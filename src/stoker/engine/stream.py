@@ -58,7 +58,7 @@ class Stream:
         self._delivered_ahead = start.ahead
         self._backlog: deque[Task] = deque()
         self._watch = Watch(crew)
-        self._collected = 0.0
+        self._collected = self._waited_at_tick = 0.0
         self._next_tick = perf_counter() + TICK_SECONDS
         lanes = range(crew.brief.lanes or 0) if draws is None else range(0)
         self._turns = deque([*lanes[start.turn :], *lanes[: start.turn]])
@@ -97,7 +97,8 @@ class Stream:
             self._collect(0.0)
         elif self.open and self.open[0].outcome is not None:
             return  # It will be back for that one in a moment, and one message can then carry several tasks.
-        if now >= self._next_tick:
+        # A trainer that never waits loses all of a tick's time, and has little to gain from it.
+        if now >= self._next_tick + (2 * TICK_SECONDS if self._counters.waited == self._waited_at_tick else 0.0):
             self._tick(waiting=False)
         self._dispatch(None)
 
@@ -210,6 +211,7 @@ class Stream:
     def _tick(self, *, waiting: bool) -> None:
         self._watch.check(waiting=waiting)
         self.on_tick(self)
+        self._waited_at_tick = self._counters.waited
         self._next_tick = perf_counter() + TICK_SECONDS
 
     def _dispatch(self, waited: float | None) -> None:

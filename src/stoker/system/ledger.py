@@ -15,7 +15,7 @@ from stoker.system import board, cgroups, limits
 from stoker.system.shares import Claim, share_of_cores, share_of_memory
 
 FORMAT_VERSION = 1
-REFRESH_SECONDS = 1.0
+REFRESH_SECONDS = 2.0
 # A member that has been silent for this long is stopped, or busy with something other than loading.
 SILENCE_SECONDS = 10.0
 

@@ -62,7 +62,10 @@ def anonymous_memory(pid: int) -> int:
 def private_memory(pid: int) -> int:
     """Bytes that this process alone has written, arenas aside. This walks its page tables."""
     sizes = _numbers(f"/proc/{pid}/smaps_rollup")
-    return min(sizes.get("Private_Dirty", 0), sizes.get("Pss_Anon", 1 << 60)) << 10
+    # Arena pages that the consumer has not mapped count as private too. The others count half in PSS.
+    mapped = _numbers(f"/proc/{pid}/status").get("RssShmem", 0)
+    arenas = max(0, 2 * sizes.get("Pss_Shmem", 0) - mapped)
+    return max(0, min(sizes.get("Private_Dirty", 0) - arenas, sizes.get("Pss_Anon", 1 << 60))) << 10
 
 
 def _stat(pid: int) -> list[str]:
