@@ -11,7 +11,7 @@ from benchmarks.harness import Remote, cores
 from benchmarks.tuning.trainer import Run
 
 SWEEP = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-WARM_UP = 0.7
+WARM_UP = 0.3
 NEVER = math.inf
 
 
@@ -133,7 +133,7 @@ def _two_regimes(job: Job, options: Options) -> dict:
 def _slow_trainer(job: Job, options: Options) -> dict:
     waits = {}
     for count in range(1, SWEEP[-1]):
-        waits[count] = job.run(count, 2 * WARM_UP + 4 * options.sweep_seconds)[0].wait_share(2 * WARM_UP)
+        waits[count] = job.run(count, 5 * options.sweep_seconds)[0].wait_share(options.sweep_seconds)
         if waits[count] < 0.01:
             break
     end = options.seconds / 3

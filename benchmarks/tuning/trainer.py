@@ -1,6 +1,8 @@
 """The loop that runs in a contender's process."""
 
+import collections
 import gc
+import itertools
 import time
 from dataclasses import dataclass, field
 
@@ -10,7 +12,7 @@ from benchmarks.tuning import workloads
 
 @dataclass
 class Run:
-    """For each batch, when it had been read and how long it was waited for. Times count from ``iter()``."""
+    """For each batch, when it had been read and how long it was waited for. "auto" is timed from ``iter()``."""
 
     times: list[float] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
@@ -43,9 +45,13 @@ class Trainer:
     def run(self, workers: int | str, seconds: float, warm_at: float, library: str = "stoker") -> Run:
         """A new loader, which knows nothing of earlier runs. ``warm_at`` is when the regime changes."""
         loader, run = self._loader(workers, library), Run()
-        began = asked = time.perf_counter()
         self._set_warm(warm_at <= 0)
-        for batch in loader:
+        began = asked = time.perf_counter()
+        batches = iter(loader)
+        if workers != "auto":  # A fixed count is timed warm: every worker has started and been heard from.
+            collections.deque(itertools.islice(batches, 2 * workers), 0)
+            began = asked = time.perf_counter()
+        for batch in batches:
             run.waits.append(time.perf_counter() - asked)
             read(batch)
             if self.step:
@@ -58,7 +64,7 @@ class Trainer:
         if library == "stoker":
             report = loader.report()
             run.workers, run.decisions = report.workers, report.decisions
-        del loader
+        del loader, batches
         gc.collect()
         if isinstance(self.dataset, workloads.Contended):
             self.dataset.reading[:] = bytes(len(self.dataset.reading))

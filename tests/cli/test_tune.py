@@ -204,3 +204,26 @@ def test_the_line_to_paste_uses_each_loader_s_own_names() -> None:
     assert arguments_to_paste("stoker.torch", Setting(3, 1)) == "num_workers=3, threads_per_worker=1"
     assert arguments_to_paste("grain", Setting(3, 2)).endswith("grain.ReadOptions(num_threads=2)")
     assert arguments_to_paste("torch", Setting(3, 2)).endswith("torch.set_num_threads(2)")
+
+
+@pytest.mark.parametrize(
+    ("loader", "name"), [("stoker.Loader(Data())", "workers"), ("stoker.torch.DataLoader(Data())", "num_workers")]
+)
+def test_stokers_own_loaders_are_swept(tmp_path: Path, loader: str, name: str) -> None:
+    source = f"""
+        import multiprocessing, os, {loader.rpartition(".")[0]}
+
+        class Data:
+            def __len__(self): return 1000
+            def __getitem__(self, index):
+                if multiprocessing.current_process().name == "StokerWorker":
+                    open("threads-" + os.environ["OMP_NUM_THREADS"], "w").close()
+                return index
+
+        def make():
+            return {loader}
+    """
+    report = json.loads(tune(tmp_path, source, "--workers", "0,2", "--threads", "1,3", "--json").stdout)
+    assert [(row["workers"], row["threads"]) for row in report["results"]] == [(0, None), (2, 1), (2, 3)]
+    assert report["paste"].startswith(f"{name}={report['best']['workers']}")
+    assert sorted(path.name for path in tmp_path.glob("threads-*")) == ["threads-1", "threads-3"]
