@@ -75,9 +75,9 @@ def _simulated(results: dict[str, dict]) -> list[str]:
 def plot(results: dict[str, dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    swept = [result for result in results.values() if "sweep" in result]
-    figure = Figure(figsize=(11, 5), layout="constrained")
-    panels = figure.subplots(2, 4).ravel()
+    swept = [result for result in results.values() if "sweep" in result and "best_before" not in result]
+    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    panels = figure.subplots(2, 3).ravel()
     for axes, result in zip(panels, swept, strict=False):
         sweep = result["sweep"]
         axes.plot([int(count) for count in sweep], list(sweep.values()), "o-", color="0.5", ms=3, label="fixed count")
@@ -89,5 +89,5 @@ def plot(results: dict[str, dict], path: Path) -> None:
         axes.set_title(result["title"], fontsize=10)
     for axes in panels[len(swept) :]:
         axes.axis("off")
-    panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=90)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from stoker.engine.options import Options
 from stoker.engine.process_pool import ProcessPool
 from stoker.engine.process_worker import DESCRIPTORS, ProcessWorker
 from stoker.engine.stream import Stream
+from stoker.engine.task import Task
 from stoker.errors import warn
 from stoker.system import limits, proc
 from stoker.system.ledger import Grant, Ledger
@@ -72,6 +74,7 @@ class Pilot:
         self._pool_wait = 0.0
         """Set while epochs are too short to be worth workers: how long the last one with workers waited."""
         self._away = 0.0
+        self._interrupted: list[Task] = []
         self._most = self._ceiling = MAX_WORKERS
         self._may_inline = False
         self._warned_of_size = False
@@ -118,7 +121,7 @@ class Pilot:
             self._check_limit(stream.crew)
             if self._controller is not None and stream.crew.size and self._limits(stream).inline_allowed:
                 self._weigh_epoch(stream.crew.size)
-            self._stream = None
+            self._stream, self._interrupted = None, []
             self._ledger.leave()
 
     def _weigh_epoch(self, workers: int) -> None:
@@ -172,9 +175,12 @@ class Pilot:
         away = window.seconds - window.waited
         paused = away > max(_PAUSE_SECONDS, _PAUSE_RATIO * self._away)
         self._away = away
-        if paused:
+        if paused and pool is not None:
+            self._interrupted = [task for worker in pool.workers for task in itertools.islice(worker.tasks, 1)]
+        if paused or self._interrupted:
             # Validation, a checkpoint or a suspended job. It tells nothing of the trainer's pace, and the
-            # next window has the tasks that spanned it.
+            # tasks that spanned it look slow.
+            self._interrupted = [task for task in self._interrupted if task.outcome is None and task in stream.open]
             controller.gap()
             return
         if decision := controller.observe(window, allowed):
