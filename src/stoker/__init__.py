@@ -38,11 +38,12 @@ __all__ = [
 ]
 
 _HOMES = {"Loader": "stoker.loader.loader", "Report": "stoker.explain.report"}
+_MODULES = ("dgl", "grain", "graph", "pyg", "sources", "torch")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "torch":
-        return importlib.import_module("stoker.torch")
+    if name in _MODULES:
+        return importlib.import_module(f"stoker.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")

@@ -16,7 +16,8 @@ from stoker.engine.starter import Starter
 from stoker.engine.task import Brief, Task
 from stoker.engine.thread_pool import ThreadPool
 from stoker.errors import WorkerCrashed, warn
-from stoker.transport import board
+from stoker.transport import arena, board
+from stoker.transport.recycler import Recycler
 
 
 class Crew:
@@ -30,6 +31,7 @@ class Crew:
         self.pid = os.getpid()
         self._inline: Runner | None = None
         self._inline_brief: Brief | None = None
+        self._memory = Recycler()
         self._templates_lost = 0
         self._tasks_at_loss = 0
 
@@ -94,7 +96,12 @@ class Crew:
             # The dataset is the consumer's own, and has by itself what earlier epochs left in it.
             runner.begin(begin if self.brief.resumed else begin._replace(opening=None))
         task.ticket = 1
-        task.outcome = outcome = runner.run(Order.of(task))
+        # A user's own collate may resize a tensor in place, which recycled memory does not allow.
+        outer = arena.recycle_with(self._memory if self.plan.job.pure else None)
+        try:
+            task.outcome = outcome = runner.run(Order.of(task))
+        finally:
+            arena.recycle_with(outer)
         if counters.tasks % 16 == 0:
             outcome.size = size_of(outcome.value)
         cpu = time.thread_time() - cpu
@@ -110,6 +117,6 @@ class Crew:
         return self._inline
 
     def close(self, *, gently: bool = True) -> None:
-        pool, self.pool = self.pool, None
+        pool, self.pool, self._memory = self.pool, None, Recycler()
         if pool is not None and self.pid == os.getpid():
             pool.close(gently=gently)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from stoker.engine import generators, seeds
 from stoker.engine.step import Step
 from stoker.engine.task import Epoch
+from stoker.system import limits
 
 
 class Place(NamedTuple):
@@ -16,6 +17,11 @@ class Place(NamedTuple):
     workers: int
     seed: int
     executor: Literal["process", "thread", "inline"]
+
+    @property
+    def cores(self) -> int:
+        """This worker's share of the machine, for a job that can spread one task over threads."""
+        return max(1, int(limits.usable_cores()) // max(1, self.workers))
 
 
 class Job:
@@ -29,6 +35,8 @@ class Job:
     """Whether the source has a state that must be saved with each batch."""
     pure = False
     """Whether it is known to run no user code: it draws no random numbers and opens no handles."""
+    releases_gil = False
+    """Whether it is pure and works outside the GIL, so that threads suit it better than processes."""
     copies = True
     """Whether a batch never shares memory with the source."""
     has_init = False

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Count = int | Literal["auto"]
-Executor = Literal["process", "thread"]
+Executor = Literal["auto", "process", "thread"]
 Start = Literal["auto", "fork", "clean"]
 Seeding = Literal["batch", "worker"]
 OnError = Literal["raise", "skip"]
 
 _CHOICES = {
-    "executor": ("process", "thread"),
+    "executor": ("auto", "process", "thread"),
     "start": ("auto", "fork", "clean"),
     "seeding": ("batch", "worker"),
     "on_error": ("raise", "skip"),
@@ -28,7 +28,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 class Options:
     workers: Count = "auto"
     threads_per_worker: Count = "auto"
-    executor: Executor = "process"
+    executor: Executor = "auto"
     start: Start = "auto"
     worker_gpus: bool = False
     memory_limit: int | str | None = None
@@ -59,6 +59,13 @@ class Options:
             raise TypeError(f"timeout must be a number of seconds, not {self.timeout!r}.")
         if math.isnan(self.timeout) or self.timeout < 0:
             raise ValueError(f"timeout must not be negative, but is {self.timeout!r}.")
+
+    def settled(self, *, releases_gil: bool) -> Options:
+        """With the executor chosen: threads where they suit the job and no other option needs a process."""
+        if self.executor != "auto":
+            return self
+        needs_process = self.timeout or self.worker_gpus or self.start != "auto" or self.seeding == "worker"
+        return dataclasses.replace(self, executor="thread" if releases_gil and not needs_process else "process")
 
     @property
     def memory_bytes(self) -> int | None:

@@ -167,6 +167,7 @@ class Runner:
 
     def _load(self, order: Order, step: Step) -> Any:
         step.careful, step.excluded = order.careful, dict(order.excluded)
+        step.batch = (self._roots, self._epoch, self._first_batch + order.number)
         step.may_reread = self._by_batch and not self._pinned
         for indices in (order.indices, *order.spares):
             if step.seed is not None and not self._job.streaming:

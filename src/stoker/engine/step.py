@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
-from stoker.engine import generators
+from stoker.engine import generators, seeds
 from stoker.engine.failure import add_note
 from stoker.engine.mismatch import find_mismatch, find_unsupported
 from stoker.engine.task import Skipped, short
@@ -34,6 +34,7 @@ class Step:
     __slots__ = (
         "_cells",
         "_ticket",
+        "batch",
         "careful",
         "excluded",
         "fetched_at",
@@ -53,6 +54,8 @@ class Step:
         self.skipping = skipping
         self.seed = seed
         """Seeds the global generators for given indices. None where they are not the engine's to seed."""
+        self.batch: tuple[seeds.Roots, int, int] = ((0,), 0, 0)
+        """The roots, the epoch and the number of the batch."""
         self.may_reread = False
         """Whether reading a sample twice leaves later batches as they would have been."""
         self.careful = False
@@ -64,6 +67,10 @@ class Step:
         self.fetched_at = 0.0
         self.slowest_seconds = 0.0
         self.slowest_position = NO_SAMPLE
+
+    def private_seed(self, indices: Any) -> int:
+        """For a generator of the task's own. It is the same under every executor and at every worker count."""
+        return seeds.digest("private", seeds.batch_seeds(*self.batch, indices)[0])
 
     def check_cancelled(self) -> None:
         if self._cells[CANCELLED] >= self._ticket:

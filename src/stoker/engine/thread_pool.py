@@ -18,14 +18,16 @@ from stoker.engine.runner import Begin, Order, Ready, Runner
 from stoker.engine.sizes import size_of
 from stoker.engine.task import Brief, Kind, Outcome, Task
 from stoker.system import proc
-from stoker.transport import board
+from stoker.transport import arena, board
+from stoker.transport.recycler import Recycler
 
 _JOIN_SECONDS = 0.3
 
 
 class ThreadWorker(Worker):
-    def __init__(self, index: int, plan: Plan, count: int, results: queue.SimpleQueue[Any]) -> None:
+    def __init__(self, index: int, plan: Plan, count: int, results: queue.SimpleQueue[Any], memory: Recycler) -> None:
         super().__init__(index)
+        self._memory = memory
         self._cells = board.private_cells()
         self.inbox: queue.SimpleQueue[Begin | Order | None] = queue.SimpleQueue()
         self._started = threading.Event()
@@ -47,6 +49,7 @@ class ThreadWorker(Worker):
         return "".join(traceback.format_stack(frame, limit=8)).rstrip() if frame else ""
 
     def _work(self, runner: Runner, results: queue.SimpleQueue[Any]) -> None:
+        arena.recycle_with(self._memory)
         try:
             results.put((self, runner.start()))
         finally:
@@ -75,9 +78,10 @@ class ThreadPool(Pool[ThreadWorker]):
         super().__init__(plan, brief, threads)
         self._results: queue.SimpleQueue[tuple[ThreadWorker, Ready | Outcome]] = queue.SimpleQueue()
         self._leaving: list[threading.Thread] = []
+        self._memory = Recycler()
 
     def _start_worker(self, index: int) -> ThreadWorker:
-        return ThreadWorker(index, self.plan, self.size, self._results)
+        return ThreadWorker(index, self.plan, self.size, self._results, self._memory)
 
     def _send(self, worker: ThreadWorker, begin: Begin | None, task: Task) -> bool:
         if begin is not None:

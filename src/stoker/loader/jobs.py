@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.job import Job
+from stoker.engine.job import Job, Place
 from stoker.engine.step import EndOfStream, NothingLeft, Step
 from stoker.engine.task import Epoch
 from stoker.loader import sources
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
+from stoker.sources.base import Source
 from stoker.transport import arena
 
 _PLAIN_DEPTH = 4
@@ -108,6 +109,24 @@ class IndexedJob(_LoaderJob):
         batch = arena.empty((len(indices), *source.shape[1:]), source.dtype)
         # The order gives only valid indices, and the default mode would gather into a buffer first.
         return np.take(source, indices, axis=0, out=batch, mode="clip")
+
+
+class SourceJob(Job):
+    """A built-in source, which makes each batch itself."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.pure = self.releases_gil = not source.runs_user_code
+        self._cores = 1
+
+    def user_objects(self) -> dict[str, Any]:
+        return {"source": self.source}
+
+    def start(self, place: Place) -> None:
+        self._cores = place.cores
+
+    def run(self, indices: Any, step: Step) -> Any:
+        return self.source.load(indices, step, self._cores)
 
 
 class StreamJob(_LoaderJob):

@@ -19,10 +19,11 @@ from stoker.explain.report import Report
 from stoker.loader import devices, lightning, ranks, state
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
-from stoker.loader.jobs import IndexedJob, StreamJob
+from stoker.loader.jobs import IndexedJob, SourceJob, StreamJob
 from stoker.loader.order import Steps
 from stoker.loader.session import Request, Session
 from stoker.loader.shuffle import Permutation
+from stoker.sources.base import makes_batches
 
 
 class Loader:
@@ -59,7 +60,7 @@ class Loader:
         persistent_workers: bool = False,
         workers: Count = "auto",
         threads_per_worker: Count = "auto",
-        executor: Executor = "process",
+        executor: Executor = "auto",
         start: Start = "auto",
         worker_gpus: bool = False,
         memory_limit: int | str | None = None,
@@ -135,7 +136,7 @@ class Loader:
         return self._fitted(options)
 
     def _fitted(self, options: Options) -> Options:
-        if isinstance(self.source, Iterator) and not self._indexed and options.executor == "process":
+        if isinstance(self.source, Iterator) and not self._indexed and options.executor != "thread":
             if options.timeout:
                 raise ValueError(
                     'timeout needs executor="thread" when the source is an iterator, which is read in this process.'
@@ -187,6 +188,8 @@ class Loader:
 
     def _job(self) -> Job:
         parts = (self.source, self.transform, self.collate)
+        if makes_batches(self.source) and self.batch_size and self.transform is None and self.collate is None:
+            return SourceJob(self.source)
         if self._indexed:
             return IndexedJob(*parts, batched=self.batch_size is not None)
         shard = ranks.resolve(self.shard)

@@ -106,6 +106,7 @@ class Session:
 
     def open(self, request: Request, kind: type[Batches], kept: Batches | None = None) -> Batches:
         """Start an epoch, on the workers of ``kept`` if it is given."""
+        request.options = request.options.settled(releases_gil=request.job.releases_gil)
         if kept is None:
             brief = self._first_brief(request)
             crew = Crew(

@@ -58,7 +58,7 @@ class DataLoader(data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         threads_per_worker: Count = "auto",
-        executor: Executor = "process",
+        executor: Executor = "auto",
         start: Start = "auto",
         worker_gpus: bool = False,
         memory_limit: int | str | None = None,
@@ -73,7 +73,7 @@ class DataLoader(data.DataLoader[T_co]):
         }
         options = dataclasses.replace(_carried_by(num_workers, _DEFAULTS), **chosen)
         for_workers = prefetch_factor is not None or persistent_workers or timeout or multiprocessing_context
-        left_to_us = options.workers == "auto" and options.executor == "process" and not options.worker_gpus
+        left_to_us = options.workers == "auto" and options.executor in ("auto", "process") and not options.worker_gpus
         if left_to_us and not for_workers and _is_bound_to_this_process(dataset):
             options = dataclasses.replace(options, workers=0)
         vars(self).update({name: getattr(options, name) for name in _OWN_OPTIONS})

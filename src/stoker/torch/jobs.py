@@ -14,6 +14,7 @@ from torch.utils.data import (
     IterableDataset,
     IterDataPipe,
     MapDataPipe,
+    Subset,
     TensorDataset,
     default_collate,
     default_convert,
@@ -24,11 +25,19 @@ from stoker.engine.job import Job, Place
 from stoker.engine.step import EndOfStream, NothingLeft, Step
 from stoker.engine.task import Epoch
 from stoker.loader import ranks, sources
-from stoker.loader.jobs import is_plain_data
+from stoker.loader.jobs import SourceJob, is_plain_data
+from stoker.sources.base import Source, makes_batches
 from stoker.torch import collate, internals, memmaps
 
 
 def job_for(loader: DataLoader[Any], *, with_workers: bool) -> Job:
+    source: Any = loader.dataset
+    subsets: list[Any] = []
+    while type(source) is Subset:
+        source, subsets = source.dataset, [*subsets, source.indices]
+    stock = loader.collate_fn is default_collate and collate.is_stock(internals.collate_map)
+    if makes_batches(source) and stock and loader.batch_sampler is not None:
+        return _SourceJob(loader, source, subsets, with_workers=with_workers)
     kind = _StreamJob if isinstance(loader.dataset, IterableDataset) else _IndexedJob
     return kind(loader, with_workers=with_workers)
 
@@ -97,6 +106,25 @@ class _IndexedJob(_TorchJob):
             return step.collate(self._collate, step.read_many(dataset.__getitems__, indices))
         samples = step.read_each(functools.partial(operator.getitem, dataset), indices)
         return step.collate(self._collate, samples if self._batched else samples[0])
+
+
+class _SourceJob(_TorchJob):
+    """A built-in source, alone or under ``random_split``, makes the batch that the default collate would."""
+
+    def __init__(self, loader: DataLoader[Any], source: Source, subsets: list[Any], *, with_workers: bool) -> None:
+        super().__init__(loader, with_workers=with_workers)
+        self._inner = SourceJob(source)
+        self._subsets = subsets
+        self.pure = self.releases_gil = self._inner.pure and not self.has_init
+
+    def start(self, place: Place) -> None:
+        super().start(place)
+        self._inner.start(place)
+
+    def run(self, indices: Any, step: Step) -> Any:
+        for subset in self._subsets:
+            indices = [subset[index] for index in indices]
+        return self._inner.source.as_torch(self._inner.run(indices, step))
 
 
 class _StreamJob(_TorchJob):

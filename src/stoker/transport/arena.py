@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from stoker.system import shm
 from stoker.transport.ranges import Ranges
+from stoker.transport.recycler import Recycler
 
 FIRST_CHUNK = 24
 SMALL = 32 << 10
@@ -29,6 +30,7 @@ SMALL = 32 << 10
 LARGE = 1 << 20
 """Extents from this size are worth a system call to reuse at once."""
 
+_WORTH_RECYCLING = 128 << 10
 _TRIM_SECONDS = 2.0
 _TRIM_TASKS = 8
 _LINGER_LIMIT = 64 << 20
@@ -171,6 +173,7 @@ def _note(dropped: deque[int], address: int, _reference: object) -> None:
 
 
 _current: tuple[Arena, int, int] | None = None
+_local = threading.local()
 
 
 def install(arena: Arena) -> None:
@@ -179,11 +182,21 @@ def install(arena: Arena) -> None:
     _current = (arena, os.getpid(), threading.get_ident())
 
 
+def recycle_with(recycler: Recycler | None) -> Recycler | None:
+    """Set what ``allocate`` uses on the calling thread when that has no arena, and return what it used before."""
+    before: Recycler | None = getattr(_local, "recycler", None)
+    _local.recycler = recycler
+    return before
+
+
 def allocate(size: int) -> shm.Bytes | None:
-    """Bytes in this worker's arena, or None where ordinary memory is the better place."""
-    if size < SMALL or _current is None or _current[1:] != (os.getpid(), threading.get_ident()):
+    """Bytes in this worker's arena or recycler, or None where ordinary memory is the better place."""
+    if size < SMALL:
         return None
-    return _current[0].lend(size)
+    if _current is not None and _current[1:] == (os.getpid(), threading.get_ident()):
+        return _current[0].lend(size)
+    recycler: Recycler | None = getattr(_local, "recycler", None)
+    return recycler.lend(size) if recycler is not None and size >= _WORTH_RECYCLING else None
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -1,0 +1,120 @@
+"""What a built-in source offers the loaders: a finished batch for a list of rows."""
+
+from __future__ import annotations
+
+import abc
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.engine.step import NothingLeft, Step
+from stoker.engine.task import Skipped, short
+
+Rows = NDArray[np.int64]
+
+
+class Reading:
+    """One call of ``Source.batch``: its randomness, and where it reports the row that it is on."""
+
+    def __init__(self, rows: Rows, step: Step | None = None, threads: int = 1) -> None:
+        self.rows = rows
+        self.threads = threads
+        """How many cores this call may use."""
+        self._step = step
+        self._rng: np.random.Generator | None = None
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """Private to the batch. Outside the engine it follows NumPy's global generator."""
+        if self._rng is None:
+            seed = np.random.randint(1 << 62) if self._step is None else self._step.private_seed(self.rows)
+            self._rng = np.random.default_rng(seed)
+        return self._rng
+
+    def positions(self) -> Iterator[int]:
+        """For a source that reads row by row: lets a crash or a stall name the row, and a task be cancelled."""
+        step = self._step
+        for position in range(len(self.rows)):
+            if step is not None and position in step.excluded:
+                step.skipped.append(Skipped(short(int(self.rows[position])), step.excluded[position]))
+                continue
+            if step is not None:
+                step.now_reading(position)
+            yield position
+
+    def fail(self, position: int, error: Exception) -> None:
+        """Raise ``error``, unless bad samples are skipped: the source must then leave that row out."""
+        if self._step is None:
+            raise error
+        self._step.fail_sample(int(self.rows[position]), error)
+
+
+class Source(abc.ABC):
+    """``source[i]`` is a sample and ``source[[i, j]]`` a batch, so that any loader can read it."""
+
+    runs_user_code = False
+    """Otherwise it is read on threads by default, and ``batch`` must release the GIL for most of its time."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def batch(self, rows: Rows, reading: Reading) -> Any:
+        """NumPy arrays from ``arena.empty``, in tuples and dicts. ``rows`` are valid. Threads call this at once."""
+
+    def sample(self, row: int) -> Any:
+        rows = np.array([row], np.int64)
+        return _first(self.batch(rows, Reading(rows)))
+
+    def as_torch(self, batch: Any) -> Any:
+        """What torch's default collate would have made of the samples."""
+        import torch
+
+        if isinstance(batch, dict):
+            return {key: self.as_torch(value) for key, value in batch.items()}
+        if type(batch) is tuple:
+            return [self.as_torch(value) for value in batch]
+        return torch.from_numpy(batch) if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc" else batch
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = np.arange(*index.indices(len(self)))
+        if np.ndim(index):
+            rows = self.checked(index)
+            return self.batch(rows, Reading(rows))
+        return self.sample(int(self.checked([operator.index(index)])[0]))
+
+    def checked(self, indices: Any) -> Rows:
+        """One bounds check for the batch. Negative indices count from the end."""
+        rows, length = np.asarray(indices), len(self)
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise TypeError(f"{type(self).__name__} takes an integer or a list of integers, not {short(indices)}.")
+        low, high = (int(rows.min()), int(rows.max())) if rows.size else (0, -1)
+        if low < -length or high >= length:
+            raise IndexError(f"{type(self).__name__} has {length} rows, and no row {high if high >= length else low}.")
+        rows = rows.astype(np.int64, copy=False)
+        return np.where(rows < 0, rows + length, rows) if low < 0 else rows
+
+    def load(self, indices: Sequence[int], step: Step, threads: int) -> Any:
+        """A task's batch, for a job."""
+        rows, skipped = self.checked(indices), len(step.skipped)
+        batch = self.batch(rows, Reading(rows, step, threads))
+        kept = len(rows) - (len(step.skipped) - skipped)
+        if len(rows) and not kept:
+            raise NothingLeft
+        step.samples += kept
+        return batch
+
+
+def makes_batches(source: Any) -> TypeGuard[Source]:
+    """A subclass that changes its samples must be read sample by sample."""
+    return isinstance(source, Source) and type(source).__getitem__ is Source.__getitem__
+
+
+def _first(batch: Any) -> Any:
+    if isinstance(batch, dict):
+        return {key: _first(value) for key, value in batch.items()}
+    return tuple(map(_first, batch)) if type(batch) is tuple else batch[0]

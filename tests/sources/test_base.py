@@ -1,0 +1,83 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset
+
+import stoker
+from stoker.sources.base import Source
+from stoker.torch import DataLoader
+from stoker.transport import arena
+
+
+class Noisy(Source):
+    def __init__(self, bad=()):
+        self.bad = bad
+
+    def __len__(self):
+        return 40
+
+    def batch(self, rows, reading):
+        noise, kept = reading.rng.random(len(rows)), []
+        for position in reading.positions():
+            if rows[position] in self.bad:
+                reading.fail(position, OSError("unreadable"))
+            else:
+                kept.append(position)
+        wide = arena.empty((len(kept), 1 << 14), np.dtype("f8"))
+        wide[:] = noise[kept, None]
+        on_a_thread = np.full(len(kept), threading.current_thread().name == "StokerWorker")
+        return wide, {"row": rows[kept], "on a thread": on_a_thread}
+
+
+def noise_of(loader):
+    return np.concatenate([np.asarray(wide)[:, -1] for wide, _ in list(loader)]).tolist()
+
+
+def test_randomness_follows_the_batch_under_every_executor_and_differs_by_epoch():
+    inline = stoker.Loader(Noisy(), 4, shuffle=True, workers=0)
+    first = noise_of(inline)
+    assert len({*first, *noise_of(inline)}) == 80
+    for executor in ("thread", "process"):
+        assert noise_of(stoker.Loader(Noisy(), 4, shuffle=True, workers=3, executor=executor)) == first
+
+
+@pytest.mark.parametrize(
+    ("options", "threads"), [({}, True), ({"timeout": 9}, False), ({"executor": "process"}, False)]
+)
+def test_threads_are_the_default_unless_an_option_needs_a_process(options, threads):
+    for loader in (stoker.Loader(Noisy(), 20, workers=1, **options), DataLoader(Noisy(), 20, num_workers=1, **options)):
+        assert [bool(fields["on a thread"].all()) for _, fields in loader] == [threads] * 2
+
+
+def test_the_drop_in_gives_the_structure_and_rows_that_torch_does():
+    subset = Subset(Subset(Noisy(), range(39, 0, -1)), [3, 9, 1, 30])
+    for ours, theirs in zip(DataLoader(subset, 3), torch.utils.data.DataLoader(subset, 3), strict=True):
+        assert (type(ours), ours[0].shape, ours[0].dtype) == (type(theirs), theirs[0].shape, theirs[0].dtype)
+        assert torch.equal(ours[1]["row"], theirs[1]["row"])
+
+
+def test_a_subclass_that_changes_its_samples_is_not_bypassed():
+    class Doubled(Noisy):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)[1]["row"]
+
+    for loader in (stoker.Loader(Doubled(), 40, workers=0), DataLoader(Doubled(), 40, num_workers=0)):
+        assert next(iter(loader)).tolist() == list(range(0, 80, 2))
+
+
+def test_a_bad_row_is_named_or_skipped():
+    with pytest.raises(OSError, match="sample 5"):
+        list(stoker.Loader(Noisy({5}), 4, workers=1))
+    loader = stoker.Loader(Noisy({0, 1, 2, 3, 5}), 4, workers=1, on_error="skip")
+    assert next(iter(loader))[1]["row"].tolist() == [4, 6, 7]
+
+
+def test_indices_are_checked():
+    assert Noisy()[-1][1]["row"] == 39
+    assert Noisy()[[2, -2]][1]["row"].tolist() == Noisy()[2::36][1]["row"].tolist() == [2, 38]
+    with pytest.raises(IndexError, match="no row 40"):
+        Noisy()[[1, 40]]
+    with pytest.raises(TypeError, match="integer"):
+        Noisy()[[1.5]]
