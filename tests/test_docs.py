@@ -2,19 +2,25 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = [
-    pytest.param(code, id=f"{page.name}-{number}")
+    pytest.param(code, bool(as_script), id=f"{page.name}-{number}")
     for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for number, (as_script, code) in enumerate(
+        re.findall(r"```python( script)?\n(.*?)```", page.read_text(), re.DOTALL)
+    )
 ]
 
 
-@pytest.mark.parametrize("code", SNIPPETS)
-def test_a_snippet_runs_and_its_assertions_hold(code):
+@pytest.mark.parametrize(("code", "as_script"), SNIPPETS)
+def test_a_snippet_runs_and_its_assertions_hold(code, as_script, tmp_path, monkeypatch):
     assert "assert " in code
+    if as_script:
+        run_script(tmp_path, code)
+        return
+    monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}
     exec(code, names)
     names.clear()

@@ -28,7 +28,7 @@ def attach() -> None:
     if _attached:
         return
     _attached = True
-    stock_iter, stock_get_iterator = DataLoader.__iter__, DataLoader._get_iterator
+    stock_iter, stock_get_iterator = DataLoader.__iter__, internals.iterator_factory(DataLoader)
 
     @functools.wraps(stock_iter)
     def __iter__(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -42,19 +42,19 @@ def attach() -> None:
         return _through_subclass(loader) if kept is None or isinstance(kept, Batches) else stock_iter(loader)
 
     @functools.wraps(stock_get_iterator)
-    def _get_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+    def get_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
         options = _options_for(loader)
         return stock_get_iterator(loader) if options is None else epochs.iterate(loader, options)
 
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
-    DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign, assignment]
+    internals.replace_iterator_factory(get_iterator)
 
 
 def _through_subclass(loader: DataLoader[Any]) -> Iterator[Any]:
     """A subclass that wraps torch's iterator, as PyG's samplers do, wraps the engine's. Any other keeps its own."""
     session = session_of(loader, epochs.TorchSession)
     before = session.iterations
-    iterator = loader._get_iterator()
+    iterator = internals.iterator_factory(loader)()
     if session.iterations == before and loader.persistent_workers:
         internals.keep_iterator(loader, iterator)
     return iterator

@@ -53,5 +53,14 @@ def keep_iterator(loader: DataLoader[Any], iterator: Any) -> None:
     loader._iterator = iterator
 
 
+def iterator_factory(owner: Any) -> Callable[..., Any]:
+    factory: Callable[..., Any] = owner._get_iterator
+    return factory
+
+
+def replace_iterator_factory(factory: Any) -> None:
+    DataLoader._get_iterator = factory  # type: ignore[method-assign]
+
+
 def has_own_iterator(loader: DataLoader[Any]) -> bool:
     return type(loader)._get_iterator is not DataLoader._get_iterator
