@@ -1,0 +1,1 @@
+"""Graph mini-batches: neighbour sampling whose memory can be predicted and bounded."""
