@@ -15,7 +15,7 @@ from stoker.engine.task import Epoch
 from stoker.loader import sources
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
-from stoker.sources.base import Source
+from stoker.sources.base import Foreseen, Source, makes_batches
 from stoker.transport import arena
 
 _PLAIN_DEPTH = 4
@@ -86,7 +86,11 @@ class IndexedJob(_LoaderJob):
     def run(self, indices: list[int], step: Step) -> Any:
         if self._gathers:
             return self._gather(indices, step)
-        if self.batched and getattr(self.source, "__getitems__", None) and not step.excluded:
+        if type(indices) is Foreseen:
+            self.source.expect(indices.upcoming)
+        # A built-in source's is for torch's loader, and may give tensors.
+        many = self.batched and getattr(self.source, "__getitems__", None) and not makes_batches(self.source)
+        if many and not step.excluded:
             samples = step.read_many(self.source.__getitems__, indices)
             if not isinstance(samples, list) and not self.runs_user_steps:
                 return samples  # It has made the batch itself.

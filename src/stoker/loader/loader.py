@@ -23,7 +23,7 @@ from stoker.loader.jobs import IndexedJob, SourceJob, StreamJob
 from stoker.loader.order import Steps
 from stoker.loader.session import Request, Session
 from stoker.loader.shuffle import Permutation
-from stoker.sources.base import makes_batches
+from stoker.sources.base import Shuffle, Source, makes_batches
 
 
 class Loader:
@@ -179,12 +179,20 @@ class Loader:
         persistent = self.persistent_workers and options.workers != 0
         # Under seeding="worker" nothing else tells a new worker which epoch it is in.
         epoch = Epoch(number, seeds.digest(seed, number if options.seeding == "worker" and not persistent else 0))
-        order = _Order(self._steps() if self._indexed else None, seed, number, self.shuffle, options, saved)
+        shuffle = self._shuffle(seeds.digest(seed, number)) if self.shuffle else None
+        order = _Order(self._steps() if self._indexed else None, seed, shuffle, options, saved)
         request = Request(self._job(), options, epoch, order, saved, persistent, finish=devices.mover_for(self.device))
         batches = session.open(request, Batches, session.reusable(self._kept if persistent else None))
         self._kept = batches if persistent else None
         self._next_epoch = number + 1
         return batches
+
+    def _shuffle(self, key: int) -> Shuffle:
+        def permute(size: int, name: Any) -> Shuffle:
+            return Permutation(size, seeds.digest(key, name))
+
+        own = self.source.shuffle(permute) if isinstance(self.source, Source) else None
+        return own or Permutation(len(self.source), key)
 
     def _job(self) -> Job:
         parts = (self.source, self.transform, self.collate)
@@ -201,6 +209,7 @@ class Loader:
             "dataset length": len(self.source) if self._indexed else None,
             "batch size": self.batch_size and int(self.batch_size),
             "shuffle": bool(self.shuffle),
+            "source's shuffle": self.source.shuffle_name if self.shuffle and isinstance(self.source, Source) else None,
             "seeding": self.seeding,
         }
 
@@ -248,8 +257,7 @@ def _prefers_iteration(source: Any) -> bool:
 class _Order:
     steps: Steps | None
     seed: int
-    epoch: int
-    shuffle: bool
+    shuffle: Shuffle | None
     options: Options
     saved: state.State | None
     at_will = True
@@ -258,9 +266,8 @@ class _Order:
         if self.steps is None:
             return None, None
         done = 0 if self.saved is None or self.saved.finished else self.saved.order["done"]
-        permutation = Permutation(self.steps.length, seeds.digest(self.seed, self.epoch)) if self.shuffle else None
         spares = self.options.on_error == "skip" and self.steps.shard.world > 1 and self.steps.pad
-        return self.steps.draws(done, permutation, spares=spares), done
+        return self.steps.draws(done, self.shuffle, spares=spares), done
 
     def save(self, saved: state.State) -> None:
         saved.order = {"seed": self.seed, "done": saved.position.mark or 0}

@@ -14,7 +14,7 @@ import numpy as np
 
 from stoker.engine.task import Draw
 from stoker.loader.ranks import Shard
-from stoker.loader.shuffle import Permutation
+from stoker.sources.base import Foreseen, Foresight, Shuffle
 
 SPARES = 8
 _BLOCK = 16_384
@@ -57,8 +57,9 @@ class Steps:
         whole = max(0, self.length // full - 1)
         return whole + sum(1 for _ in self.positions(whole * full))
 
-    def draws(self, done: int, permutation: Permutation | None, *, spares: bool) -> Iterator[Draw]:
-        steps = self.positions(done)
+    def draws(self, done: int, permutation: Shuffle | None, *, spares: bool) -> Iterator[Draw]:
+        steps, began = self.positions(done), done
+        foresight = permutation if isinstance(permutation, Foresight) else None
         while block := list(itertools.islice(steps, max(1, _BLOCK // self.batch_size))):
             lengths = [len(part) + (SPARES if spares else 0) for part, _ in block]
             ends = np.cumsum(lengths)
@@ -67,4 +68,7 @@ class Steps:
             indices = iter((positions if permutation is None else permutation(positions)).tolist())
             for part, after in block:
                 own = list(itertools.islice(indices, len(part)))
+                if foresight is not None:
+                    own = Foreseen(own)
+                    own.upcoming, done = foresight.upcoming(part, range(done, after), first=done == began), after
                 yield Draw(own, after, tuple([each] for each in itertools.islice(indices, SPARES)) if spares else ())

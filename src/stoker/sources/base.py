@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import abc
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,24 @@ from stoker.engine.step import NothingLeft, Step
 from stoker.engine.task import Skipped, short
 
 Rows = NDArray[np.int64]
+Shuffle = Callable[[Rows], Rows]
+"""One epoch's order: the row at each position."""
+Permute = Callable[[int, Any], Shuffle]
+"""Given a size and a name, a permutation that is keyed by the loader's seed and epoch."""
+
+
+@runtime_checkable
+class Foresight(Protocol):
+    """A shuffle that can tell which stretches of rows to fetch from disk ahead of their use."""
+
+    def upcoming(self, own: range, step: range, *, first: bool) -> list[range]:
+        """``own`` is this rank's positions in ``step``. Nothing was fetched before the ``first`` one."""
+
+
+class Foreseen(list[int]):
+    """A batch's rows, and for ``Source.expect`` what its shuffle foresees."""
+
+    upcoming: Sequence[range] = ()
 
 
 class Reading:
@@ -23,6 +41,8 @@ class Reading:
         self.rows = rows
         self.threads = threads
         """How many cores this call may use."""
+        self.foreseen = False
+        """Whether ``Source.expect`` was told of these rows."""
         self._step = step
         self._rng: np.random.Generator | None = None
 
@@ -34,10 +54,10 @@ class Reading:
             self._rng = np.random.default_rng(seed)
         return self._rng
 
-    def positions(self) -> Iterator[int]:
+    def positions(self, among: Iterable[int] | None = None) -> Iterator[int]:
         """For a source that reads row by row: lets a crash or a stall name the row, and a task be cancelled."""
         step = self._step
-        for position in range(len(self.rows)):
+        for position in range(len(self.rows)) if among is None else among:
             if step is not None and position in step.excluded:
                 step.skipped.append(Skipped(short(int(self.rows[position])), step.excluded[position]))
                 continue
@@ -57,6 +77,8 @@ class Source(abc.ABC):
 
     runs_user_code = False
     """Otherwise it is read on threads by default, and ``batch`` must release the GIL for most of its time."""
+    whole_batches = True
+    """Otherwise ``batch`` only lists the samples, and each loader collates them in its own way."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -68,6 +90,18 @@ class Source(abc.ABC):
     def sample(self, row: int) -> Any:
         rows = np.array([row], np.int64)
         return _first(self.batch(rows, Reading(rows)))
+
+    def shuffle(self, permute: Permute) -> Shuffle | None:
+        """What ``stoker.Loader(shuffle=True)`` follows in place of a uniform permutation."""
+        return None
+
+    @property
+    def shuffle_name(self) -> str | None:
+        """Kept in saved states, which resume only under the same."""
+        return None
+
+    def expect(self, upcoming: Sequence[range]) -> None:  # noqa: B027
+        """These rows will be read soon."""
 
     def as_torch(self, batch: Any) -> Any:
         """What torch's default collate would have made of the samples."""
@@ -101,7 +135,11 @@ class Source(abc.ABC):
     def load(self, indices: Sequence[int], step: Step, threads: int) -> Any:
         """A task's batch, for a job."""
         rows, skipped = self.checked(indices), len(step.skipped)
-        batch = self.batch(rows, Reading(rows, step, threads))
+        reading = Reading(rows, step, threads)
+        if type(indices) is Foreseen:
+            reading.foreseen = True
+            self.expect(indices.upcoming)
+        batch = self.batch(rows, reading)
         kept = len(rows) - (len(step.skipped) - skipped)
         if len(rows) and not kept:
             raise NothingLeft
@@ -111,7 +149,7 @@ class Source(abc.ABC):
 
 def makes_batches(source: Any) -> TypeGuard[Source]:
     """A subclass that changes its samples must be read sample by sample."""
-    return isinstance(source, Source) and type(source).__getitem__ is Source.__getitem__
+    return isinstance(source, Source) and source.whole_batches and type(source).__getitem__ is Source.__getitem__
 
 
 def _first(batch: Any) -> Any:

@@ -36,8 +36,8 @@ _sem_init = _function("sem_init", c_int, c_void_p, c_int, ctypes.c_uint)
 _pthread_create = _function("pthread_create", c_int, c_void_p, c_void_p, c_void_p, c_void_p)
 
 
-def mmap(size: int, protection: int, flags: int, fd: int, offset: int) -> int:
-    address: int = _mmap(None, size, protection, flags, fd, offset)
+def mmap(size: int, protection: int, flags: int, fd: int, offset: int, at: int | None = None) -> int:
+    address: int = _mmap(at, size, protection, flags, fd, offset)
     if address == c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
