@@ -86,13 +86,17 @@ def _total(runs: list[Run], rate: Callable[[Run], float]) -> float:
 def _one_regime(job: Job, options: Options) -> dict:
     rates, best = job.sweep(options.sweep_seconds)
     end, turn = options.seconds, 3 * options.sweep_seconds
-    fixed, settled, whole, chosen = [], [], [], []
+    turns: dict[int, list[float]] = {}
+    settled, whole, chosen = [], [], []
     for _ in range(options.repeats):
         runs = job.run("auto", end)
-        fixed.append(job.steady(best, turn))
+        # One noisy sweep can miss the best count, so the count that "auto" first chose has its turns too.
+        for count in turns or {best, runs[0].workers}:
+            turns.setdefault(count, []).append(job.steady(count, turn))
         settled.append(_total(runs, lambda run: run.steady_rate(2 * end / 3)))
         whole.append(_total(runs, lambda run: run.rate(0, end)))
         chosen.append(runs[0].workers)
+    best, fixed = max(turns.items(), key=lambda each: statistics.median(each[1]))
     ceiling = statistics.median(fixed)
     return {
         "sweep": rates,

@@ -168,6 +168,25 @@ def test_uneven_tasks_get_a_deeper_queue() -> None:
     assert uneven.setting.prefetch >= 24
 
 
+def depths_under_hiccups(batch_bytes: int) -> list[int]:
+    limits = Limits(cores=2)
+    controller, depths = Controller(limits), []
+    for second in range(120):
+        usual = window(2, 0.0002, 0.0002, step=0.00001)
+        hiccup = replace(usual, batch_bytes=batch_bytes, slowest_task=0.0002 if second % 4 else 0.02)
+        if (decision := controller.observe(hiccup, limits)) and decision.reason.startswith("prefetch"):
+            depths.append(decision.prefetch)
+    return depths
+
+
+def test_a_hiccup_every_few_seconds_does_not_swing_the_depth() -> None:
+    assert len(depths_under_hiccups(1000)) == 1
+
+
+def test_a_hiccup_costs_little_memory_when_batches_are_large() -> None:
+    assert max(depths_under_hiccups(38 * MB), default=6) <= 10
+
+
 def test_workers_that_grow_are_retired_before_memory_runs_out() -> None:
     machine = Machine(cores=8, cpu=0.1, worker_bytes=500 * MB, batch_bytes=20 * MB, memory=6000 * MB)
     simulation = Simulation(machine)

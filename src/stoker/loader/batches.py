@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -125,8 +126,9 @@ class Batches:
         finally:
             self.end_epoch()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():
+            self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A loader's iterator cannot be pickled. Save loader.state_dict() instead.")

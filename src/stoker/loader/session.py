@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -133,7 +134,7 @@ class Session:
 
     def _first_brief(self, request: Request) -> Brief:
         job, options, saved = request.job, request.options, request.saved
-        in_processes = options.executor == "process" and options.workers != 0
+        in_processes = options.executor != "thread" and options.workers != 0
         learns_roots = job.has_init and in_processes and options.seeding == "batch" and not job.streaming
         brief = Brief(request.epoch, None if learns_roots else seeds.roots_of(request.epoch.seed), self._lanes(request))
         if saved is not None:
@@ -156,7 +157,7 @@ class Session:
         self._must_drain = not job.pure and (
             job.stateful or options.seeding == "worker" or bool(generators.held_by(job.user_objects()))
         )
-        pinned = job.streaming or (options.executor == "process" and (self._must_drain or bool(self.streams)))
+        pinned = job.streaming or (options.executor != "thread" and (self._must_drain or bool(self.streams)))
         if not pinned:
             return None
         if options.workers != "auto":
@@ -244,8 +245,9 @@ class Session:
                 batches.close()
             self._starter.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():  # By then the exit handler has closed it, and this module's names may be gone.
+            self.close()
 
 
 def _carried(opening: dict[int, Checkpoint], latest: dict[int, Checkpoint]) -> dict[int, Checkpoint]:

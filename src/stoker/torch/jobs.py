@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +60,8 @@ class _TorchJob(Job):
 
     def seed_worker(self, place: Place) -> None:
         internals.seed_like_a_worker(place.seed, place.worker)
-        if place.executor == "process":  # Inline, the devices' generators are the trainer's.
+        # Inline, the devices' generators are the trainer's. Visiting hidden ones would delay the first batch.
+        if place.executor == "process" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             torch.manual_seed(place.seed + place.worker)
 
     def start(self, place: Place) -> None:

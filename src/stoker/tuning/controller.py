@@ -14,6 +14,8 @@ from stoker.tuning.rules import Move
 from stoker.tuning.search import Search
 from stoker.tuning.trial import Trial
 
+_FIRST_DEPTH_PATIENCE = 10.0
+
 
 class Controller:
     """Chooses the worker count, prefetch depth and threads of one loader. It has no clock and does no I/O.
@@ -32,7 +34,8 @@ class Controller:
         self._history: deque[Evidence] = deque(maxlen=rules.PATIENCE)
         self._reference: Evidence | None = None
         self._trial: Trial | None = None
-        self._pool_cost = 0.0
+        self._pool_cost = self._too_deep_for = 0.0
+        self._depth_patience = _FIRST_DEPTH_PATIENCE
         self.trainer_cores = 0.0
         self.wanted_cores: float | None = None
         self.current = self._first_decision(limits)
@@ -51,7 +54,7 @@ class Controller:
             self._trial = self._reference = None
         elif seen is not None:
             move = self._judge(self._trial, seen, limits) if self._trial else self._measure(seen, limits)
-        return self._apply(move, limits) if move else self._adjust_prefetch(limits)
+        return self._apply(move, limits) if move else self._adjust_prefetch(window.seconds, limits)
 
     def _room(self, limits: Limits) -> int:
         return self._footprint.max_workers(limits, self._uneven.spread, growing=True)
@@ -172,16 +175,18 @@ class Controller:
         self.current = Decision(move.workers, prefetch, threads, f"{change}: {move.why}")
         return self.current
 
-    def _adjust_prefetch(self, limits: Limits) -> Decision | None:
+    def _adjust_prefetch(self, seconds: float, limits: Limits) -> Decision | None:
         old = self.current
         depth = self._footprint.prefetch(old.workers, self._uneven.tail, limits)
+        self._too_deep_for = self._too_deep_for + seconds if depth < old.prefetch / 2 else 0.0
         if old.prefetch > self._footprint.max_prefetch(old.workers, limits):
             why = "no more batches fit in memory or the sampler's read-ahead"
         elif self._collector.settling:
             return None
         elif depth > old.prefetch * (1.4 if old.prefetch > 2 * old.workers else 1):
             why = "the other workers need room to go on during a slow task"
-        elif depth < old.prefetch / 2:
+        elif self._too_deep_for > self._depth_patience:
+            self._depth_patience *= 2  # Or a hiccup every few seconds would swing the depth for ever.
             why = "tasks have become more even"
         else:
             return None

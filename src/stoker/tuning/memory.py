@@ -9,7 +9,7 @@ from stoker.tuning.messages import MAX_WORKERS, Limits, Window
 _MB = 2**20
 # Assumed for a worker and its batches until the first one has been measured.
 _UNMEASURED_BYTES = 1024 * _MB
-_MAX_EXTRA_BYTES = 2048 * _MB
+_EXTRA_BYTES_A_WORKER = 64 * _MB
 _MAX_PREFETCH = 2048
 
 
@@ -58,7 +58,8 @@ class Footprint:
         if not self.batch_bytes:
             return min(2 * workers + 2, self.max_prefetch(workers, limits))
         # A slow trainer fills whatever depth there is, so one hiccup must not cost it all of its memory.
-        extra = min(math.ceil(workers * (tail - 2)), _MAX_EXTRA_BYTES // self.batch_bytes)
+        # Faulting in that memory also makes tasks slow, which would ask for yet more depth.
+        extra = min(math.ceil(workers * (tail - 2)), workers * _EXTRA_BYTES_A_WORKER // self.batch_bytes)
         return min(2 * workers + 2 + extra, self.max_prefetch(workers, limits))
 
 
