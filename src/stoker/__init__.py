@@ -22,6 +22,7 @@ from stoker.errors import (
 if TYPE_CHECKING:
     from stoker.explain.report import Report
     from stoker.loader.loader import Loader
+    from stoker.sharing.shared import share
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,9 +36,10 @@ __all__ = [
     "StokerWarning",
     "TooManyFailures",
     "WorkerCrashed",
+    "share",
 ]
 
-_HOMES = {"Loader": "stoker.loader.loader", "Report": "stoker.explain.report"}
+_HOMES = {"Loader": "stoker.loader.loader", "share": "stoker.sharing.shared", "Report": "stoker.explain.report"}
 _MODULES = ("dgl", "grain", "graph", "pyg", "sources", "torch")
 
 

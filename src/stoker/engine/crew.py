@@ -53,6 +53,10 @@ class Crew:
     def _found_pool(self) -> None:
         if self.plan.options.executor == "thread":
             self.pool = ThreadPool(self.plan, self.brief, self.threads)
+        elif self.plan.options.executor == "ray":
+            from stoker.engine.ray_pool import RayPool  # It brings asyncio, which no other executor should pay for.
+
+            self.pool = RayPool(self.plan, self.brief, self.threads, self.starter)
         else:
             template = self.starter.start(self.plan.job, self.plan.options, self.threads)
             self.pool = ProcessPool(self.plan, self.brief, self.threads, self.starter, template)

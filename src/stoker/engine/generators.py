@@ -193,7 +193,8 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _is_opaque(kind: type) -> bool:
-    return issubclass(kind, (type, types.ModuleType)) or str(kind.__module__).startswith(("logging", "stoker.engine"))
+    packages = ("logging", "stoker.engine", "stoker.sharing")
+    return issubclass(kind, (type, types.ModuleType)) or str(kind.__module__).startswith(packages)
 
 
 def _slots(value: Any, base: type) -> Iterator[tuple[str, Any]]:

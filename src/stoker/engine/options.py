@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Count = int | Literal["auto"]
-Executor = Literal["auto", "process", "thread"]
+Executor = Literal["auto", "process", "thread", "ray"]
 Start = Literal["auto", "fork", "clean"]
 Seeding = Literal["batch", "worker"]
 OnError = Literal["raise", "skip"]
 
 _CHOICES = {
-    "executor": ("auto", "process", "thread"),
+    "executor": ("auto", "process", "thread", "ray"),
     "start": ("auto", "fork", "clean"),
     "seeding": ("batch", "worker"),
     "on_error": ("raise", "skip"),
@@ -49,6 +49,8 @@ class Options:
         self._check_timeout()
         if self.worker_gpus and self.start == "fork":
             raise ValueError('worker_gpus=True needs a clean start: a fork cannot use a GPU. Drop start="fork".')
+        if self.executor == "ray" and self.start == "fork":
+            raise ValueError('executor="ray" needs a clean start: a fork cannot reach other nodes. Drop start="fork".')
         if self.executor == "thread" and self.seeding == "worker":
             raise ValueError('seeding="worker" needs executor="process": threads share one set of global generators.')
 

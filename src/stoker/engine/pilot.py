@@ -87,10 +87,14 @@ class Pilot:
         self._may_inline = crew.plan.job.pure and crew.plan.job.copies and not persistent and not options.timeout
         if options != self._options:
             self._options, self._controller, self._pool_wait = options, None, 0.0
-        if options.workers != "auto":
+        if options.workers != "auto" or options.executor == "ray":
             threads = 1 if options.threads_per_worker == "auto" else options.threads_per_worker
             stream.pacing.budget = options.memory_bytes or limits.memory_budget().available // 2
-            self._resize(crew, options.workers, threads)
+            if options.workers != "auto":
+                self._resize(crew, options.workers, threads)
+            else:
+                self._resize(crew, crew.brief.lanes or crew.size or 1, threads)
+                self._fill_cluster(stream)
             return
         if options.executor == "process":
             self._most = max(1, crew.size + proc.spare_descriptors() // (2 * DESCRIPTORS))
@@ -140,6 +144,9 @@ class Pilot:
         crew = stream.crew
         if self._stream != id(stream) or crew.plan.options.workers == 0 or stream.winding_down:
             return
+        if crew.plan.options.executor == "ray":
+            self._fill_cluster(stream)
+            return
         pool = crew.pool
         near_limit = 4 * crew.size * self._gauge.mean > stream.pacing.budget or stream.pacing.strict
         looked = self._gauge.look(pool.workers, closely=near_limit) if isinstance(pool, ProcessPool) else []
@@ -157,6 +164,18 @@ class Pilot:
             self._pool_wait, self._totals = 0.0, _Totals.of(self._counters)
             self._counters.note("tuning", f"0 -> {self._controller.current.workers}: epochs have grown longer")
             self._apply(stream, self._controller.current)
+
+    def _fill_cluster(self, stream: Stream) -> None:
+        """On Ray, ``"auto"`` is as many workers as the cluster's present nodes hold."""
+        crew = stream.crew
+        if crew.pool is None or crew.plan.options.workers != "auto":
+            return
+        most = min(crew.pool.ceiling, stream.read_ahead if stream.exact else crew.pool.ceiling)
+        workers = crew.brief.lanes or max(1, min(crew.pool.capacity(), most))
+        stream.pacing.depth = 2 * workers
+        if workers != crew.size:
+            self._counters.note("tuning", f"{crew.size} -> {workers}: that many fit the Ray cluster")
+            self._resize(crew, workers, crew.threads)
 
     def _steer(self, stream: Stream, controller: Controller, allowed: Limits) -> None:
         counters, pool = self._counters, stream.crew.pool

@@ -105,6 +105,10 @@ class Pool(Generic[W]):
         """Give the tasks that have finished their outcomes, waiting up to ``timeout`` for any event."""
         raise NotImplementedError
 
+    def capacity(self) -> int:
+        """How many workers its cluster has room for, if it runs on one."""
+        raise NotImplementedError
+
     def set_threads(self, count: int) -> None:
         self.threads = count
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import pickle
 import select
 import sys
 import time
@@ -13,25 +11,24 @@ import cloudpickle
 
 from stoker.engine import deaths
 from stoker.engine.job import Place
-from stoker.engine.pool import Plan, Pool
-from stoker.engine.process_worker import ProcessWorker
+from stoker.engine.pool import Plan
+from stoker.engine.process_worker import ProcessWorker, outcome_of
+from stoker.engine.recovery import RecoveringPool, pickled_order
 from stoker.engine.runner import Begin
 from stoker.engine.starter import Starter
-from stoker.engine.task import Brief, Kind, Outcome, Task, describe
+from stoker.engine.task import Brief, Task
 from stoker.engine.worker import Setup, Tag
-from stoker.errors import NotPicklable, WorkerCrashed, warn
 from stoker.system import proc
-from stoker.transport import blame, board, codec
+from stoker.transport import board, codec
+from stoker.workers import services
 from stoker.workers.control import Exited, Started
 from stoker.workers.template import GRACE_SECONDS, Template
 
-_FRUITLESS_DEATHS = 50
-"""Deaths for each worker, with no result at all in between, after which the pool gives up."""
 _STARTS_IN_FLIGHT = 8
 """More would fill the template's socket, and block the consumer while it forks."""
 
 
-class ProcessPool(Pool[ProcessWorker]):
+class ProcessPool(RecoveringPool[ProcessWorker]):
     def __init__(self, plan: Plan, brief: Brief, threads: int, starter: Starter, template: Template) -> None:
         super().__init__(plan, brief, threads)
         self.template = template
@@ -41,12 +38,8 @@ class ProcessPool(Pool[ProcessWorker]):
         self._poll = select.poll()
         self._by_fd: dict[int, ProcessWorker] = {}
         self._by_token: dict[int, ProcessWorker] = {}
-        self._failed_starts: collections.Counter[int] = collections.Counter()
-        self._fruitless = 0
         self._oom_kills = deaths.OomKills()
-        self._warned: Brief | None = None
-        self.quiet = False
-        """Whether its deaths are no news to the user."""
+        self._services = services.hold()
         for fd in template.fds:
             self._poll.register(fd, select.POLLIN)
 
@@ -61,15 +54,7 @@ class ProcessPool(Pool[ProcessWorker]):
         return max(0, _STARTS_IN_FLIGHT - sum(not worker.pid for worker in self.workers))
 
     def _send(self, worker: ProcessWorker, begin: Begin | None, task: Task) -> bool:
-        indices = task.draw.indices
-        fields = (task.number, indices, task.draw.spares, task.excluded, task.careful)
-        plain = indices is None or type(indices[0] if type(indices) is list and indices else indices) is int
-        try:
-            order = pickle.dumps(fields, 5) if plain else self._dumps(fields)
-        except Exception as error:
-            part = blame.culprit(indices, "indices", self._dumps)
-            message = f"The sampler's {part} cannot be pickled ({error}). Have it yield plain values."
-            task.outcome = Outcome(Kind.FAILED, NotPicklable(message))
+        if (order := pickled_order(task, self._dumps)) is None:
             return False
         if begin is not None:
             self._tell(worker, (Tag.BEGIN, begin))
@@ -112,11 +97,9 @@ class ProcessPool(Pool[ProcessWorker]):
     def _read(self, worker: ProcessWorker) -> None:
         for message in worker.channel.receive(wait=False):
             if message[0] == Tag.READY:
-                self._failed_starts.pop(worker.index, None)
                 self._on_ready(worker, message[1])
             else:
-                self._fruitless = 0
-                self._on_done(worker, worker.outcome_of(message))
+                self._on_done(worker, outcome_of(message, worker.arena.lease))
         if worker.channel.ended:
             self._stop_listening(worker)
 
@@ -153,52 +136,12 @@ class ProcessPool(Pool[ProcessWorker]):
                 if worker in self.workers:
                     self._read(worker)  # What it finished before it died is whole, and counts.
                 if worker in self.workers:
-                    self._bury(worker, message)
+                    cause = message.refusal or deaths.cause_of(message.code, self._oom_kills)
+                    self._bury(worker, deaths.Death(cause, worker.last_words(), worker.position), f"pid {worker.pid}")
                 self._by_token.pop(message.token).close()
         self.broken = not self.template.alive
         if self._short:
             self._fill()
-
-    def _bury(self, worker: ProcessWorker, exited: Exited) -> None:
-        cause = exited.refusal or deaths.cause_of(exited.code, self._oom_kills)
-        death = deaths.Death(cause, worker.last_words(), worker.position)
-        task = worker.running()[0] if worker.ready else None
-        self._check_hope(worker, death)
-        error = None
-        if task is not None and task.ticket > worker.cells[board.CANCELLED]:
-            error = deaths.charge(task, death, self.plan.options)
-        if task is not None and error is not None:
-            self.fail(task, error)
-        self.remove(worker, kill=False)
-        doing = f" while it was loading {describe(task.draw.indices, death.position)}" if task else ""
-        self.record_loss(f"Worker {worker.index} (pid {worker.pid}) died ({cause}){doing}.", quietly=bool(error))
-
-    def _check_hope(self, worker: ProcessWorker, death: deaths.Death) -> None:
-        self._fruitless += 1
-        self._failed_starts[worker.index] += not worker.ready
-        failed = self._failed_starts[worker.index]
-        if failed > self.plan.options.retries:
-            raise WorkerCrashed(
-                f"Worker {worker.index} died {failed} times as it started ({death.cause}).{death.where}\n"
-                "Check worker_init_fn, and that the machine has memory and processes to spare."
-            )
-        if self._fruitless > (_FRUITLESS_DEATHS + self.plan.options.retries) * max(self.size, 1):
-            raise WorkerCrashed(
-                f"Workers died {self._fruitless} times without finishing a batch ({death.cause}).{death.where}"
-            )
-
-    def record_loss(self, text: str, *, quietly: bool = False) -> None:
-        counters = self.plan.counters
-        counters.deaths += 1
-        counters.note("death", text)
-        if not (quietly or self.quiet) and self._warned is not self.brief:
-            self._warned = self.brief
-            replays = any(checkpoint.replay for checkpoint in self.brief.latest.values())
-            warn(
-                f"{text} It was replaced, and its tasks run again with the same seeds. "
-                + ("The dataset has no state_dict(), so its stream is replayed. " if replays else "")
-                + "Further deaths in this epoch are listed in loader.report()."
-            )
 
     def close(self, *, gently: bool = True) -> None:
         self.size = 0
@@ -215,3 +158,4 @@ class ProcessPool(Pool[ProcessWorker]):
         finally:
             for worker in workers:
                 worker.close()
+            self._services.close()

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from stoker.engine.pool import Worker
@@ -54,17 +55,6 @@ class ProcessWorker(Worker):
         outbox, self.outbox = self.outbox, []
         self.channel.send((_WORK, outbox, self.arena.take_returns()), wait=False)
 
-    def outcome_of(self, message: tuple[Any, ...]) -> Outcome:
-        _, kind, payload, extents, timing, checkpoint, skipped = message
-        outcome = Outcome(kind, None, Timing._make(timing), checkpoint, skipped)
-        if kind == Kind.BATCH:
-            outcome.value = (payload, self.arena.lease(extents) if extents else [])
-            outcome.encoded = True
-            outcome.size = len(payload or b"") + (sum(size for _, size in extents) if extents else 0)
-        elif kind == Kind.FAILED:
-            outcome.value = payload.rebuild()
-        return outcome
-
     def stack(self) -> str:
         """Ask the live worker where it is."""
         notes = self.arena.board
@@ -86,3 +76,16 @@ class ProcessWorker(Worker):
     def close(self) -> None:
         self.channel.close()
         self.arena.close()
+
+
+def outcome_of(message: tuple[Any, ...], lease: Callable[[Any], list[Any]]) -> Outcome:
+    """``lease`` gives the contents of a message's extents."""
+    _, kind, payload, extents, timing, checkpoint, skipped = message
+    outcome = Outcome(kind, None, Timing._make(timing), checkpoint, skipped)
+    if kind == Kind.BATCH:
+        outcome.value = (payload, lease(extents) if extents else [])
+        outcome.encoded = True
+        outcome.size = len(payload or b"") + (sum(size for _, size in extents) if extents else 0)
+    elif kind == Kind.FAILED:
+        outcome.value = payload.rebuild()
+    return outcome

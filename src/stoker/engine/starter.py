@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from stoker.engine import worker
 from stoker.engine.job import Job
@@ -13,6 +14,9 @@ from stoker.workers import gpus, threads
 from stoker.workers.settings import Settings
 from stoker.workers.template import Template
 
+if TYPE_CHECKING:
+    from stoker.engine.ray_link import Fleet
+
 
 class Starter:
     def __init__(self) -> None:
@@ -22,6 +26,8 @@ class Starter:
         self._spare: Template | None = None
         self._spare_sees_gpus = False
         self._clean: dict[Template, bool] = {}
+        self.fleet: Fleet | None = None
+        """Hosts on Ray nodes, kept between epochs as a clean template is."""
 
     def start(self, job: Job, options: Options, thread_count: int) -> Template:
         how, why = self._choose(options)
@@ -59,7 +65,7 @@ class Starter:
                 self.close()
         template, self._spare = self._spare or Template.clean(environment), None
         try:
-            fd = parcel.pack(Settings.capture(environment), job, why, renew_locks=renew_locks)
+            fd = parcel.pack(Settings.capture(environment), job, why, renew_locks=renew_locks, gpus=options.worker_gpus)
             try:
                 template.load(worker.open_parcel, fd, thread_count)
             finally:
@@ -90,6 +96,9 @@ class Starter:
         spare, self._spare = self._spare, None
         if spare is not None:
             spare.close()
+        fleet, self.fleet = self.fleet, None
+        if fleet is not None:
+            fleet.close()
 
 
 DEADLOCKED = "a forked worker deadlocked on something that it inherited"

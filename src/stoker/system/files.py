@@ -85,7 +85,9 @@ class FileRange(NamedTuple):
 class MappedFiles:
     """Finds the file behind an address, if mapping it again would show the same bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: tuple[str, ...] = (), holder: int | None = None) -> None:
+        """Paths that start with one of ``ignored`` are not given. ``holder`` has the files that lack a name open."""
+        self._ignored = ignored
         self._rows: list[tuple[int, int, str, int, int, str]] = []
         with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
             for line in lines:
@@ -95,7 +97,7 @@ class MappedFiles:
                     start, end = (int(bound, 16) for bound in span.split("-"))
                     self._rows.append((start, end, mode, int(offset, 16), int(inode), path[0]))
         self._starts = [row[0] for row in self._rows]
-        self._path_to_inode = functools.cache(_path_to_inode)
+        self._path_to_inode = functools.cache(functools.partial(_path_to_inode, holder or os.getpid()))
 
     def find(self, address: int, size: int) -> tuple[FileRange, int] | None:
         """The whole mapping that holds these bytes, and how far into it they start."""
@@ -104,19 +106,22 @@ class MappedFiles:
             return None
         start, end, mode, offset, inode, name = self._rows[at]
         path = self._path_to_inode(name, inode)
-        return None if path is None else (FileRange(path, offset, end - start, mode[1] == "w"), address - start)
+        if path is None or path.startswith(self._ignored):
+            return None
+        return FileRange(path, offset, end - start, mode[1] == "w"), address - start
 
 
 def _is_ours(path: str) -> bool:
     return path.endswith("(deleted)") and os.path.basename(path).removeprefix("memfd:").startswith(shm.PREFIX)
 
 
-def _path_to_inode(name: str, inode: int) -> str | None:
+def _path_to_inode(holder: int, name: str, inode: int) -> str | None:
     with contextlib.suppress(OSError):
         if os.stat(name).st_ino == inode:
             return name
-    for fd, info in _descriptors():
-        with contextlib.suppress(OSError):
-            if info.st_ino == inode and os.readlink(f"/proc/self/fd/{fd}") == name:
-                return path_to_descriptor(fd)
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{holder}/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(path := f"/proc/{holder}/fd/{fd}") == name and os.stat(path).st_ino == inode:
+                    return path
     return None

@@ -78,15 +78,15 @@ def _dump(value: Any, kind: type[pickle.Pickler], keep: Callable[[pickle.PickleB
     return file.getvalue()
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, kind: type[pickle.Pickler] = _NamelessPickler) -> bytes:
     """One self-contained pickle, for the same program's other process."""
-    return _dump(value, _NamelessPickler, None)
+    return _dump(value, kind, None)
 
 
 class Encoder:
-    def __init__(self, memory: Arena) -> None:
+    def __init__(self, memory: Arena, kind: type[pickle.Pickler] = pickle.Pickler) -> None:
         self._arena = memory
-        self._kind = pickle.Pickler
+        self._kind = kind
 
     def encode(self, box: list[Any]) -> tuple[bytes | None, list[Extent]]:
         """Take the result out of ``box``, so that any reference to it that remains is the job's own."""

@@ -7,6 +7,7 @@ The reader maps it privately: as after a fork, data is one copy until somebody w
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import io
 import mmap
@@ -30,19 +31,38 @@ from stoker.transport.codec import set_aside
 
 _ALIGNMENT = 64
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_THIS_MACHINE = ("/proc/", "/dev/shm/")
+
+GPU_CURE = (
+    "Workers see no GPU. Keep the one model in this process, and have them call a stand-in for it:\n"
+    "    model = stoker.share(model)\n"
+    "Leave their tensors on the CPU: it moves them both ways. Or pass worker_gpus=True, for a copy in each worker."
+)
+
+_leaving = contextvars.ContextVar("leaving", default=False)
+
+
+class Refusal(TypeError):
+    """For a ``__reduce__`` to raise. Its text follows the name of the part, and includes the cure."""
+
+
+def leaving_machine() -> bool:
+    """Whether what is being pickled will be read where this machine's memory and descriptors mean nothing."""
+    return _leaving.get()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], renew_locks: bool) -> None:
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], renew_locks: bool, gpus: bool) -> None:
         super().__init__(file, 5, functools.partial(set_aside, buffers))
         self.copied_classes: list[tuple[type, int]] = []
         self._renew_locks = renew_locks
+        self._gpus = gpus
         self._storages: dict[tuple[int, int], shm.Bytes] = {}
         self._regions: dict[files.FileRange, _Region] = {}
 
     @functools.cached_property
     def _mapped(self) -> files.MappedFiles:
-        return files.MappedFiles()
+        return files.MappedFiles(ignored=_THIS_MACHINE if leaving_machine() else ())
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -55,6 +75,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.copied_classes.append((obj, id(obj)))
         elif (torch := sys.modules.get("torch")) and kind in (torch.TypedStorage, torch.UntypedStorage):
             return self._reduce_storage(obj)
+        elif torch and issubclass(kind, torch.Tensor) and not self._gpus and obj.device.type not in ("cpu", "meta"):
+            raise Refusal(f"is on {obj.device}. {GPU_CURE}")
         elif obj is getattr(sys.modules.get("absl.flags"), "FLAGS", self):
             return getattr, (sys.modules["absl.flags"], "FLAGS")
         elif self._renew_locks and kind in _LOCKS:
@@ -63,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError('only a fork inherits its lock; make it with multiprocessing.get_context("spawn")')
         elif str(kind.__module__).startswith(("multiprocessing", "ctypes", "_ctypes")):
             shared = reduction.ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
-            if shared is not None:
+            if shared is not None and not leaving_machine():
                 return shared(obj)
         return super().reducer_override(obj)
 
@@ -163,34 +185,47 @@ class _Spawner:
 
 
 @contextlib.contextmanager
-def _spawning() -> Iterator[None]:
-    context.set_spawning_popen(_Spawner())  # type: ignore[arg-type]
+def _spawning(portable: bool) -> Iterator[None]:
+    context.set_spawning_popen(None if portable else _Spawner())  # type: ignore[arg-type]
+    token = _leaving.set(portable)
     try:
         yield
     finally:
+        _leaving.reset(token)
         context.set_spawning_popen(None)
 
 
-def _dump(*values: Any, renew_locks: bool) -> tuple[bytes, list[pickle.PickleBuffer]]:
+def _dump(*values: Any, renew_locks: bool, gpus: bool, portable: bool) -> tuple[bytes, list[pickle.PickleBuffer]]:
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(file, buffers, renew_locks)
-    with _spawning():
+    pickler = _Pickler(file, buffers, renew_locks, gpus)
+    with _spawning(portable):
         for value in values:
             pickler.dump(value)
         pickler.dump(list(pickler.copied_classes))
-    return file.getvalue(), buffers
+    data = file.getvalue()
+    if portable and os.fsencode(os.path.dirname(files.path_to_descriptor(0))) in data:
+        raise TypeError("it refers to a descriptor of this process")
+    return data, buffers
 
 
-def pack(preface: Any, job: Any, why: str, *, renew_locks: bool = False) -> int:
-    """Write both to a new file and return its descriptor. ``why`` says why the job has to be pickled."""
+def pack(
+    preface: Any, job: Any, why: str, *, renew_locks: bool = False, gpus: bool = True, portable: bool = False
+) -> int:
+    """Write both to a new file and return its descriptor. ``why`` says why the job has to be pickled.
+
+    ``gpus`` is whether the reader sees any, and ``portable`` whether it may be on another machine.
+    """
+    dump = functools.partial(_dump, renew_locks=renew_locks, gpus=gpus, portable=portable)
     try:
-        data, buffers = _dump(preface, job, renew_locks=renew_locks)
+        data, buffers = dump(preface, job)
+    except Refusal as error:
+        raise NotPicklable(f"{blame.culprit(job, '', dump)} {error}") from None
     except Exception as error:
-        part = blame.culprit(job, "", functools.partial(_dump, renew_locks=renew_locks))
+        other_way = 'executor="process"' if portable else 'start="fork"'
         raise NotPicklable(
-            f"{part} cannot be pickled ({error}), and the workers need a copy of it because {why}. "
-            'Create it on first use instead of in __init__, or pass start="fork".'
+            f"{blame.culprit(job, '', dump)} cannot be pickled ({error}), and the workers need a copy of it because "
+            f"{why}. Create it on first use instead of in __init__, or pass {other_way}."
         ) from None
     fd = shm.create("job")
     try:
@@ -206,12 +241,13 @@ def pack(preface: Any, job: Any, why: str, *, renew_locks: bool = False) -> int:
     return fd
 
 
-def unpack(fd: int) -> Iterator[Any]:
-    """The preface and then the job, which is not unpickled until it is asked for."""
-    size = os.fstat(fd).st_size
-    mapping = shm.Mapping(fd, 0, whole_pages(size), shared=False)
-    table_size = int.from_bytes(os.pread(fd, 8, size - 8), "little")
-    *buffers, data = (mapping.view(*row) for row in pickle.loads(os.pread(fd, table_size, size - 8 - table_size)))
+def unpack(fd: int, start: int = 0, size: int | None = None) -> Iterator[Any]:
+    """The preface and then the job, which is not unpickled until it is asked for. It may be part of a larger file."""
+    size, skipped = size or os.fstat(fd).st_size, start % shm.PAGE
+    mapping = shm.Mapping(fd, start - skipped, whole_pages(skipped + size), shared=False)
+    table_size = int.from_bytes(os.pread(fd, 8, start + size - 8), "little")
+    table = pickle.loads(os.pread(fd, table_size, start + size - 8 - table_size))
+    *buffers, data = (mapping.view(skipped + offset, length) for offset, length in table)
     unpickler = pickle.Unpickler(io.BytesIO(data.data), buffers=buffers)
     yield unpickler.load()
     job = unpickler.load()

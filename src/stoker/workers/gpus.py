@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 
 from stoker.system import files
 
 HIDDEN = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
+_MISSED = re.compile(
+    r"Cannot re-initialize \w+ in forked subprocess|No \w+ GPUs are available|deserialize object on a CUDA device"
+    r"|(CUDA|HIP) (driver )?error: (initialization error|no \w+-capable device)|cudaError(InitializationError|NoDevice)"
+    r"|Expected all tensors to be on the same device.*cuda|Input type .* and weight type \(torch\.cuda\."
+)
 
 
 def hide() -> None:
@@ -15,6 +21,11 @@ def hide() -> None:
     if (jax := sys.modules.get("jax")) is not None:
         jax.config.update("jax_platforms", "cpu")  # It read the variable when it was imported.
     files.drop_gpu_devices()
+
+
+def was_missed(error: BaseException) -> bool:
+    """Whether this is how a framework says that code in a worker met a GPU, or a model on one."""
+    return isinstance(error, RuntimeError) and any(type(part) is str and _MISSED.search(part) for part in error.args)
 
 
 def live_runtime() -> str | None:

@@ -1,0 +1,56 @@
+"""Every use of Ray's private names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+_MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""Despite its name it counts on Linux too. When off, Ray binds to loopback and does not look for its own address."""
+
+
+def given_address() -> str | None:
+    """From ``RAY_ADDRESS``, or that of a ``ray start`` on this machine."""
+    from ray._private import services
+
+    address: str | None = services.get_ray_address_from_environment(None, None)
+    return None if address == "local" else address
+
+
+def free_cpus() -> dict[str, float]:
+    """By node. It lags behind by a fraction of a second."""
+    from ray._private import state
+
+    return {node: free.get("CPU", 0.0) for node, free in state.available_resources_per_node().items()}
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Nodes that start meanwhile listen on loopback alone, and contact nobody.
+
+    Ray starts its API server even without a dashboard, and that asks three clouds' metadata services which cloud it
+    is on, with usage statistics off too. No setting stops that, and actors do not need the server.
+    """
+    from ray._private import node, ray_constants
+
+    with contextlib.ExitStack() as undo:
+        _replace(undo, ray_constants, "ENABLE_RAY_CLUSTER", False)
+        _replace(undo, node.Node, "start_api_server", lambda *_, **__: None)
+        for name in (_MULTI_NODE, "RAY_USAGE_STATS_ENABLED"):
+            undo.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, "0")
+        yield
+
+
+def _replace(undo: contextlib.ExitStack, holder: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, holder, name, getattr(holder, name))
+    setattr(holder, name, value)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

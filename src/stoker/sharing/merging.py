@@ -1,0 +1,117 @@
+"""Join several calls' rows into one call, and divide its result among them again."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.sharing import trees
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_SETTINGS = (type(None), bool, int, float, str, bytes)
+
+
+class Shape(NamedTuple):
+    """Calls with equal keys differ only in their rows."""
+
+    key: Hashable
+    rows: int
+    listed: bool
+    """Whether the rows are the items of the first argument, as in ``encode(sentences)``, and not those of arrays."""
+
+
+class Indivisible(Exception):
+    """A part of the result does not have one row for each row of the call."""
+
+
+class Ambiguous(Exception):
+    """A list could be either the rows or a container of them."""
+
+
+class _Unmergeable(Exception):
+    pass
+
+
+def _has_rows(value: Any) -> bool:
+    return (type(value) is np.ndarray or trees.is_tensor(value)) and value.ndim > 0
+
+
+def shape_of(arguments: Arguments) -> Shape | None:
+    """None if the call must run alone."""
+    positional, named = arguments
+    first = positional[0] if positional else None
+    listed = type(first) is list and bool(first) and not any(map(_has_rows, first))
+    counts: set[int] = set()
+    try:
+        key = _key((positional[1:], named) if listed else arguments, counts)
+    except _Unmergeable:
+        return None
+    if listed:
+        return None if counts else Shape((list, key), len(positional[0]), True)
+    return Shape(key, counts.pop(), False) if len(counts) == 1 and 0 not in counts else None
+
+
+def _key(node: Any, counts: set[int]) -> Hashable:
+    if _has_rows(node):
+        counts.add(len(node))
+        return type(node), node.dtype, tuple(node.shape[1:])
+    if type(node) in _SETTINGS:
+        return type(node), node
+    if (parts := trees.parts_of(node)) is None:
+        raise _Unmergeable
+    return type(node), tuple((key, _key(part, counts)) for key, part in parts.items())
+
+
+def join(calls: Sequence[Arguments], shape: Shape) -> Arguments:
+    if shape.listed:
+        positional, named = calls[0]
+        return ([row for each, _ in calls for row in each[0]], *positional[1:]), named
+    joined: Arguments = _join(calls)
+    return joined
+
+
+def _join(nodes: Sequence[Any]) -> Any:
+    first = nodes[0]
+    if _has_rows(first):
+        return np.concatenate(nodes) if type(first) is np.ndarray else sys.modules["torch"].cat(list(nodes))
+    if (parts := trees.parts_of(first)) is None:
+        return first
+    columns = zip(*((trees.parts_of(node) or {}).values() for node in nodes), strict=True)
+    return trees.rebuilt(first, list(parts), [_join(column) for column in columns])
+
+
+def divide(result: Any, counts: Sequence[int]) -> list[Any]:
+    bounds = [0, *itertools.accumulate(counts)]
+    return _divide(result, [slice(*pair) for pair in itertools.pairwise(bounds)], "the result")
+
+
+def _divide(node: Any, cuts: list[slice], path: str) -> list[Any]:
+    total = cuts[-1].stop
+    if node is None:
+        return [None] * len(cuts)
+    if type(node) is list and len(node) == total and any(part is not None for part in node):
+        if _holds_rows(node, cuts):
+            raise Ambiguous
+        return [node[cut] for cut in cuts]
+    if _has_rows(node) and len(node) == total:
+        return [node[cut] for cut in cuts]
+    if (parts := trees.parts_of(node)) is None:
+        raise Indivisible(path)
+    if type(node) is list and node and all(part is None for part in node):
+        raise Ambiguous
+    columns = [_divide(part, cuts, f"{path}[{key!r}]") for key, part in parts.items()]
+    return [trees.rebuilt(node, list(parts), [column[at] for column in columns]) for at in range(len(cuts))]
+
+
+def _holds_rows(items: list[Any], cuts: list[slice]) -> bool:
+    try:
+        for item in items:
+            _divide(item, cuts, "")
+    except Indivisible:
+        return False
+    return True

@@ -1,0 +1,149 @@
+"""The owner's thread that answers worker processes. It exists only while there are any."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import select
+import socket
+import threading
+from typing import Any
+
+from stoker.sharing import line
+from stoker.sharing.desk import Call, Desk
+from stoker.sharing.line import Line, Raised
+from stoker.system import forks
+from stoker.transport import codec
+
+_JOIN_SECONDS = 0.5
+"""A model that is still running then has its thread end by itself afterwards."""
+
+
+class Server:
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self.address = line.new_address()
+        self.pid = os.getpid()
+        self._lock = threading.RLock()
+        self._users = 0
+        self._shift: _Shift | None = None
+
+    def acquire(self) -> None:
+        with self._lock:
+            if self._shift is None:
+                shift = _Shift(self)
+                shift.thread.start()
+                self._shift = shift
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            shift = None if self._users else self._shift
+            if shift is not None:
+                shift.wake()
+        if shift is not None and shift.thread is not threading.current_thread():
+            shift.thread.join(_JOIN_SECONDS)
+
+    def end(self, shift: _Shift, *, if_unused: bool) -> bool:
+        """Under the lock, so that the address is free by the time another shift wants it."""
+        with self._lock:
+            if if_unused and self._users:
+                return False
+            if self._shift is shift:
+                self._shift = None
+                shift.disown()
+                if os.path.isabs(self.address):
+                    os.unlink(self.address)
+            return True
+
+
+class _Shift:
+    """One thread's life. Whatever arrives while the model runs is taken in at once afterwards, and so can merge."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._lines: dict[int, Line] = {}
+        self._waiting: list[Call] = []
+        self._poll = select.poll()
+        with contextlib.ExitStack() as undo:
+            self._listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+            self._listener.bind(server.address)
+            self._listener.listen(socket.SOMAXCONN)
+            self._listener.setblocking(False)
+            self._woken, self._waker = socket.socketpair()
+            undo.pop_all()
+        for each in (self._listener, self._woken):
+            self._poll.register(each, select.POLLIN)
+        forks.keep_from_children(self)
+        self.thread = threading.Thread(target=self._work, name="StokerShare", daemon=True)
+
+    def wake(self) -> None:
+        self._waker.send(b"w")
+
+    def disown(self) -> None:
+        forks.forget(self)
+        for each in (self._listener, self._woken, self._waker):
+            each.close()
+
+    def _work(self) -> None:
+        try:
+            while self._take_in():
+                if self._waiting:
+                    self._server.desk.serve(self._waiting[0], self._waiting)
+        finally:
+            self._server.end(self, if_unused=False)
+            self._waiting.clear()
+            for each in self._lines.values():
+                each.close()
+
+    def _take_in(self) -> bool:
+        for fd, _ in self._poll.poll(0 if self._waiting else None):
+            if fd in self._lines:
+                self._read(self._lines[fd])
+            elif fd == self._listener.fileno():
+                self._accept()
+            elif self._woken.recv(4096) and self._server.end(self, if_unused=True):
+                return False
+        return True
+
+    def _accept(self) -> None:
+        # The caller may have died already. If descriptors have run out, the thread ends and all callers are told.
+        with contextlib.suppress(ConnectionError, BlockingIOError):
+            connection, _ = self._listener.accept()
+            if not line.is_own_user(connection):
+                connection.close()
+                return
+            caller = Line(connection, line.AnswerPickler)
+            self._lines[caller.channel.fd] = caller
+            self._poll.register(caller.channel.fd, select.POLLIN)
+
+    def _read(self, caller: Line) -> None:
+        try:
+            message = caller.receive(wait=False) if caller.greeted else caller.greet()
+        except ConnectionError:
+            message, caller.channel.ended = None, True
+        if caller.channel.ended:
+            self._drop(caller)
+        elif message is not None:
+            settle = functools.partial(_answer, caller)
+            try:
+                self._server.desk.enqueue(Call(message[0], codec.decode(*message[1]), settle), self._waiting)
+            except Exception as error:
+                settle(None, error)
+
+    def _drop(self, caller: Line) -> None:
+        self._waiting[:] = (call for call in self._waiting if caller not in getattr(call.settle, "args", ()))
+        self._poll.unregister(caller.channel.fd)
+        self._lines.pop(caller.channel.fd).close()
+
+
+def _answer(caller: Line, result: Any, error: Exception | None) -> None:
+    if error is None:
+        try:
+            caller.send(None, result, "result")
+            return
+        except Exception as unsent:
+            error = unsent
+    caller.send(Raised.of(error), None, "")
