@@ -20,6 +20,7 @@ from stoker.errors import (
 )
 
 if TYPE_CHECKING:
+    from stoker.explain.memory.run import Run as explain
     from stoker.explain.report import Report
     from stoker.loader.loader import Loader
     from stoker.sharing.shared import share
@@ -36,11 +37,12 @@ __all__ = [
     "StokerWarning",
     "TooManyFailures",
     "WorkerCrashed",
+    "explain",
     "share",
 ]
 
 _HOMES = {"Loader": "stoker.loader.loader", "share": "stoker.sharing.shared", "Report": "stoker.explain.report"}
-_MODULES = ("dgl", "grain", "graph", "pyg", "sources", "torch")
+_MODULES = ("dgl", "explain", "grain", "graph", "pyg", "sources", "torch")
 
 
 def __getattr__(name: str) -> Any:
@@ -52,4 +54,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *__all__})
