@@ -14,14 +14,14 @@ from stoker.cli.tune_loaders import Setting, arguments_to_paste
 from stoker.cli.tune_rank import Plan
 from stoker.cli.tune_sweep import Sweep
 from stoker.cli.tune_trial import Measurement
+from stoker.explain import machine
 from stoker.system.cpu import power_saving_governor
 from stoker.tuning.evidence import FED
 from stoker.tuning.memory import format_bytes
 
 # A setting this close to the fastest is as good, and the smallest of those wins.
 _TIE = 0.97
-_HIGH_KERNEL_SHARE = 0.3
-_ENOUGH_TICKS = 50
+_TICK_SECONDS = 0.01
 _BAR_WIDTH = 12
 
 
@@ -94,15 +94,10 @@ def _row(setting: Setting, trials: Sequence[Measurement]) -> Row:
 
 def _warnings(sweep: Sweep, best: Row) -> Iterator[str]:
     trials = sweep.results[Setting(best.workers, best.threads)]
-    if governor := power_saving_governor():
-        yield f"the CPU governor is {governor!r}, which slows loading. Set it to 'performance'."
-    kernel = sum(trial.ticks.kernel for trial in trials)
-    busy = kernel + sum(trial.ticks.user for trial in trials)
-    if busy >= _ENOUGH_TICKS and kernel > _HIGH_KERNEL_SHARE * busy:
-        yield (
-            f"{kernel / busy:.0%} of the machine's CPU time went to the kernel. The usual causes are many "
-            "small files, large arrays allocated for each sample, and many small tensors in a batch."
-        )
+    user = _TICK_SECONDS * sum(trial.ticks.user for trial in trials)
+    kernel = _TICK_SECONDS * sum(trial.ticks.kernel for trial in trials)
+    for found in (*machine.power_saving(power_saving_governor()), *machine.kernel_time(user, kernel, "the machine's")):
+        yield f"{found.evidence} {found.cure}"
     if max(best.trials) > 1.25 * min(best.trials):
         yield "the best setting's two trials differ by over 25%. Raise --batches or use a quieter machine."
     if trials[0].streams_per_worker:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import deque
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import NamedTuple
 
-from stoker.engine.task import Kind, Outcome, Skipped, Task, describe
+from stoker.engine.task import Kind, Outcome, Skipped, Task, Timing, describe
 
 NAMED_SKIPS = 10_000
 _SLOWEST_KEPT = 10
 _EVENTS_KEPT = 1000
+_TASKS_KEPT = 2048
+_GENERATOR_STATES_KEPT = 256
 
 
 class Event(NamedTuple):
@@ -19,6 +21,7 @@ class Event(NamedTuple):
     """How many batches had been delivered."""
     kind: str
     text: str
+    time: float
 
 
 @dataclass(slots=True)
@@ -57,14 +60,23 @@ class Counters:
     skipped: list[Skipped] = field(default_factory=list)
     slowest: list[tuple[float, str]] = field(default_factory=list)
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
+    recent: deque[Timing] = field(default_factory=lambda: deque(maxlen=_TASKS_KEPT))
+    generator_states: list[tuple[int, dict[str, int]]] = field(default_factory=list)
+    """After each of the first tasks: its worker, and a hash of each generator that the job holds, by path."""
+
+    @property
+    def elapsed(self) -> float:
+        """The consumer's time within epochs."""
+        return self.waited + self.overhead + self.stepped
 
     def note(self, kind: str, text: str) -> None:
-        self.events.append(Event(self.batches, kind, text))
+        self.events.append(Event(self.batches, kind, text, perf_counter()))
 
     def add(self, task: Task, outcome: Outcome) -> None:
         if outcome.kind != Kind.BATCH:
             return
-        wall, cpu, runqueue, fetch, transport, samples, slowest, position = outcome.timing
+        wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker = outcome.timing
+        self.recent.append(outcome.timing)
         self.tasks += 1
         self.samples += samples
         self.wall += wall
@@ -80,8 +92,20 @@ class Counters:
             self.peak_wall = wall
         self.batch_bytes = max(outcome.size, self.batch_bytes - (self.batch_bytes >> 5))
         if position >= 0 and (len(self.slowest) < _SLOWEST_KEPT or slowest > self.slowest[0][0]):
-            keep = heapq.heappush if len(self.slowest) < _SLOWEST_KEPT else heapq.heappushpop
-            keep(self.slowest, (slowest, describe(task.draw.indices, position)))
+            self._add_slow(slowest, describe(task.draw.indices, position))
+        if outcome.checkpoint is not None and self.tasks <= _GENERATOR_STATES_KEPT:
+            saved = outcome.checkpoint.generators
+            self.add_generator_states(worker, {path: hash(state) for path, state in saved.items() if "." in path})
+
+    def _add_slow(self, seconds: float, name: str) -> None:
+        """A sample that is slow in every epoch is listed once."""
+        worst = max([seconds, *(earlier for earlier, same in self.slowest if same == name)])
+        others = [each for each in self.slowest if each[1] != name]
+        self.slowest = sorted([*others, (worst, name)])[-_SLOWEST_KEPT:]
+
+    def add_generator_states(self, worker: int, digests: dict[str, int]) -> None:
+        if digests and len(self.generator_states) < _GENERATOR_STATES_KEPT:
+            self.generator_states.append((worker, digests))
 
     def add_skips(self, skipped: tuple[Skipped, ...]) -> None:
         self.skips += len(skipped)

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
-from stoker.engine.process_worker import ProcessWorker
 from stoker.system import proc
 
 _WORKERS_A_LOOK = 4
 _TIME_SHARE = 0.0007
 """Of the consumer's time, for the cheap readings and again for the exact ones."""
 _SETTLED_TASKS = 3
+
+
+class Gauged(Protocol):
+    index: int
+    pid: int
+    completed: int
+
+
+W = TypeVar("W", bound=Gauged)
 
 
 @dataclass
@@ -25,14 +35,16 @@ class Reading:
     measured: float = 0.0
 
 
-class Gauge:
+class Gauge(Generic[W]):
     def __init__(self) -> None:
-        self.readings: dict[ProcessWorker, Reading] = {}
+        self.readings: dict[W, Reading] = {}
         self.mean = 0
         self._newborn = 0
         self._next_look = self._next_exact = 0.0
+        self._inherited: int | None = None
+        """The anonymous bytes that were not private, at the last exact reading."""
 
-    def look(self, workers: list[ProcessWorker], *, closely: bool) -> list[ProcessWorker]:
+    def look(self, workers: Sequence[W], *, closely: bool) -> list[W]:
         """Update the few readings that are oldest, if it is time, and return their workers."""
         if time.monotonic() < self._next_look and not closely:
             return []
@@ -50,7 +62,22 @@ class Gauge:
             self.mean = sum(reading.private for reading in self.readings.values()) // len(self.readings)
         return chosen
 
-    def _update(self, worker: ProcessWorker) -> None:
+    def estimate(self, worker: W) -> tuple[int, int, bool]:
+        """Its private bytes, how many came after its first tasks, and whether they follow from a sibling's."""
+        reading = self.readings.get(worker)
+        grown = 0 if reading is None else max(0, reading.private - reading.baseline)
+        if reading is not None and reading.measured:
+            return max(0, reading.private + proc.anonymous_memory(worker.pid) - reading.anonymous), grown, False
+        private = 0 if self._inherited is None else proc.anonymous_memory(worker.pid) - self._inherited
+        return max(0, private), grown, True
+
+    @property
+    def typical(self) -> int:
+        """The mean, without the workers that have only the cheap figure."""
+        exact = [reading.private for reading in list(self.readings.values()) if reading.measured]
+        return sum(exact) // len(exact) if exact else self.mean
+
+    def _update(self, worker: W) -> None:
         anonymous = proc.anonymous_memory(worker.pid)
         reading = self.readings.setdefault(worker, Reading(self._newborn, anonymous, self._newborn, self._newborn))
         reading.previous = reading.private
@@ -59,10 +86,11 @@ class Gauge:
         if worker.completed <= _SETTLED_TASKS:
             reading.baseline = reading.private
 
-    def _measure(self, worker: ProcessWorker) -> None:
+    def _measure(self, worker: W) -> None:
         reading, started = self.readings[worker], time.thread_time()
         error = proc.private_memory(worker.pid) - reading.private
         reading.private += error
+        self._inherited = reading.anonymous - reading.private
         if not reading.measured:
             reading.baseline, reading.previous = max(0, reading.baseline + error), reading.previous + error
             self._newborn = reading.baseline

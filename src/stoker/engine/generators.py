@@ -14,7 +14,7 @@ import sys
 import types
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -145,19 +145,28 @@ def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, An
     """The generators that the holders visibly own, by path. It runs none of the user's code."""
     torch = sys.modules.get("torch")
     kinds = (random.Random, np.random.RandomState, np.random.Generator, *([torch.Generator] if torch else []))
-    seen = {id(each) for each in (*ignore, *global_generators().values())}
+    found = reachable(holders, (*ignore, *global_generators().values()), is_leaf=lambda kind: issubclass(kind, kinds))
+    return {
+        path: value
+        for path, value in found
+        if issubclass(type(value), kinds) and type(value) is not random.SystemRandom
+    }
+
+
+def reachable(
+    holders: dict[str, Any], ignore: Iterable[Any] = (), *, is_leaf: Callable[[type], bool] = lambda _: False
+) -> Iterator[tuple[str, Any]]:
+    """The objects that attributes, containers, closures and globals lead to, nearest first, each with its path."""
+    seen = {id(each) for each in ignore}
     pending = deque((path, value, 0) for path, value in holders.items())
     classes: set[type] = set()
-    found = {}
     while pending and len(seen) < _SEARCH_OBJECTS:
         path, value, depth = pending.popleft()
         if id(value) in seen or type(value) in (int, float, str, bytes, bool, type(None)):
             continue
         seen.add(id(value))
-        if issubclass(type(value), kinds):
-            if type(value) is not random.SystemRandom:
-                found[path] = value
-        elif depth < _SEARCH_DEPTH:
+        yield path, value
+        if depth < _SEARCH_DEPTH and not is_leaf(type(value)):
             members: list[tuple[Any, Any]] = []
             with contextlib.suppress(Exception):  # A proxy may refuse, and another thread may be changing a dict.
                 members += _members(value)
@@ -165,7 +174,6 @@ def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, An
                     classes.add(type(value))
                     members += _class_members(type(value))
             pending.extend((f"{path}.{name}", part, depth + 1) for name, part in members)
-    return found
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:

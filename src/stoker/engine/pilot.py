@@ -66,7 +66,7 @@ class Pilot:
         self._counters = counters
         self._ledger = Ledger()
         self._grant = Grant(1.0, 0, 1)
-        self._gauge = Gauge()
+        self.gauge: Gauge[ProcessWorker] = Gauge()
         self._controller: Controller | None = None
         self._options: Options | None = None
         self._stream: int | None = None
@@ -148,8 +148,8 @@ class Pilot:
             self._fill_cluster(stream)
             return
         pool = crew.pool
-        near_limit = 4 * crew.size * self._gauge.mean > stream.pacing.budget or stream.pacing.strict
-        looked = self._gauge.look(pool.workers, closely=near_limit) if isinstance(pool, ProcessPool) else []
+        near_limit = 4 * crew.size * self.gauge.mean > stream.pacing.budget or stream.pacing.strict
+        looked = self.gauge.look(pool.workers, closely=near_limit) if isinstance(pool, ProcessPool) else []
         self._ceiling = min(self._ceiling, pool.ceiling if pool else MAX_WORKERS)
         self._ask_ledger(stream)
         allowed = self._limits(stream)
@@ -187,7 +187,7 @@ class Pilot:
             workers=len(pool.workers) if pool else 0,
             slowest_task=counters.peak_wall,
             batch_bytes=counters.batch_bytes,
-            worker_bytes=self._gauge.mean,
+            worker_bytes=self.gauge.mean,
             **change,
         )
         counters.peak_wall = 0.0
@@ -216,7 +216,7 @@ class Pilot:
 
     def _ask_ledger(self, stream: Stream) -> None:
         crew, controller = stream.crew, self._controller
-        held = crew.size * self._gauge.mean + min(len(stream.open), stream.pacing.depth) * self._counters.batch_bytes
+        held = crew.size * self.gauge.mean + min(len(stream.open), stream.pacing.depth) * self._counters.batch_bytes
         if controller is not None:
             self._grant = self._ledger.update(controller.trainer_cores, controller.wanted_cores, held)
         else:
@@ -225,7 +225,7 @@ class Pilot:
     def _limits(self, stream: Stream) -> Limits:
         crew, grant = stream.crew, self._grant
         options = crew.plan.options
-        in_workers = crew.size * self._gauge.mean
+        in_workers = crew.size * self.gauge.mean
         memory = min(grant.memory, options.memory_bytes or grant.memory)
         stream.pacing.budget = max(0, memory - in_workers)
         threads, most = options.threads_per_worker, min(self._most, self._ceiling)
@@ -244,7 +244,7 @@ class Pilot:
         if limit is None or self._warned_of_size:
             return
         fixed = crew.size if self._controller is None or crew.brief.lanes else min(1, crew.size)
-        settled = min((reading.baseline for reading in self._gauge.readings.values()), default=0)
+        settled = min((reading.baseline for reading in self.gauge.readings.values()), default=0)
         if size > limit:
             problem, cure = f"One batch takes {format_bytes(size)}", "lower the batch size"
         elif size + fixed * settled > limit:
@@ -260,7 +260,7 @@ class Pilot:
 
     def _replace_leakers(self, pool: ProcessPool, looked: list[ProcessWorker], share: int) -> None:
         for worker in looked:
-            reading = self._gauge.readings[worker]
+            reading = self.gauge.readings[worker]
             reason = replacement_reason(reading.baseline, reading.previous, reading.private, share)
             latest = pool.brief.latest.get(worker.index)
             would_replay = latest is not None and latest.replay > 0  # And so grow to the same size again.

@@ -141,7 +141,9 @@ class Runner:
                 kind, value = Kind.FAILED, error
         now = time.perf_counter()
         fetch = (step.fetched_at or now) - started
-        timing = Timing(now - started, 0.0, 0.0, fetch, 0.0, step.samples, step.slowest_seconds, step.slowest_position)
+        slowest = (step.slowest_seconds, step.slowest_position)
+        worker = -1 if self._place.executor == "inline" else self._place.worker
+        timing = Timing(now - started, 0.0, 0.0, fetch, 0.0, step.samples, *slowest, started, worker)
         return Outcome(kind, value, timing, checkpoint, tuple(step.skipped))
 
     def _attempt(self, order: Order, step: Step) -> tuple[Kind, Any]:

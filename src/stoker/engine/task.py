@@ -66,6 +66,10 @@ class Timing(NamedTuple):
     samples: int = 0
     slowest_seconds: float = 0.0
     slowest_position: int = -1
+    started: float = 0.0
+    """By ``perf_counter``, which all processes of a machine share."""
+    worker: int = -1
+    """-1 is inline."""
 
 
 class Outcome:

@@ -109,3 +109,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
 
     body = "".join(f"<tr>{line('td', row)}</tr>" for row in cells)
     return Html(f"<table><tr>{line('th', headings)}</tr>{body}</table>")
+
+
+def framed(whole: str, height: int) -> str:
+    """A page for a notebook, whose own styles it then neither takes nor changes."""
+    return f'<div><iframe sandbox srcdoc="{text(whole)}" style="width:100%;height:{height}px;border:0"></iframe></div>'
+
+
+def heading(value: str) -> Html:
+    return Html(f'<h2 style="margin:12px 0 0;font-size:18px">{text(value)}</h2>\n')

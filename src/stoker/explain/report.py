@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from stoker.engine.counters import Counters
+from stoker.explain import page, report_page, trace
+from stoker.explain.census import Process
+from stoker.explain.diagnosis import Diagnosis
+from stoker.explain.finding import Finding
+from stoker.explain.history import Course
+from stoker.explain.speed import Verdict
+from stoker.tuning.memory import format_bytes
 
+FORMAT_VERSION = 1
 _LINES_SHOWN = 20
+_SLOWEST_SHOWN = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """Totals over the loader's life."""
 
+    verdict: Verdict
+    """What limits the loop: ``"consumer"``, ``"cpu"``, ``"io"`` or ``"memory"``."""
+    reason: str
+    findings: list[Finding]
     workers: int
     """The count last chosen; 0 is inline."""
     threads_per_worker: int
@@ -22,10 +39,12 @@ class Report:
     """``"fork"`` or ``"clean"``, or empty if no process was started."""
     start_reason: str
     batches: int
+    batches_per_second: float
     wait_share: float
     """The share of the consumer's time that it spent waiting for batches."""
     seconds: dict[str, float]
     """By stage. Those that run in workers are summed over them."""
+    processes: list[Process]
     decisions: list[str]
     incidents: list[str]
     """Deaths, stalls and healed deadlocks."""
@@ -34,16 +53,30 @@ class Report:
     skipped: list[dict[str, str]]
     slowest: list[tuple[float, str]]
     advice: list[str]
+    _course: Course = field(compare=False)
 
     @classmethod
-    def of(cls, counters: Counters, *, workers: int, threads: int, start: str, why: str, advice: list[str]) -> Report:
-        elapsed = counters.waited + counters.overhead + counters.stepped
+    def of(
+        cls,
+        counters: Counters,
+        diagnosis: Diagnosis,
+        course: Course,
+        *,
+        workers: int,
+        threads: int,
+        start: str,
+        why: str,
+        advice: list[str],
+    ) -> Report:
+        elapsed = counters.elapsed
         return cls(
+            **diagnosis._asdict(),
             workers=workers,
             threads_per_worker=threads,
             start=start,
             start_reason=why,
             batches=counters.batches,
+            batches_per_second=counters.batches / elapsed if elapsed else 0.0,
             wait_share=counters.waited / elapsed if elapsed else 0.0,
             seconds={
                 "waiting": counters.waited,
@@ -53,35 +86,90 @@ class Report:
                 "transport": counters.transport,
                 "device": counters.finishing,
             },
-            decisions=[event.text for event in counters.events if event.kind == "tuning"],
-            incidents=[event.text for event in counters.events if event.kind != "tuning"],
+            decisions=[event.text for event in course.events if event.kind == "tuning"],
+            incidents=[event.text for event in course.events if event.kind != "tuning"],
             deaths=counters.deaths,
             skips=counters.skips,
             skipped=[each._asdict() for each in counters.skipped],
             slowest=sorted(counters.slowest, reverse=True),
             advice=advice,
+            _course=course,
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+    def to_dict(self, *, flat: bool = False) -> dict[str, Any]:
+        """Plain data that JSON takes. ``flat`` leaves only numbers, under keys such as ``"seconds/fetch"``."""
+        whole = dataclasses.asdict(dataclasses.replace(self, _course=Course([], [], [], [])))
+        del whole["_course"]
+        if not flat:
+            return {"version": FORMAT_VERSION, **whole}
+        trainer, *workers = self.processes
+        return {
+            **{name: value for name, value in whole.items() if isinstance(value, (int, float))},
+            **{f"seconds/{stage}": seconds for stage, seconds in self.seconds.items()},
+            "findings": len(self.findings),
+            "private_bytes/trainer": trainer.private_bytes,
+            "private_bytes/workers": sum(each.private_bytes for each in workers),
+        }
 
-    def __str__(self) -> str:
+    def to_html(self) -> str:
+        return page.document("stoker report", self._html_body())
+
+    def _html_body(self) -> page.Html:
+        return report_page.body(self, self._course)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the form that the name ends in: ``.html``, ``.trace.json`` for Perfetto, ``.json`` or ``.txt``."""
+        name = os.fspath(path).lower()
+        if name.endswith((".html", ".htm")):
+            content = self.to_html()
+        elif name.endswith(".trace") or f".{os.path.basename(name)}".endswith(".trace.json"):
+            content = json.dumps(trace.of(self._course, self.processes[0].pid))
+        elif name.endswith(".json"):
+            content = json.dumps(self.to_dict(), indent=2)
+        elif name.endswith(".txt"):
+            content = str(self)
+        else:
+            raise ValueError(f"A report's name must end in .html, .trace.json, .json or .txt, unlike {str(path)!r}.")
+        Path(path).write_text(content + "\n", encoding="utf-8", errors="backslashreplace")
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html(), report_page.height(self))
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
         where = f"{self.workers} worker(s) of {self.threads_per_worker} thread(s)" if self.workers else "inline"
-        lines = [f"{self.batches} batches, {where}; the consumer waited {self.wait_share:.1%} of its time."]
-        if self.start:
-            lines.append(f"Start: {self.start}, because {self.start_reason}.")
-        lines.append("Seconds: " + ", ".join(f"{stage} {seconds:.3g}" for stage, seconds in self.seconds.items()))
-        lines += _section("Tuning", self.decisions)
-        lines += _section("Incidents", self.incidents)
-        lines += _section(
-            f"Skipped {self.skips}", [f"sample {each['sample']}: {each['error']}" for each in self.skipped]
+        yield f"Verdict: {self.verdict}. {self.reason}"
+        yield (
+            f"{self.batches} batches at {self.batches_per_second:,.1f} a second, {where}; "
+            f"the consumer waited {self.wait_share:.1%} of its time."
         )
-        lines += _section("Advice", self.advice)
-        return "\n".join(lines)
+        if self.start:
+            yield f"Start: {self.start}, because {self.start_reason}."
+        yield "Seconds: " + ", ".join(f"{stage} {seconds:,.3f}" for stage, seconds in self.seconds.items())
+        if self.slowest:
+            shown = self.slowest[:_SLOWEST_SHOWN]
+            yield "Slowest: " + ", ".join(f"{name} ({seconds * 1e3:,.1f} ms)" for seconds, name in shown)
+        yield from _section("Findings", [str(each).replace("\n", "\n  ") for each in self.findings])
+        yield from _section("Memory", [_memory_of(each) for each in self.processes], latest=False)
+        yield from _section("Tuning", self.decisions)
+        yield from _section("Incidents", self.incidents)
+        yield from _section(f"Skipped {self.skips}", [f"sample {e['sample']}: {e['error']}" for e in self.skipped])
+        yield from _section("Advice", self.advice)
 
 
-def _section(title: str, items: list[str]) -> list[str]:
+def _memory_of(process: Process) -> str:
+    gpu = "" if process.gpu_bytes is None else f", {format_bytes(process.gpu_bytes)} on the GPU"
+    return (
+        f"{process.name} (pid {process.pid}): {format_bytes(process.private_bytes)} private"
+        f"{' (estimated)' * process.estimated}, {format_bytes(process.shared_bytes)} shared{gpu}"
+    )
+
+
+def _section(title: str, items: list[str], *, latest: bool = True) -> list[str]:
     if not items:
         return []
-    hidden = [f"  ({len(items) - _LINES_SHOWN} earlier ones are in to_dict())"] if len(items) > _LINES_SHOWN else []
-    return [f"{title}:", *hidden, *(f"  {item}" for item in items[-_LINES_SHOWN:])]
+    hidden = [f"({len(items) - _LINES_SHOWN} more are in to_dict())"] if len(items) > _LINES_SHOWN else []
+    shown = [*hidden, *items[-_LINES_SHOWN:]] if latest else [*items[:_LINES_SHOWN], *hidden]
+    return [f"{title}:", *(f"  {item}" for item in shown)]

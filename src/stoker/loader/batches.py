@@ -12,9 +12,12 @@ from typing import Any, NoReturn
 from stoker.engine.crew import Crew
 from stoker.engine.delivery import Delivery
 from stoker.engine.failure import show_notes
+from stoker.engine.process_pool import ProcessPool
 from stoker.engine.stream import Stream
 from stoker.engine.task import Kind
 from stoker.errors import StokerError, warn
+from stoker.explain.observer import Observer
+from stoker.explain.subject import Staff
 
 _CLOSE_SECONDS = 2.0
 
@@ -26,6 +29,7 @@ class Batches:
         self.crew = crew
         self.closed = False
         self.delivery: Delivery | None = None
+        self.observer: Observer | None = None
         self._persistent = persistent
         self._on_rest = on_rest
         self._counters = crew.plan.counters
@@ -71,6 +75,8 @@ class Batches:
                 self._advancing = False
                 if self.closed:
                     self._shut_down(gently=False)
+            if (observer := self.observer) is not None and (observer.delivered(entered) or kind is Kind.END):
+                observer.look(self.staff(), value if kind is Kind.BATCH else None, ending=kind is Kind.END)
             self._left_at = perf_counter()
             counters.overhead += self._left_at - entered - (counters.waited - waited)
             if kind is Kind.END:
@@ -80,6 +86,11 @@ class Batches:
                 else:
                     self.close()
             return kind, value
+
+    def staff(self) -> Staff:
+        pool, delivery = self.crew.pool, self.delivery
+        processes = list(pool.workers) if isinstance(pool, ProcessPool) else []
+        return Staff(self.crew.size, processes, None if delivery is None else delivery.stream.pacing.budget)
 
     def _refuse(self) -> NoReturn:
         raise StokerError(

@@ -25,7 +25,10 @@ from stoker.engine.starter import Starter
 from stoker.engine.stream import Stream
 from stoker.engine.task import Brief, Checkpoint, Draw, Epoch
 from stoker.errors import warn
+from stoker.explain.diagnosis import Examiner
+from stoker.explain.observer import Observer
 from stoker.explain.report import Report
+from stoker.explain.subject import Staff, Subject
 from stoker.loader.batches import Batches
 from stoker.loader.state import State
 from stoker.system import limits
@@ -59,6 +62,8 @@ class Request:
     prefetch_factor: int = 2
     ordered: bool = True
     finish: Callable[[Any], Any] | None = None
+    sampler: Any = None
+    """torch's sampler of batches, for the report to examine."""
 
 
 class Session:
@@ -71,6 +76,8 @@ class Session:
         self._counters = Counters()
         self._starter = Starter()
         self._pilot = Pilot(self._counters)
+        self.observer = Observer(self._counters, self._pilot.gauge)
+        self._examiner = Examiner(self.observer)
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._last: tuple[Cursor, Order, bool] | None = None
         self._streaming = False
@@ -116,6 +123,7 @@ class Session:
                 self._starter,
             )
             batches = kind(crew, persistent=request.persistent, on_rest=self._rest)
+            batches.observer = self.observer
             self._iterators.add(batches)
         else:
             batches = kept
@@ -191,6 +199,7 @@ class Session:
         stream = Stream(crew, pacing, start, draws, read_ahead=read_ahead, exact=exact, ordered=request.ordered)
         cursor = Cursor(brief, start)
         self._last = (cursor, request.order, request.persistent or options.workers == 0)
+        self.observer.begin(_subject_of(request, crew))
         batches.begin_epoch(Delivery(stream, cursor, request.finish))
         self._pilot.launch(stream, persistent=request.persistent)
         stream.start()
@@ -230,8 +239,15 @@ class Session:
         if self._pilot.ledger_problem:
             advice.append(self._pilot.ledger_problem)
         pilot, starter = self._pilot, self._starter
+        live = next((batches for batches in list(self._iterators) if batches.crew.pool is not None), None)
+        staff = Staff() if live is None else live.staff()
+        course = self.observer.course()
         return Report.of(
             counters,
+            self._examiner.diagnose(
+                staff._replace(size=pilot.workers), course, threads=pilot.threads, start=starter.how
+            ),
+            course,
             workers=pilot.workers,
             threads=pilot.threads,
             start=starter.how,
@@ -248,6 +264,22 @@ class Session:
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing():  # By then the exit handler has closed it, and this module's names may be gone.
             self.close()
+
+
+def _subject_of(request: Request, crew: Crew) -> Subject:
+    job, options = crew.plan.job, crew.plan.options
+    objects = job.user_objects()
+    collate = objects.get("collate", objects.get("collate_fn", ...))
+    stacks = job.pure or collate is None or getattr(collate, "__name__", "") == "default_collate"
+    return Subject(
+        objects=objects,
+        init=getattr(job, "worker_init_fn", None),
+        sampler=request.sampler,
+        streams=(crew.brief.lanes or 0) if job.streaming and request.ordered and not job.one_stream else 0,
+        threaded=options.executor == "thread",
+        worker_gpus=options.worker_gpus,
+        fresh_batches=job.copies and stacks,
+    )
 
 
 def _carried(opening: dict[int, Checkpoint], latest: dict[int, Checkpoint]) -> dict[int, Checkpoint]:

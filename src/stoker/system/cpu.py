@@ -25,6 +25,11 @@ def power_saving_governor(root: str = "/") -> str | None:
     return None
 
 
+def governor(root: str = "/") -> str | None:
+    """That of the first usable CPU, where the kernel scales the clock."""
+    return read_text(root, f"sys/devices/system/cpu/cpu{min(allowed_cpus())}/cpufreq/scaling_governor").strip() or None
+
+
 def cpu_ticks(root: str = "/") -> CpuTicks:
     """The time that the usable CPUs have been busy since boot; zeros where the system does not tell."""
     names = {f"cpu{cpu}" for cpu in allowed_cpus()}

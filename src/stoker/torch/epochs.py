@@ -118,6 +118,7 @@ def _start(loader: DataLoader[Any], options: Options) -> Batches:
         prefetch_factor=loader.prefetch_factor or 2,
         ordered=getattr(loader, "in_order", True),
         finish=finish,
+        sampler=internals.index_sampler(loader),
     )
     batches: Any = session.open(request, TorchBatches, kept)
     batches.index_sampler = internals.index_sampler(loader)

@@ -21,6 +21,28 @@ stock_tensor_collate: Callable[..., Any] = _collate.collate_tensor_fn
 stock_array_collate: Callable[..., Any] = _collate.collate_numpy_array_fn
 stock_int_collate: Callable[..., Any] = _collate.collate_int_fn
 
+ITERATOR_CONSTRUCTORS = (
+    (dataloader._SingleProcessDataLoaderIter, "__init__"),
+    (dataloader._MultiProcessingDataLoaderIter, "__init__"),
+)
+ITERATOR_RESTART = (dataloader._MultiProcessingDataLoaderIter, "_reset")
+ITERATOR_ADVANCE = (dataloader._BaseDataLoaderIter, "__next__")
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    """Of the workers that one of torch's own iterators has running."""
+    return [] if getattr(iterator, "_shutdown", False) else [each.pid for each in getattr(iterator, "_workers", ())]
+
+
+def wrap_own_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+    iterator._dataset_fetcher = wrap(iterator._dataset_fetcher)
+
+
+def wrap_new_fetchers(wrap: Callable[[Any], Any]) -> None:
+    kinds: Any = dataloader._DatasetKind
+    create = kinds.create_fetcher
+    kinds.create_fetcher = staticmethod(lambda *arguments: wrap(create(*arguments)))
+
 
 def pin_memory(batch: Any, device: str) -> Any:
     return _pin.pin_memory(batch, device)

@@ -1,0 +1,72 @@
+"""The doctor's view of Grain's own ``DataLoader``, through its public names: waits, and its workers from outside."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import time
+import weakref
+from typing import Any
+
+import grain
+
+from stoker.cli.doctor_stock import StockLoader, StockWorker, intercept
+from stoker.cli.doctor_watch import Watcher
+from stoker.explain.subject import Subject
+from stoker.system import load
+
+_READING_SECONDS = 0.1
+
+
+class GrainLoader(StockLoader):
+    def __init__(self, watcher: Watcher, loader: Any) -> None:
+        super().__init__(watcher, "Grain's loader")
+        self._count = loader.multiprocessing_options.num_workers
+        self._others: set[int | None] = set()
+        self._read_at = self._cpu = 0.0
+
+    def begin(self, subject: Subject) -> None:
+        super().begin(subject)
+        self._others, self.workers, self._read_at = _children(), [], 0.0
+
+    def collect(self) -> None:
+        """No task is seen, so the workers count as being on one all the time. That holds while the trainer waits."""
+        if len(self.workers) < self._count:
+            pids = sorted(filter(None, _children() - self._others))[: self._count]
+            self.workers, self.start = [StockWorker(index, pid, 1) for index, pid in enumerate(pids)], "spawn"
+            self._read_at = 0.0
+        now = time.monotonic()
+        if now - self._read_at >= _READING_SECONDS:
+            usages = [load.usage(pid) for pid in [each.pid for each in self.workers] or [os.getpid()]]
+            cpu = sum(each.user + each.kernel for each in usages)
+            if self._read_at and cpu >= self._cpu:
+                self.counters.wall += len(usages) * (now - self._read_at)
+                self.counters.cpu += cpu - self._cpu
+            self._read_at, self._cpu = now, cpu
+
+
+def _children() -> set[int | None]:
+    return {child.pid for child in multiprocessing.active_children()}
+
+
+def attach(watcher: Watcher) -> None:
+    watched: weakref.WeakKeyDictionary[Any, GrainLoader] = weakref.WeakKeyDictionary()
+
+    def iterate(plain: Any, loader: Any) -> Any:
+        if not watcher.active:
+            return plain(loader)
+        if loader not in watched:
+            watched[loader] = GrainLoader(watcher, loader)
+        watched[loader].begin(Subject({f"loader.{name}": part for name, part in vars(loader).items()}, stock=True))
+        iterator = plain(loader)
+        watched[iterator] = watched[loader]
+        return iterator
+
+    def advance(plain: Any, iterator: Any) -> Any:
+        if not watcher.active or iterator not in watched:
+            return plain(iterator)
+        return watched[iterator].next(functools.partial(plain, iterator))
+
+    intercept(grain.DataLoader, "__iter__", iterate)
+    intercept(grain.DataLoaderIterator, "__next__", advance)

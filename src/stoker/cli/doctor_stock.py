@@ -1,0 +1,103 @@
+"""A loader that is not stoker's, measured from outside into the counters that a report is made of."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from stoker.cli.doctor_watch import Watcher
+from stoker.engine.counters import Counters
+from stoker.engine.gauge import Gauge
+from stoker.explain.diagnosis import diagnose
+from stoker.explain.observer import Observer
+from stoker.explain.report import Report
+from stoker.explain.subject import Staff, Subject
+
+
+@dataclass(eq=False)
+class StockWorker:
+    index: int
+    pid: int
+    completed: int = 0
+
+
+class StockLoader:
+    stages: Sequence[str] = ("waiting",)
+    """Those that can be seen from outside."""
+
+    def __init__(self, watcher: Watcher, name: str) -> None:
+        self.name = name
+        self.counters = Counters()
+        self.gauge: Gauge[StockWorker] = Gauge()
+        self.observer = Observer(self.counters, self.gauge)
+        self.workers: list[StockWorker] = []
+        self.start = ""
+        self.watcher = watcher
+        self._left_at = 0.0
+        watcher.add(self)
+
+    def begin(self, subject: Subject) -> None:
+        self._left_at = 0.0
+        self.observer.begin(subject)
+
+    def collect(self) -> None:
+        """Add what the workers have done to the counters."""
+
+    def stacks(self) -> dict[str, str]:
+        return {}
+
+    def next(self, advance: Callable[[], Any]) -> Any:
+        counters, asked = self.counters, perf_counter()
+        counters.stepped += asked - (self._left_at or asked)
+        if self.workers:
+            self.gauge.look(self.workers, closely=False)
+        try:
+            with self.watcher.waiting(self):
+                batch = advance()
+        except BaseException as error:
+            self._after(asked, None, ending=isinstance(error, StopIteration))
+            raise
+        counters.batches += 1
+        self._after(asked, batch, ending=False)
+        return batch
+
+    def _after(self, asked: float, batch: Any, *, ending: bool) -> None:
+        self.counters.waited += perf_counter() - asked
+        self.collect()
+        if self.observer.delivered(asked) or ending:
+            self.observer.look(self._staff(), batch, ending=ending)
+        self._left_at = perf_counter()
+
+    def _staff(self) -> Staff:
+        return Staff(len(self.workers), self.workers)
+
+    def report(self) -> Report:
+        self.collect()
+        course = self.observer.course()
+        diagnosis = diagnose(self.observer, self._staff(), course, threads=1, start=self.start)
+        report = Report.of(
+            self.counters,
+            diagnosis,
+            course,
+            workers=len(self.workers),
+            threads=self.observer.census.busy_threads or 1,
+            start=self.start,
+            why="the script's loader is set that way",
+            advice=[],
+        )
+        return dataclasses.replace(report, seconds={stage: report.seconds[stage] for stage in self.stages})
+
+
+def intercept(owner: type, name: str, handler: Callable[..., Any]) -> None:
+    """Have calls of a method go to ``handler``, with the method itself as the first argument."""
+    plain = getattr(owner, name)
+
+    @functools.wraps(plain)
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        return handler(plain, *arguments, **keywords)
+
+    setattr(owner, name, method)

@@ -1,0 +1,129 @@
+"""The loader's processes: their memory, GPU memory and CPU time, remembered after they have gone."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.engine.gauge import Gauge, Gauged
+from stoker.explain.finding import Finding
+from stoker.explain.subject import Staff
+from stoker.system import load, nvml, proc
+from stoker.tuning.memory import format_bytes
+
+_TIME_SHARE = 0.001
+_READ_AT_AN_END = 32
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    pid: int
+    private_bytes: int
+    """What it alone has written."""
+    shared_bytes: int
+    """The rest of what is resident: pages shared with other processes, mapped files and batches."""
+    gpu_bytes: int | None
+    """None if it holds no context, or NVML does not tell."""
+    estimated: bool
+    """Whether the private bytes follow from another worker's."""
+
+
+@dataclass
+class _Record:
+    pid: int
+    usage: load.Usage
+    private: int = 0
+    grown: int = 0
+    estimated: bool = True
+
+
+class Census:
+    def __init__(self, gauge: Gauge[Any]) -> None:
+        self.gauge = gauge
+        self.busy_threads = 0
+        """In a worker; 0 if that is not known."""
+        self._records: dict[int, _Record] = {}
+        self._on_gpu: dict[int, int] = {}
+        self._turn = 0
+        self._next_close_look = self._next_end = 0.0
+
+    def look(self, staff: Staff, *, ending: bool) -> None:
+        """Read one worker, or as an epoch ends all of them, within a thousandth of the consumer's time."""
+        workers, began = [each for each in staff.processes if each.pid and each.completed], time.monotonic()
+        self._records = {index: record for index, record in self._records.items() if index < staff.size}
+        if not workers or (ending and began < self._next_end):
+            return
+        self._turn += 1
+        chosen = workers[self._turn % len(workers)]
+        if ending and not self.gauge.readings:
+            self.gauge.look(workers, closely=True)
+        for worker in workers[:_READ_AT_AN_END] if ending else [chosen]:
+            self._read(worker)
+        if ending:
+            self._next_end = began + (time.monotonic() - began) / (10 * _TIME_SHARE)
+        if began >= self._next_close_look or (ending and not self.busy_threads):
+            self._look_closely(chosen.pid)
+
+    def _look_closely(self, pid: int) -> None:
+        began = time.thread_time()
+        self.busy_threads = load.busy_threads(pid) or self.busy_threads
+        if load.has_gpu_open(pid):
+            self.note_gpus(nvml.memory_by_pid())
+        self._next_close_look = time.monotonic() + (time.thread_time() - began) / _TIME_SHARE
+
+    def _read(self, worker: Gauged) -> None:
+        if (usage := load.usage(worker.pid)).resident:
+            self._records[worker.index] = _Record(worker.pid, usage, *self.gauge.estimate(worker))
+
+    def read_exactly(self, staff: Staff) -> None:
+        """For a report, which may take its time."""
+        for worker in [each for each in staff.processes if each.pid]:
+            self._read(worker)
+            if (record := self._records.get(worker.index)) and (private := proc.private_memory(worker.pid)):
+                record.private, record.estimated = private, False
+            if worker.index == 0:
+                self.busy_threads = load.busy_threads(worker.pid) or self.busy_threads
+
+    def note_gpus(self, held: dict[int, int]) -> None:
+        ours = {os.getpid(), *(record.pid for record in list(self._records.values()))}
+        self._on_gpu = {pid: size for pid, size in {**self._on_gpu, **held}.items() if pid in ours}
+
+    def workers(self) -> list[Process]:
+        return [
+            self._process(f"worker {index}", each.pid, each.usage.resident, each.private, estimated=each.estimated)
+            for index, each in sorted(self._records.items())
+        ]
+
+    def trainer(self) -> Process:
+        pid = os.getpid()
+        return self._process("trainer", pid, load.usage(pid).resident, proc.private_memory(pid), estimated=False)
+
+    def _process(self, name: str, pid: int, resident: int, private: int, *, estimated: bool) -> Process:
+        return Process(name, pid, private, max(0, resident - private), self._on_gpu.get(pid), estimated)
+
+    @property
+    def grown(self) -> int:
+        return max((record.grown for record in list(self._records.values())), default=0)
+
+    @property
+    def cpu_seconds(self) -> tuple[float, float]:
+        """The workers' time in user code and in the kernel."""
+        usages = [record.usage for record in list(self._records.values())]
+        return sum(each.user for each in usages), sum(each.kernel for each in usages)
+
+
+def workers_on_gpu(workers: list[Process]) -> Iterator[Finding]:
+    if holders := [each for each in workers if each.gpu_bytes is not None]:
+        total = sum(each.gpu_bytes or 0 for each in holders)
+        yield Finding(
+            "gpu-context",
+            "Workers hold a GPU context",
+            f"{len(holders)} worker(s) hold {format_bytes(total)} of GPU memory, {holders[0].name} "
+            f"(pid {holders[0].pid}) among them.",
+            "Keep CUDA and JAX calls out of the dataset and what it imports. stoker's workers see no GPU by default.",
+            {"pids": [each.pid for each in holders], "bytes": total},
+        )

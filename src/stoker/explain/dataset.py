@@ -1,0 +1,106 @@
+"""Findings about the dataset, from what it holds and what its workers were seen to do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from stoker.explain.finding import Finding
+from stoker.explain.holdings import Holdings
+from stoker.tuning.memory import format_bytes
+
+_COPIED_BYTES = 32 << 20
+_GROWN_BYTES = 128 << 20
+_RESEEDING = {"get_worker_info", "getpid", "seed", "manual_seed"}
+
+
+def copied_memory(
+    held: Holdings, workers: int, private: int | None, grown: int, *, pickles_arrays: bool
+) -> Iterator[Finding]:
+    """``private`` is the largest worker's private bytes, and ``grown`` their rise since its first batches."""
+    sizes = {path: size for path, (_, size) in held.copied.items()} | (held.arrays if pickles_arrays else {})
+    path = max(sizes, key=sizes.__getitem__, default="")
+    measured = "" if private is None else f" A worker has {format_bytes(private)} of private memory so far."
+    if path and sizes[path] >= _COPIED_BYTES:
+        if path in held.copied:
+            cause = f"holds {held.copied[path][0]:,} Python objects, and a worker copies each one that it reads"
+            cure = "Store it as stoker.sources.SharedList(items), or as a NumPy array of numbers."
+        else:
+            cause = "is an array that is pickled for each worker"
+            cure = "Use stoker's loader, which shares it, or open it with np.load(path, mmap_mode='r')."
+        evidence = f"{path} {cause}: an estimated {format_bytes(sizes[path])} for each of {workers}.{measured}"
+    elif grown >= _GROWN_BYTES:
+        path = held.caches[0] if len(held.caches) == 1 else ""
+        suspects = f" They may be filling {' or '.join(held.caches)}, which is empty here." if held.caches else ""
+        evidence = f"Workers have grown by up to {format_bytes(grown)} each, and there are {workers}.{suspects}"
+        cure = "Fill caches before the loop, in arrays or a stoker.sources.SharedList, so that workers share them."
+    else:
+        return
+    numbers = {"attribute": path or None, "bytes": max(grown, sizes.get(path, 0)), "workers": workers}
+    yield Finding("memory-copied", "Memory is copied into each worker", evidence, cure, numbers)
+
+
+def gpu_tensors(held: Holdings) -> Iterator[Finding]:
+    if held.on_gpu:
+        path = max(held.on_gpu, key=lambda each: held.on_gpu[each][1])
+        total = sum(size for _, size in held.on_gpu.values())
+        yield Finding(
+            "gpu-dataset",
+            "The dataset holds GPU tensors",
+            f"{path} is on {held.on_gpu[path][0]}; {len(held.on_gpu)} tensor(s) take {format_bytes(total)} there. "
+            "A worker cannot read them without a GPU context of its own.",
+            "Keep the data on the CPU and move each batch in the loop. Pass a model through stoker.share().",
+            {"attribute": path, "bytes": total},
+        )
+
+
+def forked_handles(held: Holdings, *, shares_offsets: bool) -> Iterator[Finding]:
+    if "getpid" in held.names or "dataset" in held.init_names:
+        return  # Each worker opens its own.
+    harmless = held.read_only_files if not shares_offsets or held.names & {"pread", "mmap"} else ()
+    handles = {path: what for path, what in held.handles.items() if path not in harmless}
+    if handles:
+        shown = "; ".join(f"{path} is {what}" for path, what in list(handles.items())[:3])
+        yield Finding(
+            "fork-unsafe-handle",
+            "The workers inherit a handle that does not survive a fork",
+            f"{shown}. Forked workers that use it may read wrong data, or hang.",
+            "Open it on first use inside __getitem__ or __iter__, and never in the main process.",
+            {"attribute": next(iter(handles)), "handles": len(handles)},
+        )
+
+
+def repeated_generators(
+    held: Holdings, states: Iterable[tuple[int, dict[str, int]]], *, has_init: bool
+) -> Iterator[Finding]:
+    """``states`` has a digest of each held generator after each of the first batches, with the worker that made it."""
+    seen: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for worker, digests in states:
+        for path, digest in digests.items():
+            seen[path][worker].add(digest)
+    for path, by_worker in seen.items():
+        drawing = [digests for digests in by_worker.values() if len(digests) > 1]
+        coincide = sum(map(len, drawing)) > len(set().union(*drawing))
+        if len(drawing) > 1 and (coincide or not (has_init or held.names & _RESEEDING)):
+            proof = "their copies passed through the same states" if coincide else "nothing reseeds their copies"
+            yield Finding(
+                "repeated-generator",
+                "Every worker draws the same random numbers",
+                f"{len(drawing)} workers draw from the generator {path}, and {proof}.",
+                "Draw from random, np.random or torch, which are seeded apart, or reseed it in worker_init_fn.",
+                {"attribute": path, "workers": len(drawing)},
+            )
+            return
+
+
+def pillow_decoding(held: Holdings, fetch: float, wall: float, samples: int) -> Iterator[Finding]:
+    """For a loader that is short of CPU."""
+    if held.pillow and samples and fetch > wall / 2:
+        yield Finding(
+            "pillow-decoding",
+            "Images are decoded with Pillow, and the trainer waits",
+            f"{held.pillow} opens images with Pillow. Fetching takes {fetch / samples * 1e3:.2g} ms a sample, "
+            f"{fetch / wall:.0%} of the loading time.",
+            "For JPEGs use stoker.sources.Images, which decodes only the scale that the crop needs.",
+            {"function": held.pillow, "seconds_per_sample": fetch / samples},
+        )

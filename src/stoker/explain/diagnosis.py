@@ -1,0 +1,124 @@
+"""From an observer's measurements to a verdict and findings. All slow reading happens here, when a report is made."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stoker.explain import census, contexts, dataset, machine, samplers, speed
+from stoker.explain.census import Process
+from stoker.explain.finding import Finding
+from stoker.explain.history import Course
+from stoker.explain.observer import Observer
+from stoker.explain.subject import Staff
+from stoker.system import limits, load, nvml
+
+_STEADY_SECONDS = 0.5
+_TIME_SHARE = 0.02
+
+
+class Diagnosis(NamedTuple):
+    verdict: speed.Verdict
+    reason: str
+    findings: list[Finding]
+    processes: list[Process]
+
+
+class Examiner:
+    """Within an epoch it repeats its last answer for a while, so that a loop may ask for a report at every step."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._last: tuple[tuple[int, int], float, Diagnosis] | None = None
+
+    def diagnose(self, staff: Staff, course: Course, *, threads: int, start: str) -> Diagnosis:
+        observer = self._observer
+        stage = (observer.turns, observer.counters.batches.bit_length())
+        if self._last is None or self._last[0] != stage or time.monotonic() >= self._last[1]:
+            began = time.thread_time()
+            diagnosis = diagnose(observer, staff, course, threads=threads, start=start)
+            self._last = (stage, time.monotonic() + (time.thread_time() - began) / _TIME_SHARE, diagnosis)
+        return self._last[2]
+
+
+def diagnose(observer: Observer, staff: Staff, course: Course, *, threads: int, start: str) -> Diagnosis:
+    """``start`` is how worker processes came to be, if any did."""
+    observer.census.read_exactly(staff)
+    gpus = nvml.gpus()
+    observer.census.note_gpus(nvml.memory_by_pid() if gpus else {})
+    workers = observer.census.workers()
+    setting = speed.Setting(
+        workers=staff.size,
+        threads=observer.census.busy_threads or threads,
+        threaded=observer.subject.threaded or not staff.size,
+        cores=limits.usable_cores(machine.ROOT),
+        memory_room=observer.memory_room,
+        worker_bytes=observer.census.gauge.typical,
+        memory_is_low=any(machine.low_memory(limits.memory_budget(machine.ROOT))),
+    )
+    work = _work(observer, course, staff.size)
+    verdict, reason = speed.verdict(observer.counters, work, setting)
+    findings = [
+        *_of_the_data(observer, workers, 0 if observer.subject.threaded else staff.size, start),
+        *(() if observer.subject.worker_gpus else census.workers_on_gpu(workers)),
+        *contexts.stray_contexts(gpus, os.getpid()),
+        *_of_the_machine(observer, work, setting),
+        *_of_a_slow_loader(observer, course, verdict),
+    ]
+    return Diagnosis(verdict, reason, findings, [observer.census.trainer(), *workers])
+
+
+def _work(observer: Observer, course: Course, workers: int) -> speed.Work:
+    """Since the worker count last changed, if that says enough; else since the start."""
+    counters, moments = observer.counters, course.moments
+    work = speed.Work(counters.wall, counters.cpu, counters.runqueue, counters.elapsed)
+    changed = max((at for at, moment in enumerate(moments) if at and moment.workers != workers), default=None)
+    if changed is not None and changed + 2 < len(moments):
+        first, last = moments[changed + 1], moments[-1]
+        if last.time - first.time >= _STEADY_SECONDS and last.wall > first.wall:
+            spent = (last.wall - first.wall, last.cpu - first.cpu, last.runqueue - first.runqueue)
+            work = speed.Work(*spent, last.time - first.time)
+    if not workers and not work.runqueue:  # Inline tasks read no such clock, so they get their part of the thread's.
+        ran, queued = (now - then for now, then in zip(load.thread_times(), observer.thread_times, strict=True))
+        work = work._replace(runqueue=max(0.0, min(work.wall - work.cpu, work.cpu * queued / ran)) if ran > 0 else 0.0)
+    return work
+
+
+def _of_the_data(observer: Observer, workers: list[Process], processes: int, start: str) -> Iterator[Finding]:
+    subject, held, counters = observer.subject, observer.held, observer.counters
+    yield from observer.echo.findings(may_split=bool({"get_worker_info", "getpid"} & (held.names | held.init_names)))
+    yield from dataset.repeated_generators(held, list(counters.generator_states), has_init=subject.init is not None)
+    yield from observer.passes.findings(counters.batches)
+    yield from samplers.nested_batches(subject.sampler)
+    if processes and start == "fork":
+        yield from dataset.forked_handles(held, shares_offsets=subject.stock and processes > 1)
+    yield from dataset.gpu_tensors(held)
+    if processes and start:
+        private = max((each.private_bytes for each in workers), default=0) or None
+        pickles = subject.stock and start != "fork"
+        yield from dataset.copied_memory(held, processes, private, observer.census.grown, pickles_arrays=pickles)
+    yield from observer.keeping.findings()
+    yield from observer.padding.findings(counters.stepped)
+
+
+def _of_the_machine(observer: Observer, work: speed.Work, setting: speed.Setting) -> Iterator[Finding]:
+    yield from speed.too_many_workers(work, setting, machine.local_ranks())
+    if observer.pressure is not None:
+        yield from machine.throttled(machine.Pressure.read().since(observer.pressure).throttling)
+    yield from machine.power_saving(machine.governor())
+
+
+def _of_a_slow_loader(observer: Observer, course: Course, verdict: str) -> Iterator[Finding]:
+    counters = observer.counters
+    if verdict == "io":
+        disks = machine.Pressure.read().since(observer.pressure).disks if observer.pressure else {}
+        yield from [*speed.io_contention(course.tasks), *machine.swamped_disk(disks, counters.elapsed)][:1]
+    elif verdict == "cpu":
+        if observer.census.workers():
+            yield from machine.kernel_time(*observer.census.cpu_seconds, "the workers'")
+        elif observer.own_usage.resident:
+            then, now = observer.own_usage, observer.latest_usage
+            yield from machine.kernel_time(now.user - then.user, now.kernel - then.kernel, "this process's")
+        yield from dataset.pillow_decoding(observer.held, counters.fetch, counters.wall, counters.samples)

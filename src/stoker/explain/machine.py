@@ -1,0 +1,141 @@
+"""Faults of the machine: a quota that throttles, power saving, kernel time, a swamped disk, small limits."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stoker.explain.finding import Finding
+from stoker.system import cpu, load
+from stoker.system.limits import MemoryBudget
+from stoker.tuning.memory import format_bytes
+
+ROOT = "/"
+"""Where ``proc``, ``sys`` and ``dev`` are."""
+
+_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_THROTTLED_SHARE, _ENOUGH_PERIODS = 0.1, 10
+_KERNEL_SHARE, _ENOUGH_CPU_SECONDS = 0.3, 0.5
+_DEEP_QUEUE, _SLOW_READ_SECONDS = 4, 0.01
+_SMALL_SHM, _FEW_DESCRIPTORS, _LOW_MEMORY_SHARE = 1 << 30, 4096, 0.05
+
+
+class Pressure(NamedTuple):
+    """Totals that mean something as the difference of two readings."""
+
+    throttling: load.Throttling | None
+    disks: dict[str, load.Disk]
+
+    @classmethod
+    def read(cls) -> Pressure:
+        return cls(load.throttling(ROOT), load.disks(ROOT))
+
+    def since(self, earlier: Pressure) -> Pressure:
+        now, then = self.throttling, earlier.throttling
+        if now is not None and then is not None:
+            now = load.Throttling(now.quota, now.periods - then.periods, now.throttled - then.throttled)
+        disks = {
+            name: load.Disk._make(new - old for new, old in zip(disk, earlier.disks[name], strict=True))
+            for name, disk in self.disks.items()
+            if name in earlier.disks
+        }
+        return Pressure(now, disks)
+
+
+def local_ranks() -> int:
+    """How many ranks the launcher started on this machine."""
+    counts = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
+
+
+def throttled(counts: load.Throttling | None) -> Iterator[Finding]:
+    if counts is not None and counts.periods >= _ENOUGH_PERIODS:
+        quota, periods, stopped = counts
+        if stopped > _THROTTLED_SHARE * periods:
+            yield Finding(
+                "cpu-throttled",
+                "The cgroup's CPU quota stops the program again and again",
+                f"The quota of {quota:g} core(s) ran out in {stopped} of {periods} periods ({stopped / periods:.0%}). "
+                "Each time the trainer stands still too.",
+                "Raise the container's CPU limit, or keep workers times threads below it.",
+                counts._asdict(),
+            )
+
+
+def power_saving(governor: str | None) -> Iterator[Finding]:
+    if governor:
+        yield Finding(
+            "power-saving",
+            "The CPUs are set to save power",
+            f"The CPU governor is {governor!r}, which slows loading.",
+            "Set it to 'performance': sudo cpupower frequency-set -g performance.",
+            {"governor": governor},
+        )
+
+
+def governor() -> str | None:
+    return cpu.power_saving_governor(ROOT)
+
+
+def kernel_time(user: float, kernel: float, whose: str) -> Iterator[Finding]:
+    """The times are in seconds."""
+    if user + kernel >= _ENOUGH_CPU_SECONDS and kernel > _KERNEL_SHARE * (user + kernel):
+        yield Finding(
+            "kernel-time",
+            "Much of the CPU time goes to the kernel",
+            f"{kernel / (user + kernel):.0%} of {whose} CPU time went to the kernel.",
+            "Pack small files into few large ones, avoid a large new array for each sample, and send fewer tensors.",
+            {"user_seconds": user, "kernel_seconds": kernel},
+        )
+
+
+def swamped_disk(disks: dict[str, load.Disk], seconds: float) -> Iterator[Finding]:
+    """A disk that was busy for most of ``seconds``, with reads waiting behind each other."""
+    for name, disk in sorted(disks.items(), key=lambda item: -item[1].read_seconds):
+        if disk.reads > 0 and disk.busy_seconds > max(0.5, seconds / 2):
+            queue, wait = disk.queued_seconds / disk.busy_seconds, disk.read_seconds / disk.reads
+            if queue >= _DEEP_QUEUE and wait >= _SLOW_READ_SECONDS:
+                yield Finding(
+                    "io-contention",
+                    "Reads queue up at the disk",
+                    f"Disk {name} had {queue:.0f} requests waiting on average, and a read took {wait * 1e3:.0f} ms.",
+                    "Use fewer workers, or pack the data so that it is read in larger pieces.",
+                    {"disk": name, "queue": queue, "read_seconds": wait},
+                )
+                return
+
+
+def small_shm(space: tuple[int, int] | None) -> Iterator[Finding]:
+    if space is not None and space[0] > 0 and space[1] < _SMALL_SHM:
+        yield Finding(
+            "small-shm",
+            "/dev/shm is too small for torch's workers",
+            f"It has {format_bytes(space[1])} free of {format_bytes(space[0])}. torch's loader passes its batches "
+            "through it, and dies of a bus error when it is full.",
+            "Start the container with --shm-size=8g, or use stoker's loader, which does not need it.",
+            {"size_bytes": space[0], "free_bytes": space[1]},
+        )
+
+
+def few_descriptors(limit: int) -> Iterator[Finding]:
+    if 0 <= limit < _FEW_DESCRIPTORS:
+        yield Finding(
+            "few-descriptors",
+            "The limit on open files is low",
+            f"It is {limit}. torch's loader takes one for each tensor that is under way or kept.",
+            "Raise it with ulimit -n 65536, or use stoker's loader, which takes two for each worker.",
+            {"limit": limit},
+        )
+
+
+def low_memory(budget: MemoryBudget) -> Iterator[Finding]:
+    if budget.available < _LOW_MEMORY_SHARE * budget.limit:
+        yield Finding(
+            "low-memory",
+            "Memory is nearly used up",
+            f"{format_bytes(budget.available)} of {format_bytes(budget.limit)} is free, so files are not cached "
+            "and the kernel may kill a worker.",
+            "End other programs, or use fewer workers.",
+            {"limit_bytes": budget.limit, "available_bytes": budget.available},
+        )

@@ -1,0 +1,115 @@
+"""Gather what a report needs while a loader runs. A batch costs one entry in a ring; a few get a closer look."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import deque
+from time import perf_counter
+from typing import Any
+
+from stoker.engine.counters import Counters
+from stoker.engine.gauge import Gauge
+from stoker.explain import holdings, machine, probes, samplers
+from stoker.explain.census import Census
+from stoker.explain.history import Course, History, Moment
+from stoker.explain.subject import Staff, Subject
+from stoker.system import load
+
+_CALLS_KEPT = 2048
+
+
+class Observer:
+    def __init__(self, counters: Counters, gauge: Gauge[Any]) -> None:
+        self.counters = counters
+        self.subject = Subject()
+        self.turns = 0
+        """How often an epoch has begun or ended."""
+        self.census = Census(gauge)
+        self.passes = samplers.Passes()
+        self.keeping = probes.Keeping()
+        self.padding = probes.Padding()
+        self.echo = probes.Echo(0)
+        self.history = History()
+        self.memory_room: int | None = None
+        self.pressure: machine.Pressure | None = None
+        """At the start of loading, as are the next two."""
+        self.own_usage = self.latest_usage = load.Usage()
+        self.thread_times = (0.0, 0.0)
+        self._held: holdings.Holdings | None = None
+        self._calls: deque[tuple[float, float]] = deque(maxlen=_CALLS_KEPT)
+        self._first_of_epoch = 1
+        self._next_batch = 2
+        self._next_time = 0.0
+
+    def begin(self, subject: Subject) -> None:
+        """An epoch starts. Nothing is read here: its first batch is being waited for."""
+        self.subject, self._held, now = subject, None, perf_counter()
+        self.turns += 1
+        self.passes.begin(subject.sampler, self.counters.batches)
+        if not self.history.moments:
+            self.history.add(Moment(now, 0, 0, 0.0, 0.0, 0.0, 0, 0))
+        if self.echo.wants_more or subject.streams != self.echo.streams:
+            self.echo = probes.Echo(subject.streams)
+        self._next_time = 0.0 if self.echo.wants_more else max(self._next_time, now + self.history.interval)
+        self._first_of_epoch = self.counters.batches + 1
+
+    def delivered(self, asked_at: float) -> bool:
+        """Whether ``look`` is due."""
+        now = perf_counter()
+        self._calls.append((asked_at, now))
+        return now >= self._next_time or self.counters.batches >= self._next_batch
+
+    def look(self, staff: Staff, batch: Any, *, ending: bool = False) -> None:
+        number = self.counters.batches
+        with contextlib.suppress(Exception):  # Whatever is odd about a batch, the consumer must get it.
+            if self.echo.wants_more and batch is not None:
+                self.echo.add(probes.leaves_of(batch))
+        if number == self._first_of_epoch and not ending:
+            return
+        probing = number >= self._next_batch
+        if probing:
+            self._next_batch = number + 2 + number // 2
+            with contextlib.suppress(Exception):
+                self._probe(number, probes.leaves_of(batch), staff)
+        if ending:
+            self.turns += 1
+            self.census.look(staff, ending=True)
+        if probing or perf_counter() >= self.history.moments[-1].time + self.history.interval:
+            self._measure(staff)
+        self._next_time = 0.0 if self.echo.wants_more else self.history.moments[-1].time + self.history.interval
+
+    def _probe(self, number: int, leaves: probes.Leaves, staff: Staff) -> None:
+        if staff.processes or self.subject.fresh_batches:
+            self.keeping.add(number, leaves)
+        self.padding.add(leaves)
+
+    def _measure(self, staff: Staff) -> None:
+        usage, self.memory_room = load.usage(os.getpid()), staff.memory_room
+        self.latest_usage = usage
+        if not self.own_usage.resident:
+            self.own_usage, self.thread_times = usage, load.thread_times()
+        if perf_counter() > self.history.moments[0].time + self.history.interval:
+            self.pressure = self.pressure or machine.Pressure.read()
+            self.census.look(staff, ending=False)
+        self.history.add(self._moment(staff.size, usage.resident, len(staff.processes)))
+
+    def _moment(self, workers: int, resident: int, processes: int) -> Moment:
+        c, in_workers = self.counters, processes * self.census.gauge.typical
+        return Moment(perf_counter(), c.batches, workers, c.wall, c.cpu, c.runqueue, resident, in_workers)
+
+    @property
+    def held(self) -> holdings.Holdings:
+        if self._held is None:
+            self._held = holdings.inspect(self.subject)
+        return self._held
+
+    def course(self) -> Course:
+        counters, moments, calls = self.counters, list(self.history.moments), list(self._calls)
+        if moments and calls and calls[-1][1] > moments[-1].time:
+            totals = (counters.wall, counters.cpu, counters.runqueue)
+            moments.append(Moment(calls[-1][1], counters.batches, moments[-1].workers, *totals, *moments[-1][-2:]))
+        began, now = moments[0].time if moments else 0.0, perf_counter()
+        # A task on another machine has another clock.
+        tasks = [task for task in list(counters.recent) if began <= task.started <= now]
+        return Course(moments, tasks, calls, list(counters.events))

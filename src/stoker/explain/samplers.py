@@ -1,0 +1,85 @@
+"""Faults in how torch's samplers are used. Classes are known by name, so that torch is not imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from stoker.explain.finding import Finding
+
+_DEEPEST = 8
+_REAL_PASS = 2
+"""Batches. Taking one to look at it is no epoch."""
+
+
+def chain_of(sampler: Any) -> Iterator[Any]:
+    for _ in range(_DEEPEST):
+        if sampler is None:
+            return
+        yield sampler
+        fields = getattr(sampler, "__dict__", {})
+        sampler = fields.get("sampler", fields.get("batch_sampler"))
+
+
+def _is(value: Any, name: str) -> bool:
+    return any(base.__name__ == name for base in type(value).__mro__)
+
+
+def shuffling_by_epoch(sampler: Any) -> Any:
+    """The ``DistributedSampler`` that shuffles, if there is one and its order is torch's own."""
+    for each in chain_of(sampler):
+        if getattr(getattr(type(each), "__iter__", None), "__qualname__", "") == "DistributedSampler.__iter__":
+            return each if getattr(each, "shuffle", False) else None
+    return None
+
+
+def nested_batches(sampler: Any) -> Iterator[Finding]:
+    for outer in chain_of(sampler):
+        inner = getattr(outer, "__dict__", {}).get("sampler")
+        if type(outer).__name__ == "BatchSampler" and _is(inner, "BatchSampler") and outer.batch_size > 1:
+            size = getattr(inner, "batch_size", None)
+            each = f" of {size} samples, {outer.batch_size * size:,} in all" if type(size) is int else ""
+            yield Finding(
+                "nested-batch-sampler",
+                "Each step loads many batches",
+                f"A BatchSampler was passed as sampler= together with batch_size={outer.batch_size}, so each step "
+                f"loads {outer.batch_size} batches{each}.",
+                "Pass batch_size=None if the dataset takes a list of indices, or else pass it as batch_sampler=.",
+                {"batches_loaded": outer.batch_size, "batch_size": size if type(size) is int else None},
+            )
+
+
+def epoch_not_set(evidence: str, **numbers: Any) -> Finding:
+    return Finding(
+        "epoch-not-set",
+        "Every epoch has the same order",
+        evidence,
+        "Call loader.sampler.set_epoch(epoch) before each epoch.",
+        numbers,
+    )
+
+
+class Passes:
+    """Follows the epoch and seed that a ``DistributedSampler`` had at each pass."""
+
+    def __init__(self) -> None:
+        self._key: tuple[Any, Any] | None = None
+        self._varied = False
+        self._passes = 0
+        self._began = 0
+
+    def begin(self, sampler: Any, delivered: int) -> None:
+        self._passes, self._began = self._count(delivered), delivered
+        if (found := shuffling_by_epoch(sampler)) is not None:
+            key = (getattr(found, "epoch", 0), getattr(found, "seed", 0))
+            self._varied = self._varied or self._key not in (None, key)
+            self._key = key
+
+    def _count(self, delivered: int) -> int:
+        return self._passes + (self._key is not None and delivered - self._began >= _REAL_PASS)
+
+    def findings(self, delivered: int) -> Iterator[Finding]:
+        passes = self._count(delivered)
+        if self._key is not None and passes > 1 and not self._varied:
+            evidence = f"The DistributedSampler shuffles by its epoch, which was {self._key[0]} in all {passes} passes."
+            yield epoch_not_set(evidence, passes=passes)

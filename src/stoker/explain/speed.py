@@ -1,0 +1,147 @@
+"""What limits a loader, and the findings about its workers' number. Pure functions of measurements."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Literal, NamedTuple
+
+from stoker.engine.counters import Counters
+from stoker.engine.task import Timing
+from stoker.explain.finding import Finding
+from stoker.tuning.memory import format_bytes
+
+Verdict = Literal["consumer", "cpu", "io", "memory"]
+
+_FED_SHARE = 0.1
+_CROWDED, _QUEUED_SHARE = 1.5, 0.3
+_ENOUGH_TASKS = 3
+
+
+class Work(NamedTuple):
+    """Seconds that tasks took, summed over workers, within ``elapsed``."""
+
+    wall: float
+    cpu: float
+    runqueue: float
+    elapsed: float
+
+    @property
+    def blocked(self) -> float:
+        return max(0.0, self.wall - self.cpu - self.runqueue)
+
+    @property
+    def waits_on_io(self) -> bool:
+        return self.blocked > self.cpu
+
+
+@dataclass(frozen=True)
+class Setting:
+    workers: int
+    threads: int
+    threaded: bool
+    cores: float
+    memory_room: int | None
+    """For the batches in flight."""
+    worker_bytes: int
+    memory_is_low: bool
+
+
+def verdict(counters: Counters, work: Work, setting: Setting) -> tuple[Verdict, str]:
+    """What limits the loop, and why that is believed."""
+    lost = counters.waited + counters.overhead
+    if not counters.batches and not lost:
+        return "consumer", "No batch has been asked for yet."
+    share = lost / (lost + counters.stepped)
+    if share < _FED_SHARE:
+        return "consumer", f"The loader keeps up, and takes {share:.1%} of the trainer's time."
+    start = f"The loader takes {share:.0%} of the trainer's time"
+    if counters.overhead > counters.waited:
+        parts = {"the sampler": counters.sampler, "pinning and device copies": counters.finishing}
+        name = next(
+            (name for name, seconds in parts.items() if seconds > counters.overhead / 2), "handing over batches"
+        )
+        return "cpu", f"{start}, mostly in its own process, for {name}."
+    if setting.memory_room is not None and setting.memory_room < setting.workers * counters.batch_bytes:
+        return "memory", (
+            f"{start}. The memory limit leaves {format_bytes(setting.memory_room)} for batches of "
+            f"{format_bytes(counters.batch_bytes)}, too little to keep {setting.workers} worker(s) busy."
+        )
+    if not work.wall:
+        return "io", f"{start}, and no batch has been finished."
+    if _is_held_back(counters, work, setting):
+        return "memory", f"{start}. There are idle cores, but the memory limit has no room for another worker."
+    # Threads that wait for the GIL look blocked too.
+    saturated = work.cpu > 0.8 * work.elapsed * (1 if setting.threaded else setting.cores)
+    if work.waits_on_io and not saturated:
+        blocked = f"loading is blocked for {work.blocked / work.wall:.0%} of its time"
+        if setting.memory_is_low:
+            return "memory", f"{start}. Memory is nearly used up, and {blocked}, probably on paging."
+        return "io", f"{start}, and {blocked} on storage, the network or locks."
+    computing = min(1.0, (work.cpu + work.runqueue) / work.wall)
+    return "cpu", f"{start}, and loading computes or waits for a core for {computing:.0%} of its time."
+
+
+def _is_held_back(counters: Counters, work: Work, setting: Setting) -> bool:
+    """Whether the tuner would add workers if they fitted."""
+    if setting.memory_room is None or not setting.workers or not any(e.kind == "tuning" for e in list(counters.events)):
+        return False
+    full = setting.memory_room < (setting.workers + 1) * counters.batch_bytes + setting.worker_bytes
+    return full and (work.waits_on_io or setting.workers + 1 <= setting.cores)
+
+
+def too_many_workers(work: Work, setting: Setting, ranks: int) -> Iterator[Finding]:
+    workers, threads, cores = setting.workers, setting.threads, setting.cores
+    computing = min(1.0, work.cpu / max(1e-9, work.wall - work.runqueue))
+    wanted = ranks * workers * threads * computing
+    if wanted > _CROWDED * max(1.0, cores) and work.runqueue > _QUEUED_SHARE * work.wall:
+        fitting = max(1, int(cores / ranks / computing))
+        yield Finding(
+            "too-many-workers",
+            "There are more workers and threads than cores",
+            f"{ranks} rank(s) x {workers} worker(s) x {threads} thread(s) want {wanted:.0f} cores, and there are "
+            f"{cores:g}. Workers spent {work.runqueue / work.wall:.0%} of their time waiting for one.",
+            f'Use {fitting} worker(s) of one thread on each rank, or leave the count to "auto".',
+            {"ranks": ranks, "workers": workers, "threads": threads, "cores": cores},
+        )
+
+
+def io_contention(tasks: Sequence[Timing]) -> Iterator[Finding]:
+    """Whether a sample's blocked time rises in step with the number of tasks that run beside it."""
+    tasks = [task for task in tasks if task.wall > 0 and task.samples]
+    blocked = [max(0.0, task.wall - task.cpu - task.runqueue) / task.samples for task in tasks]
+    pairs = sorted(zip(_company(tasks), blocked, strict=True))
+    if len(pairs) < 2 * _ENOUGH_TASKS:
+        return
+    top = pairs[-_ENOUGH_TASKS][0]
+    crowded = [pair for pair in pairs if pair[0] >= 0.9 * top]
+    calm = [pair for pair in pairs if pair[0] <= 0.7 * top]
+    if len(calm) < _ENOUGH_TASKS:
+        return
+    (few, quick), (many, slow) = ((fmean(n for n, _ in part), median(s for _, s in part)) for part in (calm, crowded))
+    if quick > 0 and slow / quick >= max(1.4, 0.8 * many / few):
+        yield Finding(
+            "io-contention",
+            "The workers slow each other's reads",
+            f"A sample is blocked for {quick * 1e3:.3g} ms while {few:.0f} worker(s) load at once, and for "
+            f"{slow * 1e3:.3g} ms while {many:.0f} do, so the extra workers bring next to nothing.",
+            'Use fewer workers, or leave the count to "auto"; or copy the data to faster storage.',
+            {"few": few, "few_seconds": quick, "many": many, "many_seconds": slow},
+        )
+
+
+def _company(tasks: Sequence[Timing]) -> list[float]:
+    """For each task, the mean number that were running during it."""
+    starts, ends = sorted(task.started for task in tasks), sorted(task.started + task.wall for task in tasks)
+    origin = starts[0] if starts else 0.0
+    sums = [list(itertools.accumulate((at - origin for at in times), initial=0.0)) for times in (starts, ends)]
+
+    def worked_until(moment: float) -> float:
+        begun, ended = bisect.bisect(starts, moment), bisect.bisect(ends, moment)
+        return (begun - ended) * (moment - origin) - sums[0][begun] + sums[1][ended]
+
+    # Tasks that ran beside the first and last ones on record may be missing from it, which errs towards no finding.
+    return [(worked_until(task.started + task.wall) - worked_until(task.started)) / task.wall for task in tasks]
