@@ -24,15 +24,27 @@ class Part(NamedTuple):
 
 
 class Call:
-    __slots__ = ("arguments", "path", "settle", "shape")
+    __slots__ = ("arguments", "caller", "path", "reply", "shape")
 
-    def __init__(self, path: Path, arguments: Arguments | None, settle: Callable[[Any, Exception | None], None]):
+    def __init__(
+        self,
+        path: Path,
+        arguments: Arguments | None,
+        reply: Callable[[Any, Exception | None], None],
+        caller: Any = None,
+    ) -> None:
         self.path = path
         self.arguments = arguments
         """None to read the attribute instead."""
-        self.settle = settle
-        """Takes the result or the error, before the model runs again: it may reuse its output's memory."""
+        self.reply: Callable[[Any, Exception | None], None] | None = reply
+        self.caller = caller
         self.shape: merging.Shape | None = None
+
+    def settle(self, result: Any, error: Exception | None) -> None:
+        """Once only, and before the model runs again: it may reuse its output's memory."""
+        reply, self.reply = self.reply, None
+        if reply is not None:
+            reply(result, error)
 
 
 class Desk:

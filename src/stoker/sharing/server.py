@@ -10,6 +10,7 @@ import socket
 import threading
 from typing import Any
 
+from stoker.errors import StokerError
 from stoker.sharing import line
 from stoker.sharing.desk import Call, Desk
 from stoker.sharing.line import Line, Raised
@@ -91,12 +92,21 @@ class _Shift:
         try:
             while self._take_in():
                 if self._waiting:
-                    self._server.desk.serve(self._waiting[0], self._waiting)
+                    self._serve(self._waiting[0])
         finally:
             self._server.end(self, if_unused=False)
             self._waiting.clear()
             for each in self._lines.values():
                 each.close()
+
+    def _serve(self, first: Call) -> None:
+        before = self._waiting.copy()
+        try:
+            self._server.desk.serve(first, self._waiting)
+        except BaseException as error:  # A SystemExit would end this thread without a word.
+            for call in before:
+                if call not in self._waiting:
+                    call.settle(None, StokerError(f"The shared model raised {error!r}."))
 
     def _take_in(self) -> bool:
         for fd, _ in self._poll.poll(0 if self._waiting else None):
@@ -127,14 +137,15 @@ class _Shift:
         if caller.channel.ended:
             self._drop(caller)
         elif message is not None:
-            settle = functools.partial(_answer, caller)
+            call = Call(message[0], None, functools.partial(_answer, caller), caller)
             try:
-                self._server.desk.enqueue(Call(message[0], codec.decode(*message[1]), settle), self._waiting)
+                call.arguments = codec.decode(*message[1])
+                self._server.desk.enqueue(call, self._waiting)
             except Exception as error:
-                settle(None, error)
+                call.settle(None, error)
 
     def _drop(self, caller: Line) -> None:
-        self._waiting[:] = (call for call in self._waiting if caller not in getattr(call.settle, "args", ()))
+        self._waiting[:] = (call for call in self._waiting if call.caller is not caller)
         self._poll.unregister(caller.channel.fd)
         self._lines.pop(caller.channel.fd).close()
 
