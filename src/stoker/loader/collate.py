@@ -24,6 +24,8 @@ def collate(samples: Sequence[Any], path: str = "") -> Any:
         return list(samples)
     if isinstance(first, _SCALARS):
         return _numbers(samples)
+    if is_tensordict(first):
+        return sys.modules["torch"].stack(list(samples))
     if isinstance(first, Mapping):
         _require_alike(samples, len)
         return rebuild(first, {key: collate([each[key] for each in samples], f"{path}[{key!r}]") for key in first})
@@ -38,6 +40,11 @@ def collate(samples: Sequence[Any], path: str = "") -> Any:
             {name: collate([getattr(each, name) for each in samples], f"{path}.{name}") for name in names},
         )
     return _other(samples, path)
+
+
+def is_tensordict(value: Any) -> bool:
+    """Rebuilt as any other mapping, it would lose its batch size."""
+    return type(value) is getattr(sys.modules.get("tensordict"), "TensorDict", None)
 
 
 def rebuild(model: Any, parts: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import require
-from stoker.loader.collate import rebuild
+from stoker.loader.collate import is_tensordict, rebuild
 
 Mover = Callable[[Any], Any]
 
@@ -87,6 +87,8 @@ def _map_arrays(value: Any, function: Callable[[Any], Any]) -> Any:
         return function(value) if value.dtype.kind in "biufc" or value.dtype.name == "bfloat16" else value
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return function(value)
+    if is_tensordict(value):
+        return value.apply(function, device=None)
     if isinstance(value, Mapping):
         return rebuild(value, {key: _map_arrays(part, function) for key, part in value.items()})
     if isinstance(value, (list, tuple)):
