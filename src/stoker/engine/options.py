@@ -45,7 +45,7 @@ class Options:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {getattr(self, name)!r}.")
-        _parse_size(self.memory_limit)
+        parse_size(self.memory_limit)
         self._check_timeout()
         if self.worker_gpus and self.start == "fork":
             raise ValueError('worker_gpus=True needs a clean start: a fork cannot use a GPU. Drop start="fork".')
@@ -71,7 +71,7 @@ class Options:
 
     @property
     def memory_bytes(self) -> int | None:
-        return _parse_size(self.memory_limit)
+        return parse_size(self.memory_limit)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
@@ -92,7 +92,7 @@ def check_flag(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}.")
 
 
-def _parse_size(value: Any) -> int | None:
+def parse_size(value: Any, name: str = "memory_limit") -> int | None:
     if value is None:
         return None
     size = 0.0
@@ -102,5 +102,5 @@ def _parse_size(value: Any) -> int | None:
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         size = float(value)
     if not 1 <= size < math.inf:
-        raise ValueError(f'memory_limit must be a positive number of bytes or a size like "8GB", not {value!r}.')
+        raise ValueError(f'{name} must be a positive number of bytes or a size like "8GB", not {value!r}.')
     return int(size)

@@ -31,7 +31,7 @@ def mover_for(device: Any) -> Mover | None:
         raise ValueError(f"device={device!r} cannot be used: {error}") from None
     if target.type == "cuda":
         return _cuda_mover(torch, target)
-    return lambda batch: _map_arrays(batch, lambda array: _as_tensor(torch, array).to(target))
+    return lambda batch: _map_arrays(batch, lambda array: as_tensor(torch, array).to(target))
 
 
 def _cuda_mover(torch: Any, device: Any) -> Mover:
@@ -39,7 +39,7 @@ def _cuda_mover(torch: Any, device: Any) -> Mover:
     side, consumer = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def move_one(array: Any) -> Any:
-        tensor = _as_tensor(torch, array)
+        tensor = as_tensor(torch, array)
         moved = (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
         moved.record_stream(consumer)
         return moved
@@ -53,7 +53,7 @@ def _cuda_mover(torch: Any, device: Any) -> Mover:
     return move
 
 
-def _as_tensor(torch: Any, array: Any) -> Any:
+def as_tensor(torch: Any, array: Any) -> Any:
     if isinstance(array, torch.Tensor):
         return array
     array = np.require(array, array.dtype.newbyteorder("="), ("C", "W"))
