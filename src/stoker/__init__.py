@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stoker.explain.memory.run import Run as explain
     from stoker.explain.report import Report
     from stoker.loader.loader import Loader
+    from stoker.mapping.api import imap, map
     from stoker.sharing.shared import share
 
 __version__ = "0.1.0"
@@ -38,10 +39,18 @@ __all__ = [
     "TooManyFailures",
     "WorkerCrashed",
     "explain",
+    "imap",
+    "map",
     "share",
 ]
 
-_HOMES = {"Loader": "stoker.loader.loader", "share": "stoker.sharing.shared", "Report": "stoker.explain.report"}
+_HOMES = {
+    "map": "stoker.mapping.api",
+    "imap": "stoker.mapping.api",
+    "Loader": "stoker.loader.loader",
+    "share": "stoker.sharing.shared",
+    "Report": "stoker.explain.report",
+}
 _MODULES = ("dgl", "explain", "grain", "graph", "pyg", "sources", "torch")
 
 

@@ -62,6 +62,7 @@ class Request:
     prefetch_factor: int = 2
     ordered: bool = True
     finish: Callable[[Any], Any] | None = None
+    pacing: type[Pacing] = Pacing
     sampler: Any = None
     """torch's sampler of batches, for the report to examine."""
 
@@ -194,7 +195,7 @@ class Session:
                 brief.opening, brief.resumed = {0: crew.inline_runner().opening()}, False
             elif not request.job.streaming:
                 crew.inline_runner().adopt(checkpoint, brief.epoch)
-        pacing = Pacing(max(1, read_ahead), 0, strict=options.memory_limit is not None)
+        pacing = request.pacing(max(1, read_ahead), 0, strict=options.memory_limit is not None)
         exact = not request.order.at_will or options.workers == 0
         stream = Stream(crew, pacing, start, draws, read_ahead=read_ahead, exact=exact, ordered=request.ordered)
         cursor = Cursor(brief, start)

@@ -1,0 +1,193 @@
+"""``stoker.map`` and ``stoker.imap``: check the arguments, and choose by the kind of input."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from types import EllipsisType
+from typing import Any, Literal, ParamSpec, Protocol, cast
+from urllib.parse import quote
+
+from stoker.engine.options import Count, check_flag
+from stoker.errors import StokerError, require
+from stoker.explain.report import Report
+from stoker.mapping import arguments, driver, sequences
+from stoker.mapping.arguments import Arguments
+from stoker.mapping.driver import Driver
+from stoker.mapping.sorting import SortBy
+
+P = ParamSpec("P")
+
+
+class _Reporting(Protocol[P]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+
+    def report(self) -> Report: ...
+
+
+def _latest_report() -> Report:
+    """The report of the ``map`` or ``imap`` that ended last in this process, whether it succeeded or not."""
+    if driver.latest is None:
+        raise StokerError("No map has run in this process yet. Call stoker.map first.")
+    return driver.latest
+
+
+def _reporting(function: Callable[P, Any]) -> _Reporting[P]:
+    vars(function)["report"] = _latest_report
+    return cast("_Reporting[P]", function)
+
+
+@_reporting
+def map(
+    dataset: Any,
+    function: Callable[..., Any] | None = None,
+    with_indices: bool = False,
+    with_rank: bool = False,
+    input_columns: str | list[str] | None = None,
+    batched: bool = False,
+    batch_size: int | None = 1000,
+    drop_last_batch: bool = False,
+    remove_columns: str | list[str] | None = None,
+    keep_in_memory: bool = False,
+    load_from_cache_file: bool | None = None,
+    cache_file_name: str | PathLike[str] | None = None,
+    writer_batch_size: int | None = 1000,
+    features: Any = None,
+    disable_nullable: bool = False,
+    fn_kwargs: dict[str, Any] | None = None,
+    num_proc: Count | None = "auto",
+    suffix_template: str = "_{rank:05d}_of_{num_proc:05d}",
+    new_fingerprint: str | None = None,
+    desc: str | None = None,
+    try_original_type: bool | None = True,
+    on_mixed_types: Literal["use_json"] | EllipsisType | None = ...,
+    *,
+    with_split: bool = False,
+    cache_file_names: Mapping[str, str | PathLike[str] | None] | None = None,
+    sort_by: SortBy | None = None,
+    output: str | PathLike[str] | None = None,
+    format: Literal["arrow", "parquet"] = "arrow",
+    progress: bool = True,
+    **options: Any,
+) -> Any:
+    """``datasets.Dataset.map`` on stoker's workers, with the result that one process would give.
+
+    A ``Dataset`` or ``DatasetDict`` gives one of the same kind. Any other sequence gives a list, or with ``output``
+    a sequence that is read from disk. ``stoker.map.report()`` describes the latest call.
+
+    Args:
+        num_proc: The worker count. None and 0 run in this process.
+        sort_by: A column, or a function from a row to a length. Rows of like length then share a batch.
+        output: The folder for the result. The same call goes on from what it finds there.
+        format: Of the files in ``output``.
+        progress: Whether to show a bar on stderr.
+        options: The engine options.
+    """
+    datasets = sys.modules.get("datasets")
+    has_splits = datasets is not None and isinstance(dataset, datasets.DatasetDict)
+    if on_mixed_types is ...:
+        on_mixed_types = None if has_splits else "use_json"
+    arguments.check_choice("on_mixed_types", on_mixed_types, ("use_json", None))
+    arguments.check_choice("format", format, ("arrow", "parquet"))
+    arguments.check_suffix(suffix_template)
+    check_flag("progress", progress)
+    if not has_splits and (with_split or cache_file_names is not None):
+        raise TypeError("with_split and cache_file_names are for a DatasetDict.")
+    asked = Arguments(
+        *(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by),
+        input_columns=arguments.column_names("input_columns", input_columns),
+        remove_columns=arguments.column_names("remove_columns", remove_columns) or [],
+        keep_in_memory=keep_in_memory,
+        reuse=load_from_cache_file,
+        cache_file=arguments.local_path("cache_file_name", cache_file_name),
+        writer_batch_size=writer_batch_size,
+        features=features,
+        disable_nullable=disable_nullable,
+        new_fingerprint=new_fingerprint,
+        try_original_type=bool(try_original_type),
+        use_json=on_mixed_types is not None,
+        output=arguments.local_path("output", output),
+        parquet=format == "parquet",
+    )
+    with Driver(arguments.engine_options(num_proc, options), desc, progress=progress) as runner:
+        if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
+            return _map_sequence(runner, dataset, asked)
+        if features is not None and not isinstance(features, datasets.Features):
+            raise TypeError(f"features must be a datasets.Features, not {type(features).__name__}.")
+        from stoker.mapping.tables import map_dataset
+
+        if not has_splits:
+            return map_dataset(runner, dataset, asked)
+        splits = _by_split(dataset, asked, with_split, cache_file_names)
+        return datasets.DatasetDict({name: map_dataset(runner, dataset[name], each) for name, each in splits.items()})
+
+
+def _by_split(dataset: Any, asked: Arguments, with_split: bool, files: Any) -> dict[str, Arguments]:
+    """All are checked before the first is mapped."""
+    if asked.cache_file is not None:
+        raise TypeError("A DatasetDict takes cache_file_names, with one for each split.")
+    splits = {}
+    for name, split in dataset.items():
+        asked.check_columns(split.column_names)
+        folder = quote(str(name), safe="").replace(".", "%2E")
+        splits[name] = dataclasses.replace(
+            asked,
+            last_arguments=(name,) if with_split else (),
+            cache_file=arguments.local_path("cache_file_names", None if files is None else files[name]),
+            output=asked.output and asked.output / folder,
+            new_fingerprint=asked.new_fingerprint and f"{asked.new_fingerprint[:48]}-{folder}"[:64],
+        )
+    return splits
+
+
+def _map_sequence(runner: Driver, items: Any, asked: Arguments) -> Any:
+    if isinstance(items, (str, bytes, Mapping)) or not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
+        raise TypeError(
+            f"stoker.map takes a Dataset, a DatasetDict or a sequence, and then the function, but got "
+            f"{type(items).__name__}. stoker.imap takes any iterable."
+        )
+    for name in ("input_columns", "remove_columns", "features", "disable_nullable", "cache_file"):
+        if getattr(asked, name):
+            raise TypeError(f"{name.replace('_file', '_file_name')} is for a Dataset, not a {type(items).__name__}.")
+    work = (runner, items, asked.call(len(items)), asked.grain(len(items)), asked.length(runner.options))
+    if asked.output is None:
+        return sequences.map_items(*work)
+    require("pyarrow", "datasets")
+    from stoker.mapping import stored
+
+    reuse = asked.reuse is not False
+    return stored.map_items(*work, asked.output, parquet=asked.parquet, name=asked.new_fingerprint, reuse=reuse)
+
+
+def imap(
+    iterable: Iterable[Any],
+    function: Callable[..., Any],
+    *,
+    with_indices: bool = False,
+    with_rank: bool = False,
+    batched: bool = False,
+    batch_size: int = 1000,
+    drop_last_batch: bool = False,
+    fn_kwargs: dict[str, Any] | None = None,
+    num_proc: Count | None = "auto",
+    sort_by: SortBy | None = None,
+    desc: str | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> sequences.Results:
+    """Yield the function's results in the order of ``iterable``, which is read only a little ahead.
+
+    The arguments are those of ``map``. With ``batched``, the function gets a list and returns a sequence, whose
+    items are yielded one by one. The iterator has ``report()`` and ``close()``, and is a context manager.
+    """
+    if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
+        raise TypeError(f"stoker.imap takes an iterable, and then the function, but got {type(iterable).__name__}.")
+    check_flag("progress", progress)
+    asked = Arguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
+    if batched and asked.batch_size is None:
+        raise ValueError(f"imap does not know the number of items, so batch_size must be positive, not {batch_size}.")
+    runner = Driver(arguments.engine_options(num_proc, options), desc, progress=progress)
+    drop_last = batched and drop_last_batch
+    return sequences.Results(runner, iterable, asked.call(0), asked.length(runner.options), drop_last=drop_last)

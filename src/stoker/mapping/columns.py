@@ -1,0 +1,102 @@
+"""Turn what a function returned into Arrow columns. ``hf.py`` extends this with the features of ``datasets``."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.mapping import unify
+
+ROW = "__stoker_row__"
+"""Under ``sort_by``, each row's place in the input, until the order is restored."""
+AS_JSON = "__stoker_json__"
+"""Before a column's name: the same values as JSON, in case the first rows make it a JSON column."""
+VALUE = "value"
+"""The column of results that are no dicts."""
+BARE = "__stoker_bare__"
+"""Its name until it is stored, and the key in a schema's metadata that says so."""
+ARROW = (pa.Array, pa.ChunkedArray)
+KEPT = object()
+"""In a single row's result: this column is as it was."""
+
+
+class Batch(NamedTuple):
+    table: pa.Table
+    features: dict[str, Any]
+    """What some columns mean beyond their type."""
+    loose: set[str]
+
+
+class Typing:
+    """Types as pyarrow infers them."""
+
+    uses_json = False
+
+    def is_table(self, result: Any) -> bool:
+        return False
+
+    def of_table(self, result: Any) -> Batch:
+        raise NotImplementedError
+
+    def of_columns(self, columns: Mapping[str, Any], *, head: bool) -> Batch:
+        """``head`` is true of the rows that ``datasets`` would infer the types from."""
+        arrays = {name: values if isinstance(values, ARROW) else _array(values) for name, values in columns.items()}
+        if BARE not in arrays:
+            return Batch(pa.table(arrays), {}, set())
+        if VALUE in arrays:
+            raise TypeError("The function returned dicts for some rows and other values for others. Return one kind.")
+        return Batch(pa.table({VALUE: arrays.pop(BARE), **arrays}), {VALUE: BARE}, set())
+
+    def describe(self, schema: pa.Schema, features: dict[str, Any]) -> pa.Schema:
+        """The schema to store."""
+        return schema.with_metadata({BARE: ""}) if features else schema
+
+    def features_of(self, schema: pa.Schema) -> dict[str, Any]:
+        return {VALUE: BARE} if BARE.encode() in (schema.metadata or {}) else {}
+
+    def empty_schema(self) -> pa.Schema:
+        return pa.schema([])
+
+    def old_type(self, name: str) -> pa.DataType | None:
+        return None
+
+    def cast(self, name: str, array: Any, kind: pa.DataType, *, old: bool = False) -> Any:
+        """``old`` says that ``kind`` is the column's type in the input."""
+        return unify.conform(array, kind)
+
+
+def as_numpy(values: Any) -> Any:
+    """A tensor as an array, and anything else as it is."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(values, torch.Tensor):
+        tensor = values.detach().cpu()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    jax = sys.modules.get("jax")
+    return np.asarray(values) if jax is not None and isinstance(values, jax.Array) else values
+
+
+def _array(values: Any) -> pa.Array:
+    values = as_numpy(values)
+    if not isinstance(values, np.ndarray) or values.dtype.hasobject:
+        return pa.array([_plain(value) for value in values])
+    array = pa.array(values.flatten())  # A copy: the function may fill the same buffer again.
+    for axis in range(values.ndim - 1, 0, -1):
+        offsets = np.arange(int(np.prod(values.shape[:axis])) + 1) * values.shape[axis]
+        array = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), array)
+    return array
+
+
+def _plain(value: Any) -> Any:
+    """pyarrow takes arrays of one dimension only."""
+    if type(value) in (int, float, str, bool, bytes):
+        return value
+    value = as_numpy(value)
+    if isinstance(value, np.ndarray) and value.ndim < 2:
+        return value[()] if value.ndim == 0 else value
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return [_plain(item) for item in value]
+    return {name: _plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value

@@ -1,0 +1,65 @@
+"""Run an ``async def`` function many times at once, and keep the order."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+AT_ONCE = 1000
+"""For each worker, as in ``datasets``."""
+
+T = TypeVar("T")
+
+
+class Loop:
+    """One for a worker's life: the function's semaphores and clients bind to the loop that first uses them."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+
+    def run(self, awaitable: Any) -> Any:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:  # In a notebook this thread has a loop running already.
+            with ThreadPoolExecutor(1, "StokerLoop") as thread:
+                return thread.submit(self._loop.run_until_complete, awaitable).result()
+        return self._loop.run_until_complete(awaitable)
+
+    def each(
+        self, function: Callable[[T], Coroutine[Any, Any, Any]], items: Iterable[T]
+    ) -> Iterator[tuple[T, Any, Exception | None]]:
+        """Each item with its result or its exception."""
+        running: deque[tuple[T, asyncio.Task[Any]]] = deque()
+        try:
+            for item in items:
+                running.append((item, self._loop.create_task(function(item))))
+                if len(running) >= AT_ONCE:
+                    yield self._first(running)
+            while running:
+                yield self._first(running)
+        finally:
+            tasks = [task for _, task in running]
+            for task in tasks:
+                task.cancel()
+            if tasks:
+                self.run(asyncio.gather(*tasks, return_exceptions=True))
+
+    def _first(self, running: deque[tuple[T, asyncio.Task[Any]]]) -> tuple[T, Any, Exception | None]:
+        item, task = running[0]
+        try:
+            result, error = task.result() if task.done() else self.run(task), None
+        except Exception as raised:
+            result, error = None, raised
+        running.popleft()
+        return item, result, error
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid() and not self._loop.is_running():
+            self._loop.close()

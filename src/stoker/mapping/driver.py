@@ -1,0 +1,165 @@
+"""Run a map's chunks on the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from stoker.engine import seeds
+from stoker.engine.job import Job
+from stoker.engine.options import Options
+from stoker.engine.position import Position
+from stoker.engine.task import Draw, Epoch
+from stoker.explain.report import Report
+from stoker.loader.batches import Batches
+from stoker.loader.session import Request, Session, usable_workers
+from stoker.loader.state import State
+from stoker.mapping.chunks import Agenda, Chunk, ChunkPacing, Done, Sizer
+from stoker.mapping.job import MapJob
+from stoker.mapping.progress import Bar
+
+_AWAITED_UNITS = 1000
+_PINNED_CHUNKS = 256
+
+latest: Report | None = None
+"""Of the map that ended last in this process."""
+
+
+class _Order:
+    at_will = True
+
+    def __init__(self, tasks: Iterator[Any]) -> None:
+        self._tasks = tasks
+
+    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], None]:
+        return (Draw(task) for task in self._tasks), None
+
+    def save(self, state: State) -> None:
+        """A map resumes from its folder."""
+
+
+class Driver:
+    """One call of ``map`` or ``imap``, which may run several jobs: one for each split, and one for sort keys."""
+
+    def __init__(self, options: Options, label: str | None, *, progress: bool) -> None:
+        self.options = options
+        self.label = label or "Map"
+        self.progress = progress
+        self._session = Session()
+        self._batches: Batches | None = None
+        self._passes = 0
+
+    @property
+    def is_remote(self) -> bool:
+        return self.options.executor == "ray" and self.options.workers != 0
+
+    def __enter__(self) -> Driver:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        global latest
+        try:
+            if self._session.pid == os.getpid():
+                latest = self.report()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def report(self) -> Report:
+        return self._session.report()
+
+    def stream(self, job: Job, tasks: Iterator[Any], options: Options, *, ordered: bool, seed: int = 0) -> Batches:
+        """One pass over ``tasks``, on the workers of the pass before unless ``dismiss`` came between."""
+        epoch = Epoch(self._passes, seed)
+        request = Request(job, options, epoch, _Order(tasks), None, True, ordered=ordered, pacing=ChunkPacing)
+        self._passes += 1
+        with _serial_tokenizers():
+            self._batches = self._session.open(request, Batches, self._session.reusable(self._batches))
+        return self._batches
+
+    def dismiss(self) -> None:
+        batches, self._batches = self._batches, None
+        if batches is not None:
+            batches.close()
+
+    def options_for(self, units: int | None) -> Options:
+        """No more workers than there is work for, and the cores divided among them."""
+        options, cores = self.options, own_cores()
+        workers, threads = options.workers, options.threads_per_worker
+        if units is not None and (units < cores and not self.is_remote if workers == "auto" else units < workers):
+            workers = units
+        if threads == "auto" and workers not in ("auto", 0) and not self.is_remote:
+            threads = max(1, cores // int(workers))
+        return dataclasses.replace(options, workers=workers, threads_per_worker=threads)
+
+    def sizer(self, job: MapJob, units: int | None, most: int) -> Sizer:
+        options = self.options
+        if options.seeding == "worker":  # Which worker gets which rows then decides the result.
+            fixed = min(most, max(1, (units or 0) // _PINNED_CHUNKS))
+            return Sizer(job.unit, least=fixed, most=fixed)
+        least = 1
+        if job.call.is_async:
+            workers = own_cores() if options.workers == "auto" else max(1, options.workers)
+            least = _AWAITED_UNITS if units is None else min(_AWAITED_UNITS, -(-units // workers))
+        return Sizer(job.unit, least=least, most=most, longest=options.timeout and options.timeout / 8)
+
+    def run(
+        self, job: MapJob, agenda: Agenda, cut: Callable[[range], Chunk], most: int = 1 << 40, note: str = ""
+    ) -> Iterator[Done]:
+        """Every chunk that this process finishes, as it does. ``most`` bounds the units of a chunk."""
+        grain = agenda.grain
+        options, sizer = self.options_for(grain.units), self.sizer(job, grain.units, most)
+        job.has_ranks = options.workers not in (0, 1)
+        began = perf_counter()
+
+        def chunks() -> Iterator[Chunk]:
+            while taken := agenda.take(sizer.rows(agenda.left, self._workers(options) * agenda.ranks)):
+                chunk = cut(taken)
+                if options.seeding == "batch":
+                    chunk.seconds = 2 * sizer.seconds(perf_counter() - began)
+                yield chunk
+
+        with Bar(self.label + note, grain.rows, agenda.done, shown=self.progress) as bar:
+            try:
+                # Rows that are handed back after the last chunk went out, or that a dead rank had, need another pass.
+                while agenda.done < grain.rows:
+                    for done in self.stream(job, chunks(), options, ordered=False, seed=seeds.digest(job.roots)):
+                        agenda.settle(done)
+                        sizer.observe(done.stop - done.start, done.seconds, perf_counter() - began)
+                        bar.show(agenda.done)
+                        yield done
+                    for _ in agenda.wait():
+                        bar.show(agenda.done)
+                bar.show(agenda.done)
+            finally:
+                self.dismiss()
+
+    def _workers(self, options: Options) -> int:
+        if self._batches is not None:
+            return self._batches.crew.size
+        return own_cores() if options.workers == "auto" else options.workers
+
+
+def own_cores() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, usable_workers() // max(1, int(ranks) if ranks.isdigit() else 1))
+
+
+@contextlib.contextmanager
+def _serial_tokenizers() -> Iterator[None]:
+    """``tokenizers`` prints a warning in the child of a fork unless the variable is set by then."""
+    name = "TOKENIZERS_PARALLELISM"
+    before, os.environ[name] = os.environ.get(name), "false"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before

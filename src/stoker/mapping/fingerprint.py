@@ -1,0 +1,212 @@
+"""Hash a function with all that it can reach, the same in every process, without copying any weights.
+
+Pickle will not do: it names an imported function where its code matters, and its bytes depend on object identities.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import hashlib
+import io
+import logging
+import marshal
+import os
+import pickle
+import sys
+import threading
+import types
+import weakref
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from stoker.mapping import code
+from stoker.system import files, shm
+
+LARGE_FILE = 256 << 20
+"""Beyond this, a file is known by its size and time of change."""
+_STRIDE = 1 << 20
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+_STATELESS = (
+    type(threading.Lock()),
+    type(threading.RLock()),
+    threading.Condition,
+    threading.local,
+    logging.Logger,
+    type(os.environ),
+)
+_STATELESS_MODULES = ("asyncio.locks", "multiprocessing.synchronize", "tqdm", "rich.")
+
+
+class Hasher:
+    def __init__(self, seen: MutableMapping[int, tuple[int, Any]] | None = None, count: int = 0) -> None:
+        try:
+            import xxhash
+
+            self._state: Any = xxhash.xxh3_128()
+        except ImportError:
+            self._state = hashlib.sha256()
+        self.opaque: list[str] = []
+        """The types of the objects whose contents could not be read."""
+        self._seen = {} if seen is None else seen
+        self._count = count
+
+    def hexdigest(self) -> str:
+        return str(self._state.hexdigest()[:32])
+
+    def write(self, data: Any) -> None:
+        self._state.update(data)
+
+    def add(self, *values: Any) -> None:
+        for value in values:
+            kind = type(value)
+            if kind is bytes:
+                self.write(b"b%d:" % len(value))
+                self.write(value)
+            elif kind in _ATOMS:
+                self.write(marshal.dumps(value, 2))  # Later versions mark shared and interned objects.
+            elif kind is tuple:
+                self._add_items("tuple", value)
+            elif id(value) in self._seen:
+                self.add("again", self._seen[id(value)][0])
+            else:
+                self._count += 1
+                self._seen[id(value)] = (self._count, value)
+                self._add_object(value, kind)
+
+    def add_file(self, path: str, *, whole: bool) -> None:
+        status = os.stat(path)
+        self.add(status.st_size)
+        if not whole:
+            self.add(status.st_mtime_ns)
+            return
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(_STRIDE):
+                self.write(block)
+
+    def _add_items(self, tag: str, items: Any) -> None:
+        self.add(tag, len(items))
+        for start in range(0, len(items), 4096):
+            some = items[start : start + 4096]
+            if len(some) > 8 and set(map(type, some)) <= _ATOMS:
+                self.write(marshal.dumps(some, 2))
+            else:
+                self.add(*some)
+
+    def _add_unordered(self, items: Iterable[Any]) -> None:
+        digests = []
+        for item in items:
+            own = Hasher(ChainMap({}, self._seen), self._count)
+            own.add(item)
+            digests.append(own.hexdigest())
+            self.opaque += own.opaque
+        self._add_items("set", sorted(digests))
+
+    def _add_object(self, value: Any, kind: type) -> None:
+        torch, datasets = sys.modules.get("torch"), sys.modules.get("datasets")
+        if kind is list:
+            self._add_items("list", value)
+        elif kind in (dict, types.MappingProxyType):
+            self._add_items("keys", list(value))
+            self._add_items("values", list(value.values()))
+        elif kind in (set, frozenset):
+            self._add_set(value)
+        elif hasattr(kind, "__stoker_fingerprint__"):
+            self.add(value.__stoker_fingerprint__())
+        elif (parts := code.parts_of(value)) is not None:
+            self.add(*parts)
+        elif kind in (np.ndarray, np.memmap):
+            self._add_array(value)
+        elif kind in (bytearray, memoryview, pickle.PickleBuffer):
+            self._add_array(np.asarray(memoryview(value)))
+        elif torch is not None and issubclass(kind, torch.Tensor) and _is_dense(value, torch):
+            self.add(kind, str(value.dtype), tuple(value.shape), value.device.type, vars(value))
+            self._add_tensor(value.detach())
+        elif datasets is not None and issubclass(kind, datasets.Dataset):
+            from stoker.mapping import hf
+
+            hf.add_dataset(self, value)
+        elif issubclass(kind, _STATELESS) or str(kind.__module__).startswith(_STATELESS_MODULES):
+            self.add(kind)
+        elif issubclass(kind, weakref.ref):
+            self.add("weak", value())
+        elif issubclass(kind, (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.FileIO)):
+            self._add_open_file(value)
+        else:
+            self._add_reduced(value, kind)
+
+    def _add_set(self, items: Any) -> None:
+        if set(map(type, items)) <= _ATOMS:
+            self._add_items("set", sorted(marshal.dumps(item, 2) for item in items))
+        else:
+            self._add_unordered(items)
+
+    def _add_array(self, array: Any) -> None:
+        self.add("array", str(array.dtype), array.shape)
+        if array.dtype.hasobject:
+            self._add_items("objects", array.ravel().tolist())
+        elif array.nbytes > LARGE_FILE and (found := files.MappedFiles().find(shm.address_of(array), 1)):
+            self.add(found[0].offset + found[1], array.strides)
+            self.add_file(found[0].path, whole=False)
+        elif array.flags.c_contiguous:
+            self.write(array.reshape(-1).view(np.uint8))
+        else:
+            step = max(1, _STRIDE // array.itemsize)
+            for start in range(0, array.size, step):
+                self.write(array.flat[start : start + step].view(np.uint8))
+
+    def _add_tensor(self, tensor: Any) -> None:
+        """A stride at a time, so that neither a GPU's tensor nor a transposed one is copied whole."""
+        if tensor.is_meta or not tensor.numel():
+            return
+        if tensor.nbytes <= _STRIDE:
+            flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+            self.write(np.asarray(shm.Window(flat.data_ptr(), flat.nbytes, flat)))
+        elif len(tensor) == 1:
+            self._add_tensor(tensor[0])
+        else:
+            for some in tensor.split(max(1, len(tensor) * _STRIDE // tensor.nbytes)):
+                self._add_tensor(some)
+
+    def _add_open_file(self, file: Any) -> None:
+        name = getattr(file, "name", None)
+        if isinstance(name, str) and getattr(file, "mode", "") in ("r", "rb") and os.path.isfile(name):
+            self.add_file(name, whole=os.path.getsize(name) <= LARGE_FILE)
+        else:
+            self.add("file", name if isinstance(name, str) else None)
+
+    def _add_reduced(self, value: Any, kind: type) -> None:
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(5)
+            if not isinstance(reduced, str):
+                reduced = (*reduced[:3], *(None if items is None else list(items) for items in reduced[3:5]))
+        except Exception:
+            self.add(kind)
+            self.opaque.append(f"{kind.__module__}.{kind.__qualname__}")
+            with contextlib.suppress(TypeError):
+                self.add(vars(value))
+        else:
+            self.add(kind, reduced)
+
+
+def _is_dense(tensor: Any, torch: Any) -> bool:
+    own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or own_dispatch)
+
+
+def of(*values: Any) -> tuple[str, list[str]]:
+    """The hash, and what it could not see into."""
+    hasher = Hasher()
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 4000))  # Each level of a model takes a dozen frames.
+    try:
+        hasher.add(*values)
+    except RecursionError:
+        hasher.opaque.append("structure that nests too deeply")
+    finally:
+        sys.setrecursionlimit(limit)
+    return hasher.hexdigest(), hasher.opaque

@@ -1,0 +1,123 @@
+"""Where a map keeps its files, and how long."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+HIDDEN = ".stoker"
+"""Readers of Arrow and Parquet folders pass over names that start with a dot."""
+_PRIVATE = "private-"
+_HOLDER = "holder"
+_ORPHAN_SECONDS = 60
+_ABANDONED_SECONDS = 7 * 24 * 3600
+_PUBLISHED = re.compile(r"part-\d{5}-[0-9a-f]{8}\.(arrow|parquet)")
+
+
+def beside(file: Path) -> Path:
+    """For the maps of the dataset in ``file``. If that is a map's output itself, they do not nest."""
+    return file.parents[1] if file.parent.parent.name == HIDDEN else file.parent / HIDDEN
+
+
+def is_writable(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK | os.X_OK)
+
+
+def link(source: Path, target: Path) -> None:
+    """Make ``target`` the same file, in one step."""
+    if target.exists() and target.samefile(source):
+        return
+    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    try:
+        os.link(source, scratch)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copyfile(source, scratch)
+    scratch.replace(target)
+    scratch.unlink(missing_ok=True)  # It stays if another rank has just made the same link.
+
+
+def publish(files: list[Path], output: Path, key: str) -> None:
+    """Have the top of ``output`` show this map's files and no earlier map's. Those stay in their own folders."""
+    targets = {f"part-{number:05}-{key[:8]}{file.suffix}": file for number, file in enumerate(files)}
+    for name in os.listdir(output):
+        if _PUBLISHED.fullmatch(name) and name not in targets:
+            (output / name).unlink(missing_ok=True)
+    for name, file in targets.items():
+        link(file, output / name)
+
+
+class Scratch:
+    """The folder of a map whose result is not cached. It outlives a crash, for the same call to go on from."""
+
+    def __init__(self, root: Path, key: str | None) -> None:
+        if not is_writable(root):
+            root = Path(tempfile.mkdtemp(prefix="stoker-"))
+            atexit.register(_remove, root, os.getpid())
+        _sweep(root)
+        self.path = root / (key or "")
+        held = None if key is None else _hold(self.path)
+        while held is None:
+            self.path = root / f"{_PRIVATE}{secrets.token_hex(8)}"
+            held = _hold(self.path)
+        self._held = held
+
+    def retire(self) -> None:
+        """The map is finished, so no later call is to find it."""
+        if not self.path.name.startswith(_PRIVATE):
+            self.path = self.path.rename(self.path.with_name(f"{_PRIVATE}{secrets.token_hex(8)}"))
+
+    def keep_until_exit(self) -> None:
+        atexit.register(_remove, self.path, os.getpid())
+
+    def close(self) -> None:
+        if self.path.name.startswith(_PRIVATE) or not any(self.path.rglob("*.arrow")):
+            _remove(self.path, os.getpid())
+        os.close(self._held)
+
+
+def is_scratch(file: Path) -> bool:
+    return any(each.name.startswith(_PRIVATE) and (each / _HOLDER).exists() for each in file.parents)
+
+
+def _hold(path: Path) -> int | None:
+    """Lock the folder, unless another map has it."""
+    path.mkdir(exist_ok=True)
+    try:
+        held = os.open(path / _HOLDER, os.O_RDWR | os.O_CREAT, 0o666)
+    except FileNotFoundError:
+        return None
+    with contextlib.suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(held), os.stat(path / _HOLDER)):
+            return held
+    os.close(held)
+    return None
+
+
+def _sweep(root: Path) -> None:
+    for path in root.iterdir():
+        with contextlib.suppress(OSError):
+            patience = _ORPHAN_SECONDS if path.name.startswith(_PRIVATE) else _ABANDONED_SECONDS
+            old = (path / _HOLDER).exists() and time.time() - _last_change(path) > patience
+            if old and (held := _hold(path)) is not None:
+                _remove(path, os.getpid())
+                os.close(held)
+
+
+def _last_change(path: Path) -> float:
+    return max(each.stat().st_mtime for each in (path, *path.iterdir()))
+
+
+def _remove(path: Path, pid: int) -> None:
+    if pid == os.getpid():
+        shutil.rmtree(path, ignore_errors=True)

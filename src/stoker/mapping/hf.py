@@ -1,0 +1,203 @@
+"""Read and rebuild a ``datasets.Dataset`` as its own ``map`` does. All its private names are in this file."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import formatting, table
+from datasets.formatting.formatting import LazyDict
+
+from stoker.mapping import columns, fingerprint, unify
+from stoker.mapping.chunks import Chunk
+from stoker.mapping.job import Places, Reader
+from stoker.system.pages import FilePages
+
+_RELEASE_BYTES = 8 << 20
+
+
+class Rows:
+    """A dataset as a source. Without ``data``, the rows come with each chunk."""
+
+    def __init__(self, dataset: Any, inputs: list[str] | None, removed: list[str]) -> None:
+        self.data = dataset.data
+        self.indices = dataset._indices
+        self.inputs = inputs
+        self.removed = removed
+        self.format = (dataset._format_type, dict(dataset._format_kwargs), dataset.features)
+        self.row_bytes = 1 + _row_bytes(dataset.data)
+        self._pages: FilePages | None = None
+        self._unreleased = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pages": None}
+
+    def stored(self, rows: Sequence[int]) -> pa.Table:
+        if self.indices is None and isinstance(rows, range):
+            return self.data.fast_slice(rows.start, len(rows))
+        return formatting.query_table(self.data, rows, self.indices)
+
+    def lengths(self, name: str, start: int, stop: int) -> Any:
+        column = self.stored(range(start, stop))[name]
+        if unify.is_list(column.type):
+            column = pc.list_value_length(column)
+        elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            column = pc.utf8_length(column)
+        elif pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+            column = pc.binary_length(column)
+        elif not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            raise TypeError(f"Column {name!r} has {column.type}, which has no length. Give sort_by a function.")
+        lengths = np.array(column.fill_null(0).to_numpy())
+        self.count(stop - start)
+        return lengths
+
+    def count(self, rows: int) -> None:
+        """Keep the input's pages from adding up in this process."""
+        self._unreleased += rows * self.row_bytes
+        if self._unreleased >= _RELEASE_BYTES and self.data is not None:
+            self._pages = self._pages or _pages(self.data)
+            self._pages.release()
+            self._unreleased = 0
+
+    def reader(self, chunk: Chunk, *, batched: bool) -> Reader:
+        return _RowReader(self, chunk, batched)
+
+
+def _row_bytes(data: Any) -> int:
+    sample = data.fast_slice(0, 1000)
+    return int(sample.nbytes // max(1, sample.num_rows))
+
+
+def _blocks(data: Any) -> list[Any]:
+    return [block for row in data.blocks for block in row] if isinstance(data, table.ConcatenationTable) else [data]
+
+
+def _pages(data: Any) -> FilePages:
+    mapped = [block.table for block in _blocks(data) if isinstance(block, table.MemoryMappedTable)]
+    firsts = (column.chunk(0) for each in mapped for column in each.columns if column.num_chunks)
+    return FilePages(buffer.address for array in firsts for buffer in array.buffers() if buffer)
+
+
+class _RowReader:
+    def __init__(self, source: Rows, chunk: Chunk, batched: bool) -> None:
+        kind, options, features = source.format
+        self._lazy = kind is None and not source.inputs
+        self._formatter = formatting.get_formatter(
+            kind, features=features, **options, **({"lazy": True} if self._lazy else {})
+        )
+        self._source = source
+        self._chunk = chunk
+        self._batched = batched
+        self._sent = None if chunk.payload is None else table.InMemoryTable.from_buffer(chunk.payload)
+
+    def columns(self, places: Places) -> pa.Table:
+        if self._sent is not None:
+            return formatting.query_table(self._sent, places)
+        return self._source.stored(self._chunk.rows(places))
+
+    def read(self, places: Places) -> tuple[list[Any], Any]:
+        stored, names = self.columns(places), self._source.inputs
+        self._source.count(len(places))
+        given = self._formatter(stored if names is None else stored.select(list(dict.fromkeys(names))), self._query)
+        return [given] if names is None else [given[name] for name in names], (stored, given)
+
+    @property
+    def _query(self) -> str:
+        return "batch" if self._batched else "row"
+
+    def merge(self, memo: tuple[pa.Table, Any], returned: Any) -> Any:
+        stored, given = memo
+        if returned is None or (type(returned) is not dict and is_table(returned)):
+            return returned
+        removed = self._source.removed
+        if isinstance(returned, LazyDict):
+            unread = returned.keys_to_format
+            returned = {name: value for name, value in returned.data.items() if not (name in unread or name in removed)}
+        self._check(returned)
+        if not isinstance(given, Mapping):
+            return dict(returned)
+        old = given.data if self._lazy else dict.fromkeys(stored.column_names)  # type: ignore[attr-defined]
+        unread = given.keys_to_format if self._lazy else old  # type: ignore[attr-defined]
+        merged = {
+            name: value if name not in unread else stored[name] if self._batched else columns.KEPT
+            for name, value in old.items()
+            if name not in removed
+        }
+        merged.update(returned)
+        return merged
+
+    def _check(self, returned: Any) -> None:
+        if not isinstance(returned, Mapping):
+            raise TypeError(
+                f"The function must return a dict of columns, a table or None, not {type(returned).__name__}."
+            )
+        for name, values in returned.items() if self._batched else ():
+            if not isinstance(values, (list, *columns.ARROW)) and not getattr(values, "shape", ()):
+                raise TypeError(
+                    f"With batched=True each column must be a list, array, Series or tensor, "
+                    f"but {name!r} is {type(values).__name__}."
+                )
+
+
+def is_table(result: Any) -> bool:
+    polars = sys.modules.get("polars")
+    return isinstance(result, (pa.Table, pd.DataFrame)) or (polars is not None and isinstance(result, polars.DataFrame))
+
+
+def add_dataset(hasher: fingerprint.Hasher, dataset: Any) -> None:
+    """By its contents: its own fingerprint misses a change in an imported function that made it."""
+    hasher.add(dataset.features.to_dict(), dataset._format_type, dataset._format_kwargs)
+    for data in filter(None, (dataset.data, dataset._indices)):
+        blocks = _blocks(data)
+        paths = [block.path for block in blocks if isinstance(block, table.MemoryMappedTable)]
+        small = sum(map(os.path.getsize, paths)) <= fingerprint.LARGE_FILE
+        hasher.add([len(row) for row in getattr(data, "blocks", ())])
+        for block in blocks:
+            hasher.add(block.num_rows, block.column_names)
+            if isinstance(block, table.MemoryMappedTable):
+                hasher.add([replay for replay in block.replays if replay[0] != "replace_schema_metadata"])
+                hasher.add_file(block.path, whole=small)
+            else:
+                bare = block.table.replace_schema_metadata()
+                with pa.ipc.new_stream(_Stream(hasher), bare.schema) as writer:
+                    writer.write_table(bare)
+
+
+class _Stream:
+    closed = False
+
+    def __init__(self, hasher: fingerprint.Hasher) -> None:
+        self.write = hasher.write
+
+
+def scratch_root() -> Path:
+    return Path(datasets.config.HF_DATASETS_CACHE).absolute() / "stoker"
+
+
+def rebuild(source: Any, paths: list[Path], name: str, *, in_memory: bool) -> Any:
+    """A dataset over the files, with the info, split and format of ``source``."""
+    blocks = [table.MemoryMappedTable.from_file(str(path)) for path in paths]
+    data = blocks[0] if len(blocks) == 1 else table.ConcatenationTable.from_blocks(blocks)
+    if in_memory:
+        copies = [table.InMemoryTable.from_file(str(path)).table for path in paths]
+        data = table.InMemoryTable(pa.concat_tables(copies))
+    info = source.info.copy()
+    info.features = datasets.Features.from_arrow_schema(data.schema)
+    result = datasets.Dataset(data, info=info, split=source.split, fingerprint=name)
+    if source._format_type is not None or source._format_columns is not None or source._output_all_columns:
+        shown = source._format_columns
+        if shown is not None:
+            shown = sorted(set(result.column_names) - (set(source.column_names) - set(shown)))
+        result.set_format(source._format_type, shown, source._output_all_columns, **source._format_kwargs)
+        result._fingerprint = name
+    if not in_memory:
+        _pages(result.data).release()
+    return result

@@ -1,0 +1,216 @@
+"""Turn a map's pieces into its finished files: one schema, the input's order, and no more files than a reader likes."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import itertools
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.engine.job import Job
+from stoker.engine.options import Options
+from stoker.engine.step import Step
+from stoker.mapping import pieces, schemas, unify
+from stoker.mapping.columns import ROW, Typing
+from stoker.mapping.driver import Driver, own_cores
+from stoker.mapping.journal import Journal, Piece
+from stoker.mapping.pieces import Files, Spool
+
+_MOST_PIECES = 512
+_MOST_PARTS = 4096
+"""A process may have only some 65,000 mappings."""
+_PART_BYTES = 128 << 20
+_TRIVIAL_BYTES = 4 << 20
+_SLICE_BYTES = 4 << 20
+
+
+class Layout(NamedTuple):
+    parquet: bool = False
+    single: bool = False
+    """Whether the Arrow output must be one file."""
+
+
+class Finished(NamedTuple):
+    arrow: list[Path]
+    """Empty if the function returned only None."""
+    parquet: list[Path]
+    skipped: int
+
+
+class _Part(NamedTuple):
+    name: str
+    sources: list[list[str]]
+    """Each list is one piece, or the pieces of one sorted window."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def finish(driver: Driver, journal: Journal, files: Files, layout: Layout, *, batched: bool) -> Finished:
+    with journal.finishing():
+        if journal.sealed is None:
+            journal.seal(_plan(journal, files, layout, batched))
+        plan, folder = journal.sealed, journal.path
+        assert plan is not None
+        if plan["unchanged"]:
+            return Finished([], [], 0)
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(plan["schema"])))
+        job = _Rewrite(folder, schema, plan["restored"], files.typing, files.batch_rows)
+        parts = [_Part(part["name"], part["sources"]) for part in plan["parts"]]
+        sizes = [part["weight"] for part in plan["parts"]]
+        copies = [
+            _Part(f"part-{number:05}.parquet", [[part.name] for part in group])
+            for number, group in enumerate(_grouped(parts, sizes, _part_bytes(sum(sizes))))
+        ]
+        job.syncs = sum(sizes) > _PART_BYTES
+        _write(driver, job, parts, sum(sizes), consume=True)
+        if layout.parquet:
+            _write(driver, job, copies, sum(sizes), consume=False)
+        if any(part["size"] is None for part in plan["parts"]):
+            done = [{**part, "size": (folder / part["name"]).stat().st_size} for part in plan["parts"]]
+            journal.seal({**plan, "parts": done})
+        journal.keep_only({part.name for part in (*parts, *copies)})
+    parquet = [folder / part.name for part in copies if layout.parquet]
+    return Finished([folder / part.name for part in parts], parquet, plan["skipped"])
+
+
+def _plan(journal: Journal, files: Files, layout: Layout, batched: bool) -> dict[str, Any]:
+    everything = sorted(journal.pieces)
+    stored = [piece for piece in everything if piece.rows] or [piece for piece in everything if piece.name][:1]
+    if silent := next((piece for piece in everything if piece.silent), None):
+        if answered := next((piece for piece in everything if not (piece.silent or piece.skipped)), None):
+            raise pieces.partly_none(silent.start, answered.start)
+        if not stored:
+            return {"unchanged": True, "parts": []}
+        raise pieces.partly_none(silent.start, stored[0].start)
+    head = stored[:1] if batched else [piece for piece in stored if piece.start < files.window]
+    choice = schemas.choose(journal.path, stored, head, files.typing)
+    parts = []
+    for number, part in enumerate(_parts(stored, journal.grain.window, layout) or [[]]):
+        names = [[piece.name for piece in group] for group in part]
+        stays = len(names) == 1 and names[0][0] in choice.fitting
+        name = names[0][0] if stays else f"part-{number:05}.arrow"
+        weight = sum(piece.size for group in part for piece in group)
+        parts.append({"name": name, "sources": names, "weight": weight, "size": weight if stays else None})
+    return {
+        "unchanged": False,
+        "schema": base64.b64encode(choice.schema.serialize()).decode(),
+        "restored": choice.restored,
+        "skipped": sum(piece.skipped for piece in everything),
+        "parts": parts,
+    }
+
+
+def _parts(stored: list[Piece], window: int | None, layout: Layout) -> list[list[list[Piece]]]:
+    groups = [list(group) for _, group in itertools.groupby(stored, lambda piece: piece.start // (window or 1))]
+    sizes = [sum(piece.size for piece in group) for group in groups]
+    total = sum(sizes)
+    if layout.single or total < _TRIVIAL_BYTES:
+        return _grouped(groups, sizes, total)
+    return _grouped(groups, sizes, _part_bytes(total) if window or len(groups) > _MOST_PIECES else 0)
+
+
+def _part_bytes(total: int) -> int:
+    return max(_PART_BYTES, 2 * total // _MOST_PARTS)
+
+
+def _grouped(items: list[Any], sizes: list[int], limit: int) -> list[list[Any]]:
+    groups: list[list[Any]] = []
+    room = -1
+    for item, size in zip(items, sizes, strict=True):
+        if size > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(item)
+        room -= size
+    return groups
+
+
+def _write(driver: Driver, job: _Rewrite, parts: list[_Part], size: int, *, consume: bool) -> None:
+    missing = [part for part in parts if not (job.folder / part.name).exists()]
+    if not missing:
+        return
+    if driver.is_remote and size > _PART_BYTES:
+        options = Options(workers=driver.options.workers, executor=driver.options.executor)
+    else:
+        alone = len(missing) == 1 or driver.options.workers == 0
+        options = Options(workers=0 if alone else min(len(missing), own_cores()), executor="thread")
+    # A driver of its own, so that the report is about the user's function.
+    with contextlib.closing(Driver(options, None, progress=False)) as own:
+        for part in own.stream(job, iter(missing), options, ordered=False):
+            for name in itertools.chain(*part.sources) if consume else ():
+                (job.folder / name).unlink()
+
+
+class _Rewrite(Job):
+    pure = True
+
+    def __init__(self, folder: Path, schema: pa.Schema, restored: list[str], typing: Typing, rows: int | None) -> None:
+        self.folder = folder
+        self._schema = schema
+        self._restored = restored
+        self._typing = typing
+        self._batch_rows = rows
+        self.syncs = False
+        """Whether the output is large enough to be worth guarding against a power cut."""
+
+    def run(self, part: _Part, step: Step) -> _Part:
+        parquet = part.name.endswith(".parquet")
+        scratch = self.folder / f"{part.name}.{secrets.token_hex(4)}"
+        spool = Spool(scratch, self._schema, None if parquet else self._batch_rows, parquet=parquet)
+        try:
+            for names in part.sources:
+                for table in self._tables(names):
+                    step.check_cancelled()
+                    spool.add(table)
+            spool.close(sync=self.syncs)
+            scratch.replace(self.folder / part.name)
+        except BaseException:
+            spool.abort()
+            raise
+        return part
+
+    def _tables(self, names: list[str]) -> Iterator[pa.Table]:
+        tables = [pieces.read(self.folder / name) for name in names]
+        if ROW not in tables[0].column_names:
+            for name, table in zip(names, tables, strict=True):
+                yield from (self._conformed(pa.Table.from_batches([batch]), name) for batch in table.to_batches())
+            return
+        order = np.argsort(np.concatenate([table[ROW].to_numpy() for table in tables]))
+        yield from _taken(pa.concat_tables(list(map(self._conformed, tables, names))), order)
+
+    def _conformed(self, table: pa.Table, source: str) -> pa.Table:
+        arrays = []
+        for field in self._schema:
+            stored = schemas.source_of(field.name, table.schema, json=unify.has_json(field.type))
+            array = pa.nulls(table.num_rows) if stored is None else table[stored]
+            try:
+                arrays.append(self._typing.cast(field.name, array, field.type, old=field.name in self._restored))
+            except unify.CAST_ERRORS as error:
+                raise TypeError(
+                    f"Column {field.name!r} has {array.type} in the rows from {int(source.split('-')[1])} on, which "
+                    f"do not fit the {field.type} that the others need ({error}). Name the type with features=."
+                ) from None
+        return pa.Table.from_arrays(arrays, schema=self._schema)
+
+
+def _taken(table: pa.Table, order: Any) -> Iterator[pa.Table]:
+    size = table.nbytes
+    if size <= 4 * _SLICE_BYTES:
+        yield table.take(order)
+        return
+    # ``take`` would first join each column in memory.
+    batches = table.to_batches()
+    starts = np.cumsum([0, *map(len, batches)])
+    step = max(1, len(order) * _SLICE_BYTES // size)
+    for at in range(0, len(order), step):
+        rows = order[at : at + step]
+        homes = np.searchsorted(starts, rows, side="right") - 1
+        gathered = [batches[home].take(rows[homes == home] - starts[home]) for home in np.unique(homes)]
+        yield pa.Table.from_batches(gathered).take(np.argsort(np.argsort(homes, kind="stable")))

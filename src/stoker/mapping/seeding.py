@@ -1,0 +1,50 @@
+"""Seed each unit of a map by its place, so that random functions give the same result at any worker count."""
+
+from __future__ import annotations
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from stoker.engine import generators, seeds
+
+
+def draw_roots() -> seeds.Roots:
+    """One number from each global generator: whichever of them the user has seeded is then reproducible."""
+    torch = sys.modules.get("torch")
+    own = random.getrandbits(62)
+    third = own if torch is None else int(torch.randint(1 << 62, (), device="cpu"))
+    return tuple(map(seeds.digest, range(3), (own, int(np.random.randint(1 << 62, dtype=np.int64)), third)))
+
+
+class Seeder:
+    """Generators that the function holds are reseeded too. Every worker would else repeat the same stream."""
+
+    def __init__(self, roots: seeds.Roots, holders: dict[str, Any]) -> None:
+        self._roots = roots
+        self._held = generators.held_by(holders)
+        self._states = generators.save(self._held)
+        self._held_roots = [seeds.digest(state) for state in self._states.values()]
+
+    def seed(self, place: int) -> None:
+        key = seeds.mix(place + 1)
+        generators.seed_globals([seeds.mix(root ^ key) for root in self._roots])
+        for generator, root in zip(self._held.values(), self._held_roots, strict=True):
+            _reseed(generator, seeds.mix(root ^ key))
+
+    def restore(self) -> None:
+        """Inline, the generators are the caller's own."""
+        generators.restore(self._held, self._states)
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(seed & 0xFFFFFFFF)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
