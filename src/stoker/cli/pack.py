@@ -1,0 +1,88 @@
+"""``stoker pack``: turn a folder of images into one LMDB."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from stoker.errors import StokerError, require
+from stoker.system.limits import usable_cores
+
+_LARGEST_JPEG_SIDE = 65_500
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", metavar="SRC", help="a folder with one for each class, or anything else Images reads")
+    parser.add_argument("dst", metavar="DST", help="the LMDB to make")
+    parser.add_argument("--labels", metavar="FILE", help="lines of `key label`, in place of the folders' names")
+    parser.add_argument(
+        "--max-side", type=_up_to(_LARGEST_JPEG_SIDE), metavar="PIXELS", help="shrink larger images to this, as JPEG"
+    )
+    parser.add_argument("--quality", type=_up_to(100), default=95, help="of shrunk images (default: %(default)s)")
+    parser.add_argument("--workers", type=_up_to(1024), help="threads (default: one for each core)")
+    parser.add_argument(
+        "--on-error", choices=("raise", "skip"), default="raise", help="for a bad image (default: raise)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    lmdb = require("lmdb", "images")
+    try:
+        with _ending_tidily():
+            print(_pack(args))
+    except KeyboardInterrupt:
+        print(f"stoker pack: stopped, and {args.dst} was not made.", file=sys.stderr)
+        return 130
+    except (OSError, ValueError, lmdb.Error) as error:
+        raise StokerError(str(error)) from error
+    return 0
+
+
+def _pack(args: argparse.Namespace) -> str:
+    from stoker.sources.images.opening import open_collection
+    from stoker.sources.images.packing import Packing, pack
+
+    images, target = open_collection(args.src, args.labels), os.path.abspath(args.dst)
+    total = len(images.index.keys)
+    how = Packing(args.max_side, args.quality, args.workers or max(1, round(usable_cores())))
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+        task = progress.add_task("Packing", total=total)
+
+        def report(error: Exception | None) -> None:
+            if error is not None:
+                text = error.args[0] if isinstance(error, KeyError) else str(error)
+                if args.on_error == "raise":
+                    raise StokerError(f"{text} Replace it, or pass --on-error skip. {args.dst} was not made.")
+                progress.console.out(f"Skipped: {text.encode(errors='backslashreplace').decode()}", highlight=False)
+            progress.advance(task)
+
+        count = pack(images, target, how, report)
+    size = os.path.getsize(os.path.join(target, "data.mdb"))
+    skipped = f" Skipped {total - count:,}." if count < total else ""
+    return f"Packed {count:,} images into {args.dst} ({size / 1e6:,.1f} MB).{skipped}"
+
+
+@contextmanager
+def _ending_tidily() -> Iterator[None]:
+    """A scheduler's SIGTERM removes the partial work, as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _up_to(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, got {text!r}")
+        return int(text)
+
+    return parse
