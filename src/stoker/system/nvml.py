@@ -87,7 +87,7 @@ def _library() -> Any:
 def _ask(function: Callable[..., _T], *arguments: Any) -> _T | None:
     try:
         return function(*arguments)
-    except _library().NVMLError:
+    except (_library().NVMLError, getattr(_library(), "NVMLLibraryMismatchError", LookupError)):
         return None
 
 
@@ -95,8 +95,7 @@ def _describe(number: int) -> Gpu:
     nvml = _library()
     handle = nvml.nvmlDeviceGetHandleByIndex(number)
     memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
-    queries = (nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetComputeRunningProcesses)
-    used = {each.pid: each.usedGpuMemory for query in queries for each in _ask(query, handle) or ()}
+    used = {each.pid: each.usedGpuMemory for kind in ("Graphics", "Compute") for each in _processes(kind, handle)}
     return Gpu(
         number=number,
         ordinal=None,
@@ -106,6 +105,15 @@ def _describe(number: int) -> Gpu:
         used=memory.used if memory else 0,
         holders=tuple(Holder(None, pid, size) for pid, size in used.items()),
     )
+
+
+def _processes(kind: str, handle: Any) -> Any:
+    """An older driver lacks the newest form of the call."""
+    for version in ("", "_v2"):
+        query = getattr(_library(), f"nvmlDeviceGet{kind}RunningProcesses{version}", None)
+        if query is not None and (found := _ask(query, handle)) is not None:
+            return found
+    return []
 
 
 def _visible(found: list[Gpu]) -> list[int]:
