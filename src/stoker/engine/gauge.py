@@ -34,6 +34,11 @@ class Reading:
     looked: float = 0.0
     measured: float = 0.0
 
+    def shift(self, error: int) -> None:
+        """Correct the level, which is no growth."""
+        self.private, self.baseline = max(0, self.private + error), max(0, self.baseline + error)
+        self.previous += error
+
 
 class Gauge(Generic[W]):
     def __init__(self) -> None:
@@ -71,12 +76,6 @@ class Gauge(Generic[W]):
         private = 0 if self._inherited is None else proc.anonymous_memory(worker.pid) - self._inherited
         return max(0, private), grown, True
 
-    @property
-    def typical(self) -> int:
-        """The mean, without the workers that have only the cheap figure."""
-        exact = [reading.private for reading in list(self.readings.values()) if reading.measured]
-        return sum(exact) // len(exact) if exact else self.mean
-
     def _update(self, worker: W) -> None:
         anonymous = proc.anonymous_memory(worker.pid)
         reading = self.readings.setdefault(worker, Reading(self._newborn, anonymous, self._newborn, self._newborn))
@@ -89,10 +88,13 @@ class Gauge(Generic[W]):
     def _measure(self, worker: W) -> None:
         reading, started = self.readings[worker], time.thread_time()
         error = proc.private_memory(worker.pid) - reading.private
-        reading.private += error
-        self._inherited = reading.anonymous - reading.private
-        if not reading.measured:
-            reading.baseline, reading.previous = max(0, reading.baseline + error), reading.previous + error
+        if reading.measured:
+            reading.private += error
+        else:
+            reading.shift(error)
             self._newborn = reading.baseline
+        first, self._inherited = self._inherited is None, reading.anonymous - reading.private
+        for sibling in self.readings.values() if first else ():  # They began at 0, for want of any figure.
+            sibling.shift(sibling.anonymous - self._inherited - sibling.private)
         reading.measured = time.monotonic()
         self._next_exact = reading.measured + (time.thread_time() - started) / _TIME_SHARE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -53,9 +54,9 @@ def diagnose(observer: Observer, staff: Staff, course: Course, *, threads: int, 
         workers=staff.size,
         threads=observer.census.busy_threads or threads,
         threaded=observer.subject.threaded or not staff.size,
-        cores=limits.usable_cores(machine.ROOT),
+        cores=math.inf if observer.subject.remote else limits.usable_cores(machine.ROOT),
         memory_room=observer.memory_room,
-        worker_bytes=observer.census.gauge.typical,
+        worker_bytes=observer.census.gauge.mean,
         memory_is_low=any(machine.low_memory(limits.memory_budget(machine.ROOT))),
     )
     work = _work(observer, course, staff.size)
@@ -118,7 +119,7 @@ def _of_a_slow_loader(observer: Observer, course: Course, verdict: str) -> Itera
     elif verdict == "cpu":
         if observer.census.workers():
             yield from machine.kernel_time(*observer.census.cpu_seconds, "the workers'")
-        elif observer.own_usage.resident:
+        elif observer.own_usage.resident and not observer.subject.remote:
             then, now = observer.own_usage, observer.latest_usage
             yield from machine.kernel_time(now.user - then.user, now.kernel - then.kernel, "this process's")
         yield from dataset.pillow_decoding(observer.held, counters.fetch, counters.wall, counters.samples)

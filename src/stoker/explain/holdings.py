@@ -19,7 +19,7 @@ from stoker.explain.subject import Subject
 _ITEMS_WEIGHED = 128
 _LEAST_ITEMS = 1000
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
-_LIBRARIES = ("builtins", "collections", "numpy", "torch", "typing", "abc", "PIL", "stoker")
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "PIL", "stoker"}
 _HANDLES = {
     ("sqlite3", "Connection"): "an SQLite connection",
     ("socket", "socket"): "a socket",

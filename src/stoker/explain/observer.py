@@ -95,7 +95,7 @@ class Observer:
         self.history.add(self._moment(staff.size, usage.resident, len(staff.processes)))
 
     def _moment(self, workers: int, resident: int, processes: int) -> Moment:
-        c, in_workers = self.counters, processes * self.census.gauge.typical
+        c, in_workers = self.counters, processes * self.census.gauge.mean
         return Moment(perf_counter(), c.batches, workers, c.wall, c.cpu, c.runqueue, resident, in_workers)
 
     @property

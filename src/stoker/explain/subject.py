@@ -22,6 +22,8 @@ class Subject:
     streams: int = 0
     """How many workers each read an iterable of their own."""
     threaded: bool = False
+    remote: bool = False
+    """Whether the workers are on other machines."""
     worker_gpus: bool = False
     fresh_batches: bool = False
     """Whether a batch made in this process is known to share no memory with the dataset."""

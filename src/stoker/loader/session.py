@@ -278,6 +278,7 @@ def _subject_of(request: Request, crew: Crew) -> Subject:
         sampler=request.sampler,
         streams=(crew.brief.lanes or 0) if job.streaming and request.ordered and not job.one_stream else 0,
         threaded=options.executor == "thread",
+        remote=options.executor == "ray",
         worker_gpus=options.worker_gpus,
         fresh_batches=job.copies and stacks,
     )

@@ -1,0 +1,1 @@
+"""What the always-on counters cost, and the picture of the report."""
