@@ -1,0 +1,107 @@
+"""What a task asks for and returns. One task makes many elements where they are small and quick."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from grain.multiprocessing import SharedMemoryArray, SharedMemoryArrayMetadata
+
+from stoker.engine.counters import Counters
+from stoker.engine.failure import Failure, show_notes
+from stoker.transport import arena
+
+_SECONDS = 0.004
+"""Some forty times what the engine spends on a task."""
+_BYTES = 1 << 20
+_MOST = 512
+_GROWTH = 4
+_UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, SharedMemoryArray, SharedMemoryArrayMetadata})
+
+
+class Portion:
+    """A task's indices: ``count`` elements of a stream, or as many as the records at ``positions`` make."""
+
+    def __init__(self, count: int, positions: range | None, key_at: Callable[[int], Any] | None = None) -> None:
+        self.count = count
+        self.positions = positions
+        self._key_at = key_at
+
+    def __getitem__(self, position: int) -> Any:
+        """How the engine names the record that a worker is reading."""
+        if self._key_at is None:
+            raise IndexError(position)
+        return self._key_at(position)
+
+    def __reduce__(self) -> Any:
+        return Portion, (self.count, self.positions)
+
+    def __repr__(self) -> str:
+        if self.positions is None:
+            return "next in its stream"
+        return f"at positions {self.positions[0]} to {self.positions[-1]}"
+
+
+class Raised:
+    """An exception in the place of the element that it prevented, so that those before it are still delivered."""
+
+    def __init__(self, error: Exception | Failure) -> None:
+        self._error = error
+
+    def exception(self) -> BaseException:
+        error = self._error.rebuild() if isinstance(self._error, Failure) else self._error
+        show_notes(error)
+        return error
+
+
+class Chunk(NamedTuple):
+    items: list[tuple[Any, Any]]
+    """Each with where its stream stands after it."""
+    asked: int
+    records: int
+    seconds: float
+
+
+class Sizer:
+    """How many elements to ask of the next task."""
+
+    def __init__(self, counters: Counters) -> None:
+        self.count = 1
+        self._counters = counters
+        self._asked = self._records = 0
+
+    def observe(self, chunk: Chunk) -> None:
+        if not (chunk.items or chunk.records):
+            return
+        self._asked, self._records = self._asked + chunk.asked, self._records + chunk.records
+        size = self._counters.moved_bytes / max(1, self._counters.samples) * self._records / self._asked
+        by_time = chunk.asked * min(_GROWTH, _SECONDS / (chunk.seconds or _SECONDS))
+        self.count = max(1, int(min(_MOST, by_time, _BYTES / (size + 1))))
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that the pipeline cannot change while it makes the next element: it may reuse one buffer for all."""
+    kind = type(value)
+    if kind in _UNCHANGING:
+        return value
+    if kind is dict:
+        return {key: snapshot(part) for key, part in value.items()}
+    if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
+        if value.nbytes < arena.SMALL or value.flags.fnc:
+            return np.array(value)
+        duplicate = arena.empty(value.shape, value.dtype)
+        duplicate[...] = value
+        return duplicate
+    if kind is list or kind is tuple:
+        return kind(value if _UNCHANGING.issuperset(map(type, value)) else map(snapshot, value))
+    if isinstance(value, (np.number, np.bool_)) or kind.__module__.startswith("jax"):
+        return value
+    if (torch := sys.modules.get("torch")) is not None and kind is torch.Tensor:
+        return value.clone()  # A deep copy of a row would take its whole storage along.
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value  # The transport names the part that cannot be pickled.

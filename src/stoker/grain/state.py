@@ -1,0 +1,144 @@
+"""Where an iterator stands, and that as the bytes of Grain's ``get_state``."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.errors import StateError
+from stoker.grain import operations
+from stoker.grain.operations import Kind, Pipeline
+from stoker.grain.records import Mark
+
+GRAIN_VERSION = 2
+
+
+class Place(NamedTuple):
+    marks: tuple[Mark, ...]
+    """One for each stream."""
+    turn: int = 0
+    """The stream whose element comes next."""
+    ended: frozenset[int] = frozenset()
+
+
+class Format:
+    """Grain writes one of two formats: that of its datasets if there is a FlatMap, and else one of sampler indices."""
+
+    def __init__(self, pipeline: Pipeline, worker_count: int) -> None:
+        self._pipeline = pipeline
+        self._worker_count = worker_count
+        self._streams = max(1, worker_count)
+        self._flat_maps = operations.count(operations.classify(pipeline.operations), Kind.FLAT_MAP)
+
+    def beginning(self) -> Place:
+        return Place(((0,) * (1 + self._flat_maps),) * self._streams)
+
+    def dump(self, place: Place) -> bytes:
+        return json.dumps(self._nested(place) if self._flat_maps else self._indexed(place), indent=4).encode()
+
+    def parse(self, state: Any) -> Place:
+        if not isinstance(state, (bytes, bytearray)):
+            raise TypeError(f"set_state takes the bytes that get_state returned, not a {type(state).__name__}.")
+        try:
+            fields = json.loads(state)
+            if ("last_seen_indices" in fields) == bool(self._flat_maps):
+                raise KeyError("it was saved with other operations")
+            return self.checked(self._from_nested(fields) if self._flat_maps else self._from_indexed(fields))
+        except StateError:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
+            raise StateError(
+                f"This state is damaged, or is not from a loader like this one ({type(error).__name__}: {error}). "
+                "Pass what get_state() returned, to a loader with the same worker_count and FlatMaps."
+            ) from None
+
+    def checked(self, place: Place) -> Place:
+        if len(place.marks) != self._streams:
+            raise self._other_count(len(place.marks))
+        for stream, mark in enumerate(place.marks):
+            whole = len(mark) == 1 + self._flat_maps and all(type(number) is int and number >= 0 for number in mark)
+            if not whole or mark[0] > len(self._pipeline.positions(stream, self._streams)):
+                raise StateError(
+                    f"This state puts stream {stream} at {list(mark)}, which is no place in this loader's "
+                    f"{self._pipeline.length} records and {self._flat_maps} FlatMap(s). Build the loader as it was."
+                )
+        if place.turn not in range(self._streams):
+            raise StateError(f"This state is damaged: it gives the turn to stream {place.turn} of {self._streams}.")
+        return place
+
+    def _identity(self) -> dict[str, Any]:
+        source = self._pipeline.data_source
+        return {
+            "worker_count": self._worker_count,
+            "sampler": repr(self._pipeline.sampler),
+            "data_source": str(type(source)) if isinstance(source, (list, tuple, np.ndarray)) else repr(source),
+        }
+
+    def _indexed(self, place: Place) -> dict[str, Any]:
+        last_seen = {
+            str(stream): self._pipeline.index_at(stream + (mark[0] - 1) * self._streams)
+            for stream, mark in enumerate(place.marks)
+        }
+        return {
+            "version": GRAIN_VERSION,
+            "last_seen_indices": last_seen,
+            "last_worker_index": place.turn - 1,
+            **self._identity(),
+        }
+
+    def _from_indexed(self, fields: dict[str, Any]) -> Place:
+        if fields["version"] != GRAIN_VERSION:
+            raise StateError(
+                f"This state has Grain's format version {fields['version']}, and this stoker reads version "
+                f"{GRAIN_VERSION}. Upgrade stoker to resume from a later one."
+            )
+        if fields["worker_count"] != self._worker_count:
+            raise self._other_count(fields["worker_count"])
+        for name, value in self._identity().items():
+            if fields[name] != value:
+                raise StateError(
+                    f"The {name} in the checkpoint does not match the loader's.\n  saved: {fields[name]:.500}\n"
+                    f"  now:   {value:.500}\nThey are compared by repr(). Build the loader as it was, give the {name} "
+                    "a __repr__ that is the same in every run, or use loader.state_dict()."
+                )
+        index_at = self._pipeline.index_at
+        stride = index_at(self._streams) - index_at(0)
+        counts = [(fields["last_seen_indices"][str(at)] - index_at(at)) // stride + 1 for at in range(self._streams)]
+        return Place(tuple((count,) for count in counts), (fields["last_worker_index"] + 1) % self._streams)
+
+    def _nested(self, place: Place) -> dict[str, Any]:
+        states = [_nest(mark) for mark in place.marks]
+        if not self._worker_count:
+            return states[0]
+        return {
+            "next_index_in_cycle": place.turn,
+            "next_index_in_datasets": self._streams,
+            "iterators_in_use_indices": list(range(self._streams)),
+            "iterators_in_use_states": states,
+            "exhausted": [int(stream in place.ended) for stream in range(self._streams)],
+            "future_states": {},
+        }
+
+    def _from_nested(self, fields: dict[str, Any]) -> Place:
+        if (saved := len(fields.get("iterators_in_use_states", ()))) != self._worker_count:
+            raise self._other_count(saved)
+        if not self._worker_count:
+            return Place((_flatten(fields),))
+        ended = frozenset(stream for stream, flag in enumerate(fields["exhausted"]) if flag)
+        return Place(tuple(map(_flatten, fields["iterators_in_use_states"])), fields["next_index_in_cycle"], ended)
+
+    def _other_count(self, saved: Any) -> StateError:
+        return StateError(
+            f"Worker count in checkpoint does not match the loader's: it was saved with worker_count={saved}, and "
+            f'this loader has {self._worker_count} ("auto" counts as 0). The count decides the elements, so keep it.'
+        )
+
+
+def _nest(mark: Mark) -> dict[str, Any]:
+    return {"next_index": mark[0]} if len(mark) == 1 else {"parent": _nest(mark[:-1]), "next_index_in_buffer": mark[-1]}
+
+
+def _flatten(state: dict[str, Any]) -> Mark:
+    return (*_flatten(state["parent"]), state["next_index_in_buffer"]) if "parent" in state else (state["next_index"],)
