@@ -1,0 +1,200 @@
+"""``Mix``: several sources as one, in set proportions."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from stoker.engine import seeds
+from stoker.engine.options import check_count
+from stoker.sources import mix_order
+from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
+from stoker.transport import arena
+
+_MOST_ROWS = 1 << 48
+
+
+class Mix(Source):
+    """Every stretch of rows holds each source in proportion to its weight.
+
+    Args:
+        sources: Anything with ``__len__`` and ``__getitem__``.
+        weights: Each source's share of the rows. They need not add up to 1.
+        seed: Decides the order in which each source's rows come, and which come where not all do.
+        length: By default, the least in which every row of every source comes; smaller sources repeat.
+    """
+
+    def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0, *, length: int | None = None):
+        self.sources, self.weights = _checked(sources, weights)
+        check_count("seed", seed, 0)
+        if length is not None:
+            check_count("length", length, 1)
+        self._seed = int(seed)
+        sizes = [len(source) for source in self.sources]
+        self.counts = _quotas(sizes, self.weights, None if length is None else int(length))
+        """How many rows each source gives."""
+        self._length = sum(self.counts)
+        if self._length > _MOST_ROWS:
+            raise ValueError(
+                f"The mixture would have {self._length:.3g} rows, and the limit is {_MOST_ROWS:.3g}. "
+                "Raise the smallest weight, or pass length=."
+            )
+        self._pattern = mix_order.Pattern(self.counts, seeds.digest("mix", self._seed))
+        self._walks = [mix_order.Walk(size, seeds.digest("walk", self._seed, at)) for at, size in enumerate(sizes)]
+        self._used = [source for source, count in zip(self.sources, self.counts, strict=True) if count]
+        self.whole_batches = all(map(makes_batches, self._used))
+        self.runs_user_code = not self.whole_batches or any(source.runs_user_code for source in self._used)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Which of the sources a row is from, and which row it is there."""
+        number, turn = self._pattern.turn_at(int(self.checked([index])[0]))
+        return number, self._walks[number].row(turn)
+
+    def sample(self, row: int) -> Any:
+        number, turn = self._pattern.turn_at(row)
+        return self.sources[number][self._walks[number].row(turn)]
+
+    def batch(self, rows: Rows, reading: Reading) -> Any:
+        if not self.whole_batches:
+            return [self.sample(row) for row in rows.tolist()]
+        parts, places, numbers = [], [], []
+        for number, positions, turns in self._pattern.split(rows):
+            part = _Part(self._walks[number].rows(turns), reading, positions)
+            batch = self.sources[number].batch(part.rows, part)
+            if len(kept := part.kept()):
+                parts.append(batch)
+                places.append(kept)
+                numbers.append(number)
+        if not parts:
+            return None if len(rows) else self._used[0].batch(rows, reading)
+        if len(parts) == 1:
+            return parts[0]
+        if sum(map(len, places)) < len(rows):
+            remaining = np.sort(np.concatenate(places))
+            places = [remaining.searchsorted(each) for each in places]
+        return _merge(parts, places, numbers)
+
+    def as_torch(self, batch: Any) -> Any:
+        return self._used[0].as_torch(batch)
+
+    @property
+    def shuffle_name(self) -> str:
+        return f"a mixture of {list(self.counts)} rows with seed {self._seed}"
+
+    def shuffle(self, permute: Permute) -> Shuffle:
+        return mix_order.MixShuffle(self._pattern, self.counts, permute)
+
+    def __repr__(self) -> str:
+        """Grain compares it with the one in a checkpoint, so it holds no address."""
+        names = [repr(each) if isinstance(each, Source) else f"{len(each):,} rows" for each in self.sources]
+        return f"Mix([{', '.join(names)}], {list(self.weights)}, seed={self._seed}, length={self._length})"
+
+
+def _checked(sources: Any, weights: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+    for name, value in (("sources", sources), ("weights", weights)):
+        if not isinstance(value, Iterable) or isinstance(value, (str, bytes, Mapping, set, frozenset)):
+            raise TypeError(f"{name} must be a list, not a {type(value).__name__}.")
+    sources, weights = tuple(sources), tuple(weights.tolist() if hasattr(weights, "tolist") else weights)
+    if not sources or len(sources) != len(weights):
+        raise ValueError(f"Mix needs a weight for each source, but got {len(sources)} and {len(weights)} weight(s).")
+    for at, (source, weight) in enumerate(zip(sources, weights, strict=True)):
+        if isinstance(source, (str, bytes)) or not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+            raise TypeError(
+                f"sources[{at}] is a {type(source).__name__}, but Mix needs sources with __len__ and __getitem__."
+            )
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise ValueError(f"weights[{at}] must be a finite number that is not negative, not {weight!r}.")
+        if weight and not len(source):
+            raise ValueError(f"sources[{at}] is empty. Leave it out, or give it a weight of 0.")
+    if not any(weights):
+        raise ValueError("All weights are 0. Give at least one source a positive weight.")
+    return sources, tuple(map(float, weights))
+
+
+def _quotas(sizes: Sequence[int], weights: Sequence[float], length: int | None) -> tuple[int, ...]:
+    exact = [Fraction(repr(weight)) for weight in weights]  # 0.1 stands for a tenth.
+    total = sum(exact)
+    shares = [weight / total for weight in exact]
+    if length is None:
+        longest = max(size / share for size, share in zip(sizes, shares, strict=True) if share)
+        return tuple(round(share * longest) for share in shares)
+    counts = [math.floor(share * length) for share in shares]
+    for at in sorted(range(len(counts)), key=lambda at: counts[at] - shares[at] * length)[: length - sum(counts)]:
+        counts[at] += 1
+    return tuple(counts)
+
+
+class _Part(Reading):
+    """One source's rows of a batch. What it reports goes to the whole, under the mixture's own row numbers."""
+
+    def __init__(self, rows: Rows, whole: Reading, positions: Rows) -> None:
+        super().__init__(rows, None, whole.threads)
+        self._whole = whole
+        self._positions = positions
+        self._lost: list[int] = []
+
+    @property
+    def rng(self) -> np.random.Generator:
+        return self._whole.rng
+
+    def positions(self, among: Iterable[int] | None = None) -> Iterator[int]:
+        for position in range(len(self.rows)) if among is None else among:
+            if list(self._whole.positions([int(self._positions[position])])):
+                yield position
+            else:
+                self._lost.append(position)
+
+    def fail(self, position: int, error: Exception) -> None:
+        self._whole.fail(int(self._positions[position]), error)
+        self._lost.append(position)
+
+    def kept(self) -> Rows:
+        return np.delete(self._positions, self._lost) if self._lost else self._positions
+
+
+def _merge(parts: list[Any], places: list[Rows], numbers: list[int], path: str = "") -> Any:
+    first, size = parts[0], sum(map(len, places))
+    for number, part in zip(numbers[1:], parts[1:], strict=True):
+        if _form(part) != _form(first):
+            raise ValueError(
+                f"sources[{numbers[0]}] and sources[{number}] cannot be in one batch: sample{path} is "
+                f"{_describe(first)} in one and {_describe(part)} in the other. Give them the same settings."
+            )
+    if isinstance(first, np.ndarray):
+        merged = arena.empty((size, *first.shape[1:]), np.result_type(*parts))
+        for part, where in zip(parts, places, strict=True):
+            merged[where] = part
+        return merged
+    if isinstance(first, dict):
+        return {key: _merge([part[key] for part in parts], places, numbers, f"{path}[{key!r}]") for key in first}
+    if isinstance(first, tuple):
+        columns = enumerate(zip(*parts, strict=True))
+        return tuple(_merge(list(column), places, numbers, f"{path}[{at}]") for at, column in columns)
+    order = np.argsort(np.concatenate(places))
+    if isinstance(first, list):
+        joined = [sample for part in parts for sample in part]
+        return [joined[at] for at in order.tolist()]
+    return sys.modules["torch"].cat(parts)[order]  # Only a TensorDict is left.
+
+
+def _form(part: Any) -> Any:
+    if isinstance(part, np.ndarray):
+        return np.ndarray, part.shape[1:]
+    return type(part), part.keys() if isinstance(part, dict) else len(part) if isinstance(part, tuple) else None
+
+
+def _describe(part: Any) -> str:
+    if isinstance(part, np.ndarray):
+        return f"an array of shape {part.shape[1:]}"
+    if isinstance(part, (dict, tuple)):
+        return f"a dict of {list(part)}" if isinstance(part, dict) else f"a tuple of {len(part)}"
+    return "a Python object" if isinstance(part, list) else f"a {type(part).__name__}"

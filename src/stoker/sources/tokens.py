@@ -1,0 +1,174 @@
+"""``TokenShards``: rows of tokens for a language model, from memory-mapped files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.engine import seeds
+from stoker.engine.options import check_count, check_flag
+from stoker.sources import tokens_files, tokens_index, tokens_rows
+from stoker.sources.base import Reading, Rows, Source
+from stoker.sources.tokens_files import PathLike, Shard, integer_dtype, write_tokens
+from stoker.transport import arena
+
+__all__ = ["TokenShards", "write_tokens"]
+
+_PACKINGS = ("bos", "stream", "best_fit")
+_TOKENS_AT_ONCE = 1 << 16
+"""A larger batch is made in parts, whose temporary arrays stay in the CPU's cache."""
+_INT32 = np.dtype(np.int32)
+
+
+class TokenShards(Source):
+    """Rows of ``seq_len + 1`` tokens: ``row[:-1]`` is the input and ``row[1:]`` the target.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them: llm.c shards, ``.npy`` files or bare tokens.
+        packing: ``"bos"`` cuts the document that overflows a row and goes on at the next one. ``"stream"`` takes
+            consecutive windows. ``"best_fit"`` chooses documents that fill the row.
+        bos_id: The token that begins each document.
+        dtype: The type of the rows, int32 by default. Without ``file_dtype``, also that of files with no header.
+        file_dtype: The type of the tokens in files with no header.
+        segment_ids: Whether to number each row's documents from 1. A sample is then a dict.
+        positions: Whether to count each document's tokens from 0. A sample is then a dict.
+        cache_dir: Where the indexes are kept. By default, in the user's cache folder.
+    """
+
+    def __init__(
+        self,
+        paths: PathLike | Iterable[PathLike],
+        seq_len: int,
+        packing: Literal["bos", "stream", "best_fit"] = "bos",
+        bos_id: int = 50256,
+        *,
+        dtype: Any = None,
+        file_dtype: Any = None,
+        segment_ids: bool = False,
+        positions: bool = False,
+        cache_dir: PathLike | None = None,
+    ) -> None:
+        check_count("seq_len", seq_len, 1)
+        check_count("bos_id", bos_id, 0)
+        check_flag("segment_ids", segment_ids)
+        check_flag("positions", positions)
+        if packing not in _PACKINGS:
+            raise ValueError(f"packing must be {' or '.join(map(repr, _PACKINGS))}, not {packing!r}.")
+        self._recipe = tokens_index.Recipe(packing, int(seq_len) + 1, int(bos_id))
+        self._dtype = _INT32 if dtype is None else integer_dtype("dtype", dtype)
+        self._certain = file_dtype is not None
+        self._file_dtype = None if dtype is None else self._dtype
+        if file_dtype is not None:
+            self._file_dtype = integer_dtype("file_dtype", file_dtype)
+        self._extras = [name for name, wanted in (("segment_ids", segment_ids), ("positions", positions)) if wanted]
+        self._cache = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
+        self.paths = tuple(tokens_files.find(paths))
+        self._open(None)
+
+    def _open(self, expected: list[tuple[int, int]] | None) -> None:
+        tokens_rows.check_count(len(self.paths))
+        shards = [tokens_files.inspect(path, self._file_dtype, certain=self._certain) for path in self.paths]
+        if not self._certain:
+            _refuse_a_stray(shards)
+        self._contents = [(shard.tokens, shard.sample) for shard in shards]
+        for shard, now, before in zip(shards, self._contents, expected or self._contents, strict=True):
+            if now != before:
+                raise ValueError(f"{shard.path} has changed since the source was made. Make a new TokenShards.")
+        self._rows = tokens_rows.PackedShards(shards, self._recipe, self._cache or tokens_index.default_folder())
+        self._length = int(self._rows.ends[-1])
+        self._may_overflow = not all(np.can_cast(shard.dtype, self._dtype) for shard in shards)
+        if not self._length:
+            raise ValueError(
+                f"No row of {self._recipe.width:,} tokens can be made from {self._files()}, with "
+                f"{self.total_tokens:,} tokens in all. A row never spans shards; lower seq_len."
+            )
+
+    @property
+    def total_tokens(self) -> int:
+        return sum(tokens for tokens, _ in self._contents)
+
+    @property
+    def dropped_tokens(self) -> int:
+        """How many of the shards' tokens are in no row."""
+        return self.total_tokens - int(self._rows.kept)
+
+    @property
+    def dropped_fraction(self) -> float:
+        return self.dropped_tokens / self.total_tokens
+
+    def __len__(self) -> int:
+        return self._length
+
+    def batch(self, rows: Rows, reading: Reading) -> Any:
+        shape = (len(rows), self._recipe.width)
+        tokens = arena.empty(shape, self._dtype)
+        extras = {name: arena.empty(shape, _INT32) for name in self._extras}
+        at_once = _TOKENS_AT_ONCE // shape[1] or 1
+        for start in range(0, len(rows), at_once):
+            part = slice(start, start + at_once)
+            tokens[part] = stored = self._rows.read(rows[part])
+            if self._may_overflow:
+                self._check_fit(stored, rows[part])
+            if extras:
+                _mark_documents(stored, self._recipe.bos_id, {name: each[part] for name, each in extras.items()})
+        return {"tokens": tokens, **extras} if extras else tokens
+
+    def _check_fit(self, stored: NDArray[Any], rows: Rows) -> None:
+        limits = np.iinfo(self._dtype)
+        if int(stored.max()) > limits.max or (stored.dtype.kind == "i" and int(stored.min()) < limits.min):
+            row, column = np.argwhere(stored.astype(self._dtype) != stored)[0]
+            path = self.paths[self._rows.ends.searchsorted(rows[row], "right")]
+            raise ValueError(
+                f"{path} holds the token {stored[row, column]}, too large for {self._dtype}. Widen dtype=."
+            )
+
+    def _files(self) -> str:
+        first, others = os.path.basename(self.paths[0]), len(self.paths) - 1
+        return f"{first} and {others:,} more" if others else first
+
+    def __repr__(self) -> str:
+        """Grain compares it with the one in a checkpoint, so it holds nothing that differs between machines."""
+        packing, width, bos_id = self._recipe
+        return (
+            f"TokenShards({self._files()}, seq_len={width - 1}, packing={packing!r}, bos_id={bos_id}: "
+            f"{self._length:,} rows, {self.dropped_fraction:.1%} of {self.total_tokens:,} tokens dropped, "
+            f"contents {seeds.digest(self._contents) >> 31:08x})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_rows"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(self._contents)
+        if self._length != state["_length"]:
+            raise ValueError(f"{self._files()} changed since the source was made. Make a new TokenShards.")
+
+
+def _refuse_a_stray(shards: list[Shard]) -> None:
+    """Where other shards say that they hold another type, ``dtype`` was meant for the output."""
+    bare = next((shard for shard in shards if shard.headerless), None)
+    other = bare and next((shard for shard in shards if shard.dtype != bare.dtype), None)
+    if bare and other:
+        raise ValueError(
+            f"{bare.path} has no known magic number, unlike {other.path}. "
+            'If it is tokens without a header, pass their type, such as file_dtype="uint16".'
+        )
+
+
+def _mark_documents(tokens: NDArray[Any], bos_id: int, out: dict[str, NDArray[Any]]) -> None:
+    is_start = tokens == bos_id
+    is_start[:, 0] = True
+    starts = np.flatnonzero(is_start)
+    lengths = np.diff(starts, append=tokens.size)
+    if "positions" in out:
+        counted = np.arange(tokens.size, dtype=_INT32)
+        np.subtract(counted, starts.astype(_INT32).repeat(lengths), out=out["positions"].reshape(-1))
+    if "segment_ids" in out:
+        first_of_row = starts.searchsorted(starts - starts % tokens.shape[1])
+        numbers = np.arange(1, len(starts) + 1) - first_of_row
+        out["segment_ids"].reshape(-1)[:] = numbers.astype(_INT32).repeat(lengths)

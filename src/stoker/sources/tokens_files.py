@@ -1,0 +1,203 @@
+"""Token shards as files: finding them, checking their headers, and writing one."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.sources import npy
+
+HEADER_BYTES = 1024
+_FORMATS: dict[int, tuple[int, np.dtype[Any]]] = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
+"""By magic number: the version, and the type of the tokens."""
+_MOST_TOKENS = (1 << 31) - 1
+_LARGEST_LIKELY_TOKEN = 1 << 24
+_SUFFIXES = (".bin", ".npy")
+_SAMPLE_BYTES = 4096
+_WRITTEN_AT_ONCE = 1 << 22
+
+PathLike = str | os.PathLike[str]
+
+
+class Shard(NamedTuple):
+    path: str
+    dtype: np.dtype[Any]
+    offset: int
+    tokens: int
+    headerless: bool
+    sample: int
+    """A checksum of the file's two ends."""
+    stamp: tuple[int, ...]
+
+
+def stamp_of(fd: int) -> tuple[int, ...]:
+    """The change time tells of a rewrite that kept the size and restored the modification time."""
+    info = os.fstat(fd)
+    return info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def find(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    if isinstance(paths, (str, os.PathLike)):
+        paths = [paths]
+    elif isinstance(paths, (set, frozenset)):
+        paths = sorted(paths)  # Ranks must agree on the order.
+    if not isinstance(paths, Iterable):
+        raise TypeError(f"paths must be a file, a folder, a glob or a list of them, not {paths!r}.")
+    found = [os.path.abspath(file) for each in paths for file in _expand(os.path.expanduser(os.fspath(each)))]
+    if not found:
+        raise ValueError("paths is empty. Pass at least one token shard.")
+    return found
+
+
+def _expand(path: str) -> list[str]:
+    if os.path.isdir(path):
+        names = [name for name in os.listdir(path) if name.lower().endswith(_SUFFIXES) and not name.startswith(".")]
+        if not names:
+            raise FileNotFoundError(
+                f"{path} holds no .bin or .npy file. If the shards are named otherwise, use a glob."
+            )
+        return [os.path.join(path, name) for name in sorted(names)]
+    if os.path.exists(path):
+        return [path]
+    if matches := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
+        return matches
+    raise FileNotFoundError(f"No file matches {path}. Check the path of the token shards.")
+
+
+def inspect(path: str, headerless_dtype: np.dtype[Any] | None, *, certain: bool) -> Shard:
+    """``certain`` is false if the user may have meant ``headerless_dtype`` for the output alone."""
+    with open(path, "rb", buffering=0) as file:
+        stamp = stamp_of(file.fileno())
+        size, head = stamp[0], os.pread(file.fileno(), _SAMPLE_BYTES, 0)
+        sample = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, max(0, size - _SAMPLE_BYTES)), zlib.crc32(head))
+        if not size:
+            raise ValueError(f"{path} is empty, so it was truncated. Write or download it again.")
+        if head.startswith(npy.MAGIC) or path.lower().endswith(".npy"):
+            return Shard(path, *_npy_layout(file, path), False, sample, stamp)
+    if headerless_dtype is None or _has_magic(head) or (not certain and _is_header_shaped(head)):
+        return Shard(path, *_header_layout(path, head, size), False, sample, stamp)
+    return Shard(path, *_bare_layout(path, head, size, headerless_dtype, certain), True, sample, stamp)
+
+
+def _has_magic(head: bytes) -> bool:
+    return int.from_bytes(head[:4], "little") in _FORMATS or int.from_bytes(head[:4], "big") in _FORMATS
+
+
+def _is_header_shaped(head: bytes) -> bool:
+    return len(head) >= HEADER_BYTES and not any(head[12:HEADER_BYTES])
+
+
+def _header_layout(path: str, head: bytes, size: int) -> tuple[np.dtype[Any], int, int]:
+    magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
+    if int.from_bytes(head[:4], "big") in _FORMATS:
+        raise ValueError(f"{path} has the wrong byte order: it is big-endian. Write it again as little-endian.")
+    if magic not in _FORMATS:
+        raise ValueError(
+            f"{path} has the magic number {magic}, where a token shard has {' or '.join(map(str, _FORMATS))}. "
+            'If it is tokens without a header, pass their type, such as file_dtype="uint16".'
+        )
+    if size < HEADER_BYTES:
+        raise ValueError(f"{path} is truncated: its header ends after {size} bytes. Write or download it again.")
+    known, dtype = _FORMATS[magic]
+    if version != known:
+        raise ValueError(
+            f"{path} has version {version}, and with magic number {magic} stoker reads version {known}. "
+            "Write it again with write_tokens, or upgrade stoker."
+        )
+    if (expected := HEADER_BYTES + count * dtype.itemsize) != size:
+        fault = "is truncated, or its token count is wrong" if size < expected else "has a wrong token count"
+        raise ValueError(
+            f"{path} {fault}: the header says {count:,} tokens, which make a size of {expected:,} bytes, "
+            f"but the file has {size:,}. Write or download it again."
+        )
+    return dtype, HEADER_BYTES, count
+
+
+def _npy_layout(file: BinaryIO, path: str) -> tuple[np.dtype[Any], int, int]:
+    shape, _, dtype, offset = npy.read_header(file, path)
+    if dtype.kind not in "iu" or len(shape) != 1:
+        raise ValueError(f"{path} holds {dtype} of shape {shape}, but tokens are one flat array of integers.")
+    if not dtype.isnative:
+        raise ValueError(f"{path} has the wrong byte order: it is big-endian. Write it again as little-endian.")
+    return dtype, offset, shape[0]
+
+
+def _bare_layout(
+    path: str, head: bytes, size: int, dtype: np.dtype[Any], certain: bool
+) -> tuple[np.dtype[Any], int, int]:
+    if size % dtype.itemsize:
+        raise ValueError(f"{path} is truncated or does not hold {dtype}: {size:,} bytes are no whole number of them.")
+    first = np.frombuffer(head, dtype)
+    if not certain and (first.min() < 0 or int(first.max()) > _LARGEST_LIKELY_TOKEN):
+        raise ValueError(
+            f"{path} has no known magic number, and read as bare {dtype} it holds no likely token ids. "
+            'If it is tokens without a header, pass their type, such as file_dtype="uint16".'
+        )
+    return dtype, 0, size // dtype.itemsize
+
+
+def integer_dtype(name: str, value: Any) -> np.dtype[Any]:
+    """It takes torch's and JAX's types too."""
+    with contextlib.suppress(TypeError):
+        dtype = np.dtype(str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value)
+        if dtype.kind in "iu" and dtype.isnative:
+            return dtype
+    raise TypeError(f'{name} must be an integer type in this machine\'s byte order, such as "int32", not {value!r}.')
+
+
+def write_tokens(path: PathLike, tokens: Any, dtype: Any = None) -> None:
+    """Write a shard in llm.c's format. It appears whole or not at all.
+
+    Args:
+        tokens: Token ids, or an iterable of documents that each are token ids. No BOS is added.
+        dtype: ``"uint16"`` or ``"uint32"``. By default the smaller one that holds every token.
+    """
+    flat = _flatten(tokens)
+    if len(flat) > _MOST_TOKENS:
+        raise ValueError(f"A shard holds at most {_MOST_TOKENS:,} tokens, not {len(flat):,}. Write several.")
+    low, high = (int(flat.min()), int(flat.max())) if len(flat) else (0, 0)
+    stored = integer_dtype("dtype", ("uint16" if high < 1 << 16 else "uint32") if dtype is None else dtype)
+    magic = next((magic for magic, (_, kind) in _FORMATS.items() if kind == stored), None)
+    if magic is None:
+        raise ValueError(f'A shard holds "uint16" or "uint32", not {stored}.')
+    if low < 0 or high > np.iinfo(stored).max:
+        raise ValueError(f"The token {low if low < 0 else high} does not fit {stored}, so {path} was not written.")
+    with replacing(os.path.expanduser(os.fspath(path))) as file:
+        file.write(struct.pack("<3i", magic, _FORMATS[magic][0], len(flat)).ljust(HEADER_BYTES, b"\0"))
+        for start in range(0, len(flat), _WRITTEN_AT_ONCE):
+            file.write(flat[start : start + _WRITTEN_AT_ONCE].astype(stored).data)
+
+
+def _flatten(tokens: Any) -> NDArray[Any]:
+    if not hasattr(tokens, "__array__"):
+        tokens = list(tokens)
+    is_documents = isinstance(tokens, list) and tokens and np.ndim(tokens[0])
+    parts = [part for each in (tokens if is_documents else [tokens]) if (part := np.asarray(each).reshape(-1)).size]
+    if wrong := [part.dtype for part in parts if part.dtype.kind not in "iu"]:
+        raise TypeError(f"tokens must be integers, not {wrong[0]}. Tokenize the text first.")
+    return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.uint16)])
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """Written aside and renamed: a process that has the old file mapped would crash if it shrank."""
+    folder, name = os.path.split(os.path.realpath(path))
+    os.makedirs(folder, exist_ok=True)
+    partial = os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, os.path.join(folder, name))
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)

@@ -1,0 +1,170 @@
+"""Each shard's index of rows: built once in bounded memory, kept in a cache folder, and mapped from there.
+
+An index file is little-endian int64 throughout. Under ``"bos"`` it holds each row's start. Under ``"best_fit"``
+it holds each piece's start and length, then each row's first piece and the number of pieces. It ends in a ``_Trailer``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.engine import seeds
+from stoker.errors import warn
+from stoker.sources import tokens_packing
+from stoker.sources.tokens_files import PathLike, Shard, replacing
+from stoker.sources.tokens_packing import Positions
+from stoker.system import limits, mapped, shm
+
+VERSION = 1
+_MAGIC = int.from_bytes(b"stokeri", "little")
+_TRAILER = struct.Struct("<7q")
+_SCANNED_AT_ONCE = 1 << 19
+_MOST_THREADS = 8
+
+
+class Recipe(NamedTuple):
+    packing: str
+    width: int
+    bos_id: int
+
+
+class _Trailer(NamedTuple):
+    magic: int
+    version: int
+    shard: int
+    """A digest of what changes when the shard does."""
+    size: int
+    rows: int
+    pieces: int
+    kept: int
+
+
+class Index(NamedTuple):
+    """All shards' indexes as one array. The other fields have an entry for each shard."""
+
+    words: Positions
+    offsets: Positions
+    rows: Positions
+    pieces: Positions
+    kept: Positions
+
+
+def default_folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "stoker", "tokens")
+
+
+def load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], recipe: Recipe, folder: PathLike) -> Index:
+    try:
+        return _load(shards, tokens, recipe, os.fspath(folder))
+    except OSError as error:
+        warn(
+            f"The token indexes cannot be kept in {folder} ({error}), so they are built anew each time. "
+            "Pass cache_dir= a folder that can be written."
+        )
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        return _load(shards, tokens, recipe, scratch)  # A mapping outlives its file's name.
+
+
+def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], recipe: Recipe, folder: str) -> Index:
+    paths = [os.path.join(folder, _name(shard, recipe)) for shard in shards]
+    trailers = [_cached(path, shard) for path, shard in zip(paths, shards, strict=True)]
+    missing = [number for number, trailer in enumerate(trailers) if trailer is None]
+    random.Random().shuffle(missing)  # Ranks that start together then share the work instead of repeating it.
+
+    def build(at: int) -> None:
+        trailers[at] = _cached(paths[at], shards[at]) or _build(paths[at], shards[at], tokens[at], recipe)
+
+    with ThreadPoolExecutor(max(1, min(_MOST_THREADS, int(limits.usable_cores()))), "StokerIndex") as pool:
+        list(pool.map(build, missing))
+    found = [trailer for trailer in trailers if trailer is not None]
+    shelf = mapped.Shelf([trailer.size for trailer in found])
+    for number, path in enumerate(paths):
+        with open(path, "rb", buffering=0) as file:
+            if _trailer_of(file) != found[number]:
+                raise ValueError(f"{shards[number].path} changed while it was being opened. Open it again.")
+            shelf.place(number, file.fileno())
+    rows, pieces, kept = np.array([(each.rows, each.pieces, each.kept) for each in found], np.int64).T
+    return Index(shelf.bytes.view("<i8"), shelf.offsets // 8, rows, pieces, kept)
+
+
+def _name(shard: Shard, recipe: Recipe) -> str:
+    """The same for a changed shard, whose new index thus replaces the old."""
+    key = seeds.digest(os.fsencode(shard.path), shard.dtype.str, *recipe)
+    return f"{key:016x}.v{VERSION}.index"
+
+
+def _digest(shard: Shard) -> int:
+    return seeds.digest(shard.sample, *shard.stamp)
+
+
+def _trailer_of(file: BinaryIO) -> _Trailer | None:
+    size = os.fstat(file.fileno()).st_size
+    if size < _TRAILER.size:
+        return None
+    trailer = _Trailer(*_TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, size - _TRAILER.size)))
+    return trailer if (trailer.magic, trailer.version, trailer.size) == (_MAGIC, VERSION, size) else None
+
+
+def _cached(path: str, shard: Shard) -> _Trailer | None:
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        if (trailer := _trailer_of(file)) and trailer.shard == _digest(shard):
+            return trailer
+    return None
+
+
+def _build(path: str, shard: Shard, tokens: NDArray[Any], recipe: Recipe) -> _Trailer:
+    write = _write_bos if recipe.packing == "bos" else _write_best_fit
+    with replacing(path) as file:
+        counts = write(file, _documents(shard, tokens, recipe.bos_id), shard.tokens, recipe.width)
+        trailer = _Trailer(_MAGIC, VERSION, _digest(shard), file.tell() + _TRAILER.size, *counts)
+        file.write(_TRAILER.pack(*trailer))
+    return trailer
+
+
+def _documents(shard: Shard, tokens: NDArray[Any], bos_id: int) -> Iterator[Positions]:
+    found = 0
+    for start in range(0, len(tokens) if bos_id <= np.iinfo(tokens.dtype).max else 0, _SCANNED_AT_ONCE):
+        stretch = tokens[start : start + _SCANNED_AT_ONCE]
+        starts = np.flatnonzero(stretch == bos_id) + start
+        mapped.done_with(shm.address_of(stretch), stretch.nbytes)
+        found += len(starts)
+        yield starts
+    if not found:
+        raise ValueError(
+            f"{shard.path} has no BOS token {bos_id} among its {shard.tokens:,} {shard.dtype} tokens. "
+            'Pass the bos_id= of its tokenizer, or packing="stream".'
+        )
+
+
+def _write_bos(file: BinaryIO, documents: Iterator[Positions], tokens: int, width: int) -> tuple[int, int, int]:
+    rows = 0
+    for starts in tokens_packing.bos_rows(documents, tokens, width):
+        file.write(starts.astype("<i8").data)
+        rows += len(starts)
+    return rows, 0, rows * width
+
+
+def _write_best_fit(file: BinaryIO, documents: Iterator[Positions], tokens: int, width: int) -> tuple[int, int, int]:
+    rows = pieces = kept = 0
+    with tempfile.SpooledTemporaryFile(1 << 22) as firsts:
+        firsts.write(bytes(8))
+        for packed in tokens_packing.best_fit_rows(documents, tokens, width):
+            flat = [piece for row in packed.rows for piece in row]
+            file.write(np.array(flat, "<i8").tobytes())
+            firsts.write((pieces + np.cumsum([len(row) for row in packed.rows], dtype="<i8")).tobytes())
+            rows, pieces, kept = rows + len(packed.rows), pieces + len(flat), kept + packed.kept
+        firsts.seek(0)
+        shutil.copyfileobj(firsts, file)
+    return rows, pieces, kept
