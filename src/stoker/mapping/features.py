@@ -133,8 +133,7 @@ class FeatureTyping(Typing):
         return described
 
     def features_of(self, schema: pa.Schema) -> dict[str, Any]:
-        nullable = pa.schema([field.with_nullable(True) for field in schema], schema.metadata)
-        return {name: each for name, each in datasets.Features.from_arrow_schema(nullable).items() if _encodes(each)}
+        return {name: each for name, each in hf.features_of(schema).items() if _encodes(each)}
 
     def empty_schema(self) -> pa.Schema:
         return self.describe((self.old if self.given is None else self.given).arrow_schema, {})

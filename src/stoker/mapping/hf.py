@@ -178,19 +178,26 @@ class _Stream:
         self.write = hasher.write
 
 
+def features_of(schema: pa.Schema) -> Any:
+    """``datasets`` ignores the stored feature of a field that is not nullable."""
+    return datasets.Features.from_arrow_schema(
+        pa.schema([each.with_nullable(True) for each in schema], schema.metadata)
+    )
+
+
 def scratch_root() -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE).absolute() / "stoker"
 
 
 def rebuild(source: Any, paths: list[Path], name: str, *, in_memory: bool) -> Any:
     """A dataset over the files, with the info, split and format of ``source``."""
-    blocks = [table.MemoryMappedTable.from_file(str(path)) for path in paths]
-    data = blocks[0] if len(blocks) == 1 else table.ConcatenationTable.from_blocks(blocks)
     if in_memory:
-        copies = [table.InMemoryTable.from_file(str(path)).table for path in paths]
-        data = table.InMemoryTable(pa.concat_tables(copies))
+        data = table.InMemoryTable(pa.concat_tables([table.InMemoryTable.from_file(str(path)).table for path in paths]))
+    else:
+        blocks = [table.MemoryMappedTable.from_file(str(path)) for path in paths]
+        data = blocks[0] if len(blocks) == 1 else table.ConcatenationTable.from_blocks(blocks)
     info = source.info.copy()
-    info.features = datasets.Features.from_arrow_schema(data.schema)
+    info.features = features_of(data.schema)
     result = datasets.Dataset(data, info=info, split=source.split, fingerprint=name)
     if source._format_type is not None or source._format_columns is not None or source._output_all_columns:
         shown = source._format_columns

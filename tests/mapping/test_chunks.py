@@ -1,0 +1,39 @@
+import heapq
+
+import pytest
+
+from stoker.mapping.chunks import Agenda, Done, Grain, Sizer
+
+
+def simulate(rows, cost, workers):
+    """The share of the time that workers are busy, and the number of chunks. ``cost`` is of a range of rows."""
+    grain = Grain.of(rows, 10, sorts=False)
+    agenda, sizer = Agenda(grain), Sizer(grain.unit)
+    running, now, count = [], 0.0, 0
+    while agenda.done < rows:
+        while len(running) < workers and (taken := agenda.take(sizer.rows(agenda.left, workers))):
+            stop, limit = taken.stop, 2 * sizer.seconds(now)
+            while stop - taken.start > 10 and cost(taken.start, stop - 10) > limit:
+                stop -= max(10, (stop - taken.start) // 200 * 10)
+            seconds = cost(taken.start, stop)
+            heapq.heappush(running, (now + seconds + 0.0005, Done(taken.start, stop, taken.stop, seconds, None)))
+        now, done = heapq.heappop(running)
+        agenda.settle(done)
+        sizer.observe(done.stop - done.start, done.seconds, now)
+        count += 1
+    return cost(0, rows) / (now * workers), count
+
+
+@pytest.mark.parametrize("costly", [range(250_000), range(750_000, 1_000_000), range(600_000, 620_000)])
+@pytest.mark.parametrize("workers", [2, 32])
+def test_workers_stay_busy_wherever_the_costly_rows_are(costly, workers):
+    def cost(start, stop):
+        return (stop - start) * 1e-6 + 0.005 * len(range(max(start, costly.start), min(stop, costly.stop)))
+
+    assert simulate(1_000_000, cost, workers)[0] > 0.95
+
+
+def test_the_number_of_chunks_follows_the_time_and_not_the_rows():
+    busy, count = simulate(10**9, lambda start, stop: (stop - start) * 1e-6, 8)
+    assert busy > 0.99
+    assert count < 3000
