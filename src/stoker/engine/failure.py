@@ -9,6 +9,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stoker.transport import parcel
+from stoker.workers import gpus
+
 
 class Failure(NamedTuple):
     kind: bytes
@@ -18,6 +21,8 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: BaseException, worker: int, dumps: Callable[[Any], bytes]) -> Failure:
         """``error``'s notes say what it was doing, and become part of the message."""
+        if gpus.was_missed(error):
+            add_note(error, f"It tried to use a GPU. {parcel.GPU_CURE}")
         notes = vars(error).pop("__notes__", [])
         attributes = {}
         for name, value in vars(error).items():

@@ -12,6 +12,7 @@ from stoker.engine.failure import add_note
 from stoker.engine.mismatch import find_mismatch, find_unsupported
 from stoker.engine.task import Skipped, short
 from stoker.transport.board import CANCELLED, NO_SAMPLE, SAMPLE, Cells
+from stoker.workers import gpus
 
 
 class Interruption(BaseException):
@@ -157,7 +158,8 @@ class Step:
         if not self.skipping:
             add_note(error, f"It was loading sample {short(index)}.")
             raise error
-        self.skipped.append(Skipped(short(index), f"{type(error).__name__}: {error}"[:500]))
+        cure = " (Workers see no GPU unless worker_gpus=True.)" if gpus.was_missed(error) else ""
+        self.skipped.append(Skipped(short(index), f"{type(error).__name__}: {error}"[:500] + cure))
 
     def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
         self.fetched_at, self._cells[SAMPLE] = perf_counter(), NO_SAMPLE

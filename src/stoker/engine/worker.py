@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.engine import generators
-from stoker.engine.failure import Failure, add_note
+from stoker.engine.failure import Failure
 from stoker.engine.job import Job, Place
 from stoker.engine.options import Options
 from stoker.engine.runner import Order, Runner
@@ -28,7 +28,7 @@ from stoker.system import proc
 from stoker.system.imports import when_imported
 from stoker.transport import arena, board, codec, parcel
 from stoker.transport.channel import Channel
-from stoker.workers import gpus, stacks, threads
+from stoker.workers import stacks, threads
 from stoker.workers.control import Main
 from stoker.workers.settings import Settings
 
@@ -70,7 +70,11 @@ def open_job(settings: Settings, contents: Iterator[Any]) -> Main:
     settings.apply_before_job()
     job = next(contents)
     settings.apply_after_job()
-    return main_of(job)
+    return functools.partial(_open_and_serve, job) if isinstance(job, parcel.Unopened) else main_of(job)
+
+
+def _open_and_serve(job: parcel.Unopened, setup: Setup, fds: list[int]) -> None:
+    _serve(job.open(), setup, fds)
 
 
 def _serve(job: Job, setup: Setup, fds: list[int]) -> None:
@@ -87,7 +91,6 @@ def _serve(job: Job, setup: Setup, fds: list[int]) -> None:
 class _Loop:
     def __init__(self, job: Job, setup: Setup, connection: int, memory: int) -> None:
         self._worker = setup.place.worker
-        self._sees_gpus = setup.options.worker_gpus
         self._pid = os.getpid()
         self._channel = Channel(socket.socket(fileno=connection))
         self._cells = board.Board(memory).cells
@@ -149,8 +152,6 @@ class _Loop:
     def _encode(self, outcome: Outcome) -> tuple[int, Any, list[arena.Extent]]:
         box, outcome.value = [outcome.value], None
         if outcome.kind == Kind.FAILED:
-            if not self._sees_gpus and gpus.was_missed(box[0]):
-                add_note(box[0], f"It tried to use a GPU. {parcel.GPU_CURE}")
             return outcome.kind, Failure.of(box[0], self._worker, codec.dumps), []
         if outcome.kind != Kind.BATCH:
             return outcome.kind, None, []

@@ -62,9 +62,9 @@ class _NamelessPickler(pickle.Pickler):
         return classes.reduce_nameless(obj)
 
 
-def set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) -> bool:
+def set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer, least: int = arena.SMALL) -> bool:
     """A pickler's ``buffer_callback`` that keeps large buffers out of the pickle."""
-    small = buffer.raw().nbytes < arena.SMALL
+    small = buffer.raw().nbytes < least
     if not small:
         buffers.append(buffer)
     return small

@@ -16,7 +16,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Iterator
-from multiprocessing import context, reduction
+from multiprocessing import context, reduction, resource_tracker
 from typing import Any
 
 import cloudpickle
@@ -25,11 +25,13 @@ from numpy.typing import NDArray
 
 from stoker.errors import NotPicklable
 from stoker.system import files, shm
-from stoker.transport import blame, classes, tensors
+from stoker.transport import blame, classes, jax_arrays, tensors
 from stoker.transport.arena import whole_pages
 from stoker.transport.codec import set_aside
 
 _ALIGNMENT = 64
+_WORTH_SHARING = 1024
+"""A smaller buffer stays in the pickle, and is copied by each process that unpickles it."""
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _THIS_MACHINE = ("/proc/", "/dev/shm/")
 
@@ -53,7 +55,7 @@ def leaving_machine() -> bool:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], renew_locks: bool, gpus: bool) -> None:
-        super().__init__(file, 5, functools.partial(set_aside, buffers))
+        super().__init__(file, 5, functools.partial(set_aside, buffers, least=_WORTH_SHARING))
         self.copied_classes: list[tuple[type, int]] = []
         self._renew_locks = renew_locks
         self._gpus = gpus
@@ -77,6 +79,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_storage(obj)
         elif torch and issubclass(kind, torch.Tensor) and not self._gpus and obj.device.type not in ("cpu", "meta"):
             raise Refusal(f"is on {obj.device}. {GPU_CURE}")
+        elif jax_arrays.is_array(obj):
+            return jax_arrays.reduce(obj)
         elif obj is getattr(sys.modules.get("absl.flags"), "FLAGS", self):
             return getattr, (sys.modules["absl.flags"], "FLAGS")
         elif self._renew_locks and kind in _LOCKS:
@@ -242,14 +246,56 @@ def pack(
 
 
 def unpack(fd: int, start: int = 0, size: int | None = None) -> Iterator[Any]:
-    """The preface and then the job, which is not unpickled until it is asked for. It may be part of a larger file."""
+    """The preface and then the job, which is not unpickled until it is asked for. It may be part of a larger file.
+
+    A job that holds JAX arrays comes as an ``Unopened``.
+    """
     size, skipped = size or os.fstat(fd).st_size, start % shm.PAGE
     mapping = shm.Mapping(fd, start - skipped, whole_pages(skipped + size), shared=False)
     table_size = int.from_bytes(os.pread(fd, 8, start + size - 8), "little")
     table = pickle.loads(os.pread(fd, table_size, start + size - 8 - table_size))
-    *buffers, data = (mapping.view(skipped + offset, length) for offset, length in table)
+    whole = mapping.view(skipped, size)
+    *buffers, data = (whole[offset : offset + length] for offset, length in table)
+    contents = _load(data, buffers)
+    yield next(contents)
+    with jax_arrays.postponed() as missed:
+        try:
+            job = next(contents)
+        except Exception:
+            if not missed:
+                raise
+            job = None  # It may be a stand-in's fault.
+    if missed:
+        job = Unopened(data, buffers).open() if job is None else Unopened(data, buffers)
+    yield job
+
+
+class Unopened:
+    """A job that holds JAX arrays. Its modules are imported, and each worker is to open it after its fork."""
+
+    def __init__(self, data: shm.Bytes, buffers: list[shm.Bytes]) -> None:
+        self._contents = (data, buffers)
+
+    def open(self) -> Any:
+        _, job = _load(*self._contents)
+        return job
+
+
+def _load(data: shm.Bytes, buffers: list[shm.Bytes]) -> Iterator[Any]:
     unpickler = pickle.Unpickler(io.BytesIO(data.data), buffers=buffers)
     yield unpickler.load()
-    job = unpickler.load()
+    with _borrowing_segments():
+        job = unpickler.load()
     classes.remember_origins(unpickler.load())
     yield job
+
+
+@contextlib.contextmanager
+def _borrowing_segments() -> Iterator[None]:
+    """Attaching to the consumer's shared memory would start a tracker here, which unlinks it when this process ends."""
+    register = resource_tracker.register
+    resource_tracker.register = lambda name, rtype: None if rtype == "shared_memory" else register(name, rtype)
+    try:
+        yield
+    finally:
+        resource_tracker.register = register

@@ -5,33 +5,82 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from stoker.system import files
+from stoker.system.imports import when_imported
 
-HIDDEN = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
+HIDDEN = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "JAX_PLATFORMS": "cpu",
+    # Or JAX's CUDA plug-in calls the driver all the same, and logs a traceback on finding no device.
+    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
+}
+_JAX_ON_CPU = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_xla_backend": "", "jax_default_device": None}
 _MISSED = re.compile(
     r"Cannot re-initialize \w+ in forked subprocess|No \w+ GPUs are available|deserialize object on a CUDA device"
     r"|(CUDA|HIP) (driver )?error: (initialization error|no \w+-capable device)|cudaError(InitializationError|NoDevice)"
     r"|Expected all tensors to be on the same device.*cuda|Input type .* and weight type \(torch\.cuda\."
+    r"|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|\bcuInit\b|no NVIDIA driver|not compiled with CUDA"
+    r"|(Unknown|Unable to initialize) backend:? '?(gpu|cuda|rocm|tpu)\b"
 )
+_Environment: Any = type(os.environ)
+
+
+class _HidingEnvironment(_Environment):  # type: ignore[misc]
+    """Modules often choose a GPU as they are imported, and a worker imports them too."""
+
+    def __setitem__(self, name: str, value: str) -> None:
+        super().__setitem__(name, HIDDEN.get(name, value))
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        if name in HIDDEN:
+            os.putenv(name, HIDDEN[name])  # Drivers go on seeing it, and clear() still comes to an end.
 
 
 def hide() -> None:
+    """For good: nothing that this process or its forks set afterwards shows them again."""
     os.environ.update(HIDDEN)
-    if (jax := sys.modules.get("jax")) is not None:
-        jax.config.update("jax_platforms", "cpu")  # It read the variable when it was imported.
+    if not are_hidden():
+        os.environ.__class__ = _HidingEnvironment
+        when_imported("jax", _keep_on_cpu)
     files.drop_gpu_devices()
 
 
+def hide_if_asked(environment: Mapping[str, str]) -> None:
+    """For a new interpreter, which was given ``HIDDEN`` unless its workers are to see GPUs."""
+    if HIDDEN.items() <= environment.items():
+        hide()
+
+
+def are_hidden() -> bool:
+    return isinstance(os.environ, _HidingEnvironment)
+
+
+def _keep_on_cpu(jax: Any) -> None:
+    """JAX reads its variables when it is imported, and has settings that override them."""
+    update = jax.config.update
+    for name in _JAX_ON_CPU.keys() & jax.config.values.keys():
+        update(name, _JAX_ON_CPU[name])
+    jax.config.update = lambda name, val: update(name, _JAX_ON_CPU.get(name, val))
+
+
 def was_missed(error: BaseException) -> bool:
-    """Whether this is how a framework says that code in a worker met a GPU, or a model on one."""
-    return isinstance(error, RuntimeError) and any(type(part) is str and _MISSED.search(part) for part in error.args)
+    """Whether this is how a framework says that code in a worker met a hidden GPU, or a model on one."""
+    if not are_hidden():
+        return False
+    errors = (error, error.__cause__ or error.__context__)
+    return any(type(part) is str and _MISSED.search(part) for each in errors if each is not None for part in each.args)
 
 
 def live_runtime() -> str | None:
     """The name of a runtime that is running in this process and would not survive a fork."""
     bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge is not None and bridge.backends_are_initialized():
+    # A fork of a distributed process would wait for all the other hosts as it starts its own backend.
+    if bridge is not None and (bridge.backends_are_initialized() or sys.modules["jax"].distributed.is_initialized()):
         return "JAX"
     eager = sys.modules.get("tensorflow.python.eager.context")
     if eager is not None and getattr(eager.context_safe(), "_initialized", False):

@@ -105,8 +105,9 @@ class _Server:
         try:
             importlib.invalidate_caches()
             self._main = child.open_job(load, fd)
-        except Exception:
-            self._replies.append(Loaded(traceback.format_exc(), False))
+        except Exception as error:
+            cure = "Workers see no GPU unless worker_gpus=True." if gpus.was_missed(error) else ""
+            self._replies.append(Loaded(traceback.format_exc() + cure, False))
             os.close(fd)
             return
         self._inherited = files.read_only_files()

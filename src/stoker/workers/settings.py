@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from stoker.system.imports import when_imported
+from stoker.workers import gpus
 
 _JAX_DEVICE_SETTINGS = ("platform", "visible_devices", "backend", "default_device", "mock_", "collectives")
 _PLAIN = (bool, int, float, str, type(None), enum.Enum)
@@ -57,6 +58,7 @@ class Settings:
         os.chdir(self.directory)
         os.environ.clear()
         os.environ.update(self.environment)
+        gpus.hide_if_asked(self.environment)
         sys.argv[:] = self.argv
         multiprocessing.current_process().authkey = self.authkey
         when_imported("torch", self._set_up_torch)
