@@ -23,6 +23,7 @@ from stoker.loader.jobs import IndexedJob, SourceJob, StreamJob
 from stoker.loader.order import Steps
 from stoker.loader.session import Request, Session
 from stoker.loader.shuffle import Permutation
+from stoker.loader.sparse import SparseJob, is_sparse
 from stoker.sources.base import Shuffle, Source, makes_batches
 
 
@@ -198,6 +199,9 @@ class Loader:
         parts = (self.source, self.transform, self.collate)
         if makes_batches(self.source) and self.batch_size and self.transform is None and self.collate is None:
             return SourceJob(self.source)
+        if is_sparse(self.source):
+            keeps_step = self.pad and ranks.resolve(self.shard).world > 1
+            return SparseJob(*parts, batched=self.batch_size is not None, keeps_step=keeps_step)
         if self._indexed:
             return IndexedJob(*parts, batched=self.batch_size is not None)
         shard = ranks.resolve(self.shard)
