@@ -1,0 +1,189 @@
+"""``Table``: rows gathered from columns in memory or in mapped files."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.engine.options import check_count, check_flag
+from stoker.errors import require
+from stoker.sources import table_arrow, table_dtypes, table_layout, table_tensordict
+from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
+from stoker.sources.table_blocks import BlockShuffle
+from stoker.sources.table_columns import Arrays, Column
+from stoker.sources.table_gather import gather
+from stoker.sources.table_layout import Key, Layout, name_of
+from stoker.system import limits, mapped
+from stoker.transport import arena
+
+_RUN_BYTES = 2 << 20
+_BLOCK_BYTES = 32 << 20
+
+
+class Table(Source):
+    """A sample is a nested dict with one row of each column, and a batch one with an array for each.
+
+    Args:
+        path_or_arrays: A folder written by ``TensorDict.memmap_``, a folder of ``.npy`` files, an Arrow file, or
+            a nested dict of arrays or tensors.
+        columns: The columns or groups to read, as ``"name"``, ``"group.name"`` or ``("group", "name")``.
+        tensordict: Whether samples and batches are TensorDicts.
+        shuffle_block: Makes ``stoker.Loader(shuffle=True)`` shuffle blocks of this many rows, which are read in
+            long runs. ``"auto"`` chooses by the size of a row.
+        shuffle_window: How many blocks at a time have their rows mixed.
+    """
+
+    def __init__(
+        self,
+        path_or_arrays: Any,
+        columns: str | Iterable[Any] | None = None,
+        *,
+        tensordict: bool = False,
+        shuffle_block: int | Literal["auto"] | None = None,
+        shuffle_window: int = 16,
+    ) -> None:
+        check_flag("tensordict", tensordict)
+        check_count("shuffle_window", shuffle_window, 1)
+        if shuffle_block is not None:
+            check_count("shuffle_block", shuffle_block, 1, auto=True)
+        if tensordict:
+            require("tensordict", "table")
+        self._tensordict = bool(tensordict)
+        self._wanted = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        self._batch_shapes: dict[Key, tuple[int, ...]] = {}
+        self._origin: str | dict[Key, Any]
+        if isinstance(path_or_arrays, (str, os.PathLike)):
+            self._origin = os.path.abspath(os.path.expanduser(path_or_arrays))
+        elif table_layout.is_group(path_or_arrays):
+            leaves = table_layout.leaves_of(path_or_arrays, Layout(batch_shapes=self._batch_shapes))
+            self._origin = {key: leaves[key] for key in self._choose(list(leaves))}
+        else:
+            raise TypeError(
+                f"Table takes a path or a dict of arrays, not a {type(path_or_arrays).__name__}. "
+                'Name a single array: Table({"x": array}).'
+            )
+        self._open()
+        self._block = self._natural_block() if shuffle_block == "auto" else shuffle_block and int(shuffle_block)
+        self._window = int(shuffle_window)
+
+    def _choose(self, keys: list[Key]) -> list[Key]:
+        return keys if self._wanted is None else table_layout.choose(keys, self._wanted)
+
+    def _layout(self) -> Layout:
+        origin, layout = self._origin, Layout(batch_shapes=self._batch_shapes)
+        if isinstance(origin, dict):
+            layout.columns = {key: functools.partial(table_layout.column_of, key, origin[key]) for key in origin}
+        elif not os.path.isdir(origin):
+            table_arrow.read(origin, layout, self._choose)
+        elif table_tensordict.is_saved_in(origin):
+            table_tensordict.read(origin, layout)
+        else:
+            table_layout.npy_folder(origin, layout)
+            if not layout.columns:
+                raise ValueError(f"{origin} holds no .npy file and no TensorDict. For Arrow, pass the file itself.")
+        return layout
+
+    def _open(self) -> None:
+        found = self._layout().columns
+        self._columns: dict[Key, Column] = {key: found[key]() for key in self._choose(list(found))}
+        if not self._columns:
+            raise ValueError("The table has no columns. Pass at least one.")
+        (first, model), *others = self._columns.items()
+        for key, column in others:
+            if column.length != model.length:
+                raise ValueError(
+                    f"The column {name_of(key)} has {column.length:,} rows, but {name_of(first)} has "
+                    f"{model.length:,}. All need as many; leave the others out with columns=."
+                )
+        self._length = model.length
+        self._arrays = {key: column for key, column in self._columns.items() if isinstance(column, Arrays)}
+        self._row_bytes = sum(column.row_bytes for column in self._arrays.values())
+        self._exceeds_memory = self._length * self._row_bytes > limits.memory_budget().available
+        self._groups = {key[:end]: self._batch_shape(key[:end]) for key in self._columns for end in range(len(key))}
+
+    def _batch_shape(self, group: Key) -> tuple[int, ...]:
+        return self._batch_shapes.get(group, self._batch_shape(group[:-1]) if group else ())
+
+    def _natural_block(self) -> int:
+        widest = max((column.row_bytes for column in self._arrays.values()), default=0)
+        rows = min(_RUN_BYTES // max(1, widest), _BLOCK_BYTES // max(1, self._row_bytes), self._length // 128)
+        return 1 << max(1, rows).bit_length() - 1
+
+    @property
+    def columns(self) -> list[str]:
+        return [name_of(key) for key in self._columns]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def batch(self, rows: Rows, reading: Reading) -> Any:
+        if self._exceeds_memory and not reading.foreseen:
+            ascending = np.unique(rows)
+            for column in self._arrays.values():
+                column.will_need(ascending)
+        outs = {key: arena.empty((len(rows), *column.shape), column.dtype) for key, column in self._arrays.items()}
+        gather(list(self._arrays.values()), rows, list(outs.values()), reading.threads)
+        values = [
+            outs[key] if key in outs else [*map(each.sample, rows.tolist())] for key, each in self._columns.items()
+        ]
+        return self._nested(values, (len(rows),))
+
+    def sample(self, row: int) -> Any:
+        return self._nested([column.sample(row) for column in self._columns.values()], ())
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """For torch's own loader, whose collate takes types such as bfloat16 only as tensors."""
+        samples = [self[index] for index in indices]
+        if makes_batches(self) and not self._tensordict:
+            for key in (key for key, column in self._arrays.items() if table_dtypes.torch_only(column.dtype)):
+                for group in (functools.reduce(dict.__getitem__, key[:-1], sample) for sample in samples):
+                    group[key[-1]] = table_dtypes.to_tensor(group[key[-1]])
+        return samples
+
+    def _nested(self, values: list[Any], rows: tuple[int, ...]) -> Any:
+        root: dict[Any, Any] = {}
+        for key, value in zip(self._columns, values, strict=True):
+            group = root
+            for name in key[:-1]:
+                group = group.setdefault(name, {})
+            group[key[-1]] = value
+        return table_tensordict.build(root, rows, self._groups) if self._tensordict else root
+
+    def as_torch(self, batch: Any) -> Any:
+        if type(batch) is dict:
+            return {name: self.as_torch(value) for name, value in batch.items()}
+        return table_dtypes.to_tensor(batch)
+
+    @property
+    def shuffle_name(self) -> str | None:
+        return f"blocks of {self._block} rows, {self._window} at a time" if self._block else None
+
+    def shuffle(self, permute: Permute) -> Shuffle | None:
+        return BlockShuffle(len(self), self._block, self._window, permute) if self._block and len(self) else None
+
+    def expect(self, upcoming: Sequence[range]) -> None:
+        for rows in upcoming:
+            for column in self._arrays.values():
+                for address, size in column.stretches(rows):
+                    mapped.will_need(address, size)
+
+    def __repr__(self) -> str:
+        """Grain compares it with the one in a checkpoint, so it holds nothing that differs between machines."""
+        return f"Table({self._length:,} rows of {', '.join(self.columns)})"
+
+    def _contents(self) -> list[Any]:
+        return [self._length, *((key, each.shape, each.dtype.name) for key, each in self._arrays.items())]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in ("_columns", "_arrays")}
+        return {**state, "_expected": self._contents()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+        if self._contents() != vars(self).pop("_expected"):
+            raise ValueError("The table's rows or columns have changed since the source was made. Make a new Table.")

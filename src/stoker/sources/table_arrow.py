@@ -1,0 +1,123 @@
+"""An Arrow file's columns, as views of the mapped file wherever its bytes are what NumPy expects."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import require
+from stoker.sources.table_columns import Chunked, Column, Dense, Objects
+from stoker.sources.table_layout import Key, Layout
+from stoker.system import mapped, shm
+
+_FILE_MAGIC = b"ARROW1"
+_STREAM_MAGIC = b"\xff\xff\xff\xff"
+
+
+def read(path: str, layout: Layout, choose: Callable[[list[Key]], list[Key]]) -> None:
+    """Only the columns that ``choose`` keeps are decompressed."""
+    file = mapped.map_file(path)
+    head = file[:8].tobytes()
+    if head.startswith(b"PAR1"):
+        raise ValueError(f"{path} is a Parquet file, which cannot be mapped. Save it as uncompressed Arrow (Feather).")
+    if not head.startswith((_FILE_MAGIC, _STREAM_MAGIC)):
+        raise ValueError(
+            f"{path} is not an Arrow file. Table reads one of those, a folder written by TensorDict.memmap_, "
+            "a folder of .npy files, or a dict of arrays."
+        )
+    arrow = require("pyarrow", "table")
+    reader = arrow.ipc.open_file if head.startswith(_FILE_MAGIC) else arrow.ipc.open_stream
+    try:
+        schema = reader(arrow.py_buffer(file)).schema
+        keys = choose([key for field in schema for key in _keys(arrow, field)])
+        fields = [at for at, name in enumerate(schema.names) if any(key[0] == name for key in keys)]
+        options = arrow.ipc.IpcReadOptions(included_fields=fields, use_threads=False)  # It may be in a fork.
+        table = reader(arrow.py_buffer(file), options=options).read_all()
+    except (arrow.ArrowException, OSError) as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}). Write it again.") from None
+    if len(set(table.column_names)) < table.num_columns:
+        raise ValueError(f"{path} has several columns of one name. Rename them, or leave them out with columns=.")
+    for key in keys:
+        layout.columns[key] = functools.partial(_column, arrow, file, table, key)
+
+
+def _keys(arrow: Any, field: Any) -> list[Key]:
+    if not arrow.types.is_struct(field.type):
+        return [(field.name,)]
+    return [(field.name, *key) for inner in field.type for key in _keys(arrow, inner)]
+
+
+def _column(arrow: Any, file: shm.Bytes, table: Any, key: Key) -> Column:
+    chunks = [chunk for chunk in table.column(key[0]).chunks if len(chunk)]
+    for name in key[1:]:
+        chunks = [chunk.flatten()[chunk.type.get_field_index(name)] for chunk in chunks]
+    arrays = list(itertools.takewhile(lambda array: array is not None, (_array(arrow, chunk) for chunk in chunks)))
+    return _joined(file, arrays) if chunks and _are_alike(arrays, len(chunks)) else _objects(arrow, chunks)
+
+
+def _are_alike(arrays: list[Any], count: int) -> bool:
+    return len(arrays) == count and len({(array.shape[1:], array.dtype) for array in arrays}) == 1
+
+
+def _joined(file: shm.Bytes, arrays: list[Any]) -> Column:
+    if len(arrays) == 1:
+        return Dense(arrays[0])
+    start = shm.address_of(file)
+    if all(
+        each.nbytes and each.flags.c_contiguous and 0 <= shm.address_of(each) - start < len(file) for each in arrays
+    ):
+        return Chunked(file, arrays)
+    return Dense(np.concatenate(arrays))
+
+
+def _array(arrow: Any, chunk: Any) -> NDArray[Any] | None:
+    """None unless the rows are numbers of one shape. A missing float is NaN, and a missing time NaT."""
+    kind, types = chunk.type, arrow.types
+    if types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
+        return np.asarray(chunk.to_numpy(zero_copy_only=False))
+    if chunk.null_count:
+        return None
+    if types.is_integer(kind) or types.is_boolean(kind):
+        return np.asarray(chunk.to_numpy(zero_copy_only=False))
+    if isinstance(kind, arrow.BaseExtensionType):
+        array = _array(arrow, chunk.storage)
+        return _as_tensors(array, kind) if array is not None and isinstance(kind, arrow.FixedShapeTensorType) else array
+    if types.is_fixed_size_list(kind):
+        width = kind.list_size
+    elif types.is_list(kind) or types.is_large_list(kind):
+        widths = np.diff(chunk.offsets.to_numpy())
+        width = int(widths[0]) if len(widths) else 0
+        if (widths != width).any():
+            return None
+    else:
+        return None
+    inner = _array(arrow, chunk.flatten())
+    return None if inner is None else inner.reshape(len(chunk), width, *inner.shape[1:])
+
+
+def _as_tensors(array: NDArray[Any], kind: Any) -> NDArray[Any]:
+    array = array.reshape(len(array), *kind.shape)
+    return array.transpose(0, *(axis + 1 for axis in kind.permutation)) if kind.permutation else array
+
+
+def _objects(arrow: Any, chunks: list[Any]) -> Objects:
+    starts = [0, *itertools.accumulate(map(len, chunks))]
+
+    def sample(row: int) -> Any:
+        at = bisect.bisect_right(starts, row) - 1
+        value = chunks[at][row - starts[at]]
+        if (
+            isinstance(value, arrow.ListScalar)
+            and value.is_valid
+            and (array := _array(arrow, value.values)) is not None
+        ):
+            return array.copy()
+        return value.as_py()
+
+    return Objects(starts[-1], sample)

@@ -1,0 +1,146 @@
+"""The kinds of column that a table has, and how each copies rows out."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.sources.base import Rows
+from stoker.system import mapped, shm
+
+_BYTES_AT_ONCE = 1 << 18
+
+
+class Arrays(abc.ABC):
+    """A column whose rows have one shape, so that a batch of it is an array."""
+
+    def __init__(self, length: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.length = length
+        self.shape = shape
+        self.dtype = dtype
+        self.row_bytes = math.prod(shape) * dtype.itemsize
+
+    @abc.abstractmethod
+    def take(self, rows: Rows, out: NDArray[Any]) -> None: ...
+
+    @abc.abstractmethod
+    def copy(self, first: int, out: NDArray[Any]) -> None:
+        """Consecutive rows."""
+
+    @abc.abstractmethod
+    def addresses(self, rows: Rows) -> Rows | None:
+        """None if a row is not one stretch of memory."""
+
+    @abc.abstractmethod
+    def stretches(self, rows: range) -> list[tuple[int, int]]:
+        """The addresses and sizes of consecutive rows."""
+
+    def sample(self, row: int) -> Any:
+        out = np.empty((1, *self.shape), self.dtype)
+        self.copy(row, out)
+        return out[0]
+
+    def will_need(self, rows: Rows) -> None:
+        """``rows`` are sorted. Those on the same or neighbouring pages make one request."""
+        starts = self.addresses(rows)
+        if starts is None or not len(starts) or not self.row_bytes:
+            return
+        ends = starts + self.row_bytes
+        gaps = np.flatnonzero(np.abs(starts[1:] - ends[:-1]) > shm.PAGE)
+        for start, end in zip(starts[np.r_[0, gaps + 1]].tolist(), ends[np.r_[gaps, -1]].tolist(), strict=True):
+            mapped.will_need(start, end - start)
+
+
+class Dense(Arrays):
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(len(array), array.shape[1:], array.dtype.newbyteorder("="))
+        self._array = array
+        # np.take would first copy the whole of any other.
+        self._is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype == self.dtype
+        self._rows_are_whole = array[:1].flags.c_contiguous and array.strides[0] >= self.row_bytes
+
+    def take(self, rows: Rows, out: NDArray[Any]) -> None:
+        if self._is_plain:
+            self._array.take(
+                rows, 0, out, "clip"
+            )  # The rows are valid, and the default mode would fill a buffer first.
+        else:
+            _take_in_parts(self._array, rows, out)
+
+    def copy(self, first: int, out: NDArray[Any]) -> None:
+        out[...] = self._array[first : first + len(out)]
+
+    def addresses(self, rows: Rows) -> Rows | None:
+        return rows * self._array.strides[0] + shm.address_of(self._array) if self._rows_are_whole else None
+
+    def stretches(self, rows: range) -> list[tuple[int, int]]:
+        stride = self._array.strides[0]
+        size = (len(rows) - 1) * stride + self.row_bytes
+        return [(shm.address_of(self._array) + rows.start * stride, size)] if self._rows_are_whole else []
+
+
+class Chunked(Arrays):
+    """Contiguous chunks that lie anywhere in one mapped file, gathered without a loop over them."""
+
+    def __init__(self, file: shm.Bytes, chunks: Sequence[NDArray[Any]]) -> None:
+        lengths = np.array([len(chunk) for chunk in chunks], np.int64)
+        super().__init__(int(lengths.sum()), chunks[0].shape[1:], chunks[0].dtype)
+        self._address = shm.address_of(file)
+        self._ends = lengths.cumsum()
+        offsets = np.array([shm.address_of(chunk) - self._address for chunk in chunks], np.int64)
+        self._origins = offsets - (self._ends - lengths) * self.row_bytes
+        self._file = file
+        self._windows = np.lib.stride_tricks.sliding_window_view(file, self.row_bytes)
+
+    def _offsets(self, rows: Rows) -> Rows:
+        offsets: Rows = self._origins[self._ends.searchsorted(rows, "right")] + rows * self.row_bytes
+        return offsets
+
+    def take(self, rows: Rows, out: NDArray[Any]) -> None:
+        _take_in_parts(self._windows, self._offsets(rows), _as_bytes(out).reshape(len(rows), self.row_bytes))
+
+    def copy(self, first: int, out: NDArray[Any]) -> None:
+        target, done = _as_bytes(out), 0
+        for address, size in self.stretches(range(first, first + len(out))):
+            target[done : done + size] = self._file[address - self._address :][:size]
+            done += size
+
+    def addresses(self, rows: Rows) -> Rows:
+        return self._offsets(rows) + self._address
+
+    def stretches(self, rows: range) -> list[tuple[int, int]]:
+        found, row, chunk = [], rows.start, int(self._ends.searchsorted(rows.start, "right"))
+        while row < rows.stop:
+            end = min(rows.stop, int(self._ends[chunk]))
+            found.append(
+                (self._address + int(self._origins[chunk]) + row * self.row_bytes, (end - row) * self.row_bytes)
+            )
+            row, chunk = end, chunk + 1
+        return found
+
+
+class Objects:
+    """Strings, rows of uneven length and other values, of which a batch is a list."""
+
+    def __init__(self, length: int, sample: Callable[[int], Any]) -> None:
+        self.length = length
+        self.sample = sample
+
+
+Column = Arrays | Objects
+
+
+def _as_bytes(array: NDArray[Any]) -> shm.Bytes:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _take_in_parts(array: NDArray[Any], rows: Rows, out: NDArray[Any]) -> None:
+    """Indexing has no ``out``, so its temporary array is kept small enough for the CPU's cache."""
+    at_once = max(1, _BYTES_AT_ONCE * len(rows) // max(1, out.nbytes))
+    for start in range(0, len(rows), at_once):
+        out[start : start + at_once] = array[rows[start : start + at_once]]

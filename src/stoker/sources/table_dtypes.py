@@ -1,0 +1,77 @@
+"""torch's types in NumPy, and back, with no copy.
+
+NumPy lacks bfloat16 and the 8-bit floats, which come from ``ml_dtypes`` where that is installed. Any other is a
+record whose one field has the type's name and its bits, so that nothing computes with it by mistake.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SHARED = {
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+}
+_BYTES = {
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 1),
+    **dict.fromkeys(("float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"), 1),
+    **dict.fromkeys(("qint8", "quint8", "quint4x2"), 1),
+    **dict.fromkeys(("bfloat16", "bits16"), 2),
+    **dict.fromkeys(("complex32", "bcomplex32", "qint32"), 4),
+}
+
+
+@functools.cache
+def from_torch(name: str) -> np.dtype[Any] | None:
+    name = name.removeprefix("torch.")
+    if name in _SHARED:
+        return np.dtype(name)
+    if name not in _BYTES:
+        return None
+    if name.startswith(("bfloat", "float8")):
+        try:
+            return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        except (ImportError, AttributeError):
+            pass
+    return np.dtype([(name, f"i{_BYTES[name]}")])
+
+
+@functools.lru_cache(64)
+def torch_only(dtype: np.dtype[Any]) -> str | None:
+    """torch's name for a type that ``torch.from_numpy`` does not take."""
+    name = dtype.names[0] if dtype.names and len(dtype.names) == 1 else dtype.name
+    return name if _BYTES.get(name) == dtype.itemsize else None
+
+
+def to_array(tensor: Any) -> NDArray[Any]:
+    import torch
+
+    dtype = from_torch(str(tensor.dtype))
+    if dtype is None or tensor.is_quantized or tensor.layout is not torch.strided or not tensor.is_cpu:
+        raise TypeError(f"it is a {tensor.dtype} tensor on {tensor.device} that is not plain, dense CPU memory")
+    tensor = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+    if torch_only(dtype):
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    array: NDArray[Any] = tensor.numpy().view(dtype)
+    return array
+
+
+def to_tensor(value: Any) -> Any:
+    """Strings become a list, as under torch's collate. What else torch has no type for stays as it is."""
+    import torch
+
+    if isinstance(value, list):
+        return [to_tensor(each) if isinstance(each, np.ndarray) else each for each in value]
+    if not isinstance(value, (np.ndarray, np.generic)):
+        return value
+    array = np.asarray(value)
+    if name := torch_only(array.dtype):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    if array.dtype.kind in "US":
+        return array.tolist()
+    return torch.from_numpy(array) if array.dtype.kind in "biufc" else value

@@ -1,0 +1,120 @@
+"""A table's columns by name, as found in a dict or a folder of ``.npy`` files. None is opened until it is chosen."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import numbers
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stoker.sources import npy, table_dtypes
+from stoker.sources.table_columns import Column, Dense, Objects
+from stoker.system import mapped
+
+Key = tuple[Any, ...]
+_NAMES_SHOWN = 40
+
+
+@dataclass
+class Layout:
+    columns: dict[Key, Callable[[], Column]] = field(default_factory=dict)
+    batch_shapes: dict[Key, tuple[int, ...]] = field(default_factory=dict)
+    """For each group that is a TensorDict: its batch size after the first dimension."""
+
+
+def name_of(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def choose(keys: Iterable[Key], wanted: Iterable[Any]) -> list[Key]:
+    """A name is a key, a tuple of keys, or keys joined by dots or slashes. That of a group stands for all in it."""
+    keys, chosen = list(keys), list[Key]()
+    for name in wanted:
+        path = tuple(name) if isinstance(name, (tuple, list)) else (name,)
+        found = [key for key in keys if key[: len(path)] == path] or [key for key in keys if _is_called(key, name)]
+        if not found:
+            names = ", ".join(map(name_of, keys[:_NAMES_SHOWN])) + (", ..." if len(keys) > _NAMES_SHOWN else "")
+            raise ValueError(f"The table has no column {name!r}. It has {names}.")
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def _is_called(key: Key, name: Any) -> bool:
+    parts = list(map(str, key))
+    return any(name == mark.join(parts[:end]) for mark in "./" for end in range(1, len(key) + 1))
+
+
+def leaves_of(data: Any, layout: Layout, prefix: Key = ()) -> dict[Key, Any]:
+    """The arrays, tensors and lists in a nested dict or a TensorDict."""
+    if _is_tensordict(data):
+        layout.batch_shapes[prefix] = tuple(data.batch_size[1:])
+    leaves: dict[Key, Any] = {}
+    for name, value in data.items():
+        if _is_tensordict(value) and sys.modules["tensordict"].utils.is_non_tensor(value):
+            value = value.tolist()
+        leaves.update(leaves_of(value, layout, (*prefix, name)) if is_group(value) else {(*prefix, name): value})
+    return leaves
+
+
+def is_group(value: Any) -> bool:
+    return isinstance(value, Mapping) or _is_tensordict(value)
+
+
+def _is_tensordict(value: Any) -> bool:
+    return "tensordict" in sys.modules and bool(sys.modules["tensordict"].is_tensor_collection(value))
+
+
+def column_of(key: Key, value: Any) -> Column:
+    try:
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            if value.is_nested:
+                return _objects([table_dtypes.to_array(row) for row in value.unbind()])
+            value = table_dtypes.to_array(value)
+        if isinstance(value, (list, tuple, range)) and not _are_numbers(value):
+            return _objects(value)
+        if not (array := np.asarray(value)).ndim:
+            raise TypeError(f"it is a single {type(value).__name__}, which has no rows")
+    except TypeError as error:
+        raise TypeError(f"The column {name_of(key)} cannot be read: {error}. Leave it out with columns=.") from None
+    return _objects(array) if array.dtype.hasobject or array.dtype.kind == "T" else Dense(array)
+
+
+def _objects(values: Any) -> Objects:
+    return Objects(len(values), lambda row: copy.deepcopy(values[row]))  # A batch is the user's to change.
+
+
+def _are_numbers(values: Any) -> bool:
+    """Whether they make one array of numbers. Strings would all be padded to the longest on the way."""
+    first = values
+    while isinstance(first, (list, tuple, range)) and len(first):
+        first = first[0]
+    if not isinstance(first, numbers.Number) and (isinstance(first, (str, bytes)) or not hasattr(first, "__array__")):
+        return False
+    try:
+        return np.asarray(values).dtype.kind not in "OUS"
+    except ValueError:
+        return False
+
+
+def npy_folder(folder: str, layout: Layout, prefix: Key = ()) -> None:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            npy_folder(entry.path, layout, (*prefix, entry.name))
+        elif entry.name.lower().endswith(".npy"):
+            layout.columns[(*prefix, entry.name[:-4])] = functools.partial(_npy_column, entry.path)
+
+
+def _npy_column(path: str) -> Column:
+    with open(path, "rb") as file:
+        shape, fortran_order, dtype, offset = npy.read_header(file, path)
+    if not shape:
+        raise ValueError(f"{path} holds a single value, which has no rows. Leave it out with columns=.")
+    return Dense(np.ndarray(shape, dtype, mapped.map_file(path), offset, order="F" if fortran_order else "C"))

@@ -1,0 +1,132 @@
+"""TensorDict's memory-mapped folders, read with neither tensordict nor torch, and batches as TensorDicts."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import math
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import require
+from stoker.sources import table_dtypes
+from stoker.sources.table_columns import Column, Dense, Objects
+from stoker.sources.table_layout import Key, Layout
+from stoker.system import mapped
+
+_FORMAT_VERSION = 1
+_ESCAPES = {code: f"%{code:02X}" for code in (*range(32), 127, *b'/<>:"|?*\\ %')}
+
+
+def is_saved_in(folder: str) -> bool:
+    """A folder of ``.npy`` files may have a ``meta.json`` of its own."""
+    try:
+        return "_type" in _meta(folder)
+    except ValueError:
+        if any(name.lower().endswith(".npy") for name in os.listdir(folder)):
+            return False
+        raise
+    except FileNotFoundError:
+        return False
+
+
+def read(folder: str, layout: Layout, prefix: Key = (), length: int = 0) -> None:
+    meta = _meta(folder)
+    if isinstance(version := meta.get("_format_version", 0), int) and version > _FORMAT_VERSION:
+        raise ValueError(
+            f"{folder} has TensorDict's format version {version}, and this stoker reads up to version "
+            f"{_FORMAT_VERSION}. Upgrade stoker, or pass TensorDict.load_memmap(folder) in place of the folder."
+        )
+    if not isinstance(meta.get("shape"), list):
+        if os.path.isdir(inner := os.path.join(folder, "_tensordict")):  # A tensorclass.
+            read(inner, layout, prefix, length)
+        else:
+            layout.columns[prefix] = functools.partial(_non_tensor, folder, meta, length)
+        return
+    layout.batch_shapes[prefix] = tuple(meta["shape"][1:])
+    for name, entry in meta.items():
+        if isinstance(entry, dict) and "type" in entry:
+            read(_path(folder, name, ""), layout, (*prefix, name), meta["shape"][0] if meta["shape"] else length)
+        elif isinstance(entry, dict) and "dtype" in entry:
+            layout.columns[(*prefix, name)] = functools.partial(_tensor, _path(folder, name, ".memmap"), entry)
+
+
+def _meta(folder: str) -> dict[str, Any]:
+    with open(path := os.path.join(folder, "meta.json"), "rb") as file:
+        try:
+            meta = json.loads(file.read())
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged ({error}). Save the TensorDict again.") from None
+    return meta if isinstance(meta, dict) else {}
+
+
+def _path(folder: str, name: str, suffix: str) -> str:
+    """Older releases escaped nothing."""
+    escaped = {"": "%", ".": "%2E", "..": "%2E%2E"}.get(name) or name.translate(_ESCAPES)
+    path, plain = os.path.join(folder, escaped + suffix), os.path.join(folder, name + suffix)
+    return plain if name.strip(".") and "/" not in name and not os.path.exists(path) and os.path.exists(plain) else path
+
+
+def _tensor(path: str, entry: dict[str, Any]) -> Column:
+    dtype, shape = table_dtypes.from_torch(entry["dtype"]), tuple(entry["shape"])
+    if dtype is None:
+        raise ValueError(f"{path} holds {entry['dtype']}, which this stoker does not know. Leave it out with columns=.")
+    if not shape:
+        raise ValueError(f"{path} holds a single value, which has no rows. Leave it out with columns=.")
+    if not entry.get("is_nested"):
+        return Dense(_map(path, shape, dtype))
+    shapes = _map(path.removesuffix(".memmap") + ".shape.memmap", shape, np.dtype(np.int64))
+    edges = np.concatenate([[0], shapes.prod(axis=1).cumsum()])
+    values = _map(path, (int(edges[-1]),), dtype)
+    return Objects(len(shapes), lambda row: values[edges[row] : edges[row + 1]].reshape(shapes[row]).copy())
+
+
+def _map(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A file that was written over may be longer than its tensor, and an empty tensor has none."""
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return np.empty(shape, dtype)
+    memory = mapped.map_file(path)
+    if len(memory) < size:
+        raise ValueError(
+            f"{path} is truncated: {dtype} of shape {shape} make {size:,} bytes, but the file has {len(memory):,}. "
+            "Save the TensorDict again."
+        )
+    return np.ndarray(shape, dtype, memory)
+
+
+def _non_tensor(folder: str, meta: dict[str, Any], length: int) -> Column:
+    data = meta.get("data")
+    if "stack_dim" in meta and isinstance(data, list):
+        return Objects(len(data), lambda row: copy.deepcopy(data[row]))
+    if "stack_dim" not in meta and "data" in meta:
+        return Objects(length, lambda _: copy.deepcopy(data))
+    raise ValueError(
+        f"{folder} holds pickled objects or a lazy stack, which Table does not read from a folder. "
+        "Leave it out with columns=, or pass TensorDict.load_memmap(folder) in place of the folder."
+    )
+
+
+def build(values: dict[Any, Any], rows: tuple[int, ...], batch_shapes: dict[Key, tuple[int, ...]], at: Key = ()) -> Any:
+    """``rows`` is the batch's length, or empty for one sample."""
+    tensordict = require("tensordict", "table")
+    entries = {}
+    for name, value in values.items():
+        if isinstance(value, dict) and (*at, name) in batch_shapes:
+            entries[name] = build(value, rows, batch_shapes, (*at, name))
+        elif hasattr(value := table_dtypes.to_tensor(value), "is_cpu"):
+            entries[name] = value
+        elif rows:
+            entries[name] = _stack(tensordict, list(value), len(batch_shapes[at]))
+        else:
+            entries[name] = _stack(tensordict, value, len(batch_shapes[at]) - 1)
+    return tensordict.TensorDict(entries, batch_size=(*rows, *batch_shapes[at]))
+
+
+def _stack(tensordict: Any, values: Any, depth: int) -> Any:
+    if depth < 0 or not isinstance(values, list) or not values:
+        return tensordict.NonTensorData(values)
+    return tensordict.NonTensorStack(*(_stack(tensordict, each, depth - 1) for each in values))
