@@ -32,12 +32,12 @@ class Remote:
     timed neither takes CPU from another nor prefetches for its next turn.
     """
 
-    def __init__(self, factory: str, *args: Any) -> None:
+    def __init__(self, factory: str, *args: Any, python: str = sys.executable) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             # Not multiprocessing: its spawned children would start their own workers by spawn too.
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                [python, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
                 cwd=ROOT,
                 env=environment(),
                 pass_fds=[theirs.fileno()],
