@@ -122,6 +122,7 @@ class SourceJob(Job):
         self.source = source
         self.pure = self.releases_gil = not source.runs_user_code
         self._cores = 1
+        source.prepare()
 
     def user_objects(self) -> dict[str, Any]:
         return {"source": self.source}

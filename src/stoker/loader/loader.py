@@ -16,7 +16,7 @@ from stoker.engine.options import Count, Executor, OnError, Options, Seeding, St
 from stoker.engine.position import Position
 from stoker.engine.task import Draw, Epoch
 from stoker.explain.report import Report
-from stoker.loader import devices, lightning, ranks, state
+from stoker.loader import bundles, devices, lightning, ranks, state
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.loader.jobs import IndexedJob, SourceJob, StreamJob
@@ -183,10 +183,20 @@ class Loader:
         shuffle = self._shuffle(seeds.digest(seed, number)) if self.shuffle else None
         order = _Order(self._steps() if self._indexed else None, seed, shuffle, options, saved)
         request = Request(self._job(), options, epoch, order, saved, persistent, finish=devices.mover_for(self.device))
+        self._bundle(request, order)
         batches = session.open(request, Batches, session.reusable(self._kept if persistent else None))
         self._kept = batches if persistent else None
         self._next_epoch = number + 1
         return batches
+
+    def _bundle(self, request: Request, order: _Order) -> None:
+        """Every option that concerns single batches keeps them single tasks."""
+        options = request.options.settled(releases_gil=request.job.releases_gil)
+        plain = options.executor == "thread" and options.on_error == "raise" and not options.timeout
+        if type(request.job) is SourceJob and plain and options.memory_limit is None and self.device is None:
+            order.bundled = bundles.count_for(self.source, int(self.batch_size or 1))
+        if order.bundled:
+            request.job, request.delivery = bundles.BundleJob(self.source), bundles.BundleDelivery
 
     def _shuffle(self, key: int) -> Shuffle:
         def permute(size: int, name: Any) -> Shuffle:
@@ -264,12 +274,15 @@ class _Order:
     shuffle: Shuffle | None
     options: Options
     saved: state.State | None
+    bundled: int = 0
     at_will = True
 
     def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw] | None, Any]:
         if self.steps is None:
             return None, None
         done = 0 if self.saved is None or self.saved.finished else self.saved.order["done"]
+        if self.bundled:
+            return self.steps.bundles(done, self.shuffle, self.bundled), done
         spares = self.options.on_error == "skip" and self.steps.shard.world > 1 and self.steps.pad
         return self.steps.draws(done, self.shuffle, spares=spares), done
 

@@ -63,6 +63,7 @@ class Request:
     ordered: bool = True
     finish: Callable[[Any], Any] | None = None
     pacing: type[Pacing] = Pacing
+    delivery: type[Delivery] = Delivery
     sampler: Any = None
     """torch's sampler of batches, for the report to examine."""
 
@@ -201,7 +202,7 @@ class Session:
         cursor = Cursor(brief, start)
         self._last = (cursor, request.order, request.persistent or options.workers == 0)
         self.observer.begin(_subject_of(request, crew))
-        batches.begin_epoch(Delivery(stream, cursor, request.finish))
+        batches.begin_epoch(request.delivery(stream, cursor, request.finish))
         self._pilot.launch(stream, persistent=request.persistent)
         stream.start()
 

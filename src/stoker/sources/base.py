@@ -79,6 +79,8 @@ class Source(abc.ABC):
     """Otherwise it is read on threads by default, and ``batch`` must release the GIL for most of its time."""
     whole_batches = True
     """Otherwise ``batch`` only lists the samples, and each loader collates them in its own way."""
+    row_bytes = 0
+    """If set, several batches may be made as one and cut apart: a row is arrays in dicts, and never changes."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -90,6 +92,9 @@ class Source(abc.ABC):
     def sample(self, row: int) -> Any:
         rows = np.array([row], np.int64)
         return _first(self.batch(rows, Reading(rows)))
+
+    def prepare(self) -> None:  # noqa: B027
+        """Load what every worker needs. It is called in the consumer, before they start."""
 
     def shuffle(self, permute: Permute) -> Shuffle | None:
         """What ``stoker.Loader(shuffle=True)`` follows in place of a uniform permutation."""
@@ -132,7 +137,7 @@ class Source(abc.ABC):
         rows = rows.astype(np.int64, copy=False)
         return np.where(rows < 0, rows + length, rows) if low < 0 else rows
 
-    def load(self, indices: Sequence[int], step: Step, threads: int) -> Any:
+    def load(self, indices: Sequence[int] | Rows, step: Step, threads: int) -> Any:
         """A task's batch, for a job."""
         rows, skipped = self.checked(indices), len(step.skipped)
         reading = Reading(rows, step, threads)

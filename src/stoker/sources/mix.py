@@ -50,6 +50,8 @@ class Mix(Source):
         self._used = [source for source, count in zip(self.sources, self.counts, strict=True) if count]
         self.whole_batches = all(map(makes_batches, self._used))
         self.runs_user_code = not self.whole_batches or any(source.runs_user_code for source in self._used)
+        if self.whole_batches and all(source.row_bytes for source in self._used):
+            self.row_bytes = max(source.row_bytes for source in self._used)
 
     def __len__(self) -> int:
         return self._length
@@ -82,6 +84,10 @@ class Mix(Source):
             remaining = np.sort(np.concatenate(places))
             places = [remaining.searchsorted(each) for each in places]
         return _merge(parts, places, numbers)
+
+    def prepare(self) -> None:
+        for source in self._used:
+            source.prepare()
 
     def as_torch(self, batch: Any) -> Any:
         return self._used[0].as_torch(batch)

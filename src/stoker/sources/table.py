@@ -69,6 +69,9 @@ class Table(Source):
         self._open()
         self._block = self._natural_block() if shuffle_block == "auto" else shuffle_block and int(shuffle_block)
         self._window = int(shuffle_window)
+        only_arrays = len(self._arrays) == len(self._columns) and not tensordict
+        if only_arrays and isinstance(self._origin, str) and not self._block:
+            self.row_bytes = self._row_bytes
 
     def _choose(self, keys: list[Key]) -> list[Key]:
         return keys if self._wanted is None else table_layout.choose(keys, self._wanted)

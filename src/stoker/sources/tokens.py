@@ -19,7 +19,7 @@ from stoker.transport import arena
 __all__ = ["TokenShards", "write_tokens"]
 
 _PACKINGS = ("bos", "stream", "best_fit")
-_TOKENS_AT_ONCE = 1 << 16
+_TOKENS_AT_ONCE = 1 << 18
 """A larger batch is made in parts, whose temporary arrays stay in the CPU's cache."""
 _INT32 = np.dtype(np.int32)
 
@@ -65,6 +65,7 @@ class TokenShards(Source):
         if file_dtype is not None:
             self._file_dtype = integer_dtype("file_dtype", file_dtype)
         self._extras = [name for name, wanted in (("segment_ids", segment_ids), ("positions", positions)) if wanted]
+        self.row_bytes = self._recipe.width * (self._dtype.itemsize + _INT32.itemsize * len(self._extras))
         self._cache = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
         self.paths = tuple(tokens_files.find(paths))
         self._open(None)

@@ -1,0 +1,61 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import stoker
+from stoker.sources.base import Source
+
+
+class Small(Source):
+    def __init__(self, length, row_bytes, bad=None):
+        self.length, self.row_bytes, self.bad = length, row_bytes, bad
+        self.calls = 0
+
+    def __len__(self):
+        return self.length
+
+    def batch(self, rows, reading):
+        self.calls += 1
+        if self.bad in rows:
+            raise OSError("unreadable")
+        return {"row": rows.copy(), "more": {"pair": np.stack([rows, -rows], axis=1)}}
+
+
+def course(loader, steps=None):
+    """Everything that the consumer can see."""
+    seen, batches = [], iter(loader)
+    for _ in itertools.islice(itertools.count(), steps):
+        try:
+            batch = next(batches)
+            seen.append((batch["row"].tolist(), batch["more"]["pair"].tolist(), loader.state_dict()))
+        except OSError as error:
+            seen.append((str(error), loader.state_dict()))
+        except StopIteration:
+            return [*seen, loader.state_dict()]
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_bundles_give_the_batches_errors_and_states_of_single_tasks(seed):
+    rng = np.random.default_rng(seed)
+    length, batch_size, world = (int(rng.integers(1, most)) for most in (rng.choice([12, 400]), 6, 4))
+    shuffle, drop_last, pad = (bool(flag) for flag in rng.integers(2, size=3))
+    options = {"drop_last": drop_last, "pad": pad, "shard": (int(rng.integers(world)), world), "workers": seed % 3}
+    courses, stop = [], int(rng.integers(1, 30))
+    for row_bytes in (0, 80_000):
+        with stoker.Loader(Small(length, row_bytes, bad=20), batch_size, shuffle, **options) as loader:
+            begun = course(loader, stop)
+            loader.load_state_dict(loader.state_dict())
+            courses.append([begun, course(loader), course(loader), loader.report().batches])
+    assert courses[0] == courses[1]
+
+
+@pytest.mark.parametrize(
+    ("row_bytes", "options", "calls"),
+    [(8, {}, 3), (1 << 20, {}, 100), (8, {"on_error": "skip"}, 100), (8, {"memory_limit": "1GB"}, 100)],
+)
+def test_only_small_batches_under_plain_options_are_bundled(row_bytes, options, calls):
+    source = Small(200, row_bytes)
+    assert len(list(stoker.Loader(source, 2, workers=0, **options))) == 100
+    assert source.calls == calls
