@@ -1,0 +1,1 @@
+"""Who took which memory, step by step."""

@@ -1,0 +1,140 @@
+"""Record what each pass of a loop costs and leaves behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stoker.explain.memory import variables
+from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
+from stoker.explain.memory.meter import Level
+from stoker.explain.memory.source import Line
+
+if TYPE_CHECKING:
+    from stoker.explain.memory.account import Tally
+
+FEWEST_PASSES = 3
+_MOST_SAMPLES = 128
+_PROBED_PASSES = (1, 2, 3, 8, 24)
+_PROBED_VISITS = 3
+
+
+class Sample(NamedTuple):
+    passes: int
+    level: Level
+    arrays: int
+    host_arrays: int
+    resident: int
+
+
+@dataclass
+class Graph:
+    """The autograd nodes that one variable kept, at each probe."""
+
+    nodes: list[int] = field(default_factory=list)
+    used: bool = False
+    """Whether a later backward pass went through them, so that they were kept for a reason."""
+
+    def use(self, gradients: Any) -> None:
+        self.used = True
+
+
+@dataclass
+class Visit:
+    """One run of a loop, from its first pass to its last. Growth counts from the end of the first."""
+
+    loop: Loop
+    moved: list[int]
+    floor: tuple[int, int]
+    passes: int = 0
+    stride: int = 1
+    samples: list[Sample] = field(default_factory=list)
+    graphs: dict[str, Graph] = field(default_factory=dict)
+    held: dict[tuple[Line, int], tuple[int, int]] = field(default_factory=dict)
+    host: dict[Line, int] = field(default_factory=dict)
+
+
+@dataclass
+class Loop:
+    head: Line
+    visits: int = 0
+    passes: int = 0
+    moved: tuple[int, int] = (0, 0)
+    live_peak: int = 0
+    host_peak: int = 0
+    longest: Visit | None = None
+    """Its ``held`` and ``host`` are what each line added."""
+
+
+class Loops:
+    def __init__(self, ledger: Ledger, lines: Mapping[Line, Tally]) -> None:
+        self._ledger, self._lines = ledger, lines
+        self._loops: dict[Line, Loop] = {}
+        self._open: list[Visit] = []
+
+    def enter(self, head: Line, level: Level) -> None:
+        loop = self._loops.get(head) or self._loops.setdefault(head, Loop(head))
+        loop.visits += 1
+        self._open.append(Visit(loop, self._ledger.moved.copy(), (level.live, self._ledger.live[HOST])))
+
+    def note_peaks(self, live: int, host: int) -> None:
+        for visit in self._open:
+            loop = visit.loop
+            loop.live_peak = max(loop.live_peak, live - visit.floor[0])
+            loop.host_peak = max(loop.host_peak, host - visit.floor[1])
+
+    def count_pass(self, level: Level, resident: int, look_up: Callable[[Any], dict[str, Any]]) -> None:
+        if not self._open:  # The loop began before this account did.
+            return
+        visit, ledger = self._open[-1], self._ledger
+        visit.passes += 1
+        visit.floor = level.live, ledger.live[HOST]
+        if visit.passes == 1:
+            visit.held, visit.host = ledger.held.copy(), self._host_by_line()
+        if visit.passes in _PROBED_PASSES and visit.loop.visits <= _PROBED_VISITS and ledger.blocks:
+            self._probe(visit, look_up)
+        if (visit.passes - 1) % visit.stride == 0:
+            visit.samples.append(Sample(visit.passes, level, len(ledger.blocks), ledger.live[HOST], resident))
+            if len(visit.samples) > _MOST_SAMPLES:
+                visit.samples, visit.stride = visit.samples[::2], visit.stride * 2
+
+    def leave(self, *, midway: bool) -> None:
+        if self._open:
+            visit = self._open.pop()
+            self._loops[visit.loop.head] = self._closed(visit, visit.loop, midway)
+
+    def so_far(self) -> list[Loop]:
+        loops = dict(self._loops)
+        for visit in self._open:
+            loops[visit.loop.head] = self._closed(Visit(**vars(visit)), Loop(**vars(loops[visit.loop.head])), True)
+        return [loop for loop in loops.values() if loop.passes >= FEWEST_PASSES]
+
+    def _closed(self, visit: Visit, loop: Loop, midway: bool) -> Loop:
+        moved = self._ledger.moved
+        loop.passes += visit.passes + midway
+        loop.moved = (
+            loop.moved[HOST] + moved[HOST] - visit.moved[HOST],
+            loop.moved[DEVICE] + moved[DEVICE] - visit.moved[DEVICE],
+        )
+        if visit.passes >= FEWEST_PASSES and (loop.longest is None or visit.passes > loop.longest.passes):
+            held, host = visit.held, visit.host
+            visit.host = {line: size - host.get(line, 0) for line, size in self._host_by_line().items()}
+            visit.held = {}
+            for key, (count, size) in self._ledger.held.copy().items():
+                count_before, size_before = held.get(key, (0, 0))
+                visit.held[key] = count - count_before, size - size_before
+            loop.longest = visit
+        return loop
+
+    def _host_by_line(self) -> dict[Line, int]:
+        return {line: tally.change.host for line, tally in self._lines.items() if tally.change.host}
+
+    @staticmethod
+    def _probe(visit: Visit, look_up: Callable[[Any], dict[str, Any]]) -> None:
+        names = tuple({name: None for line in visit.loop.head.body for name in sorted(line.changes) if name})
+        for name, (nodes, root) in variables.graphs(look_up(names)).items():
+            graph = visit.graphs.setdefault(name, Graph())
+            if graph.nodes and nodes > graph.nodes[-1]:
+                root.register_prehook(graph.use)
+            graph.nodes.append(nodes)

@@ -1,0 +1,188 @@
+"""A memory report as text and as a page. Both show the same tables."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from typing import TYPE_CHECKING, NamedTuple
+
+from stoker.explain import finding, page, plots
+from stoker.explain.memory.results import Holding, LoopCost, Step, size
+
+if TYPE_CHECKING:
+    from stoker.explain.memory.report import MemoryReport
+
+_COLUMNS = {
+    "to_device": "to device",
+    "from_device": "from device",
+    "live": "tensors",
+    "live_peak": "peak",
+    "freed": "freed",
+    "cache": "cache",
+    "context": "context",
+    "outside": "outside",
+    "host": "host",
+    "host_peak": "host peak",
+}
+_UNSIGNED = ("to_device", "from_device", "freed")
+_HOST_NOISE, _DEVICE_NOISE = 1 << 20, 1 << 16
+_MOST_STEPS, _MOST_HOLDINGS, _COPIES_A_STEP, _CODE_WIDTH = 40, 10, 3, 48
+_FIGURE = re.compile(r"[-+~]*\d[\d,.]*( \w+)?|-")
+
+
+class _Table(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def as_text(report: MemoryReport) -> str:
+    steps, *others = map(_aligned, _tables(report))
+    loops = [f"{_loop_title(loop)}\n{_wrapped(_loop_cost(loop))}\n{_wrapped(loop.evidence)}" for loop in report.loops]
+    parts = [" ".join(_headline(report)), *map(str, report.findings), steps, *loops, *others, "\n".join(report.notes)]
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n\n".join(filter(None, parts)))
+
+
+def as_html(report: MemoryReport) -> str:
+    steps, *others = (page.section(title, page.table(headings, rows)) for title, headings, rows in _tables(report))
+    return page.document(
+        "stoker explain",
+        page.banner(*_headline(report), good=not report.findings),
+        finding.as_html(report.findings),
+        page.section("Change in memory by step", _bars(report)),
+        steps,
+        *(_loop_section(loop) for loop in report.loops),
+        *others,
+        page.section("Notes", page.listing(report.notes)),
+    )
+
+
+def _headline(report: MemoryReport) -> tuple[str, str]:
+    now, peak = report.now, report.peak
+    host = f"Host memory peaked at {_mark(report, 'host')}{size(peak['host'])}"
+    if not peak["device"]:
+        return f"{host}.", f"It is now {size(now['host'])}. Nothing was put on a device."
+    names = {"live": "tensors", "cache": "cache", "context": "context", "outside": "outside the allocator"}
+    parts = [f"{_mark(report, key)}{size(now[key])} {name}" for key, name in names.items() if now[key] or key == "live"]
+    card = f"a pretended GPU of {size(report.pretend_gpu)}" if report.pretend_gpu else "the device"
+    return (
+        f"Tensors on {card} peaked at {_mark(report, 'live_peak')}{size(peak['live'])}.",
+        f"It now holds {', '.join(parts)}. {host}.",
+    )
+
+
+def _mark(report: MemoryReport, field: str) -> str:
+    return "~" * (field in report.estimated)
+
+
+def _weight(step: Step) -> int:
+    """0 for a line that did next to nothing."""
+    device = max(abs(step.live), step.live_peak, abs(step.cache), abs(step.context), abs(step.outside))
+    host = max(abs(step.host), step.host_peak)
+    return step.to_device + step.from_device + device * (device >= _DEVICE_NOISE) + host * (host >= _HOST_NOISE)
+
+
+def _shown(report: MemoryReport) -> list[Step]:
+    if report.steps is not report.lines:
+        return report.steps
+    heaviest = {step.name for step in sorted(report.steps, key=_weight)[-_MOST_STEPS:] if _weight(step)}
+    return [step for step in report.steps if step.name in heaviest]
+
+
+def _tables(report: MemoryReport) -> list[_Table]:
+    steps = _shown(report)
+    columns = [key for key in _COLUMNS if key.startswith("host") or any(getattr(step, key) for step in steps)]
+    by_line = report.steps is report.lines
+    rows = [
+        [step.name, f"{step.runs:,}", *(_cell(step, key) for key in columns), *[_short(step.code)] * by_line]
+        for step in steps
+    ]
+    headings = ["step", "runs", *(_mark(report, key) + _COLUMNS[key] for key in columns), *["code"] * by_line]
+    title = f"Steps ({len(steps)} of {len(report.steps)} lines, by size)" if by_line else "Steps"
+    alive = ["made by", "where", "size", "count", "largest"]
+    return [
+        _Table(title, headings, rows),
+        _Table("Copies", ["step", "to", "size", "count", "tensor"], [row for step in steps for row in _copies(step)]),
+        _Table("Still alive", alive, _holdings(report.alive)),
+        _Table("Alive at the peak", [*alive[:-1], "code"], _holdings(report.at_peak)),
+    ]
+
+
+def _cell(step: Step, key: str) -> str:
+    value = getattr(step, key)
+    return size(value, signed=key not in _UNSIGNED) if value else "-"
+
+
+def _copies(step: Step) -> list[list[str]]:
+    rows = []
+    for to in ("device", "host"):
+        copies = [each for each in step.copies if each.to == to]
+        shown = _COPIES_A_STEP + (len(copies) == _COPIES_A_STEP + 1)
+        for each in copies[:shown]:
+            rows.append([step.name, to, size(each.bytes), f"{each.count:,}", f"{each.name} {each.tensor}".strip()])
+        if rest := copies[shown:]:
+            count, total = sum(each.count for each in rest), sum(each.bytes for each in rest)
+            rows.append([step.name, to, size(total), f"{count:,}", f"{len(rest)} more shapes"])
+    return rows
+
+
+def _holdings(holdings: list[Holding]) -> list[list[str]]:
+    rows = []
+    for place in ("device", "host"):
+        here = [each for each in holdings if each.place == place]
+        shown = [each for each in here[:_MOST_HOLDINGS] if each.bytes >= here[0].bytes / 1000]
+        for each in shown:
+            what = ", ".join(each.largest[:2]) or _short(each.code)
+            rows.append([each.line, place, size(each.bytes), f"{each.count:,}", what])
+        if rest := here[len(shown) :]:
+            count, total = sum(each.count for each in rest), sum(each.bytes for each in rest)
+            rows.append([f"{len(rest)} more line(s)", place, size(total), f"{count:,}", ""])
+    return rows
+
+
+def _short(code: str) -> str:
+    return code if len(code) <= _CODE_WIDTH else f"{code[: _CODE_WIDTH - 3]}..."
+
+
+def _loop_title(loop: LoopCost) -> str:
+    return f"Loop at {loop.line}, {loop.passes:,} passes: {_short(loop.code)}"
+
+
+def _loop_cost(loop: LoopCost) -> str:
+    if not (loop.live_peak or loop.to_device or loop.from_device):
+        return f"A pass needs up to {size(loop.host_peak)} of arrays on the host."
+    return (
+        f"A pass copies {size(loop.to_device)} to the device and {size(loop.from_device)} back, "
+        f"and needs up to {size(loop.live_peak)} more of tensors there."
+    )
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 118, initial_indent="  ", subsequent_indent="  ")
+
+
+def _aligned(table: _Table) -> str:
+    if not table.rows:
+        return ""
+    columns = []
+    for heading, *cells in zip(table.headings, *table.rows, strict=True):
+        width, pad = max(map(len, [heading, *cells])), str.rjust if all(map(_FIGURE.fullmatch, cells)) else str.ljust
+        columns.append([pad(cell, width) for cell in (heading, *cells)])
+    return "\n".join([table.title, *(f"  {'  '.join(row)}".rstrip() for row in zip(*columns, strict=True))])
+
+
+def _bars(report: MemoryReport) -> page.Html:
+    steps = _shown(report)
+    keys = ("live", "cache", "context", "outside") if report.peak["device"] else ("host",)
+    series = {_mark(report, key) + _COLUMNS[key]: [getattr(step, key) for step in steps] for key in keys}
+    series = {name: values for name, values in series.items() if any(values)}
+    return plots.bars([f"{step.name} {step.code}".strip() for step in steps], series, y=size, wide=True)
+
+
+def _loop_section(loop: LoopCost) -> page.Html:
+    history = loop.history
+    reserved = [live + cache for live, cache in zip(history["live"], history["cache"], strict=True)]
+    series = {"tensors": history["live"], "tensors and cache": reserved} if any(reserved) else {"host": history["host"]}
+    points = {name: list(zip(history["pass"], values, strict=True)) for name, values in series.items()}
+    plot = plots.lines(points, x=lambda at: f"pass {at:,.0f}", y=size, binary=True, wide=True)
+    return page.section(_loop_title(loop), page.paragraph(_loop_cost(loop)), page.paragraph(loop.evidence), plot)

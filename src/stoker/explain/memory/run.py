@@ -1,0 +1,108 @@
+"""``with stoker.explain() as run``."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from stoker.engine.options import Options
+from stoker.errors import StokerError
+from stoker.explain.memory import variables
+from stoker.explain.memory.account import Account
+from stoker.explain.memory.report import MemoryReport
+from stoker.explain.memory.summary import summarise
+from stoker.explain.memory.tracer import is_library, variables_of
+from stoker.explain.memory.watch import Watch
+
+
+class Run:
+    """Watches memory while it is open. Without named steps, the caller's lines are the steps."""
+
+    def __init__(self, *, pretend_gpu: int | str | None = None, script: str | None = None) -> None:
+        self._capacity = capacity_of(pretend_gpu)
+        self._script = script
+        self._open: tuple[Watch, Account] | None = None
+        self._report: MemoryReport | None = None
+        self._frame: FrameType | None = None
+
+    def __enter__(self) -> Run:
+        if self._open is not None or self._report is not None:
+            raise StokerError("This run has been used. Call stoker.explain() again for a new one.")
+        self._frame = None if self._script else _users_frame()
+        watch = Watch.current
+        if watch is None:
+            watch = Watch(self._script or (self._frame or sys._getframe(1)).f_code.co_filename, self._capacity)
+        else:
+            self._join(watch)
+        self._open = watch, Account(watch.ledger, watch.level)
+        watch.accounts.append(self._open[1])
+        if Watch.current is None:
+            watch.start(self._frame)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        assert self._open is not None
+        watch, account = self._open
+        try:
+            if watch is Watch.current:
+                self._report = self.report()
+        finally:
+            self._open = self._frame = None
+            watch.accounts.remove(account)
+            if not watch.accounts and watch is Watch.current:
+                watch.stop()
+
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """Steps of one name are added up. A step inside another counts in both."""
+        if self._open is None:
+            raise StokerError("run.step() belongs inside `with stoker.explain() as run:`.")
+        watch, account = self._open
+        watch.cut(None)
+        step = account.open_step(str(name), watch.level)
+        entry = account.open[-1]
+        watch.ledger.steps += (step,)
+        try:
+            yield
+        finally:
+            if watch is Watch.current:
+                watch.cut(None)
+            account.open.remove(entry)
+            watch.ledger.steps = tuple(each for each in watch.ledger.steps if each is not step)
+
+    def report(self) -> MemoryReport:
+        """What has happened so far, or up to the end of the ``with`` block."""
+        if self._report is not None:
+            return self._report
+        if self._open is None:
+            raise StokerError("Nothing has been watched yet. Use `with stoker.explain() as run:`, then run.report().")
+        watch, account = self._open
+        watch.cut(None, exact=True)
+        names = variables_of(self._frame) if self._frame else vars(sys.modules["__main__"]).copy()
+        names = {name: value for name, value in names.items() if value is not self}
+        variables.name_arrays(names, watch.ledger, adopt=False, rename=True)
+        return summarise(watch, account)
+
+    def _join(self, watch: Watch) -> None:
+        if watch.thread is not threading.current_thread():
+            raise StokerError("Another thread is inside stoker.explain(). One run covers the whole process.")
+        if self._capacity is not None and watch.ledger.card is None:
+            raise StokerError("pretend_gpu= cannot begin inside another run. Give it to the outer one.")
+        watch.cut(None, exact=True)
+
+
+def capacity_of(size: int | str | None) -> int | None:
+    try:
+        return Options(memory_limit=size).memory_bytes
+    except ValueError:
+        raise ValueError(f'pretend_gpu must be the card\'s memory, in bytes or like "16GB", not {size!r}.') from None
+
+
+def _users_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame

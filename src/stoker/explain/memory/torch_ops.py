@@ -1,0 +1,164 @@
+"""Enter into the ledger every tensor that a torch operator makes, and every copy between host and device."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stoker.explain.memory import torch_internals
+from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
+from stoker.explain.memory.patches import Patches
+from stoker.explain.memory.torch_internals import FRESH, IN_PLACE, MAYBE_VIEW, VIEW, parts_of, storage_of
+from stoker.system.imports import when_imported
+
+WITHOUT_MEMORY = {"meta"}
+
+_Plan = tuple[str, int, Callable[..., Any], Callable[..., None] | None]
+_Tensor = torch.Tensor
+
+
+class Ops(torch_internals.DispatchMode):
+    """Sees each operator below autograd, so backward passes and optimizers too."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ledger = ledger
+        self._active = True
+        self._plans: dict[int, _Plan] = {}
+        self._known: list[Any] = []
+        self._extras: dict[str, Callable[..., None]] = {
+            **dict.fromkeys(("_to_copy", "to"), self._converted),
+            **dict.fromkeys(("_local_scalar_dense", "item", "is_nonzero"), self._read_scalar),
+            **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_"), self._indexed),
+            "copy_": self._copied,
+            "cat": self._joined,
+            "lift_fresh": self._lifted,
+            "set_": self._lifted,
+        }
+
+    def install(self, patches: Patches) -> None:
+        self.push()
+        patches.callback(self.retire)
+        patches.wrap(threading.Thread, "start", self._start_thread)
+        when_imported("torch._dynamo", lambda _: torch_internals.run_eagerly(patches) if self._active else None)
+
+    def retire(self) -> None:
+        self._active = False
+        self.pop()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kind, call, extra = self._plans.get(id(op)) or self._plan(op)
+        if not self._active or (kind == VIEW and extra is None):
+            return call(*args, **kwargs) if kwargs else call(*args)
+        result = self.run(name, kind, call, args, kwargs or {})
+        if extra is not None:
+            extra(args, kwargs or {}, result)
+        return result
+
+    def run(self, name: str, kind: int, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result = call(*args, **kwargs)
+        self.enter_results(kind, result, args, None)
+        return result
+
+    def place_of(self, tensor: Any) -> int | None:
+        return HOST if tensor.is_cpu else None if tensor.device.type in WITHOUT_MEMORY else DEVICE
+
+    def block_of(self, tensor: Any) -> Block | None:
+        return self.ledger.find(storage_of(tensor))
+
+    def enter_results(self, kind: int, result: Any, args: Any, place: int | None) -> None:
+        if type(result) in (tuple, list):
+            for each in result:
+                self.enter_results(kind, each, args, place)
+        elif not isinstance(result, _Tensor):
+            return
+        elif kind == FRESH or (kind == MAYBE_VIEW and storage_of(result) is not storage_of(args[0])):
+            if result.layout is torch.strided:
+                self.enter(result, place)
+            else:
+                for part in parts_of(result):
+                    self.enter(part, place)
+        elif kind == IN_PLACE:
+            block = self.ledger.find(storage := storage_of(result))
+            if block is not None and block.size != storage.nbytes() and storage.resizable():
+                self.ledger.add(storage, storage.nbytes(), block.place, result.dtype, result.shape)
+
+    def enter(self, tensor: Any, place: int | None) -> None:
+        storage = storage_of(tensor)
+        if storage is None or self.ledger.find(storage) is not None:
+            return
+        if place is None:
+            place = self.place_of(tensor)
+        elif tensor.is_meta:
+            return
+        if place is not None:
+            self.ledger.add(storage, storage.nbytes(), place, tensor.dtype, tensor.shape)
+
+    def count_copy(self, source: Any, target: Any, non_blocking: bool = False) -> None:
+        """CUDA changes the dtype on the host, unless the copy is non-blocking."""
+        start, end = self.place_of(source), self.place_of(target)
+        if start != end and start is not None and end is not None:
+            crossing = target if (end == DEVICE) != bool(non_blocking) else source
+            if target.layout is torch.strided:
+                size = target.numel() * crossing.element_size()
+            else:
+                size = sum(part.nbytes for part in parts_of(target))
+            self.ledger.copy(end, size, crossing.dtype, target.shape, self.block_of(source), self.block_of(target))
+
+    def _plan(self, op: Any) -> _Plan:
+        name, kind, call = torch_internals.classify(op)
+        self._known.append(op)  # Keeps its id from being used again.
+        return self._plans.setdefault(id(op), (name, kind, call, self._extras.get(name)))
+
+    def _converted(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        self.count_copy(args[0], result, kwargs.get("non_blocking", False))
+
+    def _copied(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if isinstance(args[1], _Tensor):
+            self.count_copy(args[1], args[0], len(args) > 2 and args[2])
+
+    def _read_scalar(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if self.place_of(args[0]) == DEVICE:
+            self.ledger.copy(HOST, args[0].element_size(), args[0].dtype, (), self.block_of(args[0]))
+
+    def _indexed(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if self.place_of(args[0]) == DEVICE:
+            for index in args[1]:
+                if index is not None and self.place_of(index) == HOST:
+                    size = 8 * index.dim() * int(index.sum()) if index.dtype is torch.bool else index.nbytes
+                    self.ledger.copy(DEVICE, size, index.dtype, index.shape, self.block_of(index))
+
+    def _joined(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """``kept = torch.cat([kept, new])`` leaks without adding to the number of tensors."""
+        ends = (self.block_of(part) for part in (args[0][0], args[0][-1]))
+        if any(end and end.line is self.ledger.line and end.serial <= self.ledger.serial_at_line for end in ends):
+            self.ledger.regrown.add(self.ledger.line)
+
+    def _lifted(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Memory that no operator made: a list's, NumPy's, a file's or a worker's."""
+        storage, known = storage_of(result), self.ledger.host_addresses
+        if storage is None or self.ledger.find(storage) is not None or (place := self.place_of(result)) is None:
+            return
+        if place == DEVICE or storage.resizable() or known.setdefault(storage.data_ptr(), storage) is storage:
+            block = self.ledger.add(storage, storage.nbytes(), place, result.dtype, result.shape)
+            if place == DEVICE and len(args) == 1:  # torch.tensor(data, device=...) copies unseen.
+                self.ledger.copy(DEVICE, block.size, result.dtype, result.shape, block)
+
+    def _start_thread(self, start: Callable[[Any], None], thread: Any) -> None:
+        """A mode belongs to one thread, and loaders copy batches on threads of their own."""
+        inner = thread.run
+
+        def run() -> None:
+            del thread.run
+            self.push()
+            try:
+                inner()
+            finally:
+                self.pop()
+
+        if self._active and "run" not in vars(thread):
+            thread.run = run
+        start(thread)

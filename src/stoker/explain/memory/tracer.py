@@ -1,0 +1,147 @@
+"""Follow the lines of a user's own files, and the passes of their loops."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import sysconfig
+from types import FrameType
+from typing import Any, Protocol
+
+import stoker
+from stoker.explain.memory.source import Line, Source
+
+_LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(stoker.__file__), sysconfig.get_path("stdlib")))
+_EXPRESSIONS = frozenset({"<lambda>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_BUILDERS = frozenset({"__init__", "forward"})  # Their loops pile up layers and activations on purpose.
+
+
+class Listener(Protocol):
+    line: Line
+
+    def move(self, line: Line, scope: Scope) -> None: ...
+
+    def enter_loop(self, head: Line) -> None: ...
+
+    def pass_loop(self, scope: Scope) -> None: ...
+
+    def leave_loop(self, *, midway: bool) -> None: ...
+
+
+def is_library(path: str) -> bool:
+    return path.startswith((*_LIBRARIES, "<frozen")) or "site-packages" in path or "dist-packages" in path
+
+
+class Tracer:
+    """The user's files are ``main`` and those in and below its folder, installed packages aside."""
+
+    def __init__(self, main: str, listener: Listener) -> None:
+        self.listener = listener
+        self.active = False
+        self._main = main
+        self._folder = os.path.dirname(os.path.abspath(main)).rstrip(os.sep) + os.sep
+        self._sources: dict[str, Source | None] = {}
+        self._earlier: Any = None
+        self._adopted: list[tuple[FrameType, Any]] = []
+
+    def start(self, frame: FrameType | None) -> None:
+        """``frame`` and its callers are running already, so no call will announce them."""
+        self.active, self._earlier = True, sys.gettrace()
+        while frame is not None:
+            if source := self._source(frame.f_code.co_filename):
+                self._adopted.append((frame, frame.f_trace))
+                frame.f_trace = Scope(self, source, frame).event
+            frame = frame.f_back
+        sys.settrace(self._on_call())
+
+    def stop(self) -> None:
+        if self.active:
+            self.active = False
+            sys.settrace(self._earlier)
+        while self._adopted:
+            frame, earlier = self._adopted.pop()
+            frame.f_trace = earlier
+
+    def _on_call(self) -> Any:
+        sources = self._sources
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            try:
+                source = sources[frame.f_code.co_filename]
+            except KeyError:
+                source = self._source(frame.f_code.co_filename)
+            if source is None or frame.f_code.co_name in _EXPRESSIONS:
+                return None
+            return Scope(self, source, frame).event
+
+        return on_call
+
+    def _source(self, path: str) -> Source | None:
+        if path not in self._sources:
+            own = path == self._main or (path.startswith(self._folder) and not is_library(path))
+            self._sources[path] = Source(path, path.removeprefix(self._folder)) if own else None
+        return self._sources[path]
+
+
+class Scope:
+    """One call of a function of the user's. It holds the frame only during an event, or no local would be freed."""
+
+    def __init__(self, tracer: Tracer, source: Source, frame: FrameType) -> None:
+        self._tracer, self._source = tracer, source
+        self._caller = tracer.listener.line
+        self._line: Line | None = None
+        self._number = 0
+        self._loops: list[Line] = []
+        self._follows_loops = not frame.f_code.co_flags & _SUSPENDS and frame.f_code.co_name not in _BUILDERS
+        self._frame: FrameType | None = None
+        self._copied = False
+
+    def variables(self, names: tuple[str, ...] | None) -> dict[str, Any]:
+        assert self._frame is not None
+        self._copied = True
+        return variables_of(self._frame, names)
+
+    def event(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not self._tracer.active:
+            return None
+        if self._copied:
+            _ = frame.f_locals  # Before Python 3.13 this is a copy, which would keep deleted variables alive.
+        self._frame = frame
+        try:
+            if event == "line":
+                self._arrive(frame.f_lineno or self._number)
+            elif event == "return":
+                self._tracer.listener.move(self._caller, self)
+                self._leave_loops(0)
+        finally:
+            self._frame = None
+        return self.event
+
+    def _arrive(self, number: int) -> None:
+        line, before, listener = self._source.at(number), self._line, self._tracer.listener
+        again, self._number = number == self._number, number
+        if line is before and not (again and line in line.body):
+            return
+        listener.move(line, self)
+        self._leave_loops(line.number)
+        self._line = line
+        # The end of a with block returns to its head, which is no new run of it.
+        line.runs += before is None or line.number > before.number or bool(line.body)
+        if self._loops and self._loops[-1] is line:
+            listener.pass_loop(self)
+        elif line.body and self._follows_loops:
+            self._loops.append(line)
+            listener.enter_loop(line)
+
+    def _leave_loops(self, number: int) -> None:
+        while self._loops and not self._loops[-1].number <= number <= self._loops[-1].last:
+            self._tracer.listener.leave_loop(midway=self._loops.pop() is not self._line)
+
+
+def variables_of(frame: FrameType, names: tuple[str, ...] | None = None) -> dict[str, Any]:
+    inner, outer = frame.f_locals, frame.f_globals
+    if names is None:
+        return {name: value for name, value in {**outer, **inner}.items() if not str(name).startswith("_")}
+    return {name: inner[name] if name in inner else outer.get(name) for name in names}
