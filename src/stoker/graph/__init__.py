@@ -1,1 +1,13 @@
 """Graph mini-batches: neighbour sampling whose memory can be predicted and bounded."""
+
+from stoker.errors import require
+
+require("numba", "graph")
+
+from stoker.graph.block import Block  # noqa: E402
+from stoker.graph.graph import Graph  # noqa: E402
+from stoker.graph.inference import layerwise  # noqa: E402
+from stoker.graph.loader import NeighborLoader  # noqa: E402
+from stoker.graph.plan import Plan  # noqa: E402
+
+__all__ = ["Block", "Graph", "NeighborLoader", "Plan", "layerwise"]

@@ -1,0 +1,115 @@
+"""Turn what users pass into NumPy arrays on the host, and check the ids that kernels will trust."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import MissingExtra
+
+Array = NDArray[Any]
+INT32_LIMIT = 2**31 - 1
+
+
+def id_dtype(count: int) -> np.dtype[Any]:
+    return np.dtype(np.int32 if count < INT32_LIMIT else np.int64)
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def to_host(value: Any) -> Array:
+    """With no copy if it is there already."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    tensor = value.detach().cpu()
+    if tensor.layout is not sys.modules["torch"].strided:
+        tensor = tensor.to_dense()
+    if str(tensor.dtype) == "torch.bfloat16":
+        return np.asarray(tensor.view(sys.modules["torch"].int16).numpy().view(bfloat16()))
+    return np.asarray(tensor.numpy())
+
+
+def bfloat16() -> np.dtype[Any]:
+    try:
+        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)  # type: ignore[no-any-return]
+    except ModuleNotFoundError:
+        raise MissingExtra("NumPy has no bfloat16 without ml_dtypes. Install that, or use float16.") from None
+
+
+def read_only(array: Array) -> Array:
+    """numba would compile every kernel twice for a mix of writable and read-only arrays."""
+    view = np.require(array, requirements=("C", "A")).view(np.ndarray)
+    view.flags.writeable = False
+    return view
+
+
+def integers(values: Any, what: str) -> Array:
+    array = to_host(values)
+    if array.ndim != 1:
+        got = f"an array of shape {array.shape}" if array.ndim else f"{values!r}"[:80]
+        raise TypeError(f"{what} must be a one-dimensional array or list of node ids, not {got}.")
+    if not array.size:
+        return np.empty(0, np.int64)
+    if array.dtype.kind in "iu":
+        return array
+    if array.dtype.kind == "f" and not isinstance(values, (list, tuple)):
+        odd = array[np.argmax(array != np.round(array))].item()
+    else:
+        items = values if isinstance(values, (list, tuple)) else array.tolist()
+        others = [each for each in items if isinstance(each, bool) or not isinstance(each, numbers.Integral)]
+        if not others:
+            return np.array(items, object)  # Some may be too large for any dtype, which the range check will say.
+        odd = others[0]
+    raise TypeError(f"{what} must be integers, but holds {odd!r}. Convert it to an integer type.")
+
+
+def in_range(ids: Array, num_nodes: int, what: str, dtype: Any) -> Array:
+    low, high = (int(ids.min()), int(ids.max())) if ids.size else (0, -1)
+    if low < 0 or high >= num_nodes:
+        raise ValueError(
+            f"{what} holds {low if low < 0 else high}, which is no node: the graph has {num_nodes} nodes, "
+            "numbered from 0."
+        )
+    return ids.astype(dtype, copy=False)
+
+
+def is_mask(values: Any) -> bool:
+    return str(getattr(values, "dtype", None) or np.asarray(values).dtype) in ("bool", "torch.bool")
+
+
+def seed_ids(values: Any, num_nodes: int, what: str) -> Array:
+    """A private int64 copy of ids or of a boolean mask's nodes."""
+    if isinstance(values, range):
+        values = np.arange(values.start, values.stop, values.step)
+    if is_mask(values):
+        mask = to_host(values)
+        if mask.shape != (num_nodes,):
+            raise ValueError(f"{what} is a mask of shape {mask.shape}, but the graph has {num_nodes} nodes.")
+        return np.flatnonzero(mask)
+    return in_range(np.array(integers(values, what)), num_nodes, what, np.int64)
+
+
+def rows(value: Any, count: int, what: str, unit: str) -> Array:
+    """``value`` as an array with one contiguous row for each node or edge."""
+    array = to_host(value.toarray() if hasattr(value, "toarray") else value)
+    if array.shape[:1] != (count,):
+        raise ValueError(f"{what} has shape {array.shape}, but needs one row for each of the {count} {unit}.")
+    if array.dtype.hasobject:
+        raise TypeError(f"{what} holds Python objects. Convert it to an array of numbers.")
+    return array if array[:1].flags.c_contiguous else np.ascontiguousarray(array)
+
+
+def table(data: Any, count: int, what: str, unit: str) -> dict[str, Array]:
+    if data is None:
+        return {}
+    if not isinstance(data, Mapping) or not all(isinstance(name, str) for name in data):
+        raise TypeError(f'{what} must map names to arrays, as in {{"feat": array}}; got a {type(data).__name__}.')
+    return {name: rows(value, count, f"{what}[{name!r}]", unit) for name, value in data.items()}

@@ -1,0 +1,190 @@
+"""What the three graph loaders share: each is a ``Loader`` over its seeds, whose batches come from a sampler."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stoker.engine import seeds
+from stoker.engine.job import Job
+from stoker.engine.options import NAMES, check_count, parse_size
+from stoker.engine.step import NothingLeft, Step
+from stoker.engine.task import Epoch
+from stoker.errors import warn
+from stoker.graph import adjacency, order, plan
+from stoker.graph.adjacency import Adjacency
+from stoker.graph.arrays import Array, is_tensor
+from stoker.graph.order import Part, Splitter, Walk
+from stoker.graph.recipe import Recipe
+from stoker.graph.sampler import Sample, Sampler, Workspace
+from stoker.loader import devices, ranks
+from stoker.loader.batches import Batches
+from stoker.loader.loader import Loader
+from stoker.loader.order import Steps
+from stoker.loader.session import Request
+
+Build = Callable[[Sample], Any]
+
+
+class SampleJob(Job):
+    pure = releases_gil = True
+
+    def __init__(self, sampler: Sampler, seeds: Array, limit: int | None) -> None:
+        self._sampler = sampler
+        self._seeds = seeds
+        self._limit = limit
+
+    def run(self, part: Part, step: Step) -> Sample:
+        rows = self._those_that_fit(part, step) if part.too_large else part.rows
+        step.samples += len(rows)
+        return self._sampler.sample(self._seeds[rows], rows, part.key)
+
+    def _those_that_fit(self, part: Part, step: Step) -> Array:
+        """All ranks raise, so that none is left waiting for another."""
+        assert self._limit is not None
+        for row in part.too_large:
+            if row in part.rows or not step.skipping:
+                seed = int(self._seeds[row])
+                step.fail_sample(seed, ValueError(plan.too_large(self._sampler, seed, part.key, self._limit)))
+        if not part.may_be_empty:
+            raise NothingLeft
+        return part.rows[~np.isin(part.rows, part.too_large)]
+
+
+class _Built(Batches):
+    build: Build
+
+    def __next__(self) -> Any:
+        try:
+            return self.build(super().__next__())
+        finally:
+            del self  # A traceback that is kept must not keep the workers.
+
+
+class GraphLoader(Loader):
+    """``source`` is the checked seeds. A subclass says what to sample, and what to make of each sample."""
+
+    def __init__(self, batch_size: int, max_batch_bytes: int | str | None, **arguments: Any) -> None:
+        check_count("batch_size", batch_size, 1)
+        self.max_batch_bytes = max_batch_bytes
+        self._workspace: Workspace | None = None
+        self._weighed: tuple[Any, Any, Any, Adjacency] | None = None
+        super().__init__(np.empty(0, np.int64), batch_size, **arguments)
+        self._prepare()
+
+    def _read_seeds(self) -> Array:
+        raise NotImplementedError
+
+    def _read_recipe(self) -> Recipe:
+        raise NotImplementedError
+
+    def _builder(self, recipe: Recipe) -> Build:
+        """Its input is on the device already, unless that is the CPU."""
+        raise NotImplementedError
+
+    def _finisher(self, recipe: Recipe) -> Build | None:
+        """The step that runs ahead of the consumer, on a thread."""
+        move = None if is_host(self.device) else devices.mover_for(self.device)
+        return move and (lambda sample: sample._replace(arrays=move(sample.arrays)))
+
+    def _reseed(self) -> None:
+        """Before each epoch that is not resumed."""
+
+    def _rows(self, key: int) -> Array:
+        return order.shuffled(len(self.source), key) if self.shuffle else np.arange(len(self.source))
+
+    def _weighted(self, edges: Adjacency, weights: Any, what: str) -> Adjacency:
+        """Kept for as long as the weights are the same array, and torch has seen no change to it."""
+        version, known = weights._version if is_tensor(weights) and not weights.is_inference() else 0, self._weighed
+        if known is None or known[0] is not edges or known[1] is not weights or known[2] != version:
+            known = self._weighed = (edges, weights, version, adjacency.weighted(edges, weights, what))
+        return known[3]
+
+    def _prepare(self) -> tuple[Sampler, int | None]:
+        """Read the attributes afresh. The limit is None if no batch can reach it."""
+        check_count("batch_size", self.batch_size, 1)
+        recipe, limit = self._read_recipe(), parse_size(self.max_batch_bytes, "max_batch_bytes")
+        self.source = self._read_seeds()
+        if self._workspace is None or self._workspace.edges is not recipe.edges:
+            self._workspace = Workspace(recipe.edges)
+        if limit is not None and recipe.ceiling(self.batch_size or 1, recipe.fanouts) <= limit:
+            limit = None
+        return Sampler(recipe, self._workspace), limit
+
+    def _walk(self) -> Walk:
+        key = seeds.digest("graph", int(self.seed), self._next_epoch)
+        rows = self._rows(key)
+        return Walk(self.source, rows, self._steps_over(len(rows)), key)
+
+    def _steps_over(self, length: int) -> Steps:
+        return Steps(length, int(self.batch_size or 1), ranks.resolve(self.shard), self.drop_last, self.pad)
+
+    def _start(self) -> Batches:
+        session, options, (sampler, limit) = self._session, self._checked_options(), self._prepare()
+        saved, number = session.pending, self._next_epoch
+        if saved is None or saved.finished:
+            self._reseed()
+        # Kernels are compiled here: once for all workers, and where that cannot pass for a stall.
+        sampler.sample(self.source[:0], self.source[:0], 0)
+        walk, recipe = self._walk(), sampler.recipe
+        splitter = None if limit is None else Splitter(walk, sampler, limit)
+        steps = order.Order(walk, int(self.seed), saved, splitter, inline=options.workers == 0)
+        job, epoch, build = SampleJob(sampler, self.source, limit), Epoch(number, walk.key), self._builder(recipe)
+        batches = session.open(Request(job, options, epoch, steps, saved, False, finish=self._finisher(recipe)), _Built)
+        assert isinstance(batches, _Built)
+        batches.build, self._next_epoch = build, number + 1
+        return batches
+
+    def __len__(self) -> int:
+        """This rank's batches in an epoch. A count that is too low would make a trainer drop seeds, so none is
+        given if batches may be split."""
+        if self._prepare()[1] is not None:
+            raise TypeError(
+                "The loader has no length, because max_batch_bytes may split batches, differently in each epoch. "
+                "Count them in the loop, or take the estimate in loader.plan().batches."
+            )
+        return self._steps().count()
+
+    def _identity(self) -> dict[str, Any]:
+        recipe = self._prepare()[0].recipe
+        return {
+            **super()._identity(),
+            "loader type": "a graph loader with " + ("subgraphs" if recipe.merged else "blocks"),
+            "seeds' checksum": zlib.crc32(self.source.data),
+            "graph's node count": recipe.edges.num_nodes,
+            "fanouts": list(recipe.fanouts if recipe.merged else recipe.fanouts[::-1]),
+        }
+
+    def plan(self) -> plan.Plan:
+        """Print and return what the next epoch's batches will take, and where. It makes no batch."""
+        self._checked_options()
+        (sampler, limit), walk = self._prepare(), self._walk()
+        made = plan.make(sampler, walk, limit, self.device)
+        made = dataclasses.replace(made, max_batch_bytes=parse_size(self.max_batch_bytes, "max_batch_bytes"))
+        print(made)
+        for text in made.warnings:
+            warn(text)
+        return made
+
+    def close(self) -> None:
+        super().close()
+        self._workspace = None
+
+
+def is_host(device: Any) -> bool:
+    return device is None or (str(device).partition(":")[0] == "cpu" and not is_jax(device))
+
+
+def is_jax(device: Any) -> bool:
+    return type(device).__module__.startswith("jax")
+
+
+def engine_only(loader: Any, options: dict[str, Any]) -> dict[str, Any]:
+    for name in options:
+        if name not in NAMES:
+            raise TypeError(f"{type(loader).__name__}() got an unexpected keyword argument {name!r}.")
+    return options

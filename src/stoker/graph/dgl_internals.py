@@ -1,0 +1,93 @@
+"""Every private name of DGL's that stoker uses. They are the same from 1.1 to 2.3.
+
+``dgl.create_block`` and its feature setters check and copy so much that three blocks take longer than sampling them.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from stoker.graph.dgl_import import import_dgl
+
+dgl = import_dgl()
+_Column, _Frame = dgl.frame.Column, dgl.frame.Frame
+DGLBlock = importlib.import_module("dgl.heterograph").DGLBlock  # The package has a function of that name too.
+
+
+@functools.cache
+def _metagraph() -> Any:
+    return dgl.graph_index.from_coo(2, [0], [1], True)
+
+
+def block(csc: tuple[Any, Any, Any], src: Any, dst: Any, edges: Any, ntype: str = "_N", etype: str = "_E") -> Any:
+    """A block that shares these frames and arrays: ``indptr``, ``indices`` and the edges' numbers.
+
+    DGL accepts an empty array for the numbers, but its CPU kernels then fail on some operations, such as GAT's.
+    """
+    index, formats = dgl.heterograph_index, ["coo", "csr", "csc"]
+    relation = index.create_unitgraph_from_csr(2, src.num_rows, dst.num_rows, *csc, formats, True)
+    whole = index.create_heterograph_from_relations(_metagraph(), [relation], None)
+    return DGLBlock(whole, ([ntype], [ntype]), [etype], [src, dst], [edges])
+
+
+def frame(rows: int, data: dict[str, Any], ids: Any) -> Any:
+    """``data`` has tensors, or columns from ``selector``."""
+    made = _Frame(num_rows=rows)
+    for name, value in (data if ids is None else {**data, dgl.NID: ids}).items():
+        made._columns[name] = value if isinstance(value, _Column) else _Column(value)
+    return made
+
+
+def structure_of(graph: Any) -> Any:
+    """An object that is replaced whenever the graph's edges change."""
+    return graph._graph
+
+
+def columns(graph: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The nodes' and the edges'. Reading ``ndata`` instead would set off the copies that ``graph.to`` has put off."""
+    nodes, edges = (
+        {name: each for name, each in frames[0]._columns.items() if isinstance(each, _Column) and name != dgl.NID}
+        for frames in (graph._node_frames, graph._edge_frames)
+    )
+    return nodes, edges
+
+
+def stored(column: Any) -> Any:
+    """The column's tensor where it is now, even if it is marked for another device."""
+    if column.index is None and column.deferred_dtype is None:
+        return column.storage
+    unmoved = column.clone()
+    unmoved.device = None
+    return unmoved.data
+
+
+class _Selection(_Column):  # type: ignore[misc,valid-type]
+    """Rows that are gathered when first read, as DGL's are, but by a faster function."""
+
+    gather: Callable[[Any], Any] | None = None
+
+    @property
+    def data(self) -> Any:
+        gather = vars(self).pop("gather", None)
+        if gather is not None and self.index is not None:
+            self.storage, self.index = gather(self.index), None
+        return super().data
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        _Column.data.fset(self, value)
+
+
+def selector(tensor: Any, device: Any, gather: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
+    """A function from ids to a column that will have those rows of ``tensor``, on ``device``."""
+    scheme, target = dgl.frame.infer_scheme(tensor), None if tensor.device == device else (device, {})
+
+    def select(ids: Any) -> Any:
+        column = _Selection(tensor, scheme, ids, target)
+        column.gather = gather
+        return column
+
+    return select

@@ -1,0 +1,88 @@
+"""What the DGL and PyG drop-ins share: torch's loader arguments, and tensors as arrays that kernels can gather."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.errors import warn
+from stoker.graph import arrays, peers, sampler
+from stoker.graph.arrays import Array
+from stoker.graph.base import GraphLoader, engine_only
+from stoker.transport import arena
+from stoker.transport.recycler import Recycler
+
+_WITHOUT_EFFECT = (
+    "pin_memory",
+    "pin_memory_device",
+    "prefetch_factor",
+    "persistent_workers",
+    "multiprocessing_context",
+    "worker_init_fn",
+    "in_order",
+)
+"""They set up torch's worker processes, and here no code of the user's runs in a worker."""
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+class DropIn(GraphLoader):
+    def __init__(self, peer: str, batch_size: int, max_batch_bytes: Any, given: dict[str, Any], **own: Any) -> None:
+        for name in ("sampler", "batch_sampler", "collate_fn"):
+            if given.pop(name, None) is not None:
+                raise peers.refusal(f"{name}= in this loader", f"{peer}'s own loader")
+        for name in _WITHOUT_EFFECT:
+            given.pop(name, None)
+        # 0 is torch's default and the only value that the peers allow on a GPU, so it is seldom a choice.
+        self.num_workers = given.pop("num_workers", 0)
+        given = {"workers": self.num_workers or "auto", **given, "timeout": given.get("timeout") or None}
+        self._draws_seed = own["seed"] is None
+        own["seed"] = 0 if self._draws_seed else own["seed"]
+        super().__init__(batch_size, max_batch_bytes, **own, **engine_only(self, given))
+
+    def _draw_seed(self) -> int:
+        """From the generator that decides the peer's order."""
+        raise NotImplementedError
+
+    def _reseed(self) -> None:
+        if self._draws_seed:
+            self.seed = self._draw_seed()
+
+
+def say_the_move_can_go(what: str, device: Any, instead: str) -> None:
+    warn(
+        f"{what} is on {device}. stoker samples from a host copy and sends only the batches there, so the move can "
+        f"go, and its memory with it: keep the graph and the seeds on the CPU, and {instead}."
+    )
+
+
+def width_of(tensor: Any) -> int:
+    return int(math.prod(tensor.shape[1:]) * tensor.element_size())
+
+
+def as_rows(tensor: Any) -> Array | None:
+    """The tensor's own memory, or None if only torch can gather it."""
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    if not plain or tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        return None
+    array = arrays.to_host(tensor.view(_WORDS[tensor.element_size()]))  # NumPy lacks some of torch's dtypes.
+    return array if array[:1].flags.c_contiguous else None
+
+
+def tensor_of(array: Any, dtype: Any = None) -> Any:
+    tensor = torch.from_numpy(array) if type(array) is np.ndarray else array
+    return tensor if dtype is None or tensor.dtype is dtype else tensor.view(dtype)
+
+
+def gatherer(array: Array, dtype: Any, memory: Recycler) -> Callable[[Any], Any]:
+    def gather(ids: Any) -> Any:
+        outer = arena.recycle_with(memory)
+        try:
+            return tensor_of(sampler.gather(array, ids.cpu().numpy()), dtype)
+        finally:
+            arena.recycle_with(outer)
+
+    return gather

@@ -1,0 +1,122 @@
+"""Read a node-prediction dataset of the Open Graph Benchmark as it is downloaded, without the ``ogb`` package."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.graph import arrays, peers
+from stoker.graph.arrays import Array
+
+_STORED_ONE_WAY = ("products", "proteins")
+"""These are undirected, and their files list each edge once."""
+_TABLE = re.compile(r"(.+?)(\.csv|\.csv\.gz|\.npz)")
+_NUMBER = re.compile(r"\s*\"?([-+]?(\d|\.\d)|nan\b)", re.IGNORECASE)
+
+
+def read(folder: Path, undirected: bool | None) -> tuple[Array, Array, int, dict[str, Array], dict[str, Array]]:
+    """The arguments of ``Graph.from_edges``."""
+    raw = (folder / "raw" if (folder / "raw").is_dir() else folder).resolve()
+    files = _tables(raw)
+    if "triplet-type-list" in files or "edge_index_dict" in files or (raw / "relations").is_dir():
+        raise peers.refusal(f"heterogeneous graphs (such as the one in {raw})", "OGB's and DGL's or PyG's own loaders")
+    if "edge" not in files and "data" not in files:
+        raise FileNotFoundError(f"{raw} has no edge.csv.gz or data.npz. Pass the folder of a downloaded OGB dataset.")
+    found = _read_all(files)
+    edges, num_nodes = _edges(found, raw)
+    node_data, edge_data = _named(found, "node"), _named(found, "edge")
+    node_data.update(_masks(raw.parent / "split", num_nodes))
+    if undirected is None:
+        undirected = any(name in (raw.parent if raw.name == "raw" else raw).name.lower() for name in _STORED_ONE_WAY)
+    if undirected:  # Each edge is followed by its reverse, as in OGB's numbering.
+        edge_data = {name: np.repeat(values, 2, axis=0) for name, values in edge_data.items()}
+        return edges.reshape(-1), edges[:, ::-1].reshape(-1), num_nodes, node_data, edge_data
+    return edges[:, 0], edges[:, 1], num_nodes, node_data, edge_data
+
+
+def _tables(folder: Path) -> dict[str, Path]:
+    paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    return {match[1]: path for path in paths if (match := _TABLE.fullmatch(path.name.lower()))}
+
+
+def _read_all(files: dict[str, Path]) -> dict[str, Array]:
+    """By names with underscores, which the binary form uses."""
+    found: dict[str, Array] = {}
+    for stem, path in files.items():
+        name = stem.replace("-", "_")
+        if path.suffix.lower() == ".npz":
+            with np.load(path, allow_pickle=False) as archive:
+                found.update(archive)
+        elif name == "edge" or name.startswith("num_"):
+            found[name] = _read_table(path, np.int64)
+        elif name.endswith("_feat"):
+            found[name] = _read_table(path, np.float32)
+        elif name.startswith(("node_", "edge_")):
+            values = _read_table(path, np.float64)
+            whole = np.isfinite(values).all() and (values == np.round(values)).all()
+            found[name] = values.astype(np.int64 if whole else np.float32)
+    return found
+
+
+def _edges(found: dict[str, Array], raw: Path) -> tuple[Array, int]:
+    edges = found.pop("edge_index").T if "edge_index" in found else found.get("edge")
+    nodes = found.get("num_node_list", found.get("num_nodes_list"))
+    listed = found.get("num_edge_list", found.get("num_edges_list"))
+    if edges is None or nodes is None or not nodes.size:
+        raise FileNotFoundError(f"{raw} lacks the edges or the node count (num-node-list.csv.gz). Download it again.")
+    if nodes.size != 1:
+        raise ValueError(f"{raw} holds {nodes.size} graphs. from_ogb reads the datasets that are one graph (ogbn-...).")
+    if edges.size and edges.shape[1:] != (2,):
+        raise ValueError(f"Each row of the edges in {raw} must hold two node ids, but holds {edges.shape[1]} values.")
+    if listed is not None and listed.sum() != len(edges):
+        raise ValueError(f"{raw} should have {listed.sum()} edges, but has {len(edges)}. Download it again.")
+    return edges.reshape(-1, 2), int(nodes.item())
+
+
+def _named(found: dict[str, Array], kind: str) -> dict[str, Array]:
+    own = {name.removeprefix(f"{kind}_"): values for name, values in found.items() if name.startswith(f"{kind}_")}
+    return {name: each[:, 0] if name != "feat" and each.shape[1:] == (1,) else each for name, each in own.items()}
+
+
+def _masks(splits: Path, num_nodes: int) -> dict[str, Array]:
+    schemes = sorted(path for path in splits.iterdir() if path.is_dir()) if splits.is_dir() else []
+    masks = {}
+    for scheme in schemes:
+        for name, path in _tables(scheme).items():
+            if name in ("train", "valid", "test") and path.suffix.lower() != ".npz":
+                mask = np.zeros(num_nodes, bool)
+                mask[arrays.in_range(_read_table(path, np.int64).reshape(-1), num_nodes, str(path), np.int64)] = True
+                masks[f"{name}_mask" if len(schemes) == 1 else f"{scheme.name}_{name}_mask"] = mask
+    return masks
+
+
+def _read_table(path: Path, dtype: Any) -> Array:
+    """Lines above the first that starts with a number are a heading."""
+    try:
+        with contextlib.closing(_lines(path)) as lines:
+            rows = itertools.dropwhile(lambda line: not _NUMBER.match(line), lines)
+            if (first := next(rows, None)) is None:
+                return np.empty((0, 1), dtype)
+            separator = next((each for each in "\t;|," if each in first), None)
+            rows = (line.rstrip(separator) for line in itertools.chain([first], rows))  # type: ignore[assignment]
+            return np.loadtxt(rows, dtype, delimiter=separator, quotechar='"', ndmin=2)
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{path} is not a table of {np.dtype(dtype)}: {error} Download it again.") from None
+
+
+def _lines(path: Path) -> Generator[str, None, None]:
+    with path.open("rb") as file:
+        data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", "replace") as text:
+            yield from (line.strip() for line in text if line.strip(' \t\n\x1a,;|"'))

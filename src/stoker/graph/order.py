@@ -1,0 +1,190 @@
+"""Which seeds each rank takes at each step, and how a step that is over the budget is split.
+
+As in ``Loader``, all ranks walk one sequence of seeds. A step that is too large on any rank is halved on all of them,
+until every part fits. Each rank finds that out alone, by measuring every rank's share, so they never communicate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.engine import seeds
+from stoker.engine.job import Job
+from stoker.engine.options import Options
+from stoker.engine.position import Position
+from stoker.engine.step import Step
+from stoker.engine.task import Draw, Epoch
+from stoker.graph.arrays import Array, id_dtype
+from stoker.graph.sampler import Sampler
+from stoker.loader.batches import Batches
+from stoker.loader.order import Steps
+from stoker.loader.ranks import Shard
+from stoker.loader.session import Request, Session, usable_workers
+from stoker.loader.state import State
+
+
+class Stretch(NamedTuple):
+    """Positions in the sequence, from ``start`` to ``ends[0]``. Further ends are those of the step's later parts."""
+
+    start: int
+    ends: tuple[int, ...]
+    whole: bool = True
+    """Whether it is a step that was not split."""
+    too_large: tuple[int, ...] = ()
+    """Positions of the seeds that do not fit even alone."""
+
+
+class Part(NamedTuple):
+    """One rank's task."""
+
+    rows: Array
+    """Places in the list of seeds."""
+    key: int
+    too_large: tuple[int, ...] = ()
+    """Such places, on any rank."""
+    may_be_empty: bool = False
+    """Whether other ranks have a batch, so that this one needs one too."""
+
+    def tolist(self) -> Any:
+        """How the engine names it in messages."""
+        return self.rows.tolist()
+
+
+def shuffled(length: int, key: int) -> Array:
+    """The seeds are in memory anyway, and listing an order takes a twentieth of the time of computing it by index."""
+    rows = np.arange(length, dtype=id_dtype(length))
+    np.random.RandomState([key >> 32, key & 0xFFFFFFFF]).shuffle(rows)  # NumPy keeps this generator's stream fixed.
+    return rows
+
+
+@dataclass
+class Walk:
+    """One epoch's way through the seeds."""
+
+    seeds: Array
+    rows: Array
+    steps: Steps
+    key: int
+
+    def stretches(self, done: int, ends: tuple[int, ...] = ()) -> Iterator[Stretch]:
+        if ends:
+            yield Stretch(done, ends, whole=False)
+            done = ends[-1]
+        while size := self.steps.size(done):
+            yield Stretch(done, (done + size,))
+            done += size
+
+    def key_of(self, stretch: Stretch) -> int:
+        """The same for all parts of a step, and on all ranks."""
+        return int(seeds.mix(self.key + stretch.ends[-1])) >> 1
+
+    def share(self, stretch: Stretch, shard: Shard) -> Array:
+        part = shard.part(stretch.ends[0] - stretch.start)
+        return self.rows[stretch.start + part.start : stretch.start + part.stop]
+
+    def draw(self, stretch: Stretch) -> Draw | None:
+        shard, pad, size = self.steps.shard, self.steps.pad, stretch.ends[0] - stretch.start
+        rows = self.share(stretch, shard)
+        if not len(rows) and not pad:
+            return None
+        if not len(rows) and stretch.whole and not stretch.too_large:
+            rows = self.share(stretch, Shard(shard.rank % size, shard.world))
+        too_large = tuple([int(self.rows[each]) for each in stretch.too_large])
+        part = Part(rows, self.key_of(stretch), too_large, pad and len(too_large) < size)
+        return Draw(part, (stretch.ends[0], stretch.ends[1:]))
+
+
+class Splitter(Job):
+    pure = releases_gil = True
+
+    def __init__(self, walk: Walk, sampler: Sampler, limit: int) -> None:
+        self._walk = walk
+        self._sampler = sampler
+        self._limit = limit
+        self.threads = 2 * walk.steps.shard.world
+
+    def run(self, stretch: Stretch, step: Step) -> list[Stretch]:
+        return list(self.split(stretch, step.check_cancelled))
+
+    def split(self, stretch: Stretch, check: Callable[[], None] = lambda: None) -> Iterator[Stretch]:
+        world = self._walk.steps.shard.world
+        while stretch.ends:
+            check()
+            start, ends = stretch.start, stretch.ends
+            size = ends[0] - start
+            over = (rank for rank in range(min(world, size)) if not self._fits(stretch, Shard(rank, world)))
+            if size <= world:
+                yield stretch._replace(too_large=tuple(start + rank for rank in over))
+            elif next(over, None) is None:
+                yield stretch
+            else:
+                stretch = Stretch(start, (start + (size // world + 1) // 2 * world, *ends), whole=False)
+                continue
+            stretch = Stretch(ends[0], ends[1:], whole=False)
+
+    def _fits(self, stretch: Stretch, shard: Shard) -> bool:
+        walk = self._walk
+        try:
+            return bool(
+                self._sampler.measure(walk.seeds[walk.share(stretch, shard)], walk.key_of(stretch), self._limit)
+            )
+        except ValueError:
+            return True  # The batch's own task will fail in the same way, and the epoch can go on after it.
+
+
+@dataclass
+class Order:
+    walk: Walk
+    seed: int
+    saved: State | None
+    splitter: Splitter | None
+    inline: bool
+    at_will = True
+
+    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], Any]:
+        saved = {} if self.saved is None or self.saved.finished else self.saved.order
+        # The parts of a step were cut for one world size.
+        ends = tuple(saved["ends"]) if saved.get("world") == self.walk.steps.shard.world else ()
+        mark = (saved.get("done", 0), ends)
+        stretches = self.walk.stretches(*mark)
+        if self.splitter is not None:
+            stretches = _split_ahead(self.splitter, stretches, self.inline)
+        elif ends:
+            stretches = _unfolded(stretches)
+        return filter(None, map(self.walk.draw, stretches)), mark
+
+    def save(self, state: State) -> None:
+        done, ends = state.position.mark or (0, ())
+        state.order = {"seed": self.seed, "done": done, "ends": list(ends), "world": self.walk.steps.shard.world}
+
+
+def _unfolded(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
+    """For a state that was saved between two parts, and is resumed with no budget."""
+    for stretch in stretches:
+        for at, start in enumerate((stretch.start, *stretch.ends[:-1])):
+            yield Stretch(start, stretch.ends[at:], stretch.whole)
+
+
+@dataclass
+class _AsGiven:
+    stretches: Iterator[Stretch]
+    at_will = True
+
+    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], Any]:
+        return map(Draw, self.stretches), None
+
+    def save(self, state: State) -> None:
+        """Its results follow from the loader's own state."""
+
+
+def _split_ahead(splitter: Splitter, stretches: Iterator[Stretch], inline: bool) -> Iterator[Stretch]:
+    """Steps are measured on threads of their own, so each part is an ordinary task and none is made before its turn."""
+    options = Options(workers=0 if inline else min(usable_workers(), splitter.threads), executor="thread")
+    with contextlib.closing(Session()) as session:
+        for parts in session.open(Request(splitter, options, Epoch(0, 0), _AsGiven(stretches), None, False), Batches):
+            yield from parts

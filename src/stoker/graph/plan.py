@@ -1,0 +1,242 @@
+"""What an epoch's batches will take, found by picking some of them without writing them out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import mmap
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.engine.finisher import AHEAD
+from stoker.graph.arrays import Array
+from stoker.graph.order import Splitter, Stretch, Walk, shuffled
+from stoker.graph.recipe import Recipe, Sizes
+from stoker.graph.sampler import Sampler
+from stoker.tuning.memory import format_bytes
+
+_FIRST_LOOK = 64
+_MOST_STEPS = 1 << 14
+_MOST_EDGES = 1 << 29
+"""A few seconds' work."""
+_TOLERANCE = 0.05
+_LARGE_SHARE = 0.5
+_FEW_SEEDS = 0.1
+
+
+class Spread(NamedTuple):
+    median: int = 0
+    worst: int = 0
+
+    @classmethod
+    def of(cls, values: list[int]) -> Spread:
+        return cls(round(float(np.median(values))), max(values)) if values else cls()
+
+
+class Hop(NamedTuple):
+    nodes: Spread
+    """All that have been reached after this hop."""
+    edges: Spread
+    bytes: Spread
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Of this rank's batches, as they are delivered."""
+
+    batches: int
+    """In an epoch. An estimate if some are split."""
+    sampled: int
+    seeds: Spread
+    hops: list[Hop]
+    """From the seeds outwards."""
+    features: Spread
+    labels: Spread
+    bytes: Spread
+    """What ``max_batch_bytes`` counts."""
+    split_share: float
+    reach: float
+    """The largest share of the graph's nodes that one batch reaches, before any split."""
+    host: str
+    device: str
+    warnings: list[str]
+    max_batch_bytes: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {each.name: _plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
+
+    def __repr__(self) -> str:
+        return f"Plan(batches={self.batches}, bytes={self.bytes})"
+
+    def __str__(self) -> str:
+        rows = [
+            ("median / worst", "nodes", "edges", "bytes"),
+            ("seeds", _counts(self.seeds), "", ""),
+            *(
+                (f"hop {number}", _counts(hop.nodes), _counts(hop.edges), _bytes(hop.bytes))
+                for number, hop in enumerate(self.hops, 1)
+            ),
+            ("features", "", "", _bytes(self.features)),
+            ("labels", "", "", _bytes(self.labels)),
+            ("batch", "", "", _bytes(self.bytes)),
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            f"{'About ' * bool(self.split_share)}{self.batches:,} batches an epoch; {self.sampled:,} were sampled."
+        ]
+        lines += [
+            "   ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip() for name, *rest in rows
+        ]
+        if self.max_batch_bytes is not None:
+            lines.append(
+                f"Limit: {format_bytes(self.max_batch_bytes)} a batch, which splits {self.split_share:.1%} of them."
+            )
+        lines += [f"Host: {self.host}", f"Device: {self.device}", *(f"Warning: {each}" for each in self.warnings)]
+        return "\n".join(lines)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {name: _plain(part) for name, part in value._asdict().items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def _counts(spread: Spread) -> str:
+    return f"{spread.median:,} / {spread.worst:,}"
+
+
+def _bytes(spread: Spread) -> str:
+    return f"{format_bytes(spread.median)} / {format_bytes(spread.worst)}"
+
+
+@dataclass
+class _Survey:
+    sampler: Sampler
+    walk: Walk
+    limit: int | None
+    steps: list[Sizes] = field(default_factory=list)
+    batches: list[Sizes] = field(default_factory=list)
+    split: int = 0
+    edges: int = 0
+    refusal: str | None = None
+
+    def add(self, stretch: Stretch) -> None:
+        whole = self._measure(stretch)
+        parts = [stretch] if self.limit is None else list(Splitter(self.walk, self.sampler, self.limit).split(stretch))
+        self.split += len(parts) > 1
+        self.steps += whole
+        for part in parts:
+            if not part.too_large:
+                self.batches += whole if len(parts) == 1 else self._measure(part)
+            elif self.refusal is None and self.limit is not None:
+                seed = int(self.walk.seeds[self.walk.rows[part.too_large[0]]])
+                self.refusal = too_large(self.sampler, seed, self.walk.key_of(part), self.limit)
+
+    def _measure(self, stretch: Stretch) -> list[Sizes]:
+        draw = self.walk.draw(stretch)
+        sizes = draw and self.sampler.measure(self.walk.seeds[draw.indices.rows], draw.indices.key)
+        self.edges += sizes[-1][1] * (1 if self.limit is None else 3 * self.walk.steps.shard.world) if sizes else 0
+        return [sizes] if sizes else []
+
+    def is_enough(self, steps: int) -> bool:
+        """Whether the epoch's median is near the sample's, by three standard errors of its rank."""
+        if self.edges > _MOST_EDGES:
+            return True
+        if steps < _FIRST_LOOK or steps & (steps - 1) or not self.batches:
+            return False
+        error = 1.5 / math.sqrt(steps)
+        sizes = [self.sampler.recipe.nbytes(each) for each in self.batches]
+        low, median, high = np.quantile(sizes, [0.5 - error, 0.5, 0.5 + error])
+        return bool(max(median - low, high - median) <= _TOLERANCE * median)
+
+
+def make(sampler: Sampler, walk: Walk, limit: int | None, device: Any) -> Plan:
+    survey, recipe = _Survey(sampler, walk, limit), sampler.recipe
+    starts, seen = np.fromiter((each.start for each in walk.stretches(0)), np.int64), 0
+    for seen, start in enumerate(starts[shuffled(len(starts), walk.key)[:_MOST_STEPS]].tolist(), 1):
+        survey.add(next(walk.stretches(start)))
+        if survey.is_enough(seen):
+            break
+    batches = survey.batches
+    total = Spread.of([recipe.nbytes(each) for each in batches])
+    widest = max(survey.steps, key=lambda sizes: sizes[-1][0], default=[(0, 0)])
+    return Plan(
+        batches=round(len(batches) * len(starts) / seen) if survey.split else walk.steps.count(),
+        sampled=len(batches),
+        seeds=Spread.of([each[0][0] for each in batches]),
+        hops=[_hop(recipe, batches, hop) for hop in range(len(recipe.fanouts))],
+        features=Spread.of([each[-1][0] * recipe.width("inputs") for each in batches]),
+        labels=Spread.of([each[0][0] * recipe.width("seeds") for each in batches]),
+        bytes=total,
+        split_share=survey.split / max(1, seen),
+        reach=min(1.0, widest[-1][0] / max(1, recipe.edges.num_nodes)),
+        host=_on_the_host(recipe),
+        device=_on_the_device(recipe, device, total.worst),
+        warnings=[text for text in (_wide_reach(recipe, widest, limit), survey.refusal) if text],
+    )
+
+
+def _hop(recipe: Recipe, batches: list[Sizes], hop: int) -> Hop:
+    return Hop(
+        Spread.of([each[hop + 1][0] for each in batches]),
+        Spread.of([each[hop + 1][1] - each[hop][1] for each in batches]),
+        Spread.of([recipe.hop_bytes(each, hop) for each in batches]),
+    )
+
+
+def _on_the_host(recipe: Recipe) -> str:
+    data = {(column.name, column.role == "edges"): column.array for column in recipe.columns}
+    held = [_held("the edges", recipe.edges.indices, recipe.edges.nbytes)]
+    held += [_held(repr(name), array, array.nbytes) for (name, _), array in data.items() if array is not None]
+    return (
+        f"{', '.join(held)}, in one copy for all workers. "
+        f"Each worker adds up to {format_bytes(4 * recipe.edges.num_nodes)} of scratch, and its batches in flight."
+    )
+
+
+def _held(name: str, array: Array, size: int) -> str:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return f"{name} ({format_bytes(size)}{', memory-mapped' * isinstance(owner, mmap.mmap)})"
+
+
+def _on_the_device(recipe: Recipe, device: Any, worst: int) -> str:
+    if device is None or str(device) == "cpu":
+        text = "nothing is copied: batches stay on the host."
+    else:
+        text = (
+            f"each finished batch is copied to {device}, up to {AHEAD} ahead. With the one in use and the one before "
+            f"it, that is {format_bytes((AHEAD + 2) * worst)} at worst. The graph is never copied."
+        )
+    late = sorted({repr(column.name) for column in recipe.columns if column.array is None})
+    return text + f" Counted, but gathered only as the batch is used: {', '.join(late)}." * bool(late)
+
+
+def _wide_reach(recipe: Recipe, sizes: Sizes, limit: int | None) -> str | None:
+    seeds, nodes, total = sizes[0][0], sizes[-1][0], recipe.edges.num_nodes
+    if not nodes or recipe.disjoint or nodes < _LARGE_SHARE * total or seeds > _FEW_SEEDS * nodes:
+        return None
+    cure = "Lower the fanouts" + (", or set max_batch_bytes" if limit is None else "")
+    return (
+        f"{seeds:,} seed(s) reach {nodes:,} nodes, which is {min(1.0, nodes / total):.0%} of the graph, and take "
+        f"{format_bytes(recipe.nbytes(sizes))} before the model adds its own. A smaller batch_size will save little. "
+        f"{cure}; for inference, use stoker.graph.layerwise."
+    )
+
+
+def too_large(sampler: Sampler, seed: int, key: int, limit: int) -> str:
+    recipe, sizes = sampler.recipe, sampler.measure(np.array([seed], np.int64), key)
+    assert sizes is not None
+    needed, fanouts = recipe.nbytes(sizes), recipe.fanouts_within(limit)
+    cure = "Raise the limit, or gather less data: not even a fanout of 1 is sure to fit."
+    if fanouts is not None:
+        cure = (
+            f"Raise the limit, or use fanouts {fanouts if recipe.merged else fanouts[::-1]}, with which any seed fits."
+        )
+    return (
+        f"Seed {seed} alone needs {needed:,} bytes ({sizes[-1][0]:,} nodes, {sizes[-1][1]:,} edges), "
+        f"but max_batch_bytes is {limit:,}. {cure}"
+    )

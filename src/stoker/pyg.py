@@ -1,0 +1,260 @@
+"""The drop-in for ``torch_geometric.loader.NeighborLoader``. It needs neither pyg-lib nor torch-sparse."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.loader.utils import index_select
+from torch_geometric.sampler import SamplerOutput
+
+from stoker.engine.options import check_flag
+from stoker.graph import Graph, arrays, peers
+from stoker.graph.arrays import Array
+from stoker.graph.base import Build
+from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, tensor_of
+from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
+from stoker.graph.sampler import Sample
+from stoker.loader.order import Steps
+
+__all__ = ["NeighborLoader"]
+
+_SUBGRAPHS = ("directional", "bidirectional", "induced")
+
+
+class NeighborLoader(DropIn):
+    """PyG's loader, with ``max_batch_bytes``, ``plan()``, ``device``, ``seed``, ``shard`` and the engine options."""
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        input_nodes: Any = None,
+        input_time: Any = None,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: Any = None,
+        directed: bool = True,
+        *,
+        batch_size: int = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        drop_last: bool = False,
+        generator: Any = None,
+        input_id: Any = None,
+        max_batch_bytes: int | str | None = None,
+        device: Any = None,
+        seed: int | None = None,
+        shard: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        if input_time is not None or time_attr is not None:
+            raise peers.refusal("temporal sampling (time_attr, input_time)", "PyG's own loader")
+        if "edge_label_index" in kwargs or "neg_sampling" in kwargs:
+            raise peers.refusal("link sampling (edge_label_index, neg_sampling)", "PyG's LinkNeighborLoader")
+        if neighbor_sampler is not None:
+            raise peers.refusal("a sampler object (neighbor_sampler)", "PyG's own loader")
+        if sampler is not None and shuffle:
+            raise ValueError("sampler decides the order, so it cannot be combined with shuffle=True.")
+        self.data = data
+        self.num_neighbors = num_neighbors
+        self.input_nodes = input_nodes
+        self.input_id = input_id
+        self.replace = replace
+        self.subgraph_type = getattr(subgraph_type, "value", subgraph_type) if directed else "induced"
+        self.disjoint = disjoint
+        self.weight_attr = weight_attr
+        self.transform_sampler_output = transform_sampler_output
+        self.sampler = sampler
+        self.generator = generator
+        src, dst = peers.pyg_edges(data)
+        self._graph = Graph.from_edges(src, dst, data.num_nodes or 0)
+        home = getattr(src, "device", torch.device("cpu"))
+        if home.type != "cpu":
+            say_the_move_can_go("The graph", home, f'pass device="{home}"')
+        self._moves_all = device is not None
+        super().__init__(
+            "PyG",
+            batch_size,
+            max_batch_bytes,
+            kwargs,
+            shuffle=False if shuffle is None else shuffle,
+            seed=0 if seed is None and shard not in (None, False) else seed,  # Ranks must agree on the order.
+            drop_last=drop_last,
+            transform=transform,
+            shard=shard,
+            device=home if device is None else torch.device(device),
+        )
+
+    def _draw_seed(self) -> int:
+        return int(torch.randint(1 << 62, (), generator=self.generator, device="cpu"))
+
+    def _rows(self, key: int) -> Array:
+        if self.sampler is None:
+            return super()._rows(key)
+        with torch.random.fork_rng([]):  # So that a resumed epoch draws the same order.
+            torch.default_generator.manual_seed(key)
+            rows = [int(row) if isinstance(row, torch.Tensor) else row for row in self.sampler]
+        return arrays.seed_ids(rows, len(self.source), "sampler, which gives places in input_nodes,")
+
+    def _steps(self) -> Steps:
+        return self._steps_over(len(self.source if self.sampler is None else self.sampler))
+
+    def _read_seeds(self) -> Array:
+        nodes, count = self.input_nodes, self._graph.num_nodes
+        if isinstance(nodes, str) or (isinstance(nodes, (tuple, list)) and nodes and isinstance(nodes[0], str)):
+            raise peers.refusal("heterogeneous sampling (input_nodes names a node type)", "PyG's own loader")
+        seeds = arrays.seed_ids(range(count) if nodes is None else nodes, count, "input_nodes")
+        if self.input_id is not None and len(self.input_id) != len(seeds):
+            raise ValueError(f"input_id has {len(self.input_id)} entries, but there are {len(seeds)} input nodes.")
+        return seeds
+
+    @property
+    def _reshapes(self) -> bool:
+        """Whether the subgraph changes after sampling, so that its data cannot be gathered before."""
+        return self.subgraph_type == "bidirectional" or self.transform_sampler_output is not None
+
+    def _read_recipe(self) -> Recipe:
+        if isinstance(self.num_neighbors, Mapping):
+            raise peers.refusal("heterogeneous sampling (num_neighbors by edge type)", "PyG's own loader")
+        check_flag("replace", self.replace)
+        check_flag("disjoint", self.disjoint)
+        if self.subgraph_type not in _SUBGRAPHS or (self.disjoint and self.subgraph_type == "induced"):
+            raise ValueError(
+                f"subgraph_type must be one of {_SUBGRAPHS[: 3 - self.disjoint]}"
+                f"{' with disjoint=True' * self.disjoint}, not {self.subgraph_type!r}."
+            )
+        edges = every_edge = self._graph._adjacency("in")
+        if self.weight_attr is not None:
+            if self.weight_attr not in self.data:
+                raise ValueError(f"weight_attr names {self.weight_attr!r}, but the data has only {self.data.keys()}.")
+            edges = self._weighted(edges, self.data[self.weight_attr], f"data.{self.weight_attr}")
+        on_nodes, on_edges = peers.pyg_attributes(self.data)
+        return Recipe(
+            edges,
+            checked_fanouts(self.num_neighbors, "num_neighbors", may_be_empty=True),
+            np.dtype(np.int64),
+            bool(self.replace),
+            edge_ids=True,
+            columns=(*self._columns(on_nodes, "inputs"), *self._columns(on_edges, "edges")),
+            merged=True,
+            disjoint=bool(self.disjoint),
+            induced_by=every_edge if self.subgraph_type == "induced" else None,
+            edge_copies=1 + (self.subgraph_type == "bidirectional"),
+            tags_rows=self.input_id is not None or self.input_nodes is None or not arrays.is_mask(self.input_nodes),
+        )
+
+    def _columns(self, names: list[str], role: Role) -> list[Column]:
+        columns, count = [], self._graph.num_edges if role == "edges" else self._graph.num_nodes
+        for name in names:
+            value = self.data[name]
+            plain = not self._reshapes and self.data.__cat_dim__(name, value) == 0 and len(value) == count
+            columns.append(
+                Column(name, role, getattr(value, "nbytes", 0) // max(1, count), as_rows(value) if plain else None)
+            )
+        return columns
+
+    def _builder(self, recipe: Recipe) -> Build:
+        model = copy.copy(self.data)
+        gathered = [(each.name, model[each.name].dtype) for each in recipe.columns if each.array is not None]
+        late = [each for each in recipe.columns if each.array is None]
+        counts_nodes, has_node_ids, has_edge_ids = (name in model for name in ("num_nodes", "n_id", "e_id"))
+        edges_into, reshape = _edge_setter(model), self._reshaper()
+        transform, device = self.transform, self.device if self._moves_all and self.device.type != "cpu" else None
+        input_id = None if self.input_id is None else torch.as_tensor(self.input_id).to(self.device)
+
+        def build(sample: Sample) -> Any:
+            edge_index, fields = _cut(sample, recipe)
+            if input_id is not None:
+                fields["input_id"] = input_id[fields["input_id"]]
+            if reshape is not None:
+                edge_index = reshape(edge_index, fields)
+            out, nodes, edges = copy.copy(model), fields["n_id"], fields["e_id"]
+            for (name, dtype), rows in zip(gathered, sample.arrays[2:], strict=False):
+                out[name] = tensor_of(rows, dtype)
+            for name, role, *_ in late:
+                out[name] = _selected(model, name, edges if role == "edges" else nodes)
+            edges_into(out, edge_index, nodes, edges)
+            if counts_nodes:
+                out.num_nodes = nodes.shape[0]
+            for name, value in fields.items():  # As in PyG, ids that the data has of its own win.
+                if not ((name == "n_id" and has_node_ids) or (name == "e_id" and has_edge_ids)):
+                    out[name] = value
+            out = out if device is None else out.to(device)
+            return out if transform is None else transform(out)
+
+        return build
+
+    def _reshaper(self) -> Callable[[Any, dict[str, Any]], Any] | None:
+        both_ways, hook = self.subgraph_type == "bidirectional", self.transform_sampler_output
+
+        def reshape(edge_index: Any, fields: dict[str, Any]) -> Any:
+            counts = {name: fields[name] for name in ("batch", "num_sampled_nodes", "num_sampled_edges")}
+            out = SamplerOutput(
+                fields["n_id"], *edge_index, fields["e_id"], metadata=(fields["input_id"], None), **counts
+            )
+            out = out.to_bidirectional() if both_ways else out
+            out = out if hook is None else hook(out)
+            fields.update({name: getattr(out, name) for name in counts}, n_id=out.node, e_id=out.edge)
+            fields.update(input_id=out.metadata[0], batch_size=len(out.metadata[0]))
+            return torch.stack([out.row, out.col])
+
+        return reshape if self._reshapes else None
+
+
+def _cut(sample: Sample, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
+    words, sizes = sample.arrays[0], sample.sizes
+    nodes, edges = sizes[-1]
+    by_hop = None if recipe.induced_by else list(itertools.pairwise([(0, 0), *sizes]))
+    return tensor_of(words[nodes : nodes + 2 * edges].reshape(2, edges)), {
+        "n_id": tensor_of(words[:nodes]),
+        "e_id": tensor_of(words[nodes + 2 * edges :]),
+        "batch": tensor_of(sample.arrays[-1]) if recipe.disjoint else None,
+        "num_sampled_nodes": by_hop and [after[0] - before[0] for before, after in by_hop],
+        "num_sampled_edges": by_hop and [after[1] - before[1] for before, after in by_hop[1:]],
+        "input_id": tensor_of(sample.arrays[1]),
+        "batch_size": sizes[0][0],
+    }
+
+
+def _selected(data: Any, name: str, ids: Any) -> Any:
+    """What the kernels cannot gather: lists, tensors on a GPU or with gradients, other axes."""
+    value = data[name]
+    if ids is None:
+        return None
+    if isinstance(value, (list, tuple)):
+        return [value[at] for at in ids.tolist()]
+    return index_select(value, ids.to(value.device if torch.is_tensor(value) else "cpu"), data.__cat_dim__(name, value))
+
+
+def _edge_setter(model: Any) -> Callable[[Any, Any, Any, Any], None]:
+    """A batch has its edges in the form that the data has them."""
+    name = peers.matrix_name(model)
+    has_list, values = name is None or "edge_index" in model, name and peers.entries(model[name])[2]
+
+    def set_edges(out: Any, edge_index: Any, nodes: Any, edges: Any) -> None:
+        if has_list:
+            out["edge_index"] = edge_index
+        if name is None:
+            return
+        entries, shape = edge_index.flip(0) if name == "adj_t" else edge_index, (len(nodes), len(nodes))
+        own = None if values is None else values[edges.to(values.device)].to(entries.device)
+        if torch.is_tensor(model[name]):
+            matrix = torch.sparse_coo_tensor(entries, own, shape + own.shape[1:], check_invariants=False)
+            out[name] = matrix.coalesce().to_sparse(layout=model[name].layout)
+        else:
+            out[name] = type(model[name])(row=entries[0], col=entries[1], value=own, sparse_sizes=shape)
+
+    return set_edges
