@@ -1,0 +1,78 @@
+"""What folders, archives and databases have in common: named files with labels."""
+
+from __future__ import annotations
+
+import abc
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from stoker.errors import warn
+from stoker.sources.labels import Labels
+from stoker.sources.shared_list import SharedList
+
+NO_LABEL = -1
+MAX_BYTES = 1 << 30
+# Formats that Pillow reads only through a plugin are listed too: an error is better than a lost image.
+SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2 heic heif jxl".split()  # noqa: SIM905
+)
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+
+
+class Collection(abc.ABC):
+    """It holds paths and no handles, so it can be forked and pickled at any time."""
+
+    path: str
+    index: Labels
+
+    @abc.abstractmethod
+    def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
+        """A function from a row to its file's bytes. Its errors name the file."""
+
+    def describe(self, row: int) -> str:
+        return f"{self.index.keys[row]!r} in {self.path}"
+
+    def check_size(self, row: int, size: int) -> None:
+        if size > MAX_BYTES:
+            raise ValueError(f"{self.describe(row)} has {size:,} bytes, and an image may have {MAX_BYTES:,}.")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def by_folder(keys: Iterable[str], classes: list[str], path: str) -> Labels:
+    """Label each key by its first folder. Without classes, no image has a label."""
+    numbers = {name: at for at, name in enumerate(classes)}
+    values: list[int] = []
+
+    def labelled(key: str) -> str:
+        values.append(numbers[key.partition("/")[0]] if classes else NO_LABEL)
+        return key
+
+    kept = SharedList(map(labelled, keys))
+    if not kept:
+        raise FileNotFoundError(f"{path} holds no images. Their names must end in one of {' '.join(SUFFIXES)}.")
+    return Labels(kept, np.array(values, np.int64), classes)
+
+
+def warn_of_strays(strays: list[str], path: str) -> None:
+    if strays:
+        warn(
+            f"{len(strays)} of the images in {path}, such as {strays[0]!r}, are in no class's folder and are left "
+            "out. Move them into one, or pass labels=."
+        )
+
+
+def absolute(path: object, argument: str) -> str:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"{argument} must be a path, not {type(path).__name__}.")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(path)))

@@ -1,0 +1,174 @@
+"""Turn a file's bytes into pixels: no more of them than a crop needs, where the format allows."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import require
+
+simplejpeg = require("simplejpeg", "images")
+Image = require("PIL.Image", "images")
+Image.init()
+
+MAX_PIXELS = 178_956_970
+"""Where Pillow, too, takes a file for a decompression bomb."""
+ORIENTATION_TAG = 0x0112
+
+Pixels = NDArray[np.uint8]
+"""Rows of red, green, blue and a spare byte."""
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "JXL")
+_SEGMENT = struct.Struct(">BBH")
+_FRAME = struct.Struct(">BHHB")
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
+_KEPT_SCRATCH = 32 << 20
+_local = threading.local()
+
+
+class _Jpeg(NamedTuple):
+    width: int
+    height: int
+    height_at: int
+    """Where the height is stored, if a smaller one may be put there; otherwise 0."""
+    exif: bytes
+
+
+class Picture:
+    """A file whose header has been read. Every fault of the file is a ``ValueError`` that says what it is."""
+
+    def __init__(self, data: bytes, max_pixels: int) -> None:
+        if not data:
+            raise ValueError("it is empty")
+        self._data = data
+        self._jpeg = _plain_jpeg(data)
+        self._image: Any = None if self._jpeg else _open(data)
+        size: tuple[int, int] = self._jpeg[:2] if self._jpeg else self._image.size
+        self.width, self.height = size
+        if self.width * self.height > max_pixels:
+            raise ValueError(f"it has {self.width:,} x {self.height:,} pixels, and max_pixels is {max_pixels:,}")
+
+    def orientation(self) -> int:
+        try:
+            if self._image is not None:
+                tags = self._image.getexif()
+            elif self._jpeg and self._jpeg.exif:
+                tags = Image.Exif()
+                tags.load(self._jpeg.exif)
+            else:
+                return 1
+            value = tags.get(ORIENTATION_TAG)
+        except Exception:  # Damaged tags do not make the picture unusable.
+            return 1
+        return int(value) if value in range(1, 9) else 1
+
+    def decode(self, reduction: float = 1, bottom: float = math.inf) -> tuple[Pixels, int]:
+        """The rows down to ``bottom`` or further, reduced by no more than ``reduction``, and by how much.
+
+        The pixels last until this thread decodes again.
+        """
+        if self._jpeg:
+            # Only these scales have SIMD code. The others are slower than no reduction.
+            factor = 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
+            pixels = _decode_jpeg(self._data, self._jpeg, factor, bottom)
+            if pixels is not None:
+                return pixels, factor
+        image = self._image or _open(self._data)
+        try:
+            return padded(_eight_bits(image)), 1
+        except Exception as error:
+            raise ValueError(f"it is truncated or damaged ({error})") from None
+
+
+def padded(image: Any) -> Pixels:
+    """The pixels of a Pillow image in RGB."""
+    return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8).reshape(image.height, -1)
+
+
+def _plain_jpeg(data: bytes) -> _Jpeg | None:
+    """The header of an 8-bit grey or colour JPEG. Pillow gets all others."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at, width, height, height_at, exif, restarts = 2, 0, 0, 0, b"", False
+    try:
+        while True:
+            prefix, marker, length = _SEGMENT.unpack_from(data, at)
+            if prefix != 0xFF or marker == 0xFF or length < 2:
+                return None
+            if marker == _SCAN:
+                return _Jpeg(width, height, 0 if restarts else height_at, exif) if width and height else None
+            if marker in _HUFFMAN_FRAMES:
+                bits, rows, columns, channels = _FRAME.unpack_from(data, at + 4)
+                if bits != 8 or channels not in (1, 3) or width:
+                    return None
+                width, height = columns, rows
+                height_at = 0 if marker == 0xC2 else at + 5
+            elif marker == _RESTARTS:
+                restarts = data[at + 4 : at + 6] != b"\0\0"
+            elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", at + 4):
+                exif = data[at + 4 : at + 2 + length]
+            at += 2 + length
+    except struct.error:
+        return None
+
+
+def _decode_jpeg(data: bytes, jpeg: _Jpeg, factor: int, bottom: float) -> Pixels | None:
+    """None if libjpeg has any complaint, since Pillow is then the judge of what can be used."""
+    source: bytes | bytearray = data
+    height = jpeg.height
+    if jpeg.height_at and bottom + 16 < height:
+        # Told that the picture ends here, libjpeg passes over the rest without decoding it.
+        height = -(-math.ceil(bottom) // 8) * 8
+        source = bytearray(data)
+        source[jpeg.height_at : jpeg.height_at + 2] = height.to_bytes(2, "big")
+    rows, columns = -(-height // factor), -(-jpeg.width // factor)
+    memory = _scratch(rows * columns * 4)
+    # A minimum of 0 means full size. Were it given, a tiny image could meet it at a smaller scale too.
+    least = (rows, columns) if factor > 1 else (0, 0)
+    try:
+        simplejpeg.decode_jpeg(source, "RGBX", False, False, *least, buffer=memory, strict=True)
+    except ValueError as error:
+        if "premature end" in str(error).lower():
+            raise ValueError(f"it is truncated ({error})") from None
+        if source is data or not str(error).endswith("extraneous bytes before marker 0xd9"):
+            return None
+    return memory.reshape(rows, -1)
+
+
+def _scratch(size: int) -> Pixels:
+    """Fresh memory of this size would be faulted in for each image."""
+    kept: Pixels | None = getattr(_local, "scratch", None)
+    if kept is None or kept.size < size:
+        kept = np.empty(size, np.uint8)
+        if size <= _KEPT_SCRATCH:
+            _local.scratch = kept
+    return kept[:size]
+
+
+def _open(data: bytes) -> Any:
+    try:
+        return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"it is no image, or its header is damaged (it starts with {data[:12]!r})") from None
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"it has more pixels than PIL.Image.MAX_IMAGE_PIXELS allows ({error})") from None
+    except Exception as error:
+        raise ValueError(f"it is truncated or damaged ({error})") from None
+
+
+def _eight_bits(image: Any) -> Any:
+    """Pillow's own conversion clips deep greys to white."""
+    if image.mode[0] in "IF":
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        scale = 1 / 257 if image.mode[0] == "I" else 255 if values.max() <= 1 else 1
+        image = Image.fromarray(np.clip(values * scale + 0.5, 0, 255).astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")

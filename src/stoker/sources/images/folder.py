@@ -1,0 +1,62 @@
+"""Images in a tree of folders."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_strays
+from stoker.sources.labels import Labels, read_labels, spellings
+
+
+class Folder(Collection):
+    def __init__(self, path: str, labels: str | None) -> None:
+        self.path = path
+        self.index = self._scan() if labels is None else read_labels(labels, self._exists, path)
+
+    def _exists(self, key: str) -> bool:
+        return any(os.path.isfile(os.path.join(self.path, each)) for each in spellings(key))
+
+    def _scan(self) -> Labels:
+        """The order is that of torchvision's ``ImageFolder``. An empty class counts, so that splits agree."""
+        classes, loose = _listing(self.path)
+        if loose and not any(files for name in classes for _, files in self._walk(name, {self.path})):
+            return by_folder(loose, [], self.path)
+        warn_of_strays(loose, self.path)
+        above = {os.path.realpath(self.path)}
+        folders = (folder for name in classes for folder in sorted(self._walk(name, above)))
+        return by_folder((f"{folder}/{file}" for folder, files in folders for file in files), classes, self.path)
+
+    def _walk(self, folder: str, above: set[str]) -> Iterator[tuple[str, list[str]]]:
+        real = os.path.realpath(os.path.join(self.path, folder))
+        if real not in above:  # A link may lead back up.
+            folders, files = _listing(real)
+            yield folder, files
+            for name in folders:
+                yield from self._walk(f"{folder}/{name}", above | {real})
+
+    def describe(self, row: int) -> str:
+        return os.path.join(self.path, self.index.keys[row])
+
+    def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
+        return nullcontext(self._read)
+
+    def _read(self, row: int) -> bytes:
+        for key in spellings(self.index.keys[row]):
+            try:
+                with open(os.path.join(self.path, key), "rb", buffering=0) as file:
+                    self.check_size(row, os.fstat(file.fileno()).st_size)
+                    return file.readall()
+            except FileNotFoundError:
+                continue
+        raise FileNotFoundError(f"The image {self.describe(row)} does not exist.")
+
+
+def _listing(path: str) -> tuple[list[str], list[str]]:
+    """Folders and images. A broken link counts as an image, so that it is reported."""
+    with os.scandir(path) as scan:
+        entries = [entry for entry in scan if not is_hidden(entry.name)]
+    folders = [entry.name for entry in entries if entry.is_dir()]
+    files = [e.name for e in entries if is_image(e.name) and (e.is_file() or (e.is_symlink() and not e.is_dir()))]
+    return sorted(folders), sorted(files)

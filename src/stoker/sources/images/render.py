@@ -1,0 +1,74 @@
+"""Draw part of a picture into a sample's memory, decoding as little as will do."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.sources.images import crops
+from stoker.sources.images.decode import Image, Picture, Pixels, padded
+from stoker.sources.images.resample import resample
+
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]
+"""Each channel's mean and standard deviation."""
+
+_MARGIN = 3
+"""In output pixels: the filter's reach, and the row from which libjpeg interpolates colour."""
+_HEADROOM = 1.75
+"""libjpeg reduces with a box filter. Leaving this much to ours keeps the mean difference from Pillow under 1.5."""
+
+
+class Painter:
+    """Writes samples of one type and layout."""
+
+    def __init__(self, dtype: np.dtype[Any], statistics: Statistics | None, *, planar: bool) -> None:
+        self.dtype, self._planar = dtype, planar
+        levels = np.tile(np.arange(256.0), (3, 1))
+        if dtype.kind == "f":
+            mean, deviation = np.array(statistics or ((0, 0, 0), (1, 1, 1)))[..., None]
+            levels = (levels / 255 - mean) / deviation
+        # The kernel only moves these values, so it serves any type of their size.
+        self._table = levels.astype(dtype).view(f"u{dtype.itemsize}")
+        self._resample(np.zeros((1, 4), np.uint8), (0.0, 0.0, 1.0, 1.0), 1, np.empty(self.shape(1, 1), dtype))
+
+    def shape(self, height: int, width: int) -> tuple[int, int, int]:
+        return (3, height, width) if self._planar else (height, width, 3)
+
+    def paint(self, picture: Picture, box: crops.Box, orientation: int, out: NDArray[Any], rough: bool = False) -> None:
+        """``box`` is in the upright picture. If ``rough``, libjpeg does all the reducing that it can."""
+        height, width = self._size(out)
+        transposed = crops.is_transposed(orientation)
+        if orientation != 1:
+            box = crops.unmirrored(box, *upright_size(picture, orientation), orientation)
+        left, top, right, bottom = box
+        across, down = abs(right - left) / width, abs(bottom - top) / height
+        last, step = (max(left, right), across) if transposed else (max(top, bottom), down)
+        pixels, factor = picture.decode(min(across, down) / (1 if rough else _HEADROOM), last + _MARGIN * max(step, 2))
+        if transposed:
+            pixels = np.ascontiguousarray(pixels.view(np.uint32).T).view(np.uint8)
+        self._resample(pixels, (left / factor, top / factor, right / factor, bottom / factor), factor, out)
+
+    def copy(self, rgb: NDArray[np.uint8], out: NDArray[Any]) -> None:
+        height, width = self._size(out)
+        self._resample(padded(Image.fromarray(rgb)), (0.0, 0.0, float(width), float(height)), 1, out)
+
+    def _size(self, out: NDArray[Any]) -> tuple[int, ...]:
+        return out.shape[1:] if self._planar else out.shape[:2]
+
+    def _resample(self, pixels: Pixels, box: crops.Box, factor: int, out: NDArray[Any]) -> None:
+        table = self._table
+        resample(pixels, box, factor, *self._size(out), table, self._planar, out.reshape(-1).view(table.dtype))
+
+
+@functools.lru_cache(64)
+def painter(dtype: str = "uint8", statistics: Statistics | None = None, planar: bool = False) -> Painter:
+    """The first call loads the kernel, and compiles it if this machine never has."""
+    return Painter(np.dtype(dtype), statistics, planar=planar)
+
+
+def upright_size(picture: Picture, orientation: int) -> tuple[int, int]:
+    """Width and height."""
+    return (picture.height, picture.width) if crops.is_transposed(orientation) else (picture.width, picture.height)

@@ -1,0 +1,177 @@
+"""``Images``: batches of cropped, normalised images and their labels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.engine.failure import add_note
+from stoker.errors import require
+from stoker.sources.base import Reading, Rows, Source
+from stoker.sources.images import arguments, crops
+from stoker.sources.images.decode import MAX_PIXELS, Picture
+from stoker.sources.images.opening import open_collection
+from stoker.sources.shared_list import SharedList
+from stoker.transport import arena
+
+Path = str | os.PathLike[str]
+
+
+class Images(Source):
+    """``(images, labels)`` from a folder for each class, an LMDB, or tar and zip files.
+
+    ``labels`` is the path of a file with ``key label`` on each line. ``transform`` gets each cropped image as a
+    ``(height, width, 3)`` uint8 array, before it is normalised, and returns another or a Pillow image.
+    """
+
+    def __init__(
+        self,
+        path: Path | Sequence[Path],
+        labels: Path | None = None,
+        size: int | tuple[int, int] | None = 224,
+        crop: str | None = "random",
+        flip: bool = True,
+        normalize: Any = "imagenet",
+        dtype: Any = "float32",
+        channels_last: bool = False,
+        *,
+        transform: Callable[[NDArray[np.uint8]], Any] | None = None,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        center_fraction: float = 1.0,
+        exif_rotate: bool = False,
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of one image, not {type(transform).__name__}.")
+        if not arguments.is_count(max_pixels):
+            raise ValueError(f"max_pixels must be a whole number of at least 1, not {max_pixels!r}.")
+        if importlib.util.find_spec("numba") is None:
+            require("numba", "images")
+        name = arguments.dtype_name(dtype)
+        self._output = (name, arguments.statistics(normalize, name), not arguments.flag("channels_last", channels_last))
+        self._cropping = arguments.cropping(crop, size, flip, scale, ratio, center_fraction)
+        self._exif_rotate = arguments.flag("exif_rotate", exif_rotate)
+        self._max_pixels = max_pixels
+        self._transform = transform
+        self.runs_user_code = transform is not None
+        self._collection = open_collection(path, labels)
+
+    @property
+    def classes(self) -> list[str]:
+        """Each label's name. Empty where the labels came as numbers."""
+        return list(self._collection.index.classes)
+
+    @property
+    def keys(self) -> SharedList[str]:
+        """Each row's file or key."""
+        return self._collection.index.keys
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        values = self._collection.index.values.view()
+        values.flags.writeable = False
+        return values
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __repr__(self) -> str:
+        return f"Images({self._collection.path!r}, {len(self)} images)"
+
+    def prepare(self) -> None:
+        _render().painter(*self._output)
+        if self._transform is not None:
+            _render().painter()
+
+    def batch(self, rows: Rows, reading: Reading) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        painter, count = _render().painter(*self._output), len(rows)
+        draws = reading.rng.random((count, crops.DRAWS)).tolist() if self._cropping.is_random else [()] * count
+        slots = _Slots(count, painter.dtype)
+        kept: list[int] = []
+        with self._collection.reader() as read:
+            for position in reading.positions():
+                row = int(rows[position])
+                try:
+                    self._make(row, read(row), draws[position], painter, functools.partial(slots.get, len(kept)))
+                    kept.append(row)
+                except _SizesDiffer as error:
+                    raise ValueError(
+                        f"{self._collection.describe(row)} has the shape {error}, unlike "
+                        f"{self._collection.describe(kept[0])}. A batch needs one size: pass size=."
+                    ) from None
+                except Exception as error:
+                    reading.fail(position, error)
+        images = slots.first(len(kept), painter.shape(*self._cropping.size or (0, 0)))
+        return images, self._collection.index.values[kept]
+
+    def _make(self, row: int, data: bytes, draws: Sequence[float], painter: Any, slot: Callable[..., Any]) -> None:
+        try:
+            picture = Picture(data, self._max_pixels)
+            orientation = picture.orientation() if self._exif_rotate else 1
+            width, height = _render().upright_size(picture, orientation)
+            box, size = self._cropping.box(width, height, draws), self._cropping.size or (height, width)
+            rough = self._cropping.kind == "random"
+            if self._transform is None:
+                painter.paint(picture, box, orientation, slot(painter.shape(*size)), rough)
+                return
+            rgb = np.empty((*size, 3), np.uint8)
+            _render().painter().paint(picture, box, orientation, rgb, rough)
+        except ValueError as error:
+            raise ValueError(
+                f"The image {self._collection.describe(row)} cannot be used: {error}. "
+                'Replace it, or pass on_error="skip" to the loader.'
+            ) from None
+        try:
+            rgb = _checked(self._transform(rgb))
+        except Exception as error:
+            add_note(error, f"It was transforming {self._collection.describe(row)}.")
+            raise
+        painter.copy(rgb, slot(painter.shape(*rgb.shape[:2])))
+
+
+@functools.cache
+def _render() -> Any:
+    """numba takes a while to import, which listing or packing images should not pay for."""
+    return importlib.import_module("stoker.sources.images.render")
+
+
+class _SizesDiffer(Exception):
+    pass
+
+
+class _Slots:
+    """A batch's memory, which takes the shape of its first image."""
+
+    def __init__(self, count: int, dtype: np.dtype[Any]) -> None:
+        self._count, self._dtype = count, dtype
+        self._images: NDArray[Any] | None = None
+
+    def get(self, position: int, shape: tuple[int, ...]) -> Any:
+        if self._images is None or self._images.shape[1:] != shape:
+            if position:
+                raise _SizesDiffer(shape)
+            self._images = arena.empty((self._count, *shape), self._dtype)
+        return self._images[position]
+
+    def first(self, count: int, usual: tuple[int, ...]) -> NDArray[Any]:
+        if self._images is None:
+            return np.empty((0, *usual), self._dtype)
+        return self._images if count == self._count else self._images[:count]
+
+
+def _checked(result: Any) -> NDArray[np.uint8]:
+    rgb = np.asarray(result)
+    if rgb.dtype != np.uint8 or rgb.shape[2:] != (3,) or not rgb.size:
+        raise TypeError(
+            f"transform must return a (height, width, 3) uint8 array or an RGB Pillow image, not "
+            f"{type(result).__name__} of {rgb.dtype} and shape {rgb.shape}. Images normalises and lays it out."
+        )
+    return rgb

@@ -1,0 +1,253 @@
+"""Read a file of ``key label`` lines, however it was saved.
+
+Keys may hold any separator, so the layout is not guessed from the text: it is the one under which the first lines'
+keys exist.
+"""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import itertools
+import re
+import unicodedata
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.engine.task import short
+from stoker.sources.shared_list import SharedList
+
+Split = Callable[[str], tuple[str, str]]
+"""A line's key and label. Either is empty if the line has none."""
+
+_SAMPLE = 64
+_SEPARATORS = "\t,;|"
+_PADDING = " \t\r\n\xa0\ufeff\x1a,;|"
+_QUOTES = "\"'"
+_LAST_WORD = re.compile(r"(.*[^\s,;|])[\s,;|]+([^\s,;|]+)")
+_LABEL_HEADING = re.compile(r"(label|class|target|category|y)(s|[ _]?(id|idx|index|name))?", re.IGNORECASE)
+_EXTENSION = re.compile(r"\.[A-Za-z]{3,4}$")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_FIRST_NAME = -(1 << 62)
+
+
+class Labels(NamedTuple):
+    keys: SharedList[str]
+    values: NDArray[np.int64]
+    classes: list[str]
+
+
+def read_labels(path: str, exists: Callable[[str], bool], place: str) -> Labels:
+    """``exists`` says whether ``place`` holds a key. It is asked about a few lines only."""
+    with _open(path) as file:
+        lines = _lines(file, exists)
+        sample = list(itertools.islice(lines, _SAMPLE))
+        if not sample:
+            raise ValueError(f"The label file {path} is empty. It needs a line of `key label` for each image.")
+        texts = [text for _, text in sample]
+        split = _layout(texts, exists, path, place)
+        first = _preamble(texts, split, exists)
+        column = _Column(path)
+        keys = SharedList(column.take(itertools.chain(sample[first:], lines), split, set(texts[:first])))
+    return Labels(keys, *column.finish())
+
+
+def spellings(key: str) -> Iterator[str]:
+    """What a key may have been before Windows or macOS saved it. The first is the key itself."""
+    yield key
+    plain = _recoded(key).replace("\\", "/").removeprefix("./")
+    forms = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
+    yield from (form for form in dict.fromkeys(forms) if form != key)
+
+
+def _recoded(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape").decode("cp1252", "replace")
+    return text
+
+
+def _open(path: str) -> TextIO:
+    with open(path, "rb") as file:
+        head = file.read(4096)
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return open(path, encoding="utf-32")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return open(path, encoding="utf-16")
+    if b"\0" not in head:
+        return open(path, encoding="utf-8-sig", errors="surrogateescape")
+    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if 2 * high.count(0) > len(high) and 0 not in low:
+            return open(path, encoding=encoding)
+    raise ValueError(f"The label file {path} is not text. Save it as text or CSV, with `key label` on each line.")
+
+
+def _lines(file: TextIO, exists: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(file, 1):
+        bare = line.strip(_PADDING)
+        if bare and (bare[0] not in '#"' or _has_content(bare, exists)):
+            yield number, line.strip("\n\ufeff")
+
+
+def _has_content(line: str, exists: Callable[[str], bool]) -> bool:
+    if line[0] == "#":
+        return exists(_last_word(line)[0]) or bool(_EXTENSION.search(_last_word(line)[0]) and line[1] != " ")
+    return bool(line.strip(_PADDING + '"'))
+
+
+def _unquoted(text: str) -> str:
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in _QUOTES
+    return text[1:-1].replace(2 * text[0], text[0]) if quoted else text
+
+
+def _last_word(line: str) -> tuple[str, str]:
+    words = line.strip().rsplit(None, 1)
+    if len(words) == 2 and words[1].isdecimal() and words[0][-1] not in ",;|\"'":
+        return words[0], words[1]
+    line = line.strip(_PADDING)
+    match = _LAST_WORD.fullmatch(line)
+    return (_unquoted(match[1]), _unquoted(match[2])) if match else (line, "")
+
+
+def _first_word(line: str) -> tuple[str, str]:
+    first, *rest = line.strip(_PADDING).split(None, 1) or [""]
+    return _unquoted(first), _unquoted("".join(rest))
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    if '"' in line:
+        return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    return list(map(str.strip, line.split(separator)))
+
+
+def _two_columns(separator: str) -> Split:
+    def split(line: str) -> tuple[str, str]:
+        if '"' not in line:
+            key, found, label = line.strip(_PADDING).rpartition(separator)
+            return (key.strip(_PADDING), label.strip()) if found else (label, "")
+        *key_parts, label = list(filter(None, _fields(line, separator))) or [""]
+        return (separator.join(key_parts), label) if key_parts else (label, "")
+
+    return split
+
+
+def _columns(separator: str, key: int, label: int) -> Split:
+    def split(line: str) -> tuple[str, str]:
+        fields = _fields(line, separator)
+        return (fields[key], fields[label]) if len(fields) > max(key, label) else (line, "")
+
+    return split
+
+
+def _swapped(split: Split) -> Split:
+    return lambda line: split(line)[::-1]
+
+
+def _named_columns(lines: list[str]) -> Iterator[Split]:
+    for line, separator in itertools.product(lines[:10], _SEPARATORS):
+        headings = _fields(line, separator)
+        named = [at for at, heading in enumerate(headings) if _LABEL_HEADING.fullmatch(heading)]
+        named.sort(key=lambda at: not headings[at].lower().startswith("label"))
+        if named and (named[0] != 1 or sum(map(bool, headings)) > 2):
+            keys = [at for at, heading in enumerate(headings) if heading and at not in named]
+            # Of columns that serve equally, the last: one before it is a row number.
+            yield from (_columns(separator, key, named[0]) for key in reversed(keys))
+
+
+def _layout(lines: list[str], exists: Callable[[str], bool], path: str, place: str) -> Split:
+    def hits(split: Split) -> int:
+        return sum(map(exists, {key for key, label in map(split, lines) if key and label}))
+
+    delimited = list(map(_two_columns, _SEPARATORS))
+    usual = max([*_named_columns(lines), *delimited, _last_word, _first_word], key=hits)
+    swapped = max(map(_swapped, [*delimited, _first_word]), key=hits)
+    best = swapped if hits(swapped) > 2 * hits(usual) else usual
+    if not hits(best):
+        raise ValueError(
+            f"None of the first {len(lines)} lines of {path} holds a label and a key that is in {place}: "
+            f"{short(_last_word(lines[-1])[0])}, for one, is not there or has no label. Each line needs `key label`. "
+            "With more columns, a header must call one of them `label`."
+        )
+    return best
+
+
+def _preamble(lines: list[str], split: Split, exists: Callable[[str], bool]) -> int:
+    """How many lines are titles and headers. A leading row whose key is missing is data, to be named later."""
+    rows = list(map(split, lines))
+    first = next(at for at, (key, label) in enumerate(rows) if key and label and exists(key))
+    later = {label for _, label in rows[first:]}
+
+    def is_data(key: str, label: str) -> bool:
+        if _EXTENSION.search(rows[first][0]):
+            suffix = _EXTENSION.search(key)
+            return suffix is not None and suffix[0].lower() not in (".csv", ".txt", ".tsv")
+        return exists(key) or label in later or _integer(label) is not None
+
+    return next((at + 1 for at in reversed(range(first)) if not is_data(*rows[at])), 0)
+
+
+def _integer(text: str) -> int | None:
+    try:
+        number = float(text.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return None
+    exact = number.is_integer() and abs(number) < 1 << 53 and "_" not in text
+    return int(number) if exact and not _THOUSANDS.fullmatch(text) else None
+
+
+class _Column:
+    """The labels as they are read: plain integers as themselves, and any other text by its number."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._values = array("q")
+        self._texts: dict[str, int] = {}
+        self._first_lines: list[int] = []
+
+    def take(self, lines: Iterable[tuple[int, str]], split: Split, headers: set[str]) -> Iterator[str]:
+        """Yield the keys and keep the labels."""
+        append, texts = self._values.append, self._texts
+        for number, line in lines:
+            key, label = split(line)
+            if key and label.isdecimal() and len(label) < 19 and (label[0] != "0" or label == "0"):
+                append(int(label))
+            elif key and label in texts:
+                append(texts[label])
+            elif line in headers:  # Files that were joined repeat theirs.
+                continue
+            else:
+                key, label = (key, label) if key and label and "\t" not in label else _last_word(line)
+                if not label:
+                    raise ValueError(f"Line {number} of {self._path}, {short(line)}, lacks its key or its label.")
+                if label not in texts:
+                    texts[label] = _FIRST_NAME + len(texts)
+                    self._first_lines.append(number)
+                append(texts[label])
+            yield key
+
+    def finish(self) -> tuple[NDArray[np.int64], list[str]]:
+        values = np.frombuffer(self._values, np.int64)
+        if not self._texts:
+            return values, []
+        distinct, counts = np.unique(values, return_counts=True)
+        texts = [*map(_recoded, self._texts), *map(str, distinct[len(self._texts) :].tolist())]
+        numbers = list(map(_integer, texts))
+        rows: Counter[bool] = Counter()
+        for number, count in zip(numbers, counts.tolist(), strict=True):
+            rows[number is None] += count
+        for text, number, line in zip(texts, numbers, self._first_lines, strict=False):
+            if number is None and (rows[False] >= rows[True] or not any(map(str.isalpha, text))):
+                raise ValueError(
+                    f"Line {line} of {self._path} has the label {short(text)}, which is not a plain integer. "
+                    "Labels are either integers or class names."
+                )
+        classes = sorted(set(texts)) if rows[True] else []
+        index = {name: at for at, name in enumerate(classes)}
+        meanings = np.array([index[text] for text in texts] if classes else numbers, np.int64)
+        return meanings[np.searchsorted(distinct, values)], classes

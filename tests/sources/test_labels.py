@@ -1,0 +1,98 @@
+import pytest
+
+from stoker.sources.labels import read_labels, spellings
+
+ROWS = [("a/1.jpg", 3), ("my photo 2.jpg", 0), ("one, two.jpg", 12), ("café.jpg", 3), ("#5.jpg", 100)]
+KEYS, VALUES = (list(column) for column in zip(*ROWS, strict=True))
+
+
+def read(tmp_path, content, keys=KEYS):
+    (tmp_path / "labels.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    labels = read_labels(str(tmp_path / "labels.txt"), lambda key: bool({*spellings(key)} & {*keys}), "the store")
+    found = [next((each for each in spellings(key) if each in keys), key) for key in labels.keys]
+    return found, labels.values.tolist(), labels.classes
+
+
+def lines(form, end="\n"):
+    return "".join(form.format(key, label, at) + end for at, (key, label) in enumerate(ROWS))
+
+
+FORMS = {
+    "spaces": lines("{} {}"),
+    "tabs": lines("{}\t{}"),
+    "commas": lines("{},{}"),
+    "semicolons": lines("{};{}"),
+    "pipes": lines("{} | {}"),
+    "quoted": lines('"{}","{}"'),
+    "quoted with spaces": lines('"{}" {}'),
+    "padded": lines("  {}   {} \t"),
+    "spare columns": lines("{},{},,") + ",,,\n",
+    "CRLF": lines("{} {}", "\r\n"),
+    "CR": lines("{} {}", "\r"),
+    "no last newline": lines("{} {}").rstrip(),
+    "blank lines": "\n \n" + lines("{} {}", "\n\n"),
+    "comments": "# made by hand\n" + lines("{} {}") + "# version 2\n",
+    "BOM": lines("{},{}", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lines("{}\t{}", "\r\n").encode("utf-16"),
+    "UTF-16 without a BOM": lines("{}\t{}").encode("utf-16-le"),
+    "Windows-1252": lines("{};{}").encode("cp1252"),
+    "header": "key label\n" + lines("{} {}"),
+    "title and header": "sep=;\nLabels of 2024\n\nFile name;Kind\n" + lines("{};{}"),
+    "label first": lines("{1} {0}"),
+    "label first with a header": "Label\tPath\n" + lines("{1}\t{0}"),
+    "pandas index": ",file,label\n" + lines('{2},"{0}",{1}'),
+    "more columns": "id;class_id;width;image\n" + lines("{2};{1};500;{0}"),
+    "floats": lines("{} {}.0"),
+    "zeros in front": lines("{} {:04}"),
+    "mixed separators": "a/1.jpg 3\nmy photo 2.jpg\t0\none, two.jpg,12\ncafé.jpg; 3\n#5.jpg 100\n",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_reads_alike_however_it_was_saved(tmp_path, form):
+    assert read(tmp_path, FORMS[form]) == (KEYS, VALUES, [])
+
+
+def test_joined_files_may_repeat_their_header_and_change_their_separator(tmp_path):
+    text = "\ufeffkey,label\n" + lines("{},{}") * 20 + "\ufeffkey,label\n" + lines("{}\t{}")
+    assert read(tmp_path, text) == (KEYS * 21, VALUES * 21, [])
+
+
+@pytest.mark.parametrize("separator", [",", "\t", " "])
+def test_class_names_are_numbered_in_sorted_order(tmp_path, separator):
+    text = "file:label\nx:tabby cat\ny:dog\nz:tabby cat\nx:007\ny:7\n".replace(":", separator)
+    assert read(tmp_path, text, ["x", "y", "z"]) == (list("xyzxy"), [3, 2, 3, 0, 1], ["007", "7", "dog", "tabby cat"])
+
+
+def test_numeric_keys_are_not_taken_for_labels(tmp_path):
+    keys = [str(at) for at in range(6)]
+    assert read(tmp_path, "9 1\n3 0\n4 2\n5 -1\n2 3\n", keys) == (list("93452"), [1, 0, 2, -1, 3], [])
+    assert read(tmp_path, "row,key,label\n0,2,5\n1,0,4\n2,1,3\n", keys) == (list("201"), [5, 4, 3], [])
+
+
+@pytest.mark.parametrize("label", ["4", "cat"])
+def test_a_first_row_whose_key_is_missing_is_not_taken_for_a_header(tmp_path, label):
+    assert read(tmp_path, f"gone.jpg {label}\na/1.jpg {label}\n")[0] == ["gone.jpg", "a/1.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n\n", "is empty"),
+        (b"PK\x03\x04\0\0\0\0", "is not text"),
+        ("other.jpg 1\n", r"'other\.jpg', for one, is not there"),
+        ("a/1.jpg\n", "has no label"),
+        ("a/1.jpg,3,500\n", "a header must call one of them `label`"),
+        ("a/1.jpg\n" + lines("{} {}"), r"Line 1 .*a/1\.jpg.* lacks its key or its label"),
+        (lines("{},{}") + "\na/1.jpg,\n", r"Line 7 .*a/1\.jpg.* lacks its key or its label"),
+        (lines("{} {}") + "a/1.jpg NA\n", "Line 6 .* label 'NA'"),
+        ("a/1.jpg 3x\n" + lines("{} {}"), "Line 1 .* label '3x'"),
+        ("a/1.jpg 0.5\n", "Line 1 .* label '0.5'"),
+        ("a/1.jpg;1.000\n", "Line 1 .* label '1.000'"),
+        ("a/1.jpg 3 17\n", "Line 1 .* label '3 17'"),
+        (f"a/1.jpg {1 << 70}\n", "Line 1 .* not a plain integer"),
+    ],
+)
+def test_a_file_that_cannot_be_read_for_certain_is_refused_with_its_line(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content)
