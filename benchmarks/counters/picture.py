@@ -19,7 +19,7 @@ STEP_SECONDS = 0.02
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.counters.picture", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[2] / "docs" / "report.png")
-    parser.add_argument("--height", type=int, default=930, help="in pixels (default: %(default)s)")
+    parser.add_argument("--height", type=int, default=1000, help="in pixels (default: %(default)s)")
     args = parser.parse_args()
     with DataLoader(ImageNet(Data().lmdb(2048)), 16, shuffle=True) as loader:
         for batch in loader:
@@ -30,7 +30,7 @@ def main() -> None:
         loader.report().save(page)
         browser.render(page, shot, 1160, args.height)
         with Image.open(shot) as picture:
-            picture.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(args.out, optimize=True)
+            picture.convert("RGB").quantize(256).save(args.out, optimize=True)
 
 
 if __name__ == "__main__":

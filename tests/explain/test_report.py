@@ -163,10 +163,10 @@ def test_gpu_memory_is_listed_and_a_context_that_serves_nothing_is_a_finding(tmp
     script = """
         import os, sys
         import stoker
-        from stoker.system import files, nvml
+        from stoker.system import load, nvml
         from tests.system.nvml_stand_in import describe
 
-        nvml.PROC, files.GPU_DEVICES, me, MB = "empty", ("/dev/zero",), os.getpid(), 1 << 20
+        nvml.PROC, load.NVIDIA_DEVICES, me, MB = "empty", "/dev/zero", os.getpid(), 1 << 20
         os.mkdir("empty")
 
         def report(*cards, touch=False, **options):

@@ -109,8 +109,9 @@ class Watcher:
     def _report_of(self, loader: Watched, *, cut_short: bool) -> Report:
         """A script that is cut short has no second epoch to show its order."""
         report = loader.report()
-        unset = cut_short and not self.sets_epoch and samplers.shuffling_by_epoch(loader.observer.subject.sampler)
-        if unset is None or unset is False or any(each.code == "epoch-not-set" for each in report.findings):
+        shuffler = samplers.shuffling_by_epoch(loader.observer.subject.sampler)
+        unset = cut_short and not self.sets_epoch and shuffler is not None and not shuffler.epoch
+        if not unset or any(each.code == "epoch-not-set" for each in report.findings):
             return report
         evidence = "The DistributedSampler shuffles by its epoch, and the script has not called set_epoch."
         return dataclasses.replace(report, findings=[*report.findings, samplers.epoch_not_set(evidence, passes=1)])

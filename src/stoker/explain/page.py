@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 _NUMBER = re.compile(r"[-+~≈]*\d[\d,.e+-]* ?(%|[A-Za-z]{0,3})|[-\N{EN DASH}]?")
 _STYLE = """
 :root{color-scheme:light dark;--page:#f4f5f7;--card:#fff;--ink:#1c2330;--faint:#606a7b;--rule:#e2e5ea;
---c0:#2f6fde;--c1:#e8890c;--c2:#1a9e77;--c3:#d1435b;--c4:#8459cf;--c5:#8a94a6}
+--c0:#2f6fde;--c1:#e8890c;--c2:#1a9e77;--c3:#d1435b;--c4:#a9b2c1;--c5:#8459cf}
 @media(prefers-color-scheme:dark){:root{--page:#12151b;--card:#1b2029;--ink:#e4e8ef;--faint:#9aa4b5;--rule:#2d3441}}
 *{box-sizing:border-box}
 body{margin:0 auto;padding:20px 24px;max-width:1160px;background:var(--page);color:var(--ink);

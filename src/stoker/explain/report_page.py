@@ -19,7 +19,7 @@ _HEADLINES = {
     "memory": "Loading is short of memory",
 }
 _KINDS = ("fetch", "collate", "transport", "trainer waits", "trainer's step")
-_TASKS_A_LANE, _TASKS_DRAWN = 30, 600
+_TASKS_A_LANE, _TASKS_DRAWN = 16, 600
 _RATE_POINTS = 50
 _ROWS_SHOWN = 100
 
@@ -37,7 +37,7 @@ def body(report: Report, course: Course) -> page.Html:
         ),
         page.tiles(_figures(report)),
         finding.as_html(report.findings),
-        page.section("Worker timeline: the latest batches", _timeline(course)),
+        page.section("Worker timeline, for the latest batches", _timeline(course)),
         page.section("Batches a second", plots.lines({"batches": _rates(course)}), half=True),
         page.section("Workers", plots.lines({"workers": counts}, whole=True, stepped=True), half=True),
         page.section("Memory by step", _memory(moments), half=True),
@@ -60,27 +60,30 @@ def height(report: Report) -> int:
 
 def _figures(report: Report) -> list[tuple[str, str]]:
     in_workers = sum(each.private_bytes for each in report.processes[1:])
+    who, threads = "worker" if report.workers == 1 else "workers", report.threads_per_worker
     return [
-        (f"{report.wait_share:.1%}", "of its time the trainer waited"),
+        (f"{report.wait_share:.1%}", "of the time spent waiting"),
         (plots.number(report.batches_per_second), "batches a second"),
         (f"{report.batches:,}", "batches"),
-        (str(report.workers), f"worker(s) of {report.threads_per_worker} thread(s)" if report.workers else "workers"),
+        (
+            str(report.workers),
+            f"{who} of {threads} thread{'s' * (threads > 1)}" if report.workers else "workers: inline",
+        ),
         (format_bytes(in_workers), "private in workers"),
     ]
 
 
 def _timeline(course: Course) -> page.Html:
-    count = min(_TASKS_DRAWN, _TASKS_A_LANE * len({task.worker for task in course.tasks[-_TASKS_DRAWN:]}))
-    tasks = course.tasks[-count:]
-    since = min((task.started for task in tasks), default=0.0)
+    workers = max(1, course.moments[-1].workers if course.moments else 0)
+    tasks = course.tasks[-min(_TASKS_DRAWN, _TASKS_A_LANE * workers) :]
+    since = min((task.started for task in tasks), default=course.calls[-_TASKS_A_LANE:][0][0] if course.calls else 0.0)
     calls = [call for call in course.calls[-_TASKS_DRAWN:] if call[1] >= since]
     lanes = {"trainer": [(max(asked, since), got, _KINDS[3]) for asked, got in calls]}
     lanes["trainer"] += [(before[1], after[0], _KINDS[4]) for before, after in itertools.pairwise(calls)]
     for task in sorted(tasks, key=lambda each: each.worker):
         lanes.setdefault(lane_of(task), []).extend(stages_of(task))
-    origin = course.origin
     return plots.timeline(
-        {name: [(start - origin, end - origin, kind) for start, end, kind in spans] for name, spans in lanes.items()},
+        {name: [(start - since, end - since, kind) for start, end, kind in spans] for name, spans in lanes.items()},
         _KINDS,
     )
 
@@ -106,7 +109,9 @@ def _memory(moments: list[Moment]) -> page.Html:
         "trainer, resident": [(each.batches, each.trainer_bytes) for each in moments if each.trainer_bytes],
         "all workers, private": [(each.batches, each.worker_bytes) for each in moments if each.worker_bytes],
     }
-    return plots.lines(series, x=lambda step: f"{step:,.0f}", y=format_bytes, binary=True)
+    return plots.lines(
+        series, x=lambda step: f"{step:,.0f}", y=lambda size: format_bytes(size).replace(".0 ", " "), binary=True
+    )
 
 
 def _processes(report: Report) -> page.Html:

@@ -6,8 +6,10 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from stoker.system import cgroups, files
+from stoker.system import cgroups
 from stoker.system.cgroups import read_text
+
+NVIDIA_DEVICES = "/dev/nvidia"
 
 _BUSY_SHARE = 0.25
 """Of the busiest thread's time. Pools that were started and never used stay far below it."""
@@ -59,7 +61,7 @@ def has_gpu_open(pid: int) -> bool:
     """A process cannot hold a GPU context without this, and asking NVML costs far more."""
     for name in _listing(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/{pid}/fd/{name}").startswith(files.GPU_DEVICES):
+            if os.readlink(f"/proc/{pid}/fd/{name}").startswith(NVIDIA_DEVICES):
                 return True
     return False
 
