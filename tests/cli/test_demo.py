@@ -13,7 +13,7 @@ from stoker.cli import demo_data
 from stoker.cli.demo_rows import ROWS
 from stoker.cli.main import main
 
-ROW = re.compile(r"(\w+)\W+([\d,]+)\W+([\d.]+) s of ([\d.]+) s\W+([\d,]+) MB\W+([\d.]+)")
+ROW = re.compile(r"(\w+(?: \+ \w+)?)\W+([\d,]+)\W+([\d.]+) s of ([\d.]+) s\W+([\d,]+) MB\W+([\d.]+)")
 
 
 def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
@@ -33,6 +33,7 @@ def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
         assert memory > 50
         assert loss < 0.8 * math.log(len(demo_data.PHOTOGRAPHS))
     assert rows["stoker"][-1] == pytest.approx(rows["torch"][-1], abs=2e-3)
+    assert rows["stoker + Images"][-1] == pytest.approx(rows["torch"][-1], abs=0.05)
     assert not list(tmp_path.glob("stoker-demo-*"))
 
 
@@ -47,7 +48,7 @@ def test_the_database_holds_distinct_imagenet_sized_jpegs_of_every_class(tmp_pat
     assert {int(label) for label in labels.values()} == set(range(len(demo_data.PHOTOGRAPHS)))
 
 
-@pytest.mark.parametrize("module", ["torch", "lmdb", "PIL.Image", "skimage", "sklearn"])
+@pytest.mark.parametrize("module", ["torch", "lmdb", "PIL.Image", "skimage", "sklearn", "simplejpeg", "numba"])
 def test_a_missing_package_names_the_extra(module, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, module, None)
     assert main(["demo", "--images", "1"]) == 1

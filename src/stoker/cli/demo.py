@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require("torch", "demo")
+    for module in ("torch", "simplejpeg", "numba"):
+        require(module, "demo")
     with (
         tempfile.TemporaryDirectory(prefix="stoker-demo-") as folder,
         Progress(console=Console(stderr=True), refresh_per_second=4) as progress,

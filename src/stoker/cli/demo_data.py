@@ -28,6 +28,7 @@ PHOTOGRAPHS = (
     ("sklearn", "datasets/images/flower.jpg"),
 )
 SIZE = (500, 375)
+SIDE = 224
 DATABASE = "train.lmdb"
 LABELS = "labels.txt"
 

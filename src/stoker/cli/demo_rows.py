@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from stoker.cli.demo_data import DATABASE, LABELS, SIDE
 
 Batches = AbstractContextManager[Iterable[Any]]
 
@@ -23,13 +26,17 @@ class Plan:
     seed: int
 
 
-def _arguments(plan: Plan) -> dict[str, Any]:
-    import torch
-
+def _photographs(plan: Plan) -> Any:
     from stoker.cli.demo_dataset import Photographs
 
+    return Photographs(plan.folder)
+
+
+def _arguments(plan: Plan, dataset: Any) -> dict[str, Any]:
+    import torch
+
     return {
-        "dataset": Photographs(plan.folder),
+        "dataset": dataset,
         "batch_size": plan.batch_size,
         "shuffle": True,
         "generator": torch.Generator().manual_seed(plan.seed),
@@ -41,15 +48,27 @@ def _arguments(plan: Plan) -> dict[str, Any]:
 def _torch(plan: Plan) -> Batches:
     from torch.utils.data import DataLoader
 
-    return nullcontext(DataLoader(**_arguments(plan)))
+    return nullcontext(DataLoader(**_arguments(plan, _photographs(plan))))
 
 
 def _stoker(plan: Plan) -> Batches:
     from stoker.torch import DataLoader
 
-    loader: Batches = DataLoader(**_arguments(plan))
+    loader: Batches = DataLoader(**_arguments(plan, _photographs(plan)))
+    return loader
+
+
+def _images(plan: Plan) -> Batches:
+    """The same crops in the same order, with the hand-written dataset replaced too."""
+    from stoker.sources import Images
+    from stoker.torch import DataLoader
+
+    folder = Path(plan.folder)
+    images = Images(folder / DATABASE, folder / LABELS, SIDE, "center", flip=False, normalize=(0.5, 0.5))
+    images.prepare()  # Like the other rows' imports, loading its code comes before the clock starts.
+    loader: Batches = DataLoader(**_arguments(plan, images))
     return loader
 
 
 # Each row imports its own loader, so that none is charged for another's modules.
-ROWS: dict[str, Callable[[Plan], Batches]] = {"torch": _torch, "stoker": _stoker}
+ROWS: dict[str, Callable[[Plan], Batches]] = {"torch": _torch, "stoker": _stoker, "stoker + Images": _images}
