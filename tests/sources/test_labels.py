@@ -64,6 +64,10 @@ def test_class_names_are_numbered_in_sorted_order(tmp_path, separator):
     assert read(tmp_path, text, ["x", "y", "z"]) == (list("xyzxy"), [3, 2, 3, 0, 1], ["007", "7", "dog", "tabby cat"])
 
 
+def test_class_names_that_look_alike_are_one_class(tmp_path):
+    assert read(tmp_path, "x,\xe9 a\ny,e\u0301\xa0a\nx,z\n", ["x", "y"])[1:] == ([1, 1, 0], ["z", "\xe9 a"])
+
+
 def test_numeric_keys_are_not_taken_for_labels(tmp_path):
     keys = [str(at) for at in range(6)]
     assert read(tmp_path, "9 1\n3 0\n4 2\n5 -1\n2 3\n", keys) == (list("93452"), [1, 0, 2, -1, 3], [])
@@ -80,6 +84,7 @@ def test_a_first_row_whose_key_is_missing_is_not_taken_for_a_header(tmp_path, la
     [
         ("\n\n", "is empty"),
         (b"PK\x03\x04\0\0\0\0", "is not text"),
+        ("a/1.jpg 1\n".encode("utf-16")[:-1], "labels.txt is damaged"),
         ("other.jpg 1\n", r"'other\.jpg', for one, is not there"),
         ("a/1.jpg\n", "has no label"),
         ("a/1.jpg,3,500\n", "a header must call one of them `label`"),

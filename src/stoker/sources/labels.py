@@ -14,6 +14,7 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -44,7 +45,7 @@ class Labels(NamedTuple):
 
 def read_labels(path: str, exists: Callable[[str], bool], place: str) -> Labels:
     """``exists`` says whether ``place`` holds a key. It is asked about a few lines only."""
-    with _open(path) as file:
+    with _open(path) as file, _named_faults(path):
         lines = _lines(file, exists)
         sample = list(itertools.islice(lines, _SAMPLE))
         if not sample:
@@ -73,6 +74,11 @@ def _recoded(text: str) -> str:
     return text
 
 
+def _class_name(text: str) -> str:
+    """Names that look alike are one class."""
+    return " ".join(unicodedata.normalize("NFC", _recoded(text)).split())
+
+
 def _open(path: str) -> TextIO:
     with open(path, "rb") as file:
         head = file.read(4096)
@@ -86,6 +92,14 @@ def _open(path: str) -> TextIO:
         if 2 * high.count(0) > len(high) and 0 not in low:
             return open(path, encoding=encoding)
     raise ValueError(f"The label file {path} is not text. Save it as text or CSV, with `key label` on each line.")
+
+
+@contextmanager
+def _named_faults(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (csv.Error, UnicodeDecodeError) as error:
+        raise ValueError(f"The label file {path} is damaged ({error}). Save it again, as UTF-8.") from None
 
 
 def _lines(file: TextIO, exists: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
@@ -222,7 +236,8 @@ class _Column:
             elif line in headers:  # Files that were joined repeat theirs.
                 continue
             else:
-                key, label = (key, label) if key and label and "\t" not in label else _last_word(line)
+                if not (key and label) or ("\t" in label and '"' not in line):  # This line has another separator.
+                    key, label = _last_word(line)
                 if not label:
                     raise ValueError(f"Line {number} of {self._path}, {short(line)}, lacks its key or its label.")
                 if label not in texts:
@@ -236,7 +251,7 @@ class _Column:
         if not self._texts:
             return values, []
         distinct, counts = np.unique(values, return_counts=True)
-        texts = [*map(_recoded, self._texts), *map(str, distinct[len(self._texts) :].tolist())]
+        texts = [*map(_class_name, self._texts), *map(str, distinct[len(self._texts) :].tolist())]
         numbers = list(map(_integer, texts))
         rows: Counter[bool] = Counter()
         for number, count in zip(numbers, counts.tolist(), strict=True):

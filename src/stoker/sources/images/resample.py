@@ -18,17 +18,22 @@ numba = require("numba", "images")
 _ONE = 256
 _GROUP = 4
 """Taps are applied this many at a time, which covers a reduction of up to 2."""
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+def _kernel(function: Callable[..., Any]) -> Any:
     try:
-        return numba.njit(cache=True, **options)(function)
+        return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # There is no folder that it may write to.
-        return numba.njit(**options)(function)
+        return numba.njit(**_OPTIONS)(function)
 
 
-@_compiled
+def _part(function: Callable[..., Any]) -> Any:
+    """Only the kernel may call it, which saves compiling a way in from Python."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+@_part
 def _taps(start: float, stop: float, count: int, length: int, reduced: int) -> Any:
     """For each of ``count`` outputs, its first input and the weights. ``stop < start`` mirrors them."""
     step = abs(stop - start) / count
@@ -52,7 +57,7 @@ def _taps(start: float, stop: float, count: int, length: int, reduced: int) -> A
     return firsts, weights
 
 
-@_compiled
+@_part
 def _blend_rows(pixels: Any, first: int, weights: Any, left: int, line: Any) -> None:
     last, size, word = pixels.shape[0] - 1, line.size, np.uint16
     for tap in range(0, weights.size, _GROUP):
@@ -65,7 +70,7 @@ def _blend_rows(pixels: Any, first: int, weights: Any, left: int, line: Any) -> 
             line[x] = word(line[x] * keep + half + a[x] * p + b[x] * q + c[x] * r + d[x] * s) >> shift
 
 
-@_compiled
+@_part
 def _blend_columns(line: Any, firsts: Any, weights: Any, row: Any) -> None:
     one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
     row[:] = 0x0080008000800080
@@ -76,7 +81,7 @@ def _blend_columns(line: Any, firsts: Any, weights: Any, row: Any) -> None:
             row[x] += part[at] * p[x] + part[at + one] * q[x] + part[at + two] * r[x] + part[at + three] * s[x]
 
 
-@_compiled
+@_part
 def _emit(row: Any, table: Any, planar: bool, out: Any, y: int) -> None:
     width, plane, parts = row.size, out.size // 3, row.view(np.uint8)
     if planar:
@@ -93,7 +98,7 @@ def _emit(row: Any, table: Any, planar: bool, out: Any, y: int) -> None:
             line[3 * x + 2] = table[2, parts[8 * x + 5]]
 
 
-@_compiled
+@_kernel
 def resample(pixels: Any, box: Any, reduced: int, height: int, width: int, table: Any, planar: bool, out: Any) -> None:
     """Fill the flat ``out`` with ``box`` of ``pixels``, through a row of ``table`` for each channel."""
     left, top, right, bottom = box

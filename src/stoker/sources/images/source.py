@@ -86,7 +86,12 @@ class Images(Source):
     def __repr__(self) -> str:
         return f"Images({self._collection.path!r}, {len(self)} images)"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.prepare()  # In a clean template, this is once for all its workers.
+
     def prepare(self) -> None:
+        """Load the compiled code now, so that processes forked from this one inherit it."""
         _render().painter(*self._output)
         if self._transform is not None:
             _render().painter()

@@ -1,0 +1,1 @@
+"""Images, SharedList and label files against their targets."""

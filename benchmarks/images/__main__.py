@@ -1,0 +1,125 @@
+"""Measure Images, SharedList and the opening of a label file against their targets."""
+
+import argparse
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from benchmarks.harness import Figure, Remote, Row, Target, interleave, markdown, write_json
+from benchmarks.images import data
+
+LIBRARIES = ("torch", "spdl", "stoker")
+
+
+def throughput(kind: str, title: str, batch_size: int, times: float, args: argparse.Namespace) -> list[Row]:
+    folder = data.jpegs(kind)
+    title = f"{title}, {data.mean_kilobytes(folder):.0f} kB"
+    with ExitStack() as cleanup:
+        turns, chosen, sweeps = {}, {}, {}
+        for library in LIBRARIES:
+            remote = cleanup.enter_context(Remote("benchmarks.images.contenders:Consumer", library, folder, batch_size))
+            scores = {}
+            for setting in remote.call("settings"):
+                remote.call("start", setting)
+                scores[setting] = remote.call("measure", args.seconds / 2)
+            best = max(scores, key=scores.get)
+            if best != setting:
+                remote.call("start", best)
+            chosen[library], sweeps[library] = _named(best), {_named(each): score for each, score in scores.items()}
+            turns[library] = partial(remote.call, "measure", args.seconds)
+        samples = interleave(turns, args.repeats)
+    torch, spdl, ours = (Figure(library, chosen[library], samples[library]) for library in LIBRARIES)
+    return [
+        Row(title, "images/s", Target("torch", times), [torch], [ours], {"sweeps": sweeps}),
+        Row(title, "images/s", Target("spdl", 1 if kind == "small" else None), [spdl], [ours]),
+    ]
+
+
+def _named(setting: tuple[object, str]) -> str:
+    return " ".join(map(str, setting)).strip()
+
+
+def _under(limit: float, title: str, unit: str, samples: dict[str, list[float]]) -> Row:
+    peers = [Figure(name, "", values) for name, values in {"limit": [limit], **samples}.items() if name != "stoker"]
+    return Row(title, unit, Target("limit", at_most=1), peers, [Figure("stoker", "", samples["stoker"])])
+
+
+def accuracy(args: argparse.Namespace) -> list[Row]:
+    from stoker.sources import Images
+
+    rows = []
+    for kind in data.KINDS:
+        folder = data.jpegs(kind)
+        images, errors = Images(folder, None, 224, "center", False, None, "uint8", True), []
+        for row in range(0, len(images), len(images) // 64):
+            with Image.open(folder / images.keys[row]) as image:
+                expected = ImageOps.fit(image, (224, 224), Image.Resampling.BILINEAR)
+            errors.append(np.abs(images[row][0] - np.asarray(expected, float)).mean())
+        title = f"centre crop against Pillow's, {kind}, worst of 64 images"
+        rows.append(_under(1.5, title, "mean error of 255", {"stoker": [float(max(errors))]}))
+    return rows
+
+
+def shared_list(args: argparse.Namespace) -> list[Row]:
+    with ExitStack() as cleanup:
+        remotes = {
+            name: cleanup.enter_context(Remote("benchmarks.images.lists:Names", name)) for name in ("list", "stoker")
+        }
+        read, growth = (
+            interleave({name: partial(remote.call, method) for name, remote in remotes.items()}, args.repeats)
+            for method in ("read", "growth")
+        )
+    return [
+        _under(10, "`SharedList`, 5M strings, 4 workers: growth over an epoch", "MB a worker", growth),
+        _under(1, "`SharedList`, 5M strings: a random read", "µs", read),
+    ]
+
+
+def labels(args: argparse.Namespace) -> list[Row]:
+    def once(library: str) -> tuple[float, float]:
+        with Remote("benchmarks.images.lists:Opening", library, data.label_file()) as remote:
+            return remote.call("measure")
+
+    pairs = interleave({name: partial(once, name) for name in ("list", "stoker")}, args.repeats)
+    return [
+        _under(limit, "opening 1.28M label lines", unit, {name: [each[at] for each in pairs[name]] for name in pairs})
+        for at, (limit, unit) in enumerate([(2, "s"), (100, "peak MB")])
+    ]
+
+
+CASES = {
+    "small": partial(throughput, "small", "500 x 375 JPEGs", 64, 2.5),
+    "enlarged": partial(throughput, "enlarged", "2,000 x 1,500 JPEGs, enlarged", 8, 4),
+    "mosaic": partial(throughput, "mosaic", "2,000 x 1,500 JPEGs, mosaics", 8, 4),
+    "accuracy": accuracy,
+    "labels": labels,
+    "shared-list": shared_list,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
+    parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="(default: all)")
+    parser.add_argument("--repeats", type=int, default=5, help="turns for each contender (default: 5)")
+    parser.add_argument("--seconds", type=float, default=0.8, help="a turn's length (default: 0.8)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample and sweep")
+    args = parser.parse_args()
+    if args.repeats < 1 or args.seconds <= 0:
+        parser.error("--repeats and --seconds must be positive")
+    rows = []
+    for name in args.case or CASES:
+        began = time.monotonic()
+        rows += CASES[name](args)
+        print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    print(markdown(rows))
+    if args.json:
+        write_json(args.json, rows, {"repeats": args.repeats, "seconds": args.seconds})
+
+
+if __name__ == "__main__":
+    main()
