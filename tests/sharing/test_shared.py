@@ -316,3 +316,30 @@ def test_a_call_that_nobody_serves_says_so(tmp_path):
 def test_wrong_arguments_are_refused_by_name(model, options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         stoker.share(model, **options)
+
+
+@every_way
+def test_a_maps_workers_call_it_too(way):
+    real, options = Homebound(), dict(way)
+    model = stoker.share(real, independent_rows=True)
+    options.update(num_proc=options.pop("workers"), batched=True, batch_size=4, progress=False)
+    assert stoker.map(range(50), lambda rows: model(np.array(rows)).tolist(), **options) == list(range(0, 100, 2))
+    assert sum(real.sizes) == 50
+
+
+class Scale:
+    def __init__(self, weight):
+        self.weight = np.array(weight)
+
+    def __call__(self, row):
+        print("called")  # A counter would be part of the hash.
+        return int(row * self.weight)
+
+
+def test_a_maps_stored_output_is_reused_until_the_real_models_weights_change(tmp_path, capsys):
+    def run(weight):
+        model = stoker.share(Scale(weight))
+        results = stoker.map(range(3), lambda row: model(row), output=tmp_path, num_proc=1, progress=False)
+        return list(results), capsys.readouterr().out.count("called")
+
+    assert [run(2), run(2), run(3)] == [([0, 2, 4], 3), ([0, 2, 4], 0), ([0, 3, 6], 3)]

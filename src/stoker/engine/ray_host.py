@@ -4,7 +4,7 @@ The workers are those of the process executor. Commands are the names of ``Host`
 
 ::
 
-    load                          -> REFUSED, if the job cannot be unpickled here
+    load                          -> LOADED
     spawn, tell ... dismiss       -> MESSAGE for each of the worker's, DIED if it ends unasked
     cancel
     look                          -> STATUS
@@ -47,8 +47,8 @@ class News(enum.IntEnum):
     """Then the token, its ``Status``, the cause and its last words."""
     STATUS = 2
     """Then a ``Status`` for each token."""
-    REFUSED = 3
-    """Then the token of the load, and why."""
+    LOADED = 3
+    """Then the token of the load, and why the job cannot be unpickled here, or None."""
     BROKEN = 4
     """The template has died."""
 
@@ -62,6 +62,13 @@ class Status(NamedTuple):
     @classmethod
     def of(cls, cells: board.Cells) -> Status:
         return cls(cells[board.TASK], time.monotonic_ns() - cells[board.SINCE], cells[board.SAMPLE])
+
+
+class Answer(NamedTuple):
+    number: int
+    clock: float
+    """The node's ``perf_counter``."""
+    news: list[tuple[Any, ...]]
 
 
 def version() -> str:
@@ -86,19 +93,17 @@ class Host:
         self._waiting: deque[asyncio.Future[Any]] = deque()
         self._news: list[tuple[Any, ...]] = []
 
-    async def exchange(
-        self, number: int, commands: list[tuple[Any, ...]], job: shm.Bytes | None
-    ) -> tuple[int, list[tuple[Any, ...]]]:
+    async def exchange(self, number: int, commands: list[tuple[Any, ...]], job: shm.Bytes | None) -> Answer:
         """Obey, then wait for news. Calls and answers are numbered, since Ray may reorder both."""
         self._early[number] = (commands, job)
         del job
         while self._obeyed in self._early:
             self._obey(*self._early.pop(self._obeyed))
             self._obeyed += 1
-        answer = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._waiting.append(answer)
         self._report()
-        return await answer  # type: ignore[no-any-return]
+        return await answer
 
     async def stack(self, token: int) -> str:
         return self._workers[token].stack() if token in self._workers else ""
@@ -111,7 +116,7 @@ class Host:
     def _report(self) -> None:
         while self._waiting and (self._news or len(self._waiting) > MOST_WAITING):
             news, self._news = self._news, []
-            self._waiting.popleft().set_result((self._answered, news))
+            self._waiting.popleft().set_result(Answer(self._answered, time.perf_counter(), news))
             self._answered += 1
 
     def _load(self, token: int, path: list[str], thread_count: int, sees_gpus: bool, job: shm.Bytes) -> None:
@@ -123,8 +128,9 @@ class Host:
         try:
             self._template.load(functools.partial(_open_job, start, job.size), fd, thread_count)
         except WorkerCrashed as error:
-            self._news.append((News.REFUSED, token, str(error).rpartition("\n")[0]))
+            self._news.append((News.LOADED, token, str(error).rpartition("\n")[0]))
         else:
+            self._news.append((News.LOADED, token, None))
             self._loaded = True
             for each in self._template.fds:
                 asyncio.get_running_loop().add_reader(each, self._hear_template, self._template)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import os
 import queue
 import sys
@@ -23,12 +24,14 @@ class Link:
     def __init__(self, fleet: Fleet, node: str | None) -> None:
         self.node = node
         self.load: int | None = None
-        """The token of the job that it holds."""
+        """The token of the job that it was given."""
+        self.loaded = False
         self.job: Any = None
         """The job's reference, until it goes out with the commands."""
         self.commands: list[tuple[Any, ...]] = []
         self.born = time.monotonic()
-        self.up = False
+        self.skew = math.inf
+        """What to add to the node's clock to get ours, judged by the quickest answer."""
         self.looked: float | None = self.born
         """When it last told what its workers are doing. None while it is being asked."""
         self._fleet = fleet
@@ -51,9 +54,10 @@ class Link:
             self._sent += 1
             future.add_done_callback(functools.partial(_arrive, self._fleet.answers, self))
 
-    def read(self, number: int, news: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    def read(self, answer: ray_host.Answer) -> list[tuple[Any, ...]]:
         """The news that is due once this answer is in."""
-        self.up, self._early[number] = True, news
+        self._early[answer.number] = answer.news
+        self.skew = min(self.skew, time.perf_counter() - answer.clock)
         due = []
         while self._read in self._early:
             due += self._early.pop(self._read)

@@ -77,7 +77,7 @@ class Nodes:
 
     def _loaded(self, link: Link, threads: int) -> Link:
         if link.load != self.token:
-            link.load, link.job = self.token, self._job
+            link.load, link.job, link.loaded, link.born = self.token, self._job, False, time.monotonic()
             link.commands.append(("load", self.token, _own_path(), threads, self._options.worker_gpus))
         return link
 

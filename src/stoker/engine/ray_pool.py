@@ -29,7 +29,10 @@ from stoker.transport import board
 from stoker.transport.recycler import Recycler
 
 _LOOK_SECONDS = 0.25
-_GPU_WAIT_SECONDS = 20.0
+_LOOKS_A_SECOND = 100
+"""For all hosts together, so that a large cluster does not keep the consumer busy with them."""
+_SLOW_START_SECONDS = 60.0
+_WAIT_SECONDS = 0.1
 
 
 class RayWorker(Worker):
@@ -78,7 +81,7 @@ class RayPool(RecoveringPool[RayWorker]):
         self._by_token: dict[int, RayWorker] = {}
         self._memory = Recycler()
         self._losses = self._most_links = 0
-        self._warned_of_gpus = False
+        self._begun = self._warned_of_start = False
 
     def _start_worker(self, index: int) -> RayWorker:
         self._check_connection()
@@ -95,8 +98,17 @@ class RayPool(RecoveringPool[RayWorker]):
 
     def _refresh(self) -> None:
         super()._refresh()
-        # Ray may never find a GPU for such a worker, while the others could have done its tasks.
-        self._open = [worker for worker in self._open if worker.link.up or worker.link.node is not None]
+        # A host may wait long for the job or for a GPU, while the others could have done its tasks.
+        self._open = [worker for worker in self._open if worker.link.loaded]
+
+    def offer(self, task: Task, queue_limit: int) -> bool:
+        """The first waits for the job to load, which as under a clean start does not count towards ``timeout``."""
+        enough = all if self.brief.lanes or self.brief.roots is None else any
+        while not self._begun and not enough(worker.link.loaded for worker in self.workers):
+            self.flush()
+            self.collect(_WAIT_SECONDS)
+        self._begun = True
+        return super().offer(task, queue_limit)
 
     def _send(self, worker: RayWorker, begin: Begin | None, task: Task) -> bool:
         if (order := pickled_order(task, cloudpickle.dumps)) is None:
@@ -128,22 +140,27 @@ class RayPool(RecoveringPool[RayWorker]):
         for worker in self.workers:
             worker.send_work()
             expected[worker.link] += len(worker.tasks) + (not worker.ready)
-        for link in self._fleet.links:
-            if expected[link] and link.looked is not None and now - link.looked > _LOOK_SECONDS:
+        pause = max(_LOOK_SECONDS, len(expected) / _LOOKS_A_SECOND)
+        for link, answers in expected.items():
+            if answers and link.looked is not None and now - link.looked > pause:
                 link.looked = None
                 link.commands.append(("look",))
+            if not link.loaded and now - link.born > _SLOW_START_SECONDS:
+                self._warn_of_start(link)
+        for link in self._fleet.links:
             link.flush(max(1, expected[link]))
-            if link.node is None and not link.up and now - link.born > _GPU_WAIT_SECONDS:
-                self._warn_of_gpus()
 
     def _check_connection(self) -> None:
         if not self._fleet.connected:
             raise StokerError("Ray was shut down while workers ran on it. Call iter(loader) to go on with a new epoch.")
 
-    def _warn_of_gpus(self) -> None:
-        if not self._warned_of_gpus:
-            self._warned_of_gpus = True
-            warn(f"A worker has waited {_GPU_WAIT_SECONDS:.0f} s for a GPU. `ray status` shows who holds them.")
+    def _warn_of_start(self, link: Link) -> None:
+        if not self._warned_of_start:
+            self._warned_of_start = True
+            warn(
+                f"Workers have waited {_SLOW_START_SECONDS:.0f} s for {_name(link)} to be free and to load the job. "
+                "They keep waiting. `ray status` shows what the cluster is doing."
+            )
 
     def collect(self, timeout: float) -> None:
         answers = []
@@ -160,30 +177,38 @@ class RayPool(RecoveringPool[RayWorker]):
         if (error := future.exception()) is not None:
             self._lose(link, str(error))
             return
-        was_up, due = link.up, link.read(*future.result())
-        if not was_up:
-            self._refresh()
-        for kind, *fields in due:
-            if kind == News.STATUS:
-                link.looked = time.monotonic()
-                for token in fields[0].keys() & self._by_token.keys():
-                    self._by_token[token].update(fields[0][token])
-            elif kind == News.BROKEN and link in self._fleet.links:
-                self._lose(link, "The process that starts its workers died.")
-            elif kind == News.REFUSED and fields[0] == self.nodes.token:
-                raise WorkerCrashed(
-                    f"On {_name(link)}: {fields[1]}\nEvery node needs the modules and files that the job uses. "
-                    'Send your own modules with ray.init(runtime_env={"working_dir": "."}).'
-                )
-            elif kind in (News.MESSAGE, News.DIED) and (worker := self._by_token.get(fields[0])) is not None:
-                (self._hear if kind == News.MESSAGE else self._on_death)(worker, *fields[1:])  # type: ignore[operator]
+        for news in link.read(future.result()):
+            match news:
+                case (News.MESSAGE, token, message, contents) if token in self._by_token:
+                    self._hear(self._by_token[token], message, contents)
+                case (News.DIED, token, status, cause, stack) if token in self._by_token:
+                    self._on_death(self._by_token[token], status, cause, stack)
+                case (News.STATUS, statuses):
+                    link.looked = time.monotonic()
+                    for token in statuses.keys() & self._by_token.keys():
+                        self._by_token[token].update(statuses[token])
+                case (News.LOADED, self.nodes.token, refusal):
+                    self._on_loaded(link, refusal)
+                case (News.BROKEN,) if link in self._fleet.links:
+                    self._lose(link, "The process that starts its workers died.")
+
+    def _on_loaded(self, link: Link, refusal: str | None) -> None:
+        if refusal is not None:
+            raise WorkerCrashed(
+                f"On {_name(link)}: {refusal}\nEvery node needs the modules and files that the job uses. "
+                'Send your own modules with ray.init(runtime_env={"working_dir": "."}).'
+            )
+        link.loaded = True
+        self._refresh()
 
     def _hear(self, worker: RayWorker, message: tuple[Any, ...], contents: list[shm.Bytes]) -> None:
         if message[0] == Tag.READY:
             self._on_ready(worker, message[1])
         else:
             self._losses = 0
-            self._on_done(worker, outcome_of(message, lambda _: [self._own(each) for each in contents]))
+            outcome = outcome_of(message, lambda _: [self._own(each) for each in contents])
+            outcome.timing = outcome.timing._replace(started=outcome.timing.started + worker.link.skew)
+            self._on_done(worker, outcome)
 
     def _own(self, data: shm.Bytes) -> shm.Bytes:
         """A batch is writable, and must not pin the object store for as long as the user keeps it."""

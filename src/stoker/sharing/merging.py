@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ _SETTINGS = (type(None), bool, int, float, str, bytes)
 class Shape(NamedTuple):
     """Calls with equal keys differ only in their rows."""
 
-    key: Hashable
+    key: tuple[Any, ...]
     rows: int
     listed: bool
     """Whether the rows are the items of the first argument, as in ``encode(sentences)``, and not those of arrays."""
@@ -56,7 +56,7 @@ def shape_of(arguments: Arguments) -> Shape | None:
     return Shape(key, counts.pop(), False) if len(counts) == 1 and 0 not in counts else None
 
 
-def _key(node: Any, counts: set[int]) -> Hashable:
+def _key(node: Any, counts: set[int]) -> tuple[Any, ...]:
     if _has_rows(node):
         counts.add(len(node))
         return type(node), node.dtype, tuple(node.shape[1:])

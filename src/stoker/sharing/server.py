@@ -130,10 +130,14 @@ class _Shift:
             self._poll.register(caller.channel.fd, select.POLLIN)
 
     def _read(self, caller: Line) -> None:
+        message = None
         try:
-            message = caller.receive(wait=False) if caller.greeted else caller.greet()
+            if caller.greeted:
+                message = caller.receive(wait=False)
+            else:
+                caller.greet()
         except ConnectionError:
-            message, caller.channel.ended = None, True
+            caller.channel.ended = True
         if caller.channel.ended:
             self._drop(caller)
         elif message is not None:
