@@ -31,3 +31,11 @@ def test_an_index_tells_nothing_of_its_position_its_neighbour_or_another_key(siz
     order, other = Permutation(size, 0)(positions), Permutation(size, 1)(positions)
     for related in (positions, np.roll(order, 1), other):
         assert abs(np.corrcoef(order, related)[0, 1]) < 4 / size**0.5
+
+
+@pytest.mark.parametrize("size", [4097, 51_316, 1 << 28])
+def test_listed_rounds_give_the_order_that_computed_ones_do(size, monkeypatch):
+    positions = np.arange(0, size, size // 4000)
+    listed = Permutation(size, 3)(positions)
+    monkeypatch.setattr("stoker.loader.shuffle._LISTED_BITS", 0)
+    assert np.array_equal(listed, Permutation(size, 3)(positions))

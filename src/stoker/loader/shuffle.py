@@ -13,6 +13,8 @@ from stoker.engine import seeds
 _ROUNDS = 8
 _TABLE_LIMIT = 4096
 """A Feistel network over a few bits reaches few permutations, so up to this size one is listed instead."""
+_LISTED_BITS = 14
+"""Up to this width, looking a round's function up is several times as fast as computing it."""
 
 
 class Permutation:
@@ -21,8 +23,12 @@ class Permutation:
         self._keys = [np.uint64(seeds.digest("shuffle", key, each)) for each in range(_ROUNDS)]
         self._half = ((size - 1).bit_length() + 1) // 2
         self._table = None
+        self._rounds: list[NDArray[np.int64]] = []
         if size <= _TABLE_LIMIT:
             self._table = np.argsort(seeds.mix(np.arange(size, dtype=np.uint64) + self._keys[0]), kind="stable")
+        elif self._half <= _LISTED_BITS:
+            halves = np.arange(1 << self._half, dtype=np.uint64)
+            self._rounds = [(seeds.mix(halves + key) & halves[-1]).view(np.int64) for key in self._keys]
 
     def __call__(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         if self._table is not None:
@@ -38,6 +44,12 @@ class Permutation:
     def _encipher(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         half, mask = np.uint64(self._half), np.uint64((1 << self._half) - 1)
         left, right = values >> half, values & mask
+        if self._rounds:
+            high, low = left.view(np.int64), right.view(np.int64)
+            for listed in self._rounds:
+                high ^= listed.take(low, mode="clip")
+                high, low = low, high
+            return np.asarray(high << self._half | low).view(np.uint64)
         for key in self._keys:
             left, right = right, left ^ (seeds.mix(right + key) & mask)
         return np.asarray(left << half | right)

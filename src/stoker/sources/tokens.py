@@ -19,7 +19,7 @@ from stoker.transport import arena
 __all__ = ["TokenShards", "write_tokens"]
 
 _PACKINGS = ("bos", "stream", "best_fit")
-_TOKENS_AT_ONCE = 1 << 18
+_TOKENS_AT_ONCE = 1 << 19
 """A larger batch is made in parts, whose temporary arrays stay in the CPU's cache."""
 _INT32 = np.dtype(np.int32)
 
