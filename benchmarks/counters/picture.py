@@ -13,7 +13,7 @@ from benchmarks.loaders.workloads import Data
 from examples.imagenet_lmdb.imagenet import ImageNet
 from stoker.torch import DataLoader
 
-STEP_SECONDS = 0.02
+STEP_SECONDS = 0.012
 
 
 def main() -> None:

@@ -229,6 +229,17 @@ class Split(IterableDataset):
         return ((2 * step + get_worker_info().id, step) for step in range(12))
 
 
+def own_part(samples):
+    return samples[get_worker_info().id :: 2]
+
+
+class SplitByHelper(IterableDataset):
+    """Sorted by label, so that both workers' labels are the same."""
+
+    def __iter__(self):
+        return iter(own_part([(index, index // 4) for index in range(24)]))
+
+
 class Noise(IterableDataset):
     def __iter__(self):
         return ((torch.rand(3), 0) for _ in range(24))
@@ -236,7 +247,14 @@ class Noise(IterableDataset):
 
 @pytest.mark.parametrize(
     ("dataset", "workers", "repeated"),
-    [(Whole, 2, True), (Augmented, 2, True), (Whole, 1, False), (Split, 2, False), (Noise, 2, False)],
+    [
+        (Whole, 2, True),
+        (Augmented, 2, True),
+        (Whole, 1, False),
+        (Split, 2, False),
+        (SplitByHelper, 2, False),
+        (Noise, 2, False),
+    ],
 )
 def test_an_iterable_that_does_not_split_itself_is_repeated(dataset, workers, repeated):
     assert bool(found(DataLoader(dataset(), 2, num_workers=workers), "repeated-stream")) == repeated
@@ -248,6 +266,10 @@ def test_a_distributed_sampler_needs_its_epoch_set():
 
     assert found(loader(), "epoch-not-set", epochs=2).numbers == {"passes": 2}
     assert not found(loader(shuffle=False), "epoch-not-set", epochs=2)
+    resumed = loader()
+    list(zip(range(2), resumed, strict=False))
+    resumed.load_state_dict(resumed.state_dict())
+    assert not found(resumed, "epoch-not-set")
     careful = loader()
     next(iter(careful))
     for epoch in range(3):

@@ -69,12 +69,11 @@ class Gauge(Generic[W]):
 
     def estimate(self, worker: W) -> tuple[int, int, bool]:
         """Its private bytes, how many came after its first tasks, and whether they follow from a sibling's."""
-        reading = self.readings.get(worker)
-        grown = 0 if reading is None else max(0, reading.private - reading.baseline)
-        if reading is not None and reading.measured:
-            return max(0, reading.private + proc.anonymous_memory(worker.pid) - reading.anonymous), grown, False
-        private = 0 if self._inherited is None else proc.anonymous_memory(worker.pid) - self._inherited
-        return max(0, private), grown, True
+        reading, anonymous = self.readings.get(worker), proc.anonymous_memory(worker.pid)
+        if reading is None:
+            return 0 if self._inherited is None else max(0, anonymous - self._inherited), 0, True
+        private = max(0, reading.private + anonymous - reading.anonymous)
+        return private, max(0, private - reading.baseline), not reading.measured
 
     def _update(self, worker: W) -> None:
         anonymous = proc.anonymous_memory(worker.pid)

@@ -64,7 +64,7 @@ class Census:
         for worker in workers[:_READ_AT_AN_END] if ending else [chosen]:
             self._read(worker)
         if ending:
-            self._next_end = began + (time.monotonic() - began) / (10 * _TIME_SHARE)
+            self._next_end = began + (time.monotonic() - began) / _TIME_SHARE
         if began >= self._next_close_look or (ending and not self.busy_threads):
             self._look_closely(chosen.pid)
 

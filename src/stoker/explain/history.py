@@ -27,7 +27,7 @@ class Moment(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.moments: list[Moment] = []
-        self.interval = 0.1
+        self.interval = 0.25
 
     def add(self, moment: Moment) -> None:
         self.moments.append(moment)

@@ -49,6 +49,7 @@ class Holdings:
     read_only_files: list[str] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     """Those that the loading code uses."""
+    functions: set[types.FunctionType] = field(default_factory=set)
     init_names: set[str] = field(default_factory=set)
     pillow: str = ""
     """The function that opens images with Pillow."""
@@ -64,6 +65,8 @@ def inspect(subject: Subject) -> Holdings:
             _note_code(found, value)
         elif type(value) not in classes:
             classes.add(type(value))
+            if "datapipes" in str(type(value).__module__):  # torch splits those among the workers from outside.
+                found.names.add("get_worker_info")
             for method in _methods(type(value)):
                 _note_code(found, method)
     for _, value in generators.reachable({"init": subject.init}):
@@ -160,15 +163,21 @@ def _methods(kind: type) -> Iterator[types.FunctionType]:
                 yield function
 
 
-def _note_code(found: Holdings, function: types.FunctionType) -> None:
-    if _package(function) in _LIBRARIES:
+def _note_code(found: Holdings, function: types.FunctionType, depth: int = 2) -> None:
+    """Of a function and of the helpers that it calls by name."""
+    if _package(function) in _LIBRARIES or function in found.functions:
         return
+    found.functions.add(function)
     names = _names(function.__code__)
     found.names |= names
-    scope = (function.__globals__.get(name) for name in names)
-    uses_pillow = any(type(each) is types.ModuleType and each.__name__ in ("PIL", "PIL.Image") for each in scope)
+    scope = [function.__globals__.get(name) for name in names]
+    modules = [each for each in scope if type(each) is types.ModuleType]
+    uses_pillow = any(each.__name__ in ("PIL", "PIL.Image") for each in modules)
     if ("open" in names and (uses_pillow or names & {"PIL", "PIL.Image"})) or "pil_loader" in names:
         found.pillow = found.pillow or function.__qualname__
+    for each in [*scope, *(vars(module).get(name) for module in modules for name in names)] if depth else ():
+        if type(each) is types.FunctionType:
+            _note_code(found, each, depth - 1)
 
 
 def _names(code: types.CodeType) -> set[str]:

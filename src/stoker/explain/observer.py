@@ -17,6 +17,8 @@ from stoker.explain.subject import Staff, Subject
 from stoker.system import load
 
 _CALLS_KEPT = 2048
+_SHORT_RUN_SECONDS = 0.1
+"""Not worth reading the machine for."""
 
 
 class Observer:
@@ -46,7 +48,7 @@ class Observer:
         """An epoch starts. Nothing is read here: its first batch is being waited for."""
         self.subject, self._held, now = subject, None, perf_counter()
         self.turns += 1
-        self.passes.begin(subject.sampler, self.counters.batches)
+        self.passes.begin(subject.sampler, self.counters.batches, resumed=subject.resumed)
         if not self.history.moments:
             self.history.add(Moment(now, 0, 0, 0.0, 0.0, 0.0, 0, 0))
         if self.echo.wants_more or subject.streams != self.echo.streams:
@@ -89,7 +91,7 @@ class Observer:
         self.latest_usage = usage
         if not self.own_usage.resident:
             self.own_usage, self.thread_times = usage, load.thread_times()
-        if perf_counter() > self.history.moments[0].time + self.history.interval:
+        if perf_counter() > self.history.moments[0].time + _SHORT_RUN_SECONDS:
             self.pressure = self.pressure or machine.Pressure.read()
             self.census.look(staff, ending=False)
         self.history.add(self._moment(staff.size, usage.resident, len(staff.processes)))

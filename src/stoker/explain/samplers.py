@@ -68,8 +68,8 @@ class Passes:
         self._passes = 0
         self._began = 0
 
-    def begin(self, sampler: Any, delivered: int) -> None:
-        self._passes, self._began = self._count(delivered), delivered
+    def begin(self, sampler: Any, delivered: int, *, resumed: bool) -> None:
+        self._passes, self._began = 0 if resumed else self._count(delivered), delivered
         if (found := shuffling_by_epoch(sampler)) is not None:
             key = (getattr(found, "epoch", 0), getattr(found, "seed", 0))
             self._varied = self._varied or self._key not in (None, key)

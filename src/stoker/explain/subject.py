@@ -21,6 +21,8 @@ class Subject:
     """A torch sampler of batches."""
     streams: int = 0
     """How many workers each read an iterable of their own."""
+    resumed: bool = False
+    """Whether it goes on from the middle of an epoch."""
     threaded: bool = False
     remote: bool = False
     """Whether the workers are on other machines."""
