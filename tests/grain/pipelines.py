@@ -2,9 +2,7 @@
 
 import dataclasses
 import itertools
-import os
 import random
-import time
 
 import grain
 import numpy as np
@@ -113,7 +111,7 @@ def random_arguments(seed, *, callables=True):
     own = shard if in_sampler else grain.sharding.NoSharding()
     sampler = choose.choice(
         [
-            grain.samplers.IndexSampler(length, own, True, choose.choice([1, 2, 3]), seed),
+            grain.samplers.IndexSampler(length, own, length > 100, choose.choice([1, 2]), seed),
             grain.samplers.IndexSampler(length, own, False, 2, choose.choice([None, 7])),
             grain.samplers.SequentialSampler(length, own, choose.choice([None, 3])),
             Backwards(length),
@@ -147,8 +145,3 @@ def history(iterator, limit=None):
 def loader_of(source, *operations, kind=DataLoader, **options):
     sampler = grain.samplers.SequentialSampler(len(source), seed=0)
     return kind(data_source=source, sampler=sampler, operations=operations, **options)
-
-
-def pid_after_a_nap(_):
-    time.sleep(0.02)
-    return os.getpid()

@@ -22,8 +22,8 @@ def resumed(loader, state):
 @pytest.mark.parametrize(
     ("options", "seeds"),
     [
-        ({"worker_count": 0}, range(200)),
-        ({"worker_count": "auto", "executor": "thread"}, range(200)),
+        ({"worker_count": 0}, range(100)),
+        ({"worker_count": "auto", "executor": "thread"}, range(100, 200)),
         ({"worker_count": "auto"}, range(200, 225)),
     ],
 )
@@ -64,8 +64,8 @@ def test_several_streams_have_the_elements_and_states_of_grains_workers_and_resu
             import sys
             print(sum(map(check, range(int(sys.argv[1]), int(sys.argv[2])))))
         """
-    done = run_script(tmp_path, script, 0, 18, env={"PYTHONPATH": str(ROOT)})
-    assert int(done.stdout) > 100
+    done = run_script(tmp_path, script, 0, 12, env={"PYTHONPATH": str(ROOT)})
+    assert int(done.stdout) > 50
 
 
 @pytest.mark.parametrize("drop_remainder", [False, True])

@@ -1,7 +1,11 @@
 import os
+import subprocess
 
+import pytest
+
+import stoker
 from stoker.system import files
-from tests.workers.probes import in_worker, loader_of
+from tests.workers.probes import Calls, in_worker, loader_of
 
 VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "JAX_PLATFORMS")
 
@@ -28,3 +32,31 @@ def test_neither_template_nor_worker_keeps_the_trainers_device_files(monkeypatch
         targets = in_worker(lambda: [os.readlink(f"/proc/{pid}/fd/{fd}") for pid in (os.getpid(), os.getppid())])
         assert targets == ["/dev/null"] * 2
         assert device.read(1) == b"\0"
+
+
+def test_nothing_that_a_worker_sets_shows_it_a_gpu_again(start):
+    def meddle():
+        seen = []
+        for change in (lambda: os.environ.update(CUDA_VISIBLE_DEVICES="0"), os.environ.clear):
+            change()
+            seen.append(subprocess.check_output("echo ${CUDA_VISIBLE_DEVICES-all}", shell=True, text=True))
+        return seen
+
+    assert in_worker(meddle, start=start) == ["\n", "\n"]
+
+
+def test_torch_code_that_asks_for_cuda_is_told_of_worker_gpus_even_where_samples_are_skipped():
+    torch = pytest.importorskip("torch")
+    from stoker.torch import DataLoader
+
+    source = Calls(lambda _: torch.zeros(1).cuda(), 2)
+    with pytest.raises((AssertionError, RuntimeError), match="worker_gpus"):
+        list(DataLoader(source, num_workers=1))
+    with pytest.raises(stoker.TooManyFailures, match="worker_gpus"), pytest.warns(stoker.StokerWarning):
+        list(DataLoader(source, num_workers=1, on_error="skip"))
+
+
+def test_other_errors_do_not_mention_gpus():
+    with pytest.raises(FileNotFoundError) as caught:
+        in_worker(lambda: os.stat("missing/cuda/gpu"))
+    assert "worker_gpus" not in str(caught.value)

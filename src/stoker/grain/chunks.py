@@ -12,6 +12,7 @@ from grain.multiprocessing import SharedMemoryArray, SharedMemoryArrayMetadata
 
 from stoker.engine.counters import Counters
 from stoker.engine.failure import Failure, show_notes
+from stoker.grain import columns
 from stoker.transport import arena
 
 _SECONDS = 0.004
@@ -19,6 +20,7 @@ _SECONDS = 0.004
 _BYTES = 1 << 20
 _MOST = 512
 _GROWTH = 4
+_ARRAYS = frozenset({np.ndarray, np.memmap})
 _UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, SharedMemoryArray, SharedMemoryArrayMetadata})
 
 
@@ -64,6 +66,9 @@ class Chunk(NamedTuple):
     records: int
     seconds: float
 
+    def __reduce__(self) -> Any:
+        return Chunk, (columns.pack(self.items), *self[1:])
+
 
 class Sizer:
     """How many elements to ask of the next task."""
@@ -85,11 +90,11 @@ class Sizer:
 def snapshot(value: Any) -> Any:
     """A copy that the pipeline cannot change while it makes the next element: it may reuse one buffer for all."""
     kind = type(value)
+    if kind is dict:
+        return dict(zip(value, map(snapshot, value.values())))  # noqa: B905  # A keyword doubles the cost of zip.
     if kind in _UNCHANGING:
         return value
-    if kind is dict:
-        return {key: snapshot(part) for key, part in value.items()}
-    if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
+    if kind in _ARRAYS and not value.dtype.hasobject:
         if value.nbytes < arena.SMALL or value.flags.fnc:
             return np.array(value)
         duplicate = arena.empty(value.shape, value.dtype)

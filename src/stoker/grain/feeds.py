@@ -27,10 +27,12 @@ from stoker.grain.jobs import RangeJob, StreamJob
 from stoker.grain.monitor import ConsumerMonitor
 from stoker.grain.operations import Kind, Pipeline
 from stoker.grain.records import Mark, Records
-from stoker.grain.state import Place
+from stoker.grain.state import Place, place_of
 from stoker.loader.batches import Batches
 from stoker.loader.session import Request, Session
 from stoker.loader.state import State
+
+_NONE: frozenset[int] = frozenset()
 
 
 class GrainSession(Session):
@@ -141,7 +143,7 @@ class _Streams(Feed):
                 mark, element = waiting.popleft()
                 if type(element) is Raised:
                     raise element.exception()
-                self._place = Place((*marks[:stream], mark, *marks[stream + 1 :]), turn, ended)
+                self._place = place_of(((*marks[:stream], mark, *marks[stream + 1 :]), turn, ended))
                 return element
             ended |= {stream}
         self._place = Place(marks, turn, ended)
@@ -189,7 +191,7 @@ class _InConsumer(Feed):
             thread.in_pipeline = outer
 
     def place(self) -> Place:
-        return Place((self._chain.mark(),))
+        return place_of(((self._chain.mark(),), 0, _NONE))
 
 
 class _Inline(_InConsumer):
@@ -284,7 +286,7 @@ class _Nodes:
             self._left = chunk.items
             self._left.reverse()
         self._count, node = self._left.pop()
-        return _unless_raised(node)
+        return _unless_raised(node) if type(node) is Raised else node
 
 
 _is_present = functools.partial(operator.is_not, None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,10 @@ class Place(NamedTuple):
     turn: int = 0
     """The stream whose element comes next."""
     ended: frozenset[int] = frozenset()
+
+
+place_of: Callable[[tuple[Any, ...]], Place] = functools.partial(tuple.__new__, Place)
+"""From all three fields. It is made for each element, and takes a third of the constructor's time."""
 
 
 class Format:

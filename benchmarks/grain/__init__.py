@@ -1,0 +1,1 @@
+"""stoker's Grain drop-in beside Grain."""

@@ -1,0 +1,75 @@
+"""The pipelines, and the object that runs one of them at a setting in a process of its own."""
+
+import time
+
+import grain
+import numpy as np
+from absl import flags
+
+from benchmarks.harness import rate, read
+
+RECORDS = 1_000_000
+
+
+class Rows:
+    """Records that are views of a table in memory, so that the loader is all that is measured."""
+
+    def __init__(self, rows: int, shape: tuple[int, ...], dtype: str) -> None:
+        self.table = np.random.default_rng(0).integers(0, 255, (rows, *shape), np.uint8).astype(dtype)
+
+    def __len__(self) -> int:
+        return RECORDS
+
+    def __getitem__(self, key: int) -> np.ndarray:
+        return self.table[key % len(self.table)]
+
+
+class Shift(grain.transforms.Map):
+    def map(self, row: np.ndarray) -> dict[str, np.ndarray]:
+        return {"inputs": row[:-1], "targets": row[1:]}
+
+
+class Name(grain.transforms.Map):
+    def map(self, image: np.ndarray) -> dict[str, np.ndarray]:
+        return {"image": image}
+
+
+def pipeline(case: str) -> dict[str, object]:
+    if case == "large":
+        source, operations = Rows(256, (224, 224, 3), "u1"), [Name(), grain.transforms.Batch(256)]
+    else:
+        source, operations = Rows(4096, (129,), "i4"), [Shift(), *[grain.transforms.Batch(32)] * (case == "batches")]
+    sampler = grain.samplers.IndexSampler(RECORDS, shuffle=True, seed=0)
+    return {"data_source": source, "sampler": sampler, "operations": operations}
+
+
+class Contender:
+    def __init__(self, library: str) -> None:
+        flags.FLAGS.mark_as_parsed()  # Grain reads its flags as it starts workers.
+        if library == "stoker":
+            from stoker.grain import DataLoader
+        else:
+            DataLoader = grain.DataLoader
+        self._kind = DataLoader
+        self._iterator = None
+
+    def begin(self, case: str, workers: int | str, threads: bool) -> None:
+        """Replace the loader, and run the new one until every worker has delivered and the tuner has settled."""
+        self._iterator = None
+        reading = None if threads else grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        loader = self._kind(**pipeline(case), worker_count=workers, worker_buffer_size=2, read_options=reading)
+        self._iterator, self._stride = iter(loader), max(1, workers) if isinstance(workers, int) else 1
+        for _ in range(2 * self._stride):
+            self._step()
+        settled = time.perf_counter() + (1.0 if workers == "auto" else 0.1)
+        while time.perf_counter() < settled:
+            self._step()
+
+    def _step(self) -> None:
+        read(next(self._iterator))
+
+    def rate(self, seconds: float) -> float:
+        return rate(self._step, seconds, self._stride)
+
+    def close(self) -> None:
+        self._iterator = None

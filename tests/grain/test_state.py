@@ -1,0 +1,138 @@
+import itertools
+import json
+import pickle
+import random
+
+import grain
+import pytest
+
+import stoker
+from stoker.grain import DataLoader
+from tests.grain.pipelines import Fan, Pack, Rows, history, loader_of, plain, random_arguments
+from tests.support import ROOT, run_script
+
+
+@pytest.mark.filterwarnings("ignore:A callable in operations")
+def test_a_state_dict_resumes_any_pipeline_exactly_twice_over():
+    for seed in range(60):
+        choose = random.Random(seed)
+        arguments = {**random_arguments(seed), "worker_count": choose.choice([0, "auto", 2, 3]), "executor": "thread"}
+        expected, got, state = list(map(plain, DataLoader(**arguments))), [], {}
+        for stop in (*sorted(choose.choices(range(len(expected) + 1), k=2)), len(expected) + 1):
+            with DataLoader(**arguments) as loader:
+                loader.load_state_dict(json.loads(json.dumps(state)))
+                assert not state or loader.state_dict() == state
+                got += map(plain, itertools.islice(loader, stop - len(got)))
+                state = loader.state_dict()
+        assert got == expected, seed
+        loader.load_state_dict(state)
+        assert list(map(plain, loader)) == expected, "after a finished pass comes a whole one"
+
+
+def test_resuming_a_pipeline_with_a_callable_warns_of_the_replay():
+    loader = loader_of(Rows(50), Pack())
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(stoker.StokerWarning, match="again and discards"):
+        next(iter(loader))
+
+
+def test_a_loaded_state_goes_with_a_pickled_loader():
+    loader = loader_of(range(5))
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert list(pickle.loads(pickle.dumps(loader))) == [1, 2, 3, 4]
+
+
+def test_a_resume_reads_no_record_that_was_delivered():
+    class Logged(list):
+        def __getitem__(self, key):
+            read.append(key)
+            return key
+
+    read = []
+    loader = loader_of(Logged(range(10)), worker_count="auto", executor="thread")
+    first, second = iter(loader), iter(loader)
+    assert list(itertools.islice(first, 7)) == list(range(7))
+    second.set_state(first.get_state())
+    first.close()
+    del read[:]
+    assert list(second) == [7, 8, 9]
+    assert set(read) == {7, 8, 9}
+
+
+def test_set_state_rewinds_an_iterator_in_use_or_at_its_end():
+    elements = iter(loader_of(range(9), worker_count=2))
+    next(elements)
+    state = elements.get_state()
+    for count in (3, None, None):
+        assert list(itertools.islice(elements, count)) == list(range(1, 9))[:count]
+        elements.set_state(state)
+
+
+def edited(**changes):
+    return lambda state: json.dumps({**json.loads(state), **changes}).encode()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (edited(worker_count=3), "worker_count=3"),
+        (edited(sampler="Other"), "sampler in the checkpoint"),
+        (edited(data_source="Rows(11)"), "data_source in the checkpoint"),
+        (edited(version=3), "version 3"),
+        (edited(last_seen_indices={"0": 0, "1": 99}), "no place"),
+        (edited(last_seen_indices={"0": 0.5, "1": 1}), "no place"),
+        (edited(last_seen_indices={"0": 0}), "damaged"),
+        (lambda state: state[:-5], "damaged"),
+        (lambda state: b"7", "damaged"),
+        (lambda state: iter(loader_of(Rows(10), Fan(), worker_count=2)).get_state(), "FlatMaps"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(change, message):
+    loader = loader_of(Rows(10), worker_count=2, executor="thread")
+    elements = iter(loader)
+    next(elements)
+    with pytest.raises(ValueError, match=message):
+        elements.set_state(change(elements.get_state()))
+    assert history(elements) == history(iter(loader))[1:]
+
+
+def test_a_state_of_the_wrong_kind_or_count_is_named():
+    state = iter(loader_of(Rows(10), Fan(), worker_count=2)).get_state()
+    with pytest.raises(stoker.StateError, match="worker_count=2"):
+        iter(loader_of(Rows(10), Fan(), worker_count="auto")).set_state(state)
+    with pytest.raises(TypeError, match="bytes"):
+        iter(loader_of(Rows(10))).set_state({})
+    with pytest.raises(stoker.StateError, match="worker_count 2"):
+        loader_of(Rows(10)).load_state_dict(loader_of(Rows(10), worker_count=2).state_dict())
+    assert isinstance(iter(loader_of(Rows(1))), grain.DataLoaderIterator)
+
+
+def test_orbax_checkpoints_go_both_ways_between_grain_and_stoker(tmp_path):
+    script = """
+        import os
+        import grain
+        import orbax.checkpoint as ocp
+        from orbax.checkpoint import v1
+        from tests.grain.pipelines import loader_of
+
+        def ours():
+            return iter(loader_of(range(9), worker_count="auto", executor="thread"))
+
+        def theirs():
+            return iter(loader_of(range(9), kind=grain.DataLoader))
+
+        for name, saving, restoring in (("out", ours, theirs), ("in", theirs, ours)):
+            saved, old, new = saving(), restoring(), restoring()
+            assert [next(saved) for _ in range(4)] == [0, 1, 2, 3]
+            with ocp.CheckpointManager(os.path.abspath(name)) as manager:
+                manager.save(0, args=ocp.args.Composite(data=grain.checkpoint.CheckpointSave(saved)))
+                manager.wait_until_finished()
+                manager.restore(0, args=ocp.args.Composite(data=grain.checkpoint.CheckpointRestore(old)))
+            v1.save_checkpointables(os.path.abspath(name + "_v1"), {"data": saved})
+            v1.load_checkpointables(os.path.abspath(name + "_v1"), {"data": new})
+            print(list(old), list(new))
+        """
+    done = run_script(tmp_path, script, env={"PYTHONPATH": str(ROOT)})
+    assert done.stdout.splitlines() == ["[4, 5, 6, 7, 8] [4, 5, 6, 7, 8]"] * 2
