@@ -125,7 +125,7 @@ def test_the_result_equals_that_of_datasets_for_any_input_chunks_and_workers(num
         more = {"writer_batch_size": rng.choice([1000, 1000, 16])}
         if number >= len(ROWS):
             size = rng.choice([1, 4, 7, 1000, None])
-            more.update(batched=True, batch_size=size, drop_last_batch=size == 4 and len(dataset) > 4)
+            more.update(batched=True, batch_size=size, drop_last_batch=size in (4, 1000) and rng.random() < 0.6)
         executor = rng.choice(["process", "process", "thread"])
         ours = {"num_proc": workers, "executor": executor, "output": rng.choice([None, tmp_path / "out"])}
         both(dataset, function, ours, **arguments, **more)

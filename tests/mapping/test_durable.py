@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import resource
 import signal
 import subprocess
@@ -154,6 +155,20 @@ def test_skipped_rows_are_never_passed_off_as_a_whole_result(counted, tmp_path):
     assert counted.taken() == list(range(41, 60))
     os.remove(counted.broken)
     assert len(stoker.map(NUMBERS, counted, output=out)) == 60
+
+
+def test_the_last_row_that_is_left_may_be_skipped(counted, tmp_path):
+    dataset = NUMBERS.select(range(41))
+    interrupt(counted, dataset, output=tmp_path / "out")
+    open(counted.broken, "w").close()
+    with pytest.warns(stoker.StokerWarning, match="Skipped sample 40"):
+        assert len(stoker.map(dataset, counted, output=tmp_path / "out", on_error="skip")) == 40
+
+
+def test_reusing_a_result_spares_what_datasets_has_made_from_it(tmp_path):
+    shuffled = stoker.map(NUMBERS, output=tmp_path / "out", num_proc=0).shuffle(0)
+    stoker.map(NUMBERS, output=tmp_path / "out", num_proc=0)
+    assert pickle.loads(pickle.dumps(shuffled)).to_list() == NUMBERS.shuffle(0).to_list()
 
 
 def test_many_chunks_are_merged_into_few_files(tmp_path, cut, monkeypatch):

@@ -90,6 +90,8 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     used = {name: function.__globals__[name] for name in sorted(loaded) if name in function.__globals__}
     names = sorted({name for each in codes for name in each.co_names})
     imported = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    if package := function.__globals__.get("__package__"):
+        imported += [f"{package}.{module}".rstrip(".") for module in imported]  # The import may be relative.
     submodules = [f"{module}.{name}" for module in imported for name in names]
     sources = [_source(module) for module in (*imported, *submodules)]
     return [*parts, used, sources, list(_attributes([*used.values(), *cells], names, set()))]

@@ -74,10 +74,14 @@ class Driver:
     def report(self) -> Report:
         return self._session.report()
 
-    def stream(self, job: Job, tasks: Iterator[Any], options: Options, *, ordered: bool, seed: int = 0) -> Batches:
+    def stream(
+        self, job: Job, tasks: Iterator[Any], options: Options, *, ordered: bool, seed: int = 0, whole: bool = True
+    ) -> Batches:
         """One pass over ``tasks``, on the workers of the pass before unless ``dismiss`` came between."""
         epoch = Epoch(self._passes, seed)
-        request = Request(job, options, epoch, _Order(tasks), None, True, ordered=ordered, pacing=ChunkPacing)
+        # A whole pass fails if most of it is skipped, but the rest of a map may well be one bad row.
+        begun = None if whole else State({}, finished=False, position=Position(batches=1))
+        request = Request(job, options, epoch, _Order(tasks), begun, True, ordered=ordered, pacing=ChunkPacing)
         self._passes += 1
         with _serial_tokenizers():
             self._batches = self._session.open(request, Batches, self._session.reusable(self._batches))
@@ -129,7 +133,8 @@ class Driver:
             try:
                 # Rows that are handed back after the last chunk went out, or that a dead rank had, need another pass.
                 while agenda.done < grain.rows:
-                    for done in self.stream(job, chunks(), options, ordered=False, seed=seeds.digest(job.roots)):
+                    seed, whole = seeds.digest(job.roots), not agenda.done
+                    for done in self.stream(job, chunks(), options, ordered=False, seed=seed, whole=whole):
                         agenda.settle(done)
                         sizer.observe(done.stop - done.start, done.seconds, perf_counter() - began)
                         bar.show(agenda.done)

@@ -84,7 +84,7 @@ class Journal(Agenda):
                 self._owner += 1
             manifest = self._read(MANIFEST)
             if alone and not (manifest and reuse and self._can_go_on()):
-                self.keep_only(set(), everything=True)
+                self._clear()
                 manifest = None
             if manifest is None:
                 manifest = {"rows": grain.rows, "roots": list(roots)}
@@ -151,14 +151,18 @@ class Journal(Agenda):
             self._write(_PARTS, plan)
         self.sealed = plan
 
-    def keep_only(self, names: set[str], *, everything: bool = False) -> None:
-        kept = {_LOCKS} if everything else {_LOCKS, MANIFEST, SKIPS, _PARTS, *names}
-        for entry in os.scandir(self.path):
-            if not entry.is_dir():
-                if entry.name not in kept:
-                    Path(entry).unlink(missing_ok=True)
-            elif everything:
-                shutil.rmtree(entry)
+    def keep_only(self, names: set[str]) -> None:
+        """``datasets`` caches what is made from the result beside it, so other files stay while the result does."""
+        for name in os.listdir(self.path):
+            if name.startswith(("chunk-", "part-", _JOURNAL)) and name not in names:
+                (self.path / name).unlink(missing_ok=True)
+
+    def _clear(self) -> None:
+        for path in self.path.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name != _LOCKS:
+                path.unlink()
 
     def _catch_up(self) -> None:
         self.sealed = self.sealed or self._read(_PARTS)

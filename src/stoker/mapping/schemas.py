@@ -92,7 +92,8 @@ class _Column:
         return narrow if narrow != whole and self.fits(narrow) else whole
 
     def _common(self, kinds: list[_Kind], start: pa.DataType, *, json: bool, mixing: bool, add_fields: bool) -> Any:
-        found, seen = start, []
+        found = start
+        seen: list[tuple[_Kind, pa.DataType]] = []
         for kind, _, own in self._types(kinds, json=json):
             try:
                 if unify.has_json(own) and self._typing.uses_json and not mixing:

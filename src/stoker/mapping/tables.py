@@ -32,6 +32,8 @@ def map_dataset(driver: Driver, dataset: Any, asked: Arguments) -> Any:
     if not len(dataset):
         return dataset.map(remove_columns=asked.remove_columns or None)
     roots, work = seeding.draw_roots(), _work(driver, dataset, asked)
+    if not work.grain.rows:
+        return dataset  # drop_last_batch has left the function uncalled, and ``datasets`` then changes nothing.
     reuse = asked.reuse if asked.reuse is not None else asked.output is not None or datasets.is_caching_enabled()
     home = _home(dataset, asked)
     key = None

@@ -1,0 +1,1 @@
+"""stoker.map beside datasets.map."""
