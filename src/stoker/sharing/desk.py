@@ -85,10 +85,10 @@ class Desk:
         finally:
             del error
 
-    def serve(self, first: Call, waiting: list[Call]) -> None:
-        """Settle ``first`` and those that can be merged with it. Nobody is kept waiting for a fuller batch."""
+    def serve(self, first: Call, waiting: list[Call], most: int | None = None) -> None:
+        """Settle ``first`` and those that fit with it, ``most`` in all. Nobody is kept waiting for a fuller batch."""
         with self._lock:
-            group = self._group(first, waiting)
+            group = self._group(first, waiting)[:most]
             for call in group:
                 with contextlib.suppress(ValueError):
                     waiting.remove(call)

@@ -16,6 +16,7 @@ import socket
 import struct
 import sys
 import tempfile
+import threading
 import traceback
 import uuid
 import weakref
@@ -119,6 +120,7 @@ class Line:
         self._pickler = pickler
         self._outgoing: Arena | None = None
         self._outgoing_fd = -1
+        self._sending = threading.Lock()
         with contextlib.ExitStack() as undo:
             self.channel = undo.enter_context(contextlib.closing(Channel(connection)))
             self._incoming = undo.enter_context(contextlib.closing(ArenaReader()))
@@ -138,8 +140,8 @@ class Line:
         self._outgoing_fd, self._outgoing = fds[0], Arena(fds[0])
         os.set_inheritable(fds[0], False)
 
-    def send(self, header: Any, value: Any, name: str) -> None:
-        """``name`` is what to call ``value`` if it cannot be pickled, in which case nothing is sent."""
+    def pack(self, header: Any, value: Any, name: str) -> tuple[Any, ...]:
+        """A message that no longer depends on ``value``. ``name`` is what to call that if it cannot be pickled."""
         assert self._outgoing is not None
         try:
             payload, extents = codec.Encoder(self._outgoing, self._pickler).encode([value])
@@ -148,8 +150,14 @@ class Line:
                 f"{blame.culprit(value, name, codec.dumps)} cannot be pickled, and has to travel between a worker "
                 "and a shared model. Share a function around the model that takes and returns plain data."
             ) from None
-        self.channel.send((header, payload, extents, self._incoming.take_returns()), wait=True)
         self._outgoing.after_task()
+        return header, payload, extents, self._incoming.take_returns()
+
+    def send(self, message: tuple[Any, ...]) -> None:
+        """From any thread. After ``close`` it does nothing."""
+        with self._sending:
+            if self.greeted:
+                self.channel.send(message, wait=True)
 
     def receive(self, *, wait: bool) -> tuple[Any, tuple[Any, Any]] | None:
         """A header and what ``codec.decode`` takes. The two sides take turns, so there is one message at most."""
@@ -162,9 +170,10 @@ class Line:
     def close(self) -> None:
         """Arrays that were received stay valid."""
         self.channel.hang_up()
-        self.channel.close()
-        self._incoming.close()
-        self.disown()
+        with self._sending:
+            self.channel.close()
+            self._incoming.close()
+            self.disown()
 
     def disown(self) -> None:
         forks.forget(self)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import queue
 import select
 import socket
 import threading
@@ -16,6 +17,8 @@ from stoker.sharing.desk import Call, Desk
 from stoker.sharing.line import Line, Raised
 from stoker.system import forks
 from stoker.transport import codec
+
+_Answers = list[tuple[Line, tuple[Any, ...]]]
 
 _JOIN_SECONDS = 0.5
 """A model that is still running then has its thread end by itself afterwards."""
@@ -61,12 +64,16 @@ class Server:
 
 
 class _Shift:
-    """One thread's life. Whatever arrives while the model runs is taken in at once afterwards, and so can merge."""
+    """One thread's life. Whatever arrives while the model runs is taken in at once afterwards, and so can merge.
+
+    A worker that gets its answer tends to take the sender's core. So while calls wait, a second thread sends.
+    """
 
     def __init__(self, server: Server) -> None:
         self._server = server
         self._lines: dict[int, Line] = {}
         self._waiting: list[Call] = []
+        self._answers: _Answers = []
         self._poll = select.poll()
         with contextlib.ExitStack() as undo:
             self._listener = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -89,8 +96,14 @@ class _Shift:
             each.close()
 
     def _work(self) -> None:
+        outbox: queue.SimpleQueue[_Answers] = queue.SimpleQueue()
+        courier = threading.Thread(target=_deliver, args=(outbox,), name="StokerShareCourier", daemon=True)
         try:
+            courier.start()
             while self._take_in():
+                answers, self._answers = self._answers, []
+                if answers:
+                    (outbox.put if self._waiting else _send)(answers)
                 if self._waiting:
                     self._serve(self._waiting[0])
         finally:
@@ -98,18 +111,21 @@ class _Shift:
             self._waiting.clear()
             for each in self._lines.values():
                 each.close()
+            outbox.put([])
+        courier.join()
 
     def _serve(self, first: Call) -> None:
         before = self._waiting.copy()
         try:
-            self._server.desk.serve(first, self._waiting)
+            # If all the callers were in one call, the model would then stand idle while they prepare the next.
+            self._server.desk.serve(first, self._waiting, most=(len(self._lines) + 1) // 2)
         except BaseException as error:  # A SystemExit would end this thread without a word.
             for call in before:
                 if call not in self._waiting:
                     call.settle(None, StokerError(f"The shared model raised {error!r}."))
 
     def _take_in(self) -> bool:
-        for fd, _ in self._poll.poll(0 if self._waiting else None):
+        for fd, _ in self._poll.poll(0 if self._waiting or self._answers else None):
             if fd in self._lines:
                 self._read(self._lines[fd])
             elif fd == self._listener.fileno():
@@ -141,7 +157,7 @@ class _Shift:
         if caller.channel.ended:
             self._drop(caller)
         elif message is not None:
-            call = Call(message[0], None, functools.partial(_answer, caller), caller)
+            call = Call(message[0], None, functools.partial(self._answer, caller), caller)
             try:
                 call.arguments = codec.decode(*message[1])
                 self._server.desk.enqueue(call, self._waiting)
@@ -153,12 +169,21 @@ class _Shift:
         self._poll.unregister(caller.channel.fd)
         self._lines.pop(caller.channel.fd).close()
 
+    def _answer(self, caller: Line, result: Any, error: Exception | None) -> None:
+        if error is None:
+            try:
+                self._answers.append((caller, caller.pack(None, result, "result")))
+                return
+            except Exception as unsent:
+                error = unsent
+        self._answers.append((caller, caller.pack(Raised.of(error), None, "")))
 
-def _answer(caller: Line, result: Any, error: Exception | None) -> None:
-    if error is None:
-        try:
-            caller.send(None, result, "result")
-            return
-        except Exception as unsent:
-            error = unsent
-    caller.send(Raised.of(error), None, "")
+
+def _send(answers: _Answers) -> None:
+    for caller, message in answers:
+        caller.send(message)
+
+
+def _deliver(outbox: queue.SimpleQueue[_Answers]) -> None:
+    while answers := outbox.get():
+        _send(answers)

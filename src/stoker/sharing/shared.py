@@ -70,7 +70,7 @@ class _Route:
         except IndexError:
             owner = self._connect()
         try:
-            owner.send(path, arguments, "(args, kwargs)")
+            owner.send(owner.pack(path, arguments, "(args, kwargs)"))
             while (message := owner.receive(wait=True)) is None:
                 if owner.channel.ended:
                     self._unanswered()
