@@ -127,11 +127,13 @@ def test_time_in_the_kernel_is_told_from_time_in_user_code(workers):
 
 @pytest.mark.parametrize("one_at_a_time", [True, False])
 def test_storage_that_gains_nothing_from_more_readers_is_contended(one_at_a_time):
-    disk = threading.Lock() if one_at_a_time else threading.Semaphore(8)
+    queue, free_at = threading.Lock(), [0.0]
 
     def read(rows, index):
-        with disk:
-            return time.sleep(0.02) or 0
+        with queue:
+            now = time.monotonic()
+            done = free_at[0] = max(now, free_at[0] * one_at_a_time) + 0.02
+        return time.sleep(done - now) or 0
 
     loader = stoker.Loader(Rows(6, read), workers=1, executor="thread")
     list(loader)

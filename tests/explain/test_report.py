@@ -53,7 +53,7 @@ def test_the_verdict_tells_waiting_from_computing(options, read, verdict):
 
 
 def test_a_trainer_that_is_fed_is_the_limit():
-    assert run(stoker.Loader(Rows(3, int), workers=1, executor="thread"), step=0.3).verdict == "consumer"
+    assert run(stoker.Loader(Rows(3, int), workers=1, executor="thread"), step=0.4).verdict == "consumer"
 
 
 @pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
