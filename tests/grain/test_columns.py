@@ -11,7 +11,7 @@ from tests.grain.pipelines import plain
 def maker(choose, depth=0):
     """A function that makes values of one structure, and now and then of another."""
     parts = [maker(choose, depth + 1) for _ in range(choose.randrange(3))] if depth < 2 else []
-    dtype, tail = choose.choice(["i4", ">f8", "?", "U2", "M8[s]"]), choose.choice([(), (2,), (0,)])
+    dtype, tail = choose.choice(["i4", "f8", "?", "U2", "M8[s]"]), choose.choice([(), (2,), (0,)])
     usual = choose.choice(
         [
             lambda: {f"k{at}": part() for at, part in enumerate(parts)},

@@ -28,7 +28,9 @@ def test_ranks_get_as_many_batches_and_together_every_element():
     assert sorted(unpadded) == sorted(SPARSE)
 
 
-def test_an_endless_dataset_resumes():
+@pytest.mark.filterwarnings("error::stoker.StokerWarning")
+def test_an_endless_dataset_resumes_at_another_worker_count():
+    assert list(SPARSE)  # This leaves generators in its pool, which must not tie batches to workers.
     first, second = (stoker.Loader(SPARSE.repeat(), None, workers=workers) for workers in (1, 0))
     elements = iter(first)
     head = list(itertools.islice(elements, 15))

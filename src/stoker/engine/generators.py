@@ -202,6 +202,8 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
 
 def _is_opaque(kind: type) -> bool:
     packages = ("logging", "stoker.engine", "stoker.sharing")
+    if kind.__name__ == "RngPool" and str(kind.__module__).startswith("grain."):
+        return True  # It reseeds its generators for each element.
     return issubclass(kind, (type, types.ModuleType)) or str(kind.__module__).startswith(packages)
 
 
