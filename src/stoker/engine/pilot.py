@@ -183,6 +183,8 @@ class Pilot:
         change: dict[str, Any] = {
             name: new - old for name, new, old in zip(_Totals._fields, self._totals, before, strict=True)
         }
+        # A thread's task is subtracted when it is collected, which may be a window later than it ran.
+        change["consumer_cpu"] = max(0.0, change["consumer_cpu"])
         window = Window(
             workers=len(pool.workers) if pool else 0,
             slowest_task=counters.peak_wall,
