@@ -1,0 +1,1 @@
+"""Table beside torch, a bare gather and the disk."""

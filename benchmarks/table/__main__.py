@@ -1,0 +1,76 @@
+"""Measure Table beside torch's best worker count, a bare threaded np.take, and a sequential read of its files."""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, markdown, write_json
+from benchmarks.loaders.contenders import Setting, settings
+from benchmarks.loaders.race import Entry, race
+from benchmarks.loaders.workloads import Workload
+
+BATCH = 8000
+
+
+class OwnEntry(Entry):
+    def launch(self, workload: Workload) -> Remote:
+        return Remote(f"benchmarks.table.contenders:{self.consumer}", self.library, workload)
+
+
+def on_disk(rows: int) -> Path:
+    with Remote("benchmarks.loaders.workloads:Data") as data:
+        return data.call("table", rows)
+
+
+def warm(args: argparse.Namespace) -> list[Row]:
+    entries = [
+        Entry("torch", "torch", "Stream", settings("torch", None, [None])),
+        OwnEntry("np.take", "np.take", "Take", [Setting(count, threads=True) for count in (cores(), 2 * cores())]),
+        OwnEntry("Loader", "stoker", "Native", [Setting("auto")]),
+        OwnEntry("drop-in", "stoker", "DropIn", [Setting("auto")]),
+    ]
+    workload = Workload("table", BATCH, on_disk(args.rows), self_batching=True)
+    figures, sweeps = race(entries, workload, args.seconds, args.repeats)
+    ours = [replace(figure, setting=entry.name) for entry, figure in zip(entries[2:], figures[2:], strict=True)]
+    return [
+        Row("34 fields, random batches of 8,000", "batches/s", Target("torch", 6), figures[:1], ours, sweeps),
+        Row("the same", "batches/s", Target("np.take", 0.9), figures[1:2], ours),
+    ]
+
+
+def cold(args: argparse.Namespace) -> list[Row]:
+    with Remote("benchmarks.table.contenders:Cold", on_disk(args.rows // 4)) as remote:
+        turns = {
+            "sequential": partial(remote.call, "sequential"),
+            "stoker": partial(remote.call, "epoch", BATCH, {"shuffle_block": "auto"}),
+        }
+        sequential, ours = (Figure(name, "", each) for name, each in interleave(turns, args.repeats).items())
+    return [Row("cold page cache, block shuffle", "GB/s", Target("sequential", 0.7), [sequential], [ours])]
+
+
+CASES = {"warm": warm, "cold": cold}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.table", description=__doc__)
+    parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="default: all")
+    parser.add_argument("--repeats", type=int, default=5, help="turns for each contender (default: 5)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="a warm turn's length (default: 1)")
+    parser.add_argument(
+        "--rows", type=int, default=512_000, help="of 11 kB each; cold, a quarter (default: %(default)s)"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample and sweep")
+    args = parser.parse_args()
+    rows = []
+    for name in args.case or CASES:
+        print(name, file=sys.stderr)
+        rows += CASES[name](args)
+    print(markdown(rows))
+    if args.json:
+        write_json(args.json, rows, {name: value for name, value in vars(args).items() if name != "json"})
+
+
+if __name__ == "__main__":
+    main()

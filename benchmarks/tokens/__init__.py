@@ -1,0 +1,1 @@
+"""Token shards beside a packing loop written by hand."""
