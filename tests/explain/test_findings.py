@@ -121,8 +121,8 @@ def test_time_in_the_kernel_is_told_from_time_in_user_code(workers):
             os.urandom(1 << 18)
         return 0
 
-    assert found(stoker.Loader(Rows(32, in_kernel), workers=workers), "kernel-time")
-    assert not found(stoker.Loader(Rows(32, lambda *_: spin(0.02)), workers=workers), "kernel-time")
+    assert found(stoker.Loader(Rows(40, in_kernel), workers=workers), "kernel-time")
+    assert not found(stoker.Loader(Rows(40, lambda *_: spin(0.02)), workers=workers), "kernel-time")
 
 
 @pytest.mark.parametrize("one_at_a_time", [True, False])
@@ -352,3 +352,9 @@ def tokens(index, least):
 def test_padding_is_measured_and_other_zeros_are_not_taken_for_it(read, share):
     finding = found(stoker.Loader(Rows(320, lambda self, index: read(index)), 32, workers=0), "padding")
     assert (finding and finding.numbers["share"]) == (share and pytest.approx(share, abs=0.05))
+
+
+def test_the_results_that_map_collects_are_not_kept_batches():
+    results = stoker.map(list(range(30)), lambda index: np.full(1 << 19, spin(0.025)), workers=1, progress=False)
+    assert len(results) == 30
+    assert "batches-kept" not in [each.code for each in stoker.map.report().findings]

@@ -82,7 +82,7 @@ class Observer:
         self._next_time = 0.0 if self.echo.wants_more else self.history.moments[-1].time + self.history.interval
 
     def _probe(self, number: int, leaves: probes.Leaves, staff: Staff) -> None:
-        if staff.processes or self.subject.fresh_batches:
+        if not self.subject.collected and (staff.processes or self.subject.fresh_batches):
             self.keeping.add(number, leaves)
         self.padding.add(leaves)
 

@@ -29,6 +29,8 @@ class Subject:
     worker_gpus: bool = False
     fresh_batches: bool = False
     """Whether a batch made in this process is known to share no memory with the dataset."""
+    collected: bool = False
+    """Whether the results are meant to be kept."""
     stock: bool = False
     """Whether the loader is not stoker's."""
 

@@ -66,6 +66,8 @@ class Request:
     delivery: type[Delivery] = Delivery
     sampler: Any = None
     """torch's sampler of batches, for the report to examine."""
+    collected: bool = False
+    """Whether keeping the results is the point, and so no fault."""
 
 
 class Session:
@@ -282,6 +284,7 @@ def _subject_of(request: Request, crew: Crew) -> Subject:
         threaded=options.executor == "thread",
         remote=options.executor == "ray",
         worker_gpus=options.worker_gpus,
+        collected=request.collected,
         fresh_batches=job.copies and stacks,
     )
 

@@ -81,7 +81,9 @@ class Driver:
         epoch = Epoch(self._passes, seed)
         # A whole pass fails if most of it is skipped, but the rest of a map may well be one bad row.
         begun = None if whole else State({}, finished=False, position=Position(batches=1))
-        request = Request(job, options, epoch, _Order(tasks), begun, True, ordered=ordered, pacing=ChunkPacing)
+        request = Request(
+            job, options, epoch, _Order(tasks), begun, True, ordered=ordered, pacing=ChunkPacing, collected=True
+        )
         self._passes += 1
         with _serial_tokenizers():
             self._batches = self._session.open(request, Batches, self._session.reusable(self._batches))
