@@ -71,10 +71,11 @@ def run(args: argparse.Namespace, watching: AbstractContextManager[Any], report:
 def deliver(args: argparse.Namespace, report: Reportable) -> None:
     """Write the files that ``--json`` and ``--html`` name, and print the text."""
     failures = []
-    for path, render in ((args.json, lambda: json.dumps(report.to_dict(), indent=2)), (args.html, report.to_html)):
+    for path, as_json in ((args.json, True), (args.html, False)):
         try:
             if path is not None:
-                path.write_text(render() + "\n", encoding="utf-8", errors="backslashreplace")
+                text = json.dumps(report.to_dict(), indent=2) if as_json else report.to_html()
+                path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
         except OSError as error:
             failures.append(f"cannot write {path}: {error.strerror}")
     with contextlib.suppress(OSError, ValueError):  # The script may have closed it, or the reader has left.

@@ -1,5 +1,6 @@
 """Programs written for CUDA whose sizes are known, on a pretended GPU."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -196,6 +197,20 @@ def case_loaders_with_workers_pin_and_copy_on_their_threads():
     same([step.to_device for step in run.report().steps], [64 * 1024] * 4)
 
 
+def case_a_dataset_that_turns_to_the_device_late_is_still_followed():
+    class Late(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.ones(256).cuda() * 2 if index > 4 else torch.ones(256)
+
+    with pretend() as run, run.step("epoch"):
+        batches = list(DataLoader(Late()))
+        same([batch.is_cuda for batch in batches], [False] * 5 + [True] * 3)
+    same((steps(run)["epoch"].to_device, sum(each.count for each in run.report().alive)), (3 * 1024, 8))
+
+
 def case_queries_answer_for_the_card():
     with pretend("1GiB"):
         cuda = torch.cuda
@@ -251,6 +266,12 @@ def case_the_line_that_overflows_is_named_and_the_script_goes_on():
     same([finding.code for finding in report.findings], ["gpu-overflow"])
     same(len(report.at_peak), 3)
     assert f"would overflow at {report.overflow.line}" in str(report)
+
+
+def case_a_tensor_too_large_for_this_machine_still_names_the_overflow():
+    with contextlib.suppress(RuntimeError), pretend("16GB") as run:
+        torch.empty(1 << 55, dtype=torch.uint8, device="cuda")
+    same((run.report().overflow.request, run.report().pretend_gpu), (1 << 55, 16 << 30))
 
 
 def case_an_overflow_that_rests_on_estimates_says_so():

@@ -3,6 +3,7 @@ import mmap
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -99,6 +100,23 @@ def test_a_run_inside_a_run_has_its_own_report():
     assert [each.bytes for each in inner.report().alive] == [second.nbytes]
 
 
+def test_threads_may_make_tensors_while_the_lines_go_by():
+    def churn():
+        for _ in range(3000):
+            torch.ones(1)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with stoker.explain() as run, ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(churn) for _ in range(2)]
+            while not all(job.done() for job in jobs):
+                pass
+    finally:
+        sys.setswitchinterval(interval)
+    assert ([job.result() for job in jobs], run.report().alive) == ([None, None], [])
+
+
 def test_loaders_fork_unwatched_workers():
     with (
         stoker.explain(),
@@ -116,7 +134,7 @@ def train(keep):
                 loss.backward()
             if keep in ("loss", "graph"):
                 total += loss
-            kept.append(loss if keep == "list" else loss.item())
+            kept.append(loss if keep == "list" else loss.detach() if keep == "detached" else loss.item())
     return run.report()
 
 
@@ -129,8 +147,9 @@ def test_a_kept_loss_is_a_leak_and_its_variable_is_named(keep, variable):
     assert loop.growth_per_pass == pytest.approx(2 * 256 * 64 * 4 * (keep == "graph"), abs=16)
 
 
-def test_a_loop_that_keeps_numbers_does_not_leak():
-    report = train("nothing")
+@pytest.mark.parametrize("keep", ["numbers", "detached"])
+def test_a_loop_that_keeps_numbers_does_not_leak(keep):
+    report = train(keep)
     assert ([loop.growth for loop in report.loops], report.findings) == (["none"], [])
 
 

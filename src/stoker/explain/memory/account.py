@@ -60,7 +60,7 @@ class Tally:
         traffic = self.traffic.setdefault(key, Traffic())
         traffic.count += 1
         traffic.size += copy.size
-        traffic.name = traffic.name or next((end.name for end in copy.ends if end is not None and end.name), "")
+        traffic.name = traffic.name or min((end.name for end in copy.ends if end and end.name), key=len, default="")
 
 
 class Account:

@@ -31,14 +31,14 @@ _CARRIERS = (NDArray, ObjectBase, Function)
 def install(ledger: Ledger, patches: Patches) -> None:
     graphs = _Graphs(ledger)
     patches.wrap(HeteroGraphIndex, "copy_to", graphs.copy_to)
+    for backend in (dgl.backend, sys.modules["dgl.backend.pytorch.tensor"]):
+        patches.wrap(backend, "zerocopy_to_dgl_ndarray", graphs.to_dgl)
+        patches.wrap(backend, "zerocopy_from_dgl_ndarray", graphs.from_dgl)
     if ledger.card is None:
         return
     patches.wrap(Function, "__call__", graphs.call)
     patches.set(NDArray, "ctx", property(lambda array: _GPU if _on_device(array) else _CPU))
     patches.set(HeteroGraphIndex, "record_stream", lambda graph, stream: None)
-    for backend in (dgl.backend, sys.modules["dgl.backend.pytorch.tensor"]):
-        patches.wrap(backend, "zerocopy_to_dgl_ndarray", graphs.to_dgl)
-        patches.wrap(backend, "zerocopy_from_dgl_ndarray", graphs.from_dgl)
 
 
 def _on_device(value: Any) -> bool:
@@ -100,19 +100,23 @@ class _Graphs(threading.local):
 
     def to_dgl(self, convert: Callable[[Any], Any], tensor: Any) -> Any:
         array = convert(tensor)
-        if tensor.is_cuda:
+        if tensor.is_cpu:
+            self._ledger.host_addresses.setdefault(tensor.data_ptr(), storage_of(tensor))
+        elif self._ledger.card is not None:
             array.__dict__[_MARK] = {}
             _OWNERS.setdefault(tensor.data_ptr(), storage_of(tensor))
         return array
 
     def from_dgl(self, convert: Callable[[Any], Any], array: Any) -> Any:
         tensor = convert(array)
+        storage, known = storage_of(tensor), self._ledger.host_addresses
         if _on_device(array):
-            storage = storage_of(tensor)
             owner = self._own(tensor, tensor.dtype, fresh=False)
             if owner is not storage:
                 storage.__dict__[_MARK] = owner
                 self._ledger.add(storage, 0, DEVICE, tensor.dtype, tensor.shape)
+        elif tensor.is_cpu and not self._looking and known.setdefault(tensor.data_ptr(), storage) is storage:
+            self._ledger.add(storage, tensor.nbytes, HOST, tensor.dtype, tensor.shape)
         return tensor
 
     def _hold(self, graph: Any, *, fresh: bool = False) -> None:

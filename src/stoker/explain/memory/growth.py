@@ -10,6 +10,8 @@ from stoker.explain.memory.loops import Graph, Visit
 from stoker.explain.memory.results import size
 from stoker.explain.memory.source import Line
 
+_TRIFLE = 1024
+"""Bytes a pass: a list of detached losses is no leak."""
 _NOISE = 16 << 20
 """Of the host's figure, which moves by megabytes as malloc takes and returns pages."""
 
@@ -62,7 +64,7 @@ def _kept_graph(visit: Visit, name: str) -> Growth:
     evidence = f"`{name}` keeps the autograd graph of every pass ({line.label}: {line.code})"
     if piling:
         maker, place = _where(piling)
-        evidence += f", and with it {size(per_pass)} a pass, most of it made {place} by {maker.label}."
+        evidence += f", and with it {size(per_pass)} a pass, the largest part made {place} by {maker.label}."
     else:
         evidence += f": {nodes[1] - nodes[0]} more nodes a pass, in host memory."
     cure = "Keep loss.item() or tensor.detach(), and evaluate under torch.no_grad()."
@@ -73,12 +75,14 @@ def _kept_arrays(visit: Visit, regrown: Collection[Line]) -> Growth | None:
     piling = _piling(visit, regrown)
     extended = any(line in regrown for line, _ in piling)
     series = [each.level.live + each.host_arrays if extended else each.arrays for each in visit.samples]
-    if not piling or not rises(series):
+    if sum(piling.values()) < _TRIFLE * (visit.passes - 1) or not rises(series):
         return None
     (line, place), per_pass = _where(piling), sum(piling.values()) // (visit.passes - 1)
-    evidence = f"Each pass leaves {size(per_pass)} alive, most of it made {place} by {line.label}: {line.code}"
-    cure = "Unless all of it is needed, keep numbers or a running sum. Results that are needed can move to the host."
-    return Growth("leak", per_pass, line.label, evidence, cure if "device" in place else cure.partition(". ")[0] + ".")
+    evidence = f"Each pass leaves {size(per_pass)} alive, the largest part made {place} by {line.label}: {line.code}"
+    cure = "Unless all of it is needed, keep numbers or a running sum." + " Move the rest to the host." * (
+        "device" in place
+    )
+    return Growth("leak", per_pass, line.label, evidence, cure)
 
 
 def _host(visit: Visit) -> Growth | None:

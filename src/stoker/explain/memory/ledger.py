@@ -18,7 +18,7 @@ HOST, DEVICE = 0, 1
 class Block(weakref.ref[Any]):
     """The memory of one array. It refers weakly to whatever owns that memory."""
 
-    __slots__ = ("chunk", "dtype", "key", "line", "name", "place", "serial", "shape", "size", "steps")
+    __slots__ = ("chunk", "dtype", "key", "line", "name", "place", "serial", "shape", "size", "steps", "tentative")
     key: int
     serial: int
     size: int
@@ -29,6 +29,8 @@ class Block(weakref.ref[Any]):
     line: Line
     steps: tuple[Any, ...]
     chunk: Any
+    tentative: bool
+    """On a pretended GPU: nothing has said on which side it belongs."""
 
 
 class Copy(NamedTuple):
@@ -53,7 +55,7 @@ class Ledger:
         self.host_addresses: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.copies: list[Copy] = []
         self.live, self.peak, self.freed, self.moved = [0, 0], [0, 0], [0, 0], [0, 0]
-        self.serial = self.serial_at_line = 0
+        self.serial = self.serial_at_line = self.device_events = self.lines_run = 0
         self.touched = [False, False]
         self.changed = False
         self.lock = threading.RLock()
@@ -70,7 +72,7 @@ class Ledger:
         block = Block(owner, self.dead.append)
         block.key = key = id(owner)
         block.size, block.place, block.dtype, block.shape, block.name = size, place, dtype, shape, ""
-        block.line, block.steps, block.chunk = self.line, self.steps, None
+        block.line, block.steps, block.chunk, block.tentative = self.line, self.steps, None, False
         with self.lock:
             if self.dead:
                 self.settle()
@@ -79,13 +81,14 @@ class Ledger:
             self.blocks[key] = block
             self.serial = block.serial = self.serial + 1
             self.changed = self.touched[place] = True
-            count, total = self.held.get((self.line, place), (0, 0))
-            self.held[self.line, place] = count + 1, total + size
+            count, total = self.held.get((block.line, place), (0, 0))
+            self.held[block.line, place] = count + 1, total + size
             self.live[place] = live = self.live[place] + size
             if live > self.peak[place]:
                 self._raise_peak(place, live)
+            self.device_events += place
             if place and self.card is not None:
-                block.chunk = self.card.take(size, live, self.line)
+                block.chunk = self.card.take(size, live, block.line)
         return block
 
     def remove(self, block: Block) -> None:
@@ -115,6 +118,7 @@ class Ledger:
             with self.lock:
                 self.copies.append(Copy(to, size, dtype, shape, ends))
                 self.moved[to] += size
+                self.device_events += 1
                 self.changed = True
 
     def _raise_peak(self, place: int, live: int) -> None:

@@ -124,6 +124,7 @@ class Loops:
             for key, (count, size) in self._ledger.held.copy().items():
                 count_before, size_before = held.get(key, (0, 0))
                 visit.held[key] = count - count_before, size - size_before
+            visit.graphs = visit.graphs or (loop.longest.graphs if loop.longest else {})
             loop.longest = visit
         return loop
 

@@ -124,6 +124,7 @@ class Driver:
         self.present = bool(found)
         self._earlier = {holder.driver_pid for gpu in found for holder in gpu.holders}
         self._may_appear = self.present and not nvml.has_context(os.getpid())
+        self._others = self._earlier - {os.getpid()} if self._may_appear else set()
         self._alias: int | None = None
         self._reserved = 0
         self._budget = Budget(0.02, 0.5)
@@ -143,15 +144,12 @@ class Driver:
 
     def _held(self, found: list[nvml.Gpu]) -> dict[nvml.Gpu, int]:
         """Where a container hides which holder we are, we are the only one that appeared with our context."""
-        unknown = {holder.driver_pid for gpu in found for holder in gpu.holders if holder.pid is None}
-        if any(holder.pid == os.getpid() for gpu in found for holder in gpu.holders):
+        holders = [(gpu, each) for gpu in found for each in gpu.holders if each.driver_pid not in self._others]
+        unknown = {each.driver_pid for _, each in holders if each.pid is None}
+        if any(each.pid == os.getpid() for _, each in holders):
             self._may_appear = False
         if self._may_appear and (appeared := unknown - self._earlier) and nvml.has_context(os.getpid()):
             self._may_appear, self._alias = False, appeared.pop() if len(appeared) == 1 else None
         self._earlier = unknown
-        return {
-            gpu: holder.used
-            for gpu in found
-            for holder in gpu.holders
-            if holder.used and (holder.pid == os.getpid() or holder.driver_pid == self._alias)
-        }
+        ours = ((gpu, each) for gpu, each in holders if each.pid == os.getpid() or each.driver_pid == self._alias)
+        return {gpu: each.used for gpu, each in ours if each.used}

@@ -26,7 +26,8 @@ _COLUMNS = {
 }
 _UNSIGNED = ("to_device", "from_device", "freed")
 _HOST_NOISE, _DEVICE_NOISE = 1 << 20, 1 << 16
-_MOST_STEPS, _MOST_HOLDINGS, _COPIES_A_STEP, _CODE_WIDTH = 40, 10, 3, 48
+_MOST_STEPS, _MOST_HOLDINGS, _COPIES_A_STEP, _CODE_WIDTH = 40, 10, 3, 40
+_CLIPPED = "max-width:190px;white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
 _FIGURE = re.compile(r"[-+~]*\d[\d,.]*( \w+)?|-")
 
 
@@ -44,15 +45,16 @@ def as_text(report: MemoryReport) -> str:
 
 
 def as_html(report: MemoryReport) -> str:
-    steps, *others = (page.section(title, page.table(headings, rows)) for title, headings, rows in _tables(report))
+    steps, *others = _tables(report)
     return page.document(
         "stoker explain",
         page.banner(*_headline(report), good=not report.findings),
         finding.as_html(report.findings),
-        page.section("Change in memory by step", _bars(report)),
-        steps,
+        page.section("Tensors on the device, by step", _bars(report, "live")),
+        page.section("Host memory, by step", _bars(report, "host")),
+        page.section(steps.title, _steps_table(steps)),
         *(_loop_section(loop) for loop in report.loops),
-        *others,
+        *(page.section(title, page.table(headings, rows)) for title, headings, rows in others),
         page.section("Notes", page.listing(report.notes)),
     )
 
@@ -98,18 +100,25 @@ def _tables(report: MemoryReport) -> list[_Table]:
         for step in steps
     ]
     headings = ["step", "runs", *(_mark(report, key) + _COLUMNS[key] for key in columns), *["code"] * by_line]
-    title = f"Steps ({len(steps)} of {len(report.steps)} lines, by size)" if by_line else "Steps"
+    title = f"Steps: the {len(steps)} largest of {len(report.steps)} lines" if by_line else "Steps"
+    title += " (the mean of a run, and the highest peak)" * any(step.runs > 1 for step in steps)
     alive = ["made by", "where", "size", "count", "largest"]
     return [
         _Table(title, headings, rows),
-        _Table("Copies", ["step", "to", "size", "count", "tensor"], [row for step in steps for row in _copies(step)]),
+        _Table(
+            "Copies in all", ["step", "to", "size", "count", "tensor"], [row for step in steps for row in _copies(step)]
+        ),
         _Table("Still alive", alive, _holdings(report.alive)),
         _Table("Alive at the peak", [*alive[:-1], "code"], _holdings(report.at_peak)),
     ]
 
 
+def _mean(step: Step, key: str) -> int:
+    return int(getattr(step, key) / (1 if key.endswith("peak") else max(1, step.runs)))
+
+
 def _cell(step: Step, key: str) -> str:
-    value = getattr(step, key)
+    value = _mean(step, key)
     return size(value, signed=key not in _UNSIGNED) if value else "-"
 
 
@@ -132,7 +141,7 @@ def _holdings(holdings: list[Holding]) -> list[list[str]]:
         here = [each for each in holdings if each.place == place]
         shown = [each for each in here[:_MOST_HOLDINGS] if each.bytes >= here[0].bytes / 1000]
         for each in shown:
-            what = ", ".join(each.largest[:2]) or _short(each.code)
+            what = ", ".join(list(dict.fromkeys(each.largest))[:2]) or _short(each.code)
             rows.append([each.line, place, size(each.bytes), f"{each.count:,}", what])
         if rest := here[len(shown) :]:
             count, total = sum(each.count for each in rest), sum(each.bytes for each in rest)
@@ -171,12 +180,23 @@ def _aligned(table: _Table) -> str:
     return "\n".join([table.title, *(f"  {'  '.join(row)}".rstrip() for row in zip(*columns, strict=True))])
 
 
-def _bars(report: MemoryReport) -> page.Html:
-    steps = _shown(report)
-    keys = ("live", "cache", "context", "outside") if report.peak["device"] else ("host",)
-    series = {_mark(report, key) + _COLUMNS[key]: [getattr(step, key) for step in steps] for key in keys}
-    series = {name: values for name, values in series.items() if any(values)}
-    return plots.bars([f"{step.name} {step.code}".strip() for step in steps], series, y=size, wide=True)
+def _bars(report: MemoryReport, key: str) -> page.Html:
+    steps = [step for step in _shown(report) if getattr(step, f"{key}_peak") or getattr(step, key)]
+    stays = [_mean(step, key) for step in steps]
+    passes = [
+        max(0, getattr(step, f"{key}_peak") - kept) * (kept >= 0) for step, kept in zip(steps, stays, strict=True)
+    ]
+    labels = [f"{step.name} {step.code}".strip() for step in steps]
+    return plots.bars(labels, {"change": stays, "more at its peak": passes}, y=size, wide=True)
+
+
+def _steps_table(table: _Table) -> page.Html:
+    """A line's code goes under its name, or the figures would leave it no width."""
+    if table.headings[-1] != "code":
+        return page.table(table.headings, table.rows)
+    cell = f'<div style="{_CLIPPED}">{{}}<br><code class="faint">{{}}</code></div>'
+    rows = [[page.Html(cell.format(page.text(name), page.text(code))), *rest] for name, *rest, code in table.rows]
+    return page.table(table.headings[:-1], rows)
 
 
 def _loop_section(loop: LoopCost) -> page.Html:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -95,8 +96,10 @@ class Run:
 
 
 def capacity_of(size: int | str | None) -> int | None:
+    """A card that is sold as 16GB has 16 GiB."""
+    binary = re.sub(r"(?i)([kmgt])b?\s*$", r"\1iB", size) if isinstance(size, str) else size
     try:
-        return Options(memory_limit=size).memory_bytes
+        return Options(memory_limit=binary).memory_bytes
     except ValueError:
         raise ValueError(f'pretend_gpu must be the card\'s memory, in bytes or like "16GB", not {size!r}.') from None
 

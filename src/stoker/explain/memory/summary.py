@@ -139,7 +139,7 @@ def _growths(loops: list[tuple[Loop, Growth]]) -> Iterator[Finding]:
 def _overflow(card: Card | None, account: Account) -> Iterator[Finding]:
     if card is None or (found := card.overflow or card.squeeze) is None:
         return
-    peak = account.start.live + account.total.live_peak
+    peak = max(account.start.live + account.total.live_peak, found.needed * found.certain)
     what = "live tensors" if found.certain else "tensors, cache and context (an estimate)"
     yield Finding(
         "gpu-overflow",

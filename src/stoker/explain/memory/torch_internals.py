@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils import _device, _python_dispatch
+from torch.utils.data._utils import fetch
 
 from stoker.explain.memory.patches import Patches
 
@@ -17,7 +18,7 @@ VIEW, MAYBE_VIEW, IN_PLACE, FRESH = range(4)
 _storage = TensorBase.untyped_storage
 
 
-class DispatchMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     @classmethod
@@ -26,6 +27,9 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def push(self) -> None:  # type: ignore[override]
         _C._push_on_torch_dispatch_stack(self)
+
+    def is_pushed(self) -> bool:
+        return any(_C._get_dispatch_stack_at(place) is self for place in range(_C._len_torch_dispatch_stack()))
 
     def pop(self) -> None:
         """From this thread's stack, wherever on it."""
@@ -71,6 +75,16 @@ def parts_of(tensor: Any) -> list[Any]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
     return [tensor]
+
+
+def wrap_fetchers(patches: Patches, around: Callable[..., Any]) -> None:
+    """What loads and collates one batch of a ``DataLoader``."""
+    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        patches.wrap(fetcher, "fetch", around)
+
+
+def is_view(tensor: Any) -> bool:
+    return tensor._base is not None
 
 
 def in_backward() -> bool:

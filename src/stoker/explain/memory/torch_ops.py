@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from stoker.explain.memory import torch_internals
+from stoker.explain.memory.fetches import Fetches
 from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
 from stoker.explain.memory.patches import Patches
 from stoker.explain.memory.torch_internals import FRESH, IN_PLACE, MAYBE_VIEW, VIEW, parts_of, storage_of
@@ -18,6 +20,7 @@ WITHOUT_MEMORY = {"meta"}
 
 _Plan = tuple[str, int, Callable[..., Any], Callable[..., None] | None]
 _Tensor = torch.Tensor
+_TRACING_IS_SLOW = sys.version_info < (3, 12)  # Later it is the switching that is slow.
 
 
 class Ops(torch_internals.DispatchMode):
@@ -26,8 +29,9 @@ class Ops(torch_internals.DispatchMode):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = ledger
-        self._active = True
+        self.active = True
         self._plans: dict[int, _Plan] = {}
+        self.fetches = Fetches(self)
         self._known: list[Any] = []
         self._extras: dict[str, Callable[..., None]] = {
             **dict.fromkeys(("_to_copy", "to"), self._converted),
@@ -43,24 +47,35 @@ class Ops(torch_internals.DispatchMode):
         self.push()
         patches.callback(self.retire)
         patches.wrap(threading.Thread, "start", self._start_thread)
-        when_imported("torch._dynamo", lambda _: torch_internals.run_eagerly(patches) if self._active else None)
+        torch_internals.wrap_fetchers(patches, self.fetches.fetch)
+        when_imported("torch._dynamo", lambda _: torch_internals.run_eagerly(patches) if self.active else None)
 
     def retire(self) -> None:
-        self._active = False
+        self.active = False
         self.pop()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kind, call, extra = self._plans.get(id(op)) or self._plan(op)
-        if not self._active or (kind == VIEW and extra is None):
+        if not self.active or (kind == VIEW and extra is None):
             return call(*args, **kwargs) if kwargs else call(*args)
-        result = self.run(name, kind, call, args, kwargs or {})
-        if extra is not None:
-            extra(args, kwargs or {}, result)
-        return result
+        tracer = sys.gettrace() if _TRACING_IS_SLOW else None
+        if tracer is not None:
+            sys.settrace(None)
+        try:
+            result = self.run(name, kind, call, args, kwargs or {})
+            if extra is not None:
+                extra(args, kwargs or {}, result)
+            return result
+        finally:
+            if tracer is not None:
+                sys.settrace(tracer)
 
     def run(self, name: str, kind: int, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         result = call(*args, **kwargs)
-        self.enter_results(kind, result, args, None)
+        if kind == FRESH and type(result) is _Tensor and result.layout is torch.strided:
+            self.enter(result, None)
+        else:
+            self.enter_results(kind, result, args, None)
         return result
 
     def place_of(self, tensor: Any) -> int | None:
@@ -96,6 +111,11 @@ class Ops(torch_internals.DispatchMode):
             return
         if place is not None:
             self.ledger.add(storage, storage.nbytes(), place, tensor.dtype, tensor.shape)
+
+    def enter_batch(self, tensor: Any) -> None:
+        """A view may be of the dataset itself, which is older."""
+        if not torch_internals.is_view(tensor):
+            self.enter(tensor, None)
 
     def count_copy(self, source: Any, target: Any, non_blocking: bool = False) -> None:
         """CUDA changes the dtype on the host, unless the copy is non-blocking."""
@@ -159,6 +179,6 @@ class Ops(torch_internals.DispatchMode):
             finally:
                 self.pop()
 
-        if self._active and "run" not in vars(thread):
+        if self.active and "run" not in vars(thread):
             thread.run = run
         start(thread)

@@ -144,4 +144,4 @@ def variables_of(frame: FrameType, names: tuple[str, ...] | None = None) -> dict
     inner, outer = frame.f_locals, frame.f_globals
     if names is None:
         return {name: value for name, value in {**outer, **inner}.items() if not str(name).startswith("_")}
-    return {name: inner[name] if name in inner else outer.get(name) for name in names}
+    return {name: inner[name] if name in inner else outer.get(name) for name in names if name != "_"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 from collections import deque
@@ -20,7 +21,7 @@ _IMPLIED = ("._parameters", "._buffers", "._modules")
 def name_arrays(variables: dict[str, Any], ledger: Ledger, *, adopt: bool, rename: bool = False) -> None:
     """NumPy tells of no new array, so with ``adopt`` those found here are entered as the current line's."""
     tensor, ndarray, named = _class("torch", "Tensor"), _class("numpy", "ndarray"), set()
-    for path, owner in _arrays(variables):
+    for path, owner in arrays_in(variables):
         if issubclass(type(owner), tensor):
             from stoker.explain.memory.torch_internals import storage_of
 
@@ -41,7 +42,7 @@ def graphs(variables: dict[str, Any]) -> dict[str, tuple[int, Any]]:
     """For each variable that keeps autograd nodes alive: how many, and one that it holds directly."""
     tensor, found = _class("torch", "Tensor"), {}
     for name, value in variables.items():
-        leaves = (leaf for _, leaf in _arrays({name: value}) if issubclass(type(leaf), tensor))
+        leaves = (leaf for _, leaf in arrays_in({name: value}) if issubclass(type(leaf), tensor))
         if roots := [node for leaf in leaves if (node := leaf.grad_fn) is not None]:
             found[name] = _count_nodes(roots), roots[0]
     return found
@@ -67,10 +68,11 @@ def _class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
-def _arrays(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def arrays_in(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Shortest paths first. No property, ``__getattr__`` or iterator of the user's is run."""
     arrays = (_class("torch", "Tensor"), _class("numpy", "ndarray"), _class("jax._src.array", "ArrayImpl"))
-    waiting, seen = deque((name, value, 0) for name, value in variables.items()), set()
+    waiting = deque((name, value, 0) for name, value in variables.items())
+    seen: set[int] = set()
     while waiting and len(seen) < _MOST_VISITS:
         path, value, depth = waiting.popleft()
         if issubclass(type(value), arrays):
@@ -82,7 +84,8 @@ def _arrays(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         if path.endswith(_IMPLIED) and issubclass(type(value), dict):
             waiting.extend((f"{path.rpartition('.')[0]}.{key}", part, depth) for key, part in list(dict.items(value)))
         elif depth < _DEPTH:
-            waiting.extend((path + step, part, depth + 1) for step, part in _parts(value))
+            with contextlib.suppress(IndexError, RuntimeError):  # Another thread may be changing it.
+                waiting.extend((path + step, part, depth + 1) for step, part in _parts(value))
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:

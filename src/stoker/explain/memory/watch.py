@@ -68,7 +68,7 @@ class Watch:
             now = time.perf_counter()
         self._since = now
         self.line = ledger.line = line
-        ledger.serial_at_line = ledger.serial
+        ledger.serial_at_line, ledger.lines_run = ledger.serial, ledger.lines_run + 1
 
     def cut(self, look_up: Callable[[Any], dict[str, Any]] | None, *, fresh: bool = True, exact: bool = False) -> None:
         ledger, line = self.ledger, self.line
@@ -119,7 +119,7 @@ class Watch:
         self._ops.install(self.patches)
 
     def _follow_dgl(self) -> None:
-        if "torch" in sys.modules:
+        if "dgl.backend.pytorch.tensor" in sys.modules:
             from stoker.explain.memory import dgl_graphs
 
             dgl_graphs.install(self.ledger, self.patches)

@@ -31,6 +31,9 @@ class Card:
         self.most_reserved = max(self.most_reserved, allocator.reserved)
         if (needed := allocator.reserved + self.context) > self.capacity:
             self.squeeze = self.squeeze or Overflow(line.label, line.code, size, needed, certain=False)
-            if live > self.capacity:
-                self.overflow = self.overflow or Overflow(line.label, line.code, size, live, certain=True)
+            self.check(size, live, line)
         return chunk
+
+    def check(self, size: int, live: int, line: Line) -> None:
+        if live > self.capacity:
+            self.overflow = self.overflow or Overflow(line.label, line.code, size, live, certain=True)

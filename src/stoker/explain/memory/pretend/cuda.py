@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -19,6 +19,7 @@ from stoker.explain.memory.results import size
 _Call = Callable[..., Any]
 _NO_EFFECT = """init synchronize set_stream ipc_collect set_rng_state set_rng_state_all reset_accumulated_memory_stats
 set_per_process_memory_fraction set_sync_debug_mode empty_host_cache""".split()  # noqa: SIM905
+_SETTERS = "set_device", "set_device_index", "set_device_idx"
 _CAPABILITY = 8, 0
 
 
@@ -43,10 +44,10 @@ class Event:
 class Stream(torch.Stream):
     """All work is done by the time that a call returns."""
 
-    device, cuda_stream, priority = CUDA, 0, 0  # type: ignore[assignment]
+    device, cuda_stream, priority = CUDA, 0, 0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Stream:
-        return super().__new__(cls, "cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, "cpu")
 
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
@@ -106,7 +107,7 @@ def _queries(ledger: Ledger) -> dict[str, _Call]:
     }
     return {
         **{key: _answer(value) for key, value in values.items()},
-        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), _set_device),
+        **dict.fromkeys(_SETTERS, cast(_Call, _set_device)),
         "initial_seed": torch.initial_seed,
         "is_initialized": lambda: bool(ledger.card and ledger.card.most_reserved),
     }

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
+from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
 from stoker.explain.memory.torch_internals import IN_PLACE, in_backward, storage_of
 from stoker.explain.memory.torch_ops import Ops
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 _CROSSING = frozenset({"copy_", "set_"})
+_REFUSED = re.compile(r"you tried to allocate (\d+) bytes")
 _Tensor = torch.Tensor
 
 
@@ -22,11 +24,9 @@ class _Intent(threading.local):
     target: int | None = None
     """Where the Python call that is under way wants its result."""
     last = HOST
-    buffer: Block | None = None
-    """The last tensor made by a factory that no Python call stands behind."""
 
 
-class PretendOps(Ops):
+class PretendOps(Ops):  # type: ignore[no-untyped-call]
     """Results follow their operands, unless the call names a device."""
 
     def __init__(self, ledger: Ledger) -> None:
@@ -41,6 +41,8 @@ class PretendOps(Ops):
         return DEVICE if self.on_device(tensor) else None if tensor.is_meta else HOST
 
     def placed(self, place: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if place == DEVICE:
+            self.fetches.resume()
         before, self.intent.target = self.intent.target, place
         try:
             return function(*args, **kwargs)
@@ -60,15 +62,27 @@ class PretendOps(Ops):
         if place is None:  # A backward formula makes its buffers beside the gradient, which it believes on the CPU.
             place = intent.last if in_backward() else HOST
         intent.last = place
-        result = call(*args, **kwargs)
+        try:
+            result = call(*args, **kwargs)
+        except RuntimeError as error:
+            if place == DEVICE and (refused := _REFUSED.search(str(error))):
+                self._note_refusal(int(refused[1]))
+            raise
         if name == "_pack_padded_sequence":
             self.enter(result[1], HOST)
         if kind == IN_PLACE and place == DEVICE and isinstance(result, _Tensor):
             self._written(name, result)
         self.enter_results(kind, result, args, place)
-        if unstated and isinstance(result, _Tensor):
-            intent.buffer = self.block_of(result)
+        if unstated and isinstance(result, _Tensor) and (block := self.block_of(result)) is not None:
+            block.tentative = True
         return result
+
+    def _note_refusal(self, size: int) -> None:
+        """What is too large for this machine may well be too large for the card."""
+        ledger = self.ledger
+        ledger.settle()
+        if ledger.card is not None:
+            ledger.card.check(size, ledger.live[DEVICE] + size, ledger.line)
 
     def _among(self, values: Any) -> int | None:
         place = None
@@ -92,6 +106,6 @@ class PretendOps(Ops):
         block = self.ledger.find(storage := storage_of(tensor))
         if block is None or block.place == DEVICE:
             return
-        if name not in _CROSSING or (block is self.intent.buffer and block.serial > self.ledger.serial_at_line):
+        if name not in _CROSSING or (block.tentative and block.serial > self.ledger.serial_at_line):
             # torch's C++ made this buffer beside its operand. CUDA would refuse most of these writes to the host.
             self.ledger.add(storage, storage.nbytes(), DEVICE, tensor.dtype, tensor.shape)

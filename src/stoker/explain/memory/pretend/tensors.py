@@ -196,7 +196,7 @@ class _Tensors:
         block = self._ledger.find(storage)
         if block is None or block.place == HOST:
             return clone(storage)
-        copy = torch.UntypedStorage(storage.nbytes())
+        copy = type(storage)(storage.nbytes())
         self._ledger.add(copy, block.size, DEVICE, block.dtype, block.shape)
         return copy.copy_(storage)
 
