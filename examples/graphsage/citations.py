@@ -21,10 +21,10 @@ def generate(scale: float = 1.0, *, bidirected: bool = False, homophily: float =
 
 
 def edges(rng: np.random.Generator, labels: np.ndarray, count: int, homophily: float) -> tuple[np.ndarray, np.ndarray]:
-    """Distinct, with no loops. Two nodes in three are cited, by a Zipf-like weight; all cite, by a log-normal one."""
+    """Distinct, with no loops. Papers are cited by a noisy Zipf-like weight, and cite by a log-normal one."""
     nodes, drawn = len(labels), count + count // 4
     ranks = rng.permutation(nodes)
-    cited = np.where(ranks < nodes * 0.69, (ranks + 1.0) ** -0.7, 0.0)
+    cited = (ranks + 1.0) ** -0.73 * np.where(ranks < 20, 1.0, rng.gamma(0.65, 1 / 0.65, nodes))
     dst = rng.permutation(np.repeat(np.arange(nodes), rng.multinomial(drawn, cited / cited.sum())))
     by_class = np.argsort(labels, kind="stable")
     cumulative = np.concatenate([[0.0], np.cumsum(rng.lognormal(0.0, 0.8, nodes))])

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from stoker.graph import Graph, arrays, block, dgl_internals, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build
 from stoker.graph.dgl_internals import dgl
-from stoker.graph.dropin import DropIn, as_rows, gatherer, say_the_move_can_go, tensor_of, torch, width_of
+from stoker.graph.dropin import DropIn, as_rows, gatherer, say_the_move_can_go, tensor_of, width_of
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
 from stoker.graph.sampler import Sample
 from stoker.transport.recycler import Recycler

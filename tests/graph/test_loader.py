@@ -33,7 +33,7 @@ def test_seeds_come_in_order_unless_shuffled_and_then_anew_each_epoch():
 
 def test_a_seed_gives_the_batches_that_saved_states_rely_on():
     (_, seeds, blocks), *_ = loader(fanouts=[2], batch_size=3, shuffle=True, seed=5)
-    assert (seeds.tolist(), blocks[0].edge_ids.tolist()) == ([222, 159, 69], [130, 1010, 38, 769, 1039])
+    assert (seeds.tolist(), blocks[0].edge_ids.tolist()) == ([222, 159, 69], [790, 130, 38, 769, 1039])
 
 
 @pytest.mark.parametrize(

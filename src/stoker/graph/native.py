@@ -17,23 +17,25 @@ from numba.extending import intrinsic
 F = TypeVar("F", bound=Callable[..., Any])
 LINE = 64
 
+_OPTIONS = {"no_cfunc_wrapper": True, "_nrt": False}
+"""Kernels allocate nothing. With reference counting, each slice would cost two atomic instructions."""
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
-_instruction: Callable[[Callable[..., Any]], Callable[..., None]] = intrinsic
+_instruction: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
 
 
 def kernel(function: F) -> F:
     """Called from Python. It runs without the GIL and checks no bounds."""
     compiled: F
     try:
-        compiled = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)(function)
+        compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
     except RuntimeError:  # There is no writable folder for the cache.
-        compiled = numba.njit(nogil=True, no_cfunc_wrapper=True)(function)
+        compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     return compiled
 
 
 def part(function: F) -> F:
     """Called from kernels only. Leaving out the wrappers for Python halves its compile time."""
-    compiled: F = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    compiled: F = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
     return compiled
 
 
@@ -70,6 +72,18 @@ def stream_line(_: Any, target: Any, source: Any) -> Any:
         store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
     return types.void(types.int64, types.int64), build
+
+
+@_instruction
+def below(_: Any, bits: Any, bound: Any) -> Any:
+    """``bits * bound >> 64``: a number under ``bound`` from the high end of 64 random bits."""
+
+    def build(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(each, wide) for each in arguments))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return types.int64(types.uint64, types.int64), build
 
 
 @_instruction

@@ -13,16 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from stoker.graph.native import kernel, part
+from stoker.graph.native import below, kernel, part, prefetch
 
 OVER, GROW, DAMAGED = -1, -2, -3
 REPLACE, MERGED, DISJOINT = 1, 2, 4
-SLACK = 16
+SLACK = 256
+"""Room past the end of each list, for reading ahead and for runs."""
+_RUN = 16
 """Runs of positions are written this many at once, however short: a loop of varying length mispredicts."""
 
 u: Any = np.uint64
 _STEP, _BY_NODE, _BY_COPY = u(0x9E3779B97F4A7C15), u(0xD1B54A32D192ED03), u(0x8CB92BA72F3D8DD7)
-_FIRST, _SECOND = u(0xBF58476D1CE4E5B9), u(0x94D049BB133111EB)
+_FIRST, _SECOND, _MULTIPLIER = u(0xBF58476D1CE4E5B9), u(0x94D049BB133111EB), u(0xD1342543DE82EF95)
+_NODES_AHEAD, _LABELS_AHEAD, _EDGES_AHEAD = 8, 48, 192
 
 
 @part
@@ -33,8 +36,14 @@ def _mix(value: Any) -> Any:
 
 
 @part
-def _uniform(state: Any, draw: int) -> Any:
-    return np.int64(_mix(state + u(draw) * _STEP) >> u(11)) * 2.0**-53
+def _next(state: Any) -> Any:
+    """A congruential step. Its high bits are good for the few draws that follow one well-mixed start."""
+    return state * _MULTIPLIER + _STEP
+
+
+@part
+def _fetch(array: Any, index: int) -> None:
+    prefetch(np.int64(array.ctypes.data) + index * array.itemsize)
 
 
 @part
@@ -52,16 +61,16 @@ def _count(indptr: Any, frontier: Any, fanout: int, replace: bool, offsets: Any)
 @part
 def _pick_by_weight(cumulative: Any, replace: bool, state: Any, marks: Any, chosen: Any) -> None:
     """Weights ascend, and draws stop at the heaviest edge not yet taken. So no taken edge outweighs all the rest."""
-    top, taken, draw = len(cumulative) - 1, 0, 0
+    top, taken = len(cumulative) - 1, 0
     while taken < len(chosen):
-        point, low, high = _uniform(state, draw) * cumulative[u(top)], 0, top
+        point, low, high = below(state, 1 << 53) * 2.0**-53 * cumulative[u(top)], 0, top
         while low < high:
             middle = (low + high) >> 1
             if cumulative[u(middle)] > point:
                 high = middle
             else:
                 low = middle + 1
-        draw += 1
+        state = _next(state)
         if not marks[u(low)]:
             chosen[u(taken)], marks[u(low)] = low, not replace
             taken += 1
@@ -75,6 +84,7 @@ def _pick(
     cumulative: Any,
     frontier: Any,
     first: int,
+    repeats: int,
     replace: bool,
     key: Any,
     local: Any,
@@ -84,25 +94,27 @@ def _pick(
 ) -> None:
     for at in range(len(frontier)):
         node, edge = frontier[at], offsets[at]
+        _fetch(indptr, frontier[u(min(at + _NODES_AHEAD, len(frontier) - 1))])
         start, wanted = indptr[u(node)], offsets[u(at + 1)] - edge
         degree = indptr[u(node + 1)] - start
         if wanted == degree and not replace:
-            for step in range(SLACK):
+            for step in range(_RUN):
                 positions[u(edge) + u(step)] = start + step
-            for step in range(SLACK, wanted):
+            for step in range(_RUN, wanted):
                 positions[u(edge) + u(step)] = start + step
             continue
         place = first + at + 1  # A further copy of a seed has another label, and gets draws of its own.
-        state = _mix(key + u(node) * _BY_NODE + u(0 if local[u(node)] == place else place) * _BY_COPY)
+        copy = place if place <= repeats and local[u(node)] != place else 0
+        state = _mix(key + u(node) * _BY_NODE + u(copy) * _BY_COPY)
         if len(cumulative):
             _pick_by_weight(cumulative[start : start + degree], replace, state, marks, positions[edge : edge + wanted])
         elif replace:
             for step in range(wanted):
-                positions[u(edge + step)] = np.int64(_uniform(state, step) * degree)
+                positions[u(edge + step)], state = below(state, degree), _next(state)
         else:
             for step in range(wanted):  # Floyd's method: one draw for each edge, whatever the degree.
                 last = degree - wanted + step
-                drawn = np.int64(_uniform(state, step) * (last + 1))
+                drawn, state = below(state, last + 1), _next(state)
                 drawn += (last - drawn) * marks[u(drawn)]
                 positions[u(edge + step)], marks[u(drawn)] = drawn, 1
         for step in range(wanted):
@@ -113,18 +125,19 @@ def _pick(
 @part
 def _load(indices: Any, positions: Any, sources: Any, num_nodes: int) -> bool:
     """False if an id is out of range, as it can be in a damaged file: opening one does not read it."""
+    highest = u(0)
     for edge in range(len(sources)):
-        sources[edge] = indices[u(positions[edge])]
-    low = high = 0
-    for edge in range(len(sources)):
-        low, high = min(low, sources[edge]), max(high, sources[edge])
-    return low >= 0 and high < num_nodes
+        _fetch(indices, positions[u(edge + _EDGES_AHEAD)])
+        sources[edge] = node = indices[u(positions[edge])]
+        highest = max(highest, u(np.int64(node)))
+    return bool(highest < u(num_nodes)) or not len(sources)
 
 
 @part
 def _relabel(sources: Any, local: Any, nodes: Any, count: int) -> int:
     """``local`` holds a node's place plus one, or 0. Whether a node is new cannot be predicted, so nothing branches."""
     for edge in range(len(sources)):
+        _fetch(local, sources[u(edge + _LABELS_AHEAD)])
         node = sources[edge]
         label = local[u(node)]
         new = np.int64(label == 0)
@@ -196,7 +209,8 @@ def sample(
             status, sizes[0, 0] = OVER if spent > limit else GROW, room
             break
         picked, loaded, before = positions[edges:], sources[edges : edges + found], count
-        _pick(indptr, cumulative, frontier, first, replace, _mix(u(key) + u(hop) * _STEP), local, marks, own, picked)
+        repeats, own_key = count if mode & DISJOINT else len(seeds), _mix(u(key) + u(hop) * _STEP)
+        _pick(indptr, cumulative, frontier, first, repeats, replace, own_key, local, marks, own, picked)
         if not _load(indices, picked, loaded, len(local)):
             status = DAMAGED
             break

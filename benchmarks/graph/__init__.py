@@ -1,0 +1,1 @@
+"""Neighbour sampling beside DGL and PyG."""

@@ -1,0 +1,83 @@
+"""Measure stoker's graph loaders against their targets, beside the best settings of DGL and PyG."""
+
+import argparse
+import itertools
+import os
+import shutil
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.graph.cases import SPEEDS, Bench
+from benchmarks.harness import Row, write_json
+
+CHECKS = ("equality", "plan", "limit", "growth")
+GROUPS = ("directed", "bidirected", "checks")
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.graph", description=__doc__)
+    names = [*GROUPS, *(each.name for each in SPEEDS), *CHECKS]
+    parser.add_argument(
+        "--case", nargs="+", action="extend", choices=names, metavar="NAME", help=f"any of {', '.join(names)}"
+    )
+    for peer in ("dgl", "pyg"):
+        variable = f"STOKER_{peer.upper()}_PYTHON"
+        text = f"the Python that has this peer (default: ${variable})"
+        parser.add_argument(f"--{peer}-python", default=os.environ.get(variable), metavar="PATH", help=text)
+    parser.add_argument("--repeats", type=int, default=5, help="turns for each contender (default: 5)")
+    parser.add_argument("--seconds", type=float, default=0.3, help="a turn's length (default: 0.3)")
+    parser.add_argument("--small", action="store_true", help="shrink the graph, to check that the cases run")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample and sweep")
+    args = parser.parse_args()
+    args.pythons = {"DGL": args.dgl_python, "PyG": args.pyg_python}
+    if not all(python and shutil.which(python) for python in args.pythons.values()):
+        parser.error("--dgl-python and --pyg-python must name interpreters; docs/graph.md says how to make them")
+    if args.repeats < 1 or args.seconds <= 0:
+        parser.error("--repeats and --seconds must be positive")
+    return args
+
+
+def speed_table(rows: list[Row]) -> list[str]:
+    """A ratio is to the faster peer for ``stoker.graph``, and to its own for a drop-in."""
+    lines = ["| batches/s | DGL | PyG | `stoker.graph` | `stoker.dgl` | `stoker.pyg` |", "|---" * 6 + "|"]
+    for case, group in itertools.groupby(rows, lambda row: row.case):
+        own, cells = list(group), []
+        for row in own:
+            (ours,) = row.stoker
+            missed = "" if row.met(ours) else f", **under {row.target.at_least:g}x**"
+            cells.append(f"{ours} ({row.ratio(ours):.1f}x{missed})")
+        lines.append(f"| {' | '.join([case, *map(str, own[0].peers), *cells])} |")
+    return [*lines, ""]
+
+
+def check_table(checks: list[tuple[str, str, str, bool]]) -> list[str]:
+    rows = [f"| {name} | {found} | {target} | {'yes' if met else '**no**'} |" for name, found, target, met in checks]
+    return ["| check | measured | target | met |", "|---|---|---|---|", *rows, ""]
+
+
+def main() -> None:
+    args, rows, checks = parse(), [], []
+    wanted, began = set(args.case or GROUPS), time.monotonic()
+    with ExitStack() as cleanup:
+        bench = Bench(cleanup, args.pythons, args.seconds, args.repeats, 0.02 if args.small else 1.0)
+        for workload in (each for each in SPEEDS if {each.name, each.name.split("-")[0]} & wanted):
+            rows += bench.speed(workload)
+            print(f"{workload.name} done at {time.monotonic() - began:.0f} s", file=sys.stderr)
+        for name in (each for each in CHECKS if {each, "checks"} & wanted):
+            checks += getattr(bench, name)()
+            print(f"{name} done at {time.monotonic() - began:.0f} s", file=sys.stderr)
+    lines = (speed_table(rows) if rows else []) + (check_table(checks) if checks else [])
+    if bench.versions:
+        lines.append(f"Peers: {', '.join(sorted(bench.versions.values()))}.")
+    if args.small:
+        lines.append("The graph was shrunk, so these figures say nothing about the targets.")
+    print("\n".join(lines))
+    if args.json:
+        settings = {"repeats": args.repeats, "seconds": args.seconds, "small": args.small, "peers": bench.versions}
+        write_json(args.json, rows, {**settings, "checks": checks})
+
+
+if __name__ == "__main__":
+    main()
