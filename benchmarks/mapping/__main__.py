@@ -14,9 +14,10 @@ def main() -> None:
     parser.add_argument("--case", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--sentences", type=int, default=Settings.sentences)
+    parser.add_argument("--copying-repeats", type=int, default=5, help="of datasets' processes on the transformer")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
-    settings, rows = Settings(args.repeats, args.sentences), []
+    settings, rows = Settings(args.repeats, args.sentences, args.copying_repeats), []
     for name in args.case:
         began = time.monotonic()
         rows += CASES[name](settings)

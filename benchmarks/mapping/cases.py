@@ -21,6 +21,8 @@ BEST = "datasets, best"
 class Settings:
     repeats: int = 5
     sentences: int = 256
+    copying_repeats: int = 5
+    """Of the contenders that copy the model, which take the most time by far."""
 
 
 def _race(contenders: list[tuple[Remote, str, dict]], repeats: int, after: Callable = id) -> list[Figure]:
@@ -64,7 +66,7 @@ def _peak(remote: Remote, name: str, options: dict, pause: float) -> float:
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        remote.call("run", name, options, timeout=60)
+        remote.call("run", name, options, timeout=120)
     finally:
         finished.set()
         watcher.join()
@@ -77,20 +79,21 @@ def transformer(settings: Settings) -> list[Row]:
     with embedding(True) as warm, embedding(False) as cold:
         contenders = [
             (warm, "datasets", {"num_proc": None}),
-            (cold, "datasets", {"num_proc": 2}),
-            (cold, "datasets", {"num_proc": 4}),
             (warm, "stoker", {"num_proc": 4}),
             (warm, "stoker", {"num_proc": 4, "sort_by": "text"}),
         ]
-        figures = _race(contenders, settings.repeats, lambda remote: results.append(remote.call("embeddings")))
-    *peers, plain, by_length = _rates(figures, settings.sentences)
+        copying = [(cold, "datasets", {"num_proc": count}) for count in (2, 4)]
+        race = functools.partial(_race, after=lambda remote: results.append(remote.call("embeddings")))
+        figures = race(contenders, settings.repeats) + race(copying, settings.copying_repeats)
+    alone, plain, by_length, two, four = _rates(figures, settings.sentences)
+    peers = [four, two, alone]
     difference = max(float(abs(each - results[0]).max()) for each in results)
     if difference > 1e-4:
         raise SystemExit(f"The embeddings differ by {difference:.1e}.")
     case, unit = f"transformer in a closure, {settings.sentences} sentences", "rows/s"
     equal = f"the same with `sort_by`; embeddings within {difference:.0e}"
     return [
-        Row(case, unit, Target("datasets", at_least=1.7), peers[::-1], [plain]),
+        Row(case, unit, Target("datasets", at_least=1.7), peers, [plain]),
         Row("the same", unit, Target(BEST, at_least=1), [_best(peers)], [plain]),
         Row(equal, unit, Target(BEST, at_least=2), [_best(peers)], [by_length]),
     ]

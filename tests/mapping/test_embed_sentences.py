@@ -41,6 +41,7 @@ for start, sort_by in (("fork", None), ("clean", "text")):
         "error": float(abs(np.array(result["embedding"]) - expected).max()),
         "private": max(result["private"]),
         "workers": len(set(result["pid"]) - {os.getpid()}),
+        "why": stoker.map.report().start_reason,
         "type": str(result.features["embedding"]),
     }
 facts["variable"] = os.environ["TOKENIZERS_PARALLELISM"]
@@ -62,6 +63,7 @@ def test_the_example_runs_and_workers_share_the_weights_of_a_model_that_has_run(
         assert facts[start]["error"] < 1e-4
         assert facts[start]["private"] < facts["weights"] / 2
         assert facts[start]["workers"] == 2
+        assert "no worker is forked" not in facts[start]["why"]
         assert facts[start]["type"] == "List(Value('float32'))"
     assert facts["variable"] == "true"
     assert printed[0].startswith("40 sentences")

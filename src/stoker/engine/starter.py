@@ -55,6 +55,8 @@ class Starter:
 
     def start_clean(self, job: Job, options: Options, thread_count: int, why: str, *, renew_locks: bool) -> Template:
         environment = {
+            # Importing pyarrow would start a thread, and a template with threads cannot fork its workers.
+            "JE_ARROW_MALLOC_CONF": "background_thread:false",
             **os.environ,
             **threads.environment(thread_count),
             **({} if options.worker_gpus else gpus.HIDDEN),
