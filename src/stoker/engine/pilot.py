@@ -93,7 +93,7 @@ class Pilot:
             if options.workers != "auto":
                 self._resize(crew, options.workers, threads)
             else:
-                self._resize(crew, crew.brief.lanes or crew.size or 1, threads)
+                self._resize(crew, crew.brief.lanes or self.workers or 1, threads)
                 self._fill_cluster(stream)
             return
         if options.executor == "process":
