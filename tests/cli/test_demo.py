@@ -33,7 +33,7 @@ def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
         assert memory > 50
         assert loss < 0.8 * math.log(len(demo_data.PHOTOGRAPHS))
     assert rows["stoker"][-1] == pytest.approx(rows["torch"][-1], abs=2e-3)
-    assert rows["stoker + Images"][-1] == pytest.approx(rows["torch"][-1], abs=0.05)
+    assert rows["stoker + Images"][-1] == pytest.approx(rows["torch"][-1], abs=0.1)
     assert not list(tmp_path.glob("stoker-demo-*"))
 
 

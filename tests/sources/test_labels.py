@@ -64,6 +64,18 @@ def test_class_names_are_numbered_in_sorted_order(tmp_path, separator):
     assert read(tmp_path, text, ["x", "y", "z"]) == (list("xyzxy"), [3, 2, 3, 0, 1], ["007", "7", "dog", "tabby cat"])
 
 
+@pytest.mark.parametrize("form", ["{} {}\n", "{},{}\r\n", "{1}\t{0}\n"])
+def test_a_long_file_keeps_every_row_and_its_line_numbers(tmp_path, form):
+    keys, values = [str(at) for at in range(10, 30_000)], [at % 7 for at in range(10, 30_000)]
+    keys[15_000] = "with a space"
+    text = "\n" + "".join(map(form.format, keys, values))
+    (tmp_path / "labels").write_text(text)
+    labels = read_labels(str(tmp_path / "labels"), set(keys).__contains__, "the store")
+    assert (labels.keys, labels.values.tolist()) == (keys, values)
+    with pytest.raises(ValueError, match=f"Line {len(keys) + 2} "):
+        read(tmp_path, text + form.format("10", "NA"), keys[:100])
+
+
 def test_class_names_that_look_alike_are_one_class(tmp_path):
     assert read(tmp_path, "x,\xe9 a\ny,e\u0301\xa0a\nx,z\n", ["x", "y"])[1:] == ([1, 1, 0], ["z", "\xe9 a"])
 

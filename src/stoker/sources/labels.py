@@ -28,6 +28,9 @@ Split = Callable[[str], tuple[str, str]]
 
 _SAMPLE = 64
 _SEPARATORS = "\t,;|"
+_TO_SPACES = str.maketrans(_SEPARATORS, " " * len(_SEPARATORS))
+_BLOCK = 1 << 16
+_PLAIN_LINES = re.compile(r"(?:[A-Za-z0-9_./+=@-]+[ \t,;|](?:0|[1-9][0-9]{0,17})\n)+")
 _PADDING = " \t\r\n\xa0\ufeff\x1a,;|"
 _QUOTES = "\"'"
 _LAST_WORD = re.compile(r"(.*[^\s,;|])[\s,;|]+([^\s,;|]+)")
@@ -46,15 +49,14 @@ class Labels(NamedTuple):
 def read_labels(path: str, exists: Callable[[str], bool], place: str) -> Labels:
     """``exists`` says whether ``place`` holds a key. It is asked about a few lines only."""
     with _open(path) as file, _named_faults(path):
-        lines = _lines(file, exists)
-        sample = list(itertools.islice(lines, _SAMPLE))
+        sample = list(itertools.islice(_lines(file, 1, exists), _SAMPLE))
         if not sample:
             raise ValueError(f"The label file {path} is empty. It needs a line of `key label` for each image.")
         texts = [text for _, text in sample]
         split = _layout(texts, exists, path, place)
         first = _preamble(texts, split, exists)
-        column = _Column(path)
-        keys = SharedList(column.take(itertools.chain(sample[first:], lines), split, set(texts[:first])))
+        column = _Column(path, split, set(texts[:first]))
+        keys = SharedList(itertools.chain(column.take(sample[first:]), column.take_rest(file, sample[-1][0], exists)))
     return Labels(keys, *column.finish())
 
 
@@ -102,8 +104,8 @@ def _named_faults(path: str) -> Iterator[None]:
         raise ValueError(f"The label file {path} is damaged ({error}). Save it again, as UTF-8.") from None
 
 
-def _lines(file: TextIO, exists: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(file, 1):
+def _lines(lines: Iterable[str], start: int, exists: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(lines, start):
         bare = line.strip(_PADDING)
         if bare and (bare[0] not in '#"' or _has_content(bare, exists)):
             yield number, line.strip("\n\ufeff")
@@ -218,22 +220,34 @@ def _integer(text: str) -> int | None:
 class _Column:
     """The labels as they are read: plain integers as themselves, and any other text by its number."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, split: Split, headers: set[str]) -> None:
+        self._path, self._split, self._headers = path, split, headers
         self._values = array("q")
         self._texts: dict[str, int] = {}
         self._first_lines: list[int] = []
 
-    def take(self, lines: Iterable[tuple[int, str]], split: Split, headers: set[str]) -> Iterator[str]:
+    def take_rest(self, file: TextIO, done: int, exists: Callable[[str], bool]) -> Iterator[str]:
+        """Like ``take``, but a block of nothing but plain lines is split in one call."""
+        key_first = any(self._split(f"key{separator}1") == ("key", "1") for separator in " " + _SEPARATORS)
+        while block := file.readlines(_BLOCK):
+            if key_first and _PLAIN_LINES.fullmatch(text := "".join(block)):
+                words = text.translate(_TO_SPACES).split()
+                self._values.extend(map(int, words[1::2]))
+                yield from words[::2]
+            else:
+                yield from self.take(_lines(block, done + 1, exists))
+            done += len(block)
+
+    def take(self, lines: Iterable[tuple[int, str]]) -> Iterator[str]:
         """Yield the keys and keep the labels."""
-        append, texts = self._values.append, self._texts
+        append, texts, split = self._values.append, self._texts, self._split
         for number, line in lines:
             key, label = split(line)
             if key and label.isdecimal() and len(label) < 19 and (label[0] != "0" or label == "0"):
                 append(int(label))
             elif key and label in texts:
                 append(texts[label])
-            elif line in headers:  # Files that were joined repeat theirs.
+            elif line in self._headers:  # Files that were joined repeat theirs.
                 continue
             else:
                 if not (key and label) or ("\t" in label and '"' not in line):  # This line has another separator.

@@ -6,7 +6,7 @@ import io
 import math
 import struct
 import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,8 +49,8 @@ class Picture:
             raise ValueError("it is empty")
         self._data = data
         self._jpeg = _plain_jpeg(data)
-        self._image: Any = None if self._jpeg else _open(data)
-        size: tuple[int, int] = self._jpeg[:2] if self._jpeg else self._image.size
+        self._image = None if self._jpeg else _open(data)
+        size: tuple[int, int] = self._jpeg[:2] if self._jpeg else cast(Any, self._image).size
         self.width, self.height = size
         if self.width * self.height > max_pixels:
             raise ValueError(f"it has {self.width:,} x {self.height:,} pixels, and max_pixels is {max_pixels:,}")
