@@ -1,4 +1,5 @@
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import stoker
 from stoker.sources.base import Source
 from stoker.torch import DataLoader
 from stoker.transport import arena
+from stoker.tuning import Controller
 
 
 class Noisy(Source):
@@ -81,3 +83,15 @@ def test_indices_are_checked():
         Noisy()[[1, 40]]
     with pytest.raises(TypeError, match="integer"):
         Noisy()[[1.5]]
+
+
+def test_cpu_time_that_threads_report_late_does_not_reach_the_tuner_as_negative(monkeypatch):
+    windows, observe = [], Controller.observe
+    monkeypatch.setattr(time, "process_time", lambda: 0.0)
+    monkeypatch.setattr(Controller, "observe", lambda self, *seen: windows.append(seen[0]) or observe(self, *seen))
+    monkeypatch.setattr(Noisy, "__len__", lambda _: 1 << 30)
+    with stoker.Loader(Noisy(), 4) as loader:
+        for _ in loader:
+            if any(window.tasks for window in windows):
+                break
+    assert min(window.consumer_cpu for window in windows) == 0

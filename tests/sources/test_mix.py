@@ -5,10 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import stoker
 from stoker.errors import StateError
-from stoker.sources import Mix, Table, mix_order
+from stoker.sources import Images, Mix, Table, mix_order
 from stoker.torch import DataLoader
 from tests.sources.test_base import Noisy
 
@@ -175,3 +176,14 @@ def test_sources_that_cannot_share_a_batch_are_named():
     mix = Mix([Table({"x": np.zeros((4, 3))}), Table({"x": np.zeros((4, 1))})], [1, 1])
     with pytest.raises(ValueError, match=r"sample\['x'\] is an array of shape"):
         mix[:]
+
+
+def test_image_folders_mix_whole_batches(tmp_path):
+    for shade in (0, 255):
+        (folder := tmp_path / str(shade) / "class").mkdir(parents=True)
+        for name in "abc":
+            Image.new("RGB", (20, 20), (shade,) * 3).save(folder / f"{name}.png")
+    mix = Mix([Images(tmp_path / name, size=8, normalize=None, dtype="uint8") for name in ("0", "255")], [1, 2])
+    [(images, labels)] = DataLoader(mix, 9, num_workers=1)
+    assert images.flatten(1)[:, 0].tolist() == [255 * mix.locate(row)[0] for row in range(9)]
+    assert labels.tolist() == [0] * 9

@@ -316,7 +316,7 @@ def test_each_row_is_announced_once_before_it_is_read_also_after_a_resume(window
         loader.load_state_dict(loader.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["npy", "arrow in chunks"])
+@pytest.mark.parametrize("kind", ["npy", "arrow", "arrow in chunks", "arrow stream"])
 def test_the_kernel_is_told_of_the_right_bytes_only_for_blocks_or_a_table_beyond_memory(tmp_path, monkeypatch, kind):
     told = []
     monkeypatch.setattr(mapped, "will_need", lambda *stretch: told.append(stretch))
@@ -325,6 +325,8 @@ def test_the_kernel_is_told_of_the_right_bytes_only_for_blocks_or_a_table_beyond
     Table(origin, "id")[ids]
     assert not told
     monkeypatch.setattr(limits, "memory_budget", lambda: limits.MemoryBudget(1000, 1000))
+    Table(data)[ids]
+    assert not told
     table = Table(origin, "id")
     table[ids]
     table.expect([range(60, 200)])

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.engine.delivery import Delivery
+from stoker.engine.position import Position
 from stoker.engine.step import Step
 from stoker.engine.task import Kind, Task
 from stoker.loader.jobs import SourceJob
@@ -57,8 +58,8 @@ class BundleDelivery(Delivery):
             self.stream.top_up()
             self._ready = zip(self._results(task), task.draw.mark or [self._position.mark], strict=False)
         result, mark = ready
-        number, batches, _, *rest = before = self._position
-        self._position = before._make((number + 1, batches + (result[0] is Kind.BATCH), mark, *rest))
+        number, batches, _, ahead, turn, lanes = self._position
+        self._position = Position(number + 1, batches + (result[0] is Kind.BATCH), mark, ahead, turn, lanes)
         if result[0] is Kind.BATCH:
             self._counters.batches += 1
             self.cursor.previous, self.cursor.position = self.cursor.position, self._position

@@ -17,7 +17,7 @@ from stoker.sources.table_blocks import BlockShuffle
 from stoker.sources.table_columns import Arrays, Column
 from stoker.sources.table_gather import gather
 from stoker.sources.table_layout import Key, Layout, name_of
-from stoker.system import limits, mapped
+from stoker.system import files, limits, mapped
 from stoker.transport import arena
 
 _RUN_BYTES = 2 << 20
@@ -105,8 +105,17 @@ class Table(Source):
         self._length = model.length
         self._arrays = {key: column for key, column in self._columns.items() if isinstance(column, Arrays)}
         self._row_bytes = sum(column.row_bytes for column in self._arrays.values())
-        self._exceeds_memory = self._length * self._row_bytes > limits.memory_budget().available
+        self._too_large = self._beyond_memory()
         self._groups = {key[:end]: self._batch_shape(key[:end]) for key in self._columns for end in range(len(key))}
+
+    def _beyond_memory(self) -> list[Arrays]:
+        """The columns that are on disk, if together they do not fit the page cache."""
+        room = limits.memory_budget().available
+        if self._length * self._row_bytes <= room:
+            return []
+        known = files.MappedFiles()
+        on_disk = [column for column in self._arrays.values() if column.is_on_disk(known)]
+        return on_disk if self._length * sum(column.row_bytes for column in on_disk) > room else []
 
     def _batch_shape(self, group: Key) -> tuple[int, ...]:
         return self._batch_shapes.get(group, self._batch_shape(group[:-1]) if group else ())
@@ -124,9 +133,9 @@ class Table(Source):
         return self._length
 
     def batch(self, rows: Rows, reading: Reading) -> Any:
-        if self._exceeds_memory and not reading.foreseen:
+        if self._too_large and not reading.foreseen:
             ascending = np.unique(rows)
-            for column in self._arrays.values():
+            for column in self._too_large:
                 column.will_need(ascending)
         outs = {key: arena.empty((len(rows), *column.shape), column.dtype) for key, column in self._arrays.items()}
         gather(list(self._arrays.values()), rows, list(outs.values()), reading.threads)
@@ -182,7 +191,7 @@ class Table(Source):
         return [self._length, *((key, each.shape, each.dtype.name) for key, each in self._arrays.items())]
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("_columns", "_arrays")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_columns", "_arrays", "_too_large")}
         return {**state, "_expected": self._contents()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -33,18 +33,33 @@ def read(path: str, layout: Layout, choose: Callable[[list[Key]], list[Key]]) ->
         )
     arrow = require("pyarrow", "table")
     reader = arrow.ipc.open_file if head.startswith(_FILE_MAGIC) else arrow.ipc.open_stream
+
+    def open_with(fields: list[int] | None) -> Any:
+        options = arrow.ipc.IpcReadOptions(included_fields=fields, use_threads=False)  # It may be in a fork.
+        return reader(arrow.py_buffer(file), options=options)
+
     try:
-        schema = reader(arrow.py_buffer(file)).schema
+        schema = open_with(None).schema
         keys = choose([key for field in schema for key in _keys(arrow, field)])
         fields = [at for at, name in enumerate(schema.names) if any(key[0] == name for key in keys)]
-        options = arrow.ipc.IpcReadOptions(included_fields=fields, use_threads=False)  # It may be in a fork.
-        table = reader(arrow.py_buffer(file), options=options).read_all()
+        if _is_compressed(file, open_with(None)):
+            table = open_with(fields).read_all()
+        else:
+            table = open_with(None).read_all().select(fields)  # Asked for some fields only, pyarrow copies them.
     except (arrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} is truncated or damaged ({error}). Write it again.") from None
     if len(set(table.column_names)) < table.num_columns:
         raise ValueError(f"{path} has several columns of one name. Rename them, or leave them out with columns=.")
     for key in keys:
         layout.columns[key] = functools.partial(_column, arrow, file, table, key)
+
+
+def _is_compressed(file: shm.Bytes, reader: Any) -> bool:
+    """pyarrow does not tell, but then the first batch lies outside the file."""
+    is_stream = not hasattr(reader, "get_batch")
+    first = next(iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches)), None)
+    buffers = [] if first is None else [buffer for column in first.columns for buffer in column.buffers() if buffer]
+    return any(not 0 <= buffer.address - shm.address_of(file) < len(file) for buffer in buffers)
 
 
 def _keys(arrow: Any, field: Any) -> list[Key]:

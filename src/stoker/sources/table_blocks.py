@@ -37,7 +37,7 @@ class BlockShuffle:
         if whole := int(np.count_nonzero(is_whole := slots < self._whole_blocks)):
             distinct, which = np.unique(slots if whole == len(slots) else slots[is_whole], return_inverse=True)
             slots[is_whole] = self._blocks(distinct)[which]
-        return slots * self._block + within
+        return np.asarray(slots * self._block + within)
 
     def _mixed(self, positions: Rows) -> Rows:
         windows, within = np.divmod(positions, self._window)
@@ -45,7 +45,7 @@ class BlockShuffle:
         mixed = self._in_window((within + shifts) % self._window)
         if (last := positions >= self._last_window).any():
             mixed[last] = self._in_last_window(within[last])
-        return windows * self._window + mixed
+        return np.asarray(windows * self._window + mixed)
 
     def upcoming(self, own: range, step: range, *, first: bool) -> list[range]:
         """Where windows are mixed, each step asks for its share of the next window, all of which every rank needs."""

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.sources.base import Rows
-from stoker.system import mapped, shm
+from stoker.system import files, mapped, shm
 
 _BYTES_AT_ONCE = 1 << 18
+_IN_MEMORY = ("/dev/shm/", "/proc/")
 
 
 class Arrays(abc.ABC):
@@ -44,6 +45,10 @@ class Arrays(abc.ABC):
         out = np.empty((1, *self.shape), self.dtype)
         self.copy(row, out)
         return out[0]
+
+    def is_on_disk(self, known: files.MappedFiles) -> bool:
+        found = [known.find(*stretch) for stretch in self.stretches(range(1))]
+        return any(each and not each[0].path.startswith(_IN_MEMORY) for each in found)
 
     def will_need(self, rows: Rows) -> None:
         """``rows`` are sorted. Those on the same or neighbouring pages make one request."""

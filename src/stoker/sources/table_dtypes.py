@@ -35,7 +35,8 @@ def from_torch(name: str) -> np.dtype[Any] | None:
         return None
     if name.startswith(("bfloat", "float8")):
         try:
-            return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+            kind: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
+            return np.dtype(kind)
         except (ImportError, AttributeError):
             pass
     return np.dtype([(name, f"i{_BYTES[name]}")])

@@ -72,7 +72,7 @@ def _is_tensordict(value: Any) -> bool:
 
 def column_of(key: Key, value: Any) -> Column:
     try:
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
             if value.is_nested:
                 return _objects([table_dtypes.to_array(row) for row in value.unbind()])
             value = table_dtypes.to_array(value)

@@ -32,7 +32,7 @@ class PackedShards:
         self._map(shards)
         if recipe.packing == "stream":
             counts = np.array([max(0, shard.tokens - 1) // (recipe.width - 1) for shard in shards], np.int64)
-            self.kept = int(counts.sum()) * (recipe.width - 1) + np.count_nonzero(counts)
+            self.kept = int(counts.sum()) * (recipe.width - 1) + int(np.count_nonzero(counts))
         else:
             tokens = [
                 self._flat[kind][base : base + shard.tokens]
@@ -55,7 +55,8 @@ class PackedShards:
                 shelf.place(number, file.fileno())
         dtypes = list(dict.fromkeys(shard.dtype for shard in shards))
         self._kinds = np.array([dtypes.index(shard.dtype) for shard in shards])
-        self._bases = (shelf.offsets + [shard.offset for shard in shards]) // [each.dtype.itemsize for each in shards]
+        starts = zip(shelf.offsets.tolist(), shards, strict=True)
+        self._bases = np.array([(at + shard.offset) // shard.dtype.itemsize for at, shard in starts], np.int64)
         self._flat = [shelf.bytes.view(dtype) for dtype in dtypes]
         self._windows = [_windows(flat, self._recipe.width) for flat in self._flat]
 
@@ -98,6 +99,6 @@ def _windows(flat: NDArray[Any], width: int) -> NDArray[Any]:
 
 def spans(starts: Rows, lengths: Rows) -> Rows:
     """``arange(start, start + length)`` for each pair, joined."""
-    joined = (starts - (lengths.cumsum() - lengths)).repeat(lengths)
+    joined: Rows = (starts - (lengths.cumsum() - lengths)).repeat(lengths)
     joined += np.arange(len(joined))
     return joined
