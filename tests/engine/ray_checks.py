@@ -294,6 +294,21 @@ def a_lost_nodes_tasks_run_again_with_the_same_results(cluster):
         assert results == list(local)
 
 
+@check
+def the_torch_drop_in_runs_a_model_and_an_init_function_as_it_does_locally(cluster):
+    import torch
+
+    import stoker.torch
+
+    model = torch.nn.Linear(128, 128).requires_grad_(False)
+    options = {"collate_fn": lambda rows: model(torch.rand(128)) + sum(rows), "worker_init_fn": torch.manual_seed}
+    runs = []
+    for executor in ("process", "ray"):
+        torch.manual_seed(0)
+        runs.append(list(stoker.torch.DataLoader(range(12), 4, True, num_workers=1, executor=executor, **options)))
+    assert len(runs[0]) == 3 and torch.equal(torch.stack(runs[0]), torch.stack(runs[1]))
+
+
 @AFTER_CLUSTER.append
 def with_no_cluster_a_local_one_starts_on_loopback(_):
     import ray

@@ -24,13 +24,12 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from stoker.engine import deaths, worker
+from stoker.engine import deaths, starter, worker
 from stoker.engine.process_worker import ProcessWorker
 from stoker.engine.worker import Setup, Tag
 from stoker.errors import StokerError, WorkerCrashed
 from stoker.system import files, shm
 from stoker.transport import board, parcel
-from stoker.workers import gpus, threads
 from stoker.workers.control import Exited, Main, Started
 from stoker.workers.template import GRACE_SECONDS, Template
 
@@ -122,8 +121,7 @@ class Host:
     def _load(self, token: int, path: list[str], thread_count: int, sees_gpus: bool, job: shm.Bytes) -> None:
         sys.path[:0] = [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
         if self._template is None:
-            hidden = {} if sees_gpus else gpus.HIDDEN
-            self._template = Template.clean({**os.environ, **threads.environment(thread_count), **hidden})
+            self._template = Template.clean(starter.clean_environment(thread_count, sees_gpus=sees_gpus))
         self._job, (fd, start) = job, _file_of(job)
         try:
             self._template.load(functools.partial(_open_job, start, job.size), fd, thread_count)

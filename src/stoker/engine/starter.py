@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     from stoker.engine.ray_link import Fleet
 
 
+def clean_environment(thread_count: int, *, sees_gpus: bool) -> dict[str, str]:
+    return {
+        # Importing pyarrow would start a thread, and a template with threads cannot fork its workers.
+        "JE_ARROW_MALLOC_CONF": "background_thread:false",
+        **os.environ,
+        **threads.environment(thread_count),
+        **({} if sees_gpus else gpus.HIDDEN),
+    }
+
+
 class Starter:
     def __init__(self) -> None:
         self.how = ""
@@ -54,13 +64,7 @@ class Starter:
         self.why = why if shm.has_memfd() else f"{why}; without memfd, arenas are temporary files"
 
     def start_clean(self, job: Job, options: Options, thread_count: int, why: str, *, renew_locks: bool) -> Template:
-        environment = {
-            # Importing pyarrow would start a thread, and a template with threads cannot fork its workers.
-            "JE_ARROW_MALLOC_CONF": "background_thread:false",
-            **os.environ,
-            **threads.environment(thread_count),
-            **({} if options.worker_gpus else gpus.HIDDEN),
-        }
+        environment = clean_environment(thread_count, sees_gpus=options.worker_gpus)
         if self._spare is not None:
             self._spare.receive()
             if not self._spare.alive or self._spare_sees_gpus != options.worker_gpus:
