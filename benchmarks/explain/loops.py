@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+LEAD_IN = 4
+
 
 def cnn():
     stages = [
@@ -31,19 +33,19 @@ CASES = {"cnn": cnn, "transformer": transformer, "perceptron": perceptron}
 
 
 def train(case, device, batches):
-    """Milliseconds a batch, over a second epoch."""
+    """Milliseconds a batch, after a lead-in."""
     torch.manual_seed(0)
     model, batch = CASES[case]()
-    inputs = torch.cat([batch] * batches)
+    inputs = torch.cat([batch] * (LEAD_IN + batches))
     loader = DataLoader(TensorDataset(inputs, torch.randint(10, (len(inputs),))), len(batch), shuffle=True)
     optimizer = torch.optim.AdamW(model.to(device).parameters(), foreach=True)
-    for _ in range(2):
-        began, total = time.perf_counter(), 0.0
-        for x, y in loader:
-            x, y = x.to(device), y.to(device)
-            loss = nn.functional.cross_entropy(model(x), y)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.item()
-    return 1000 * (time.perf_counter() - began) / batches
+    ends, total = [], 0.0
+    for x, y in loader:
+        x, y = x.to(device), y.to(device)
+        loss = nn.functional.cross_entropy(model(x), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        total += loss.item()
+        ends.append(time.perf_counter())
+    return 1000 * (ends[-1] - ends[LEAD_IN - 1]) / batches

@@ -6,13 +6,13 @@ import inspect
 import os
 import sys
 import sysconfig
+from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
-import stoker
 from stoker.explain.memory.source import Line, Source
 
-_LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(stoker.__file__), sysconfig.get_path("stdlib")))
+_LIBRARIES = tuple(folder + os.sep for folder in (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib")))
 _EXPRESSIONS = frozenset({"<lambda>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _BUILDERS = frozenset({"__init__", "forward"})  # Their loops pile up layers and activations on purpose.
