@@ -109,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.grain", description=__doc__)
     parser.add_argument("--case", nargs="+", action="extend", choices=["start", *RATES], help="default: all")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.4, help="the length of each timed window")
+    parser.add_argument("--seconds", type=float, default=0.3, help="the length of each timed window")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
     cases = args.case or ["start", *RATES]

@@ -64,7 +64,7 @@ class DataLoader(internals.CheckedArguments):
         self.worker_count = (os.cpu_count() or 1) if worker_count is None else worker_count
         self.worker_buffer_size = worker_buffer_size
         self.enable_profiling = enable_profiling
-        vars(self).update({name: options.get(name, getattr(Options, name)) for name in _ENGINE_OPTIONS})
+        self.__dict__.update({name: options.get(name, getattr(Options, name)) for name in _ENGINE_OPTIONS})
         self._passes = 0
         self._cursor: Cursor | None = None
         self._resuming = False
@@ -160,7 +160,7 @@ class DataLoader(internals.CheckedArguments):
         return {**vars(self), "_iterators": None}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields, _iterators=weakref.WeakSet())
+        self.__dict__.update(fields, _iterators=weakref.WeakSet())
 
     def __enter__(self) -> DataLoader:
         return self

@@ -97,7 +97,7 @@ class _Segment(SharedMemory):
 
 
 def _as_shared(array: NDArray[Any], kind: Any = SharedMemoryArray) -> Any:
-    memory = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    memory = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
     return kind.from_shared_memory(_Segment(memory), array.shape, array.dtype)
 
 
