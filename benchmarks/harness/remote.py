@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -29,17 +30,19 @@ class Remote:
     """Build ``factory(*args)``, named as ``"module:callable"``, in a process of its own.
 
     Between calls the process and all its descendants are stopped by signal, so a contender that is not being
-    timed neither takes CPU from another nor prefetches for its next turn.
+    timed neither takes CPU from another nor prefetches for its next turn. Nor does it claim cores in another's
+    ledger, unless they are given the same one.
     """
 
-    def __init__(self, factory: str, *args: Any, python: str = sys.executable) -> None:
+    def __init__(self, factory: str, *args: Any, python: str = sys.executable, ledger: str | None = None) -> None:
+        self._own_ledger = tempfile.TemporaryDirectory()
         ours, theirs = socket.socketpair()
         with theirs:
             # Not multiprocessing: its spawned children would start their own workers by spawn too.
             self._process = subprocess.Popen(
                 [python, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
                 cwd=ROOT,
-                env=environment(),
+                env={**environment(), "STOKER_LEDGER_DIR": ledger or self._own_ledger.name},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
@@ -94,6 +97,7 @@ class Remote:
     def _kill(self) -> None:
         self._signal(signal.SIGKILL)
         self._process.wait()
+        self._own_ledger.cleanup()
 
     def _signal(self, number: int) -> None:
         for process in self._tree:

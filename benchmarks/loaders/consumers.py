@@ -2,10 +2,8 @@
 
 import gc
 import multiprocessing
-import os
 import random
 import statistics
-import tempfile
 import time
 import warnings
 from contextlib import ExitStack
@@ -25,9 +23,6 @@ class Consumer:
 
     def __init__(self, library: str, workload: Workload) -> None:
         warnings.filterwarnings("ignore", "This DataLoader will create")  # The sweep goes past the cores.
-        # A contender that is stopped between its turns must not claim a share of the cores.
-        self.ledger = tempfile.TemporaryDirectory()
-        os.environ["STOKER_LEDGER_DIR"] = self.ledger.name
         self.library = library
         self.workload = workload
         self.dataset = workload.dataset()

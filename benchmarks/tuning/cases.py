@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -48,7 +49,10 @@ class Job:
 
     def __init__(self, case: Case, cleanup: ExitStack) -> None:
         factory = "benchmarks.tuning.trainer:Trainer"
-        self._ranks = [cleanup.enter_context(Remote(factory, case.dataset, case.step)) for _ in range(case.ranks)]
+        ledger = cleanup.enter_context(tempfile.TemporaryDirectory())
+        self._ranks = [
+            cleanup.enter_context(Remote(factory, case.dataset, case.step, ledger=ledger)) for _ in range(case.ranks)
+        ]
 
     def run(self, workers: int | str, seconds: float, warm_at: float = NEVER, library: str = "stoker") -> list[Run]:
         with ThreadPoolExecutor() as pool:
