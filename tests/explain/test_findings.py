@@ -18,7 +18,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler, get_worker_info
 
 import stoker
-from stoker.explain import machine
+from stoker.engine.task import Timing
+from stoker.explain import machine, speed
 from stoker.system import limits
 from stoker.torch import DataLoader
 
@@ -87,9 +88,10 @@ def test_the_other_ranks_workers_count(one_core, monkeypatch):
 def test_threads_that_the_dataset_starts_itself_count(one_core):
     def multiply(rows, index):
         torch.set_num_threads(4)
-        return float(torch.ones(1 << 20).sin().sum())
+        return float(rows.table.sin_().sin_().sin_()[0])
 
-    assert found(stoker.Loader(Rows(40, multiply), workers=1), "too-many-workers").numbers["threads"] >= 3
+    rows = Rows(40, multiply, table=torch.ones(1 << 21))
+    assert found(stoker.Loader(rows, workers=1), "too-many-workers").numbers["threads"] >= 3
 
 
 @pytest.mark.parametrize(("each_period", "throttled"), [(1, True), (0, False)])
@@ -141,6 +143,16 @@ def test_storage_that_gains_nothing_from_more_readers_is_contended(one_at_a_time
     assert bool(found(loader, "io-contention")) == one_at_a_time
 
 
+@pytest.mark.parametrize(("quick", "waited", "contended"), [(1.0, 1.0, True), (0.01, 1.0, False), (1.0, 0.1, False)])
+def test_few_readers_because_reads_are_quick_is_no_contention(quick, waited, contended):
+    def task(started, wall):
+        return Timing(wall, 0.0, 0.0, wall, 0.0, 1, wall, 0, started, 0)
+
+    tasks = [task(2.0 * at, quick) for at in range(6)] + [task(20.0, 4.0)] * 4
+    calls = [(2.0 * at, 2.0 * at + waited) for at in range(6)] + [(20.0, 24.0)]
+    assert bool(list(speed.io_contention(tasks, calls))) == contended
+
+
 @pytest.mark.parametrize(("queue", "contended"), [(30, True), (1, False)])
 def test_a_disk_with_a_long_queue_is_contended(write_kernel_file, queue, contended):
     def read(rows, index):
@@ -164,9 +176,12 @@ def test_the_attribute_that_workers_copy_is_named_and_its_estimate_holds():
         assert finding.numbers["bytes"] == pytest.approx(loader.report().processes[1].private_bytes, rel=0.35)
     assert not found(stoker.Loader(rows, workers=0), "memory-copied")
     rows.read = lambda self, index: 0
+    assert not found(stoker.Loader(rows, workers=1), "memory-copied")
+    rows.read = lambda self, index: len(self.names)
     for kept, copied in [
         (dict.fromkeys(names), True),
         (pd.DataFrame({"name": pd.Series(names, dtype=object)}), True),
+        (pd.DataFrame({"name": pd.Series(names, dtype="string[pyarrow]")}), False),
         (names[:1] * 200_000, False),
         (np.array(names, "S"), False),
     ]:
@@ -216,6 +231,21 @@ def test_a_stored_generator_is_repeated_unless_it_is_reseeded_or_unused():
     assert not found(loader(num_workers=1), "repeated-generator")
 
 
+class Shards(IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return iter(own_part(self.rng.sample(range(16), 16)))
+
+
+def test_generators_that_are_meant_to_meet_are_not_repeated():
+    by_index = Rows(4, lambda self, index: self.rng.seed(index) or self.rng.random(), rng=random.Random(0))
+    shuffled = DataLoader(by_index, shuffle=True, num_workers=2, generator=torch.Generator().manual_seed(0))
+    assert not found(shuffled, "repeated-generator", epochs=3)
+    assert not found(DataLoader(Shards(), 2, num_workers=2, persistent_workers=True), "repeated-generator", epochs=2)
+
+
 class Whole(IterableDataset):
     def __iter__(self):
         return iter(range(24))
@@ -242,6 +272,11 @@ class SplitByHelper(IterableDataset):
         return iter(own_part([(index, index // 4) for index in range(24)]))
 
 
+class SplitAndOpaque(IterableDataset):
+    def __iter__(self):
+        return iter(own_part([(torch.tensor(index).bfloat16(), index // 4) for index in range(24)]))
+
+
 class Noise(IterableDataset):
     def __iter__(self):
         return ((torch.rand(3), 0) for _ in range(24))
@@ -255,6 +290,7 @@ class Noise(IterableDataset):
         (Whole, 1, False),
         (Split, 2, False),
         (SplitByHelper, 2, False),
+        (SplitAndOpaque, 2, False),
         (Noise, 2, False),
     ],
 )
@@ -280,13 +316,14 @@ def test_a_distributed_sampler_needs_its_epoch_set():
 
 
 def test_handles_that_a_fork_breaks_are_named_and_harmless_ones_are_not(tmp_path):
-    def handle(value, **options):
-        finding = found(stoker.Loader(Rows(2, store=value), **{"workers": 2, **options}), "fork-unsafe-handle")
+    def handle(value, read=lambda self, index: id(self.store), **options):
+        finding = found(stoker.Loader(Rows(2, read, store=value), **{"workers": 2, **options}), "fork-unsafe-handle")
         return finding and finding.evidence
 
     database = sqlite3.connect(tmp_path / "rows.db")
     assert "source.store is an SQLite connection" in handle(database)
     assert not handle(database, workers=0)
+    assert not handle(database, read=lambda self, index: index)
     database.close()
     assert not handle(database)
     with socket.socket() as connection, open(tmp_path / "rows", "w+b") as writable, open(__file__) as read_only:
@@ -325,6 +362,16 @@ def test_pillow_is_named_only_when_it_keeps_the_trainer_waiting():
 
     assert "decode" in found(stoker.Loader(Rows(32, decode), 4, workers=1), "pillow-decoding").numbers["function"]
     assert not found(stoker.Loader(Rows(8, lambda *_: spin(0.003)), workers=1), "pillow-decoding")
+
+    class FromArrays(Rows):
+        def __getitem__(self, index):
+            with open(__file__):
+                return Image.fromarray(np.zeros((2, 2), np.uint8)).width + spin(0.003)
+
+        def show(self):
+            return Image.open(jpeg)
+
+    assert not found(stoker.Loader(FromArrays(8), workers=0), "pillow-decoding")
     fed = stoker.Loader(Rows(2, decode), workers=0)
     for _ in fed:
         time.sleep(0.4)
@@ -343,11 +390,21 @@ def tokens(index, least):
         (lambda index: {"ids": tokens(index, 1)[::-1], "attention_mask": tokens(index, 1)[::-1] > 0}, 0.5),
         (lambda index: np.outer(tokens(index, 1), np.ones(20, np.float32)), 0.5),
         (lambda index: tokens(index, 57), None),
+        (lambda index: {"attention_mask": (tokens(index, 57) == 0) * -1e9}, None),
         (lambda index: np.eye(64, dtype=np.int64)[index % 64], None),
         (lambda index: np.zeros(64, np.int64), None),
         (lambda index: np.pad(np.ones((8 + index % 4, 28)), [(8, 12 - index % 4), (0, 0)]), None),
     ],
-    ids=["ids", "left with a mask", "frames", "like lengths", "one-hot", "constant", "image with a border"],
+    ids=[
+        "ids",
+        "left with a mask",
+        "frames",
+        "like lengths",
+        "additive mask",
+        "one-hot",
+        "constant",
+        "image with a border",
+    ],
 )
 def test_padding_is_measured_and_other_zeros_are_not_taken_for_it(read, share):
     finding = found(stoker.Loader(Rows(320, lambda self, index: read(index)), 32, workers=0), "padding")

@@ -159,6 +159,33 @@ def test_a_report_loads_no_sample_here_and_looking_changes_no_batch():
     assert all(batch.resize_(100).shape == (100,) for batch in inline)
 
 
+def test_no_method_of_an_odd_batch_or_sampler_is_run():
+    from stoker.torch import DataLoader
+
+    ran = []
+
+    class Lazy:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            ran.append(name)
+            raise AttributeError(name)
+
+    class Parts(list):
+        def __iter__(self):
+            ran.append("iter")
+
+    class BatchSampler(Lazy):
+        __slots__ = ()
+
+        def __iter__(self):
+            return ([index] for index in range(8))
+
+    loader = DataLoader(range(8), batch_sampler=BatchSampler(), collate_fn=lambda _: Parts([Lazy()]), num_workers=0)
+    assert sum(1 for _ in loader) == loader.report().batches == 8
+    assert not {"iter", "ndim"} & set(ran)
+
+
 def test_gpu_memory_is_listed_and_a_context_that_serves_nothing_is_a_finding(tmp_path):
     script = """
         import os, sys

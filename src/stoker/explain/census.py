@@ -46,6 +46,8 @@ class Census:
         self.gauge = gauge
         self.busy_threads = 0
         """In a worker; 0 if that is not known."""
+        self.helper_threads = 0
+        """How many of a worker's threads only pass its batches on, taking turns with it."""
         self._records: dict[int, _Record] = {}
         self._on_gpu: dict[int, int] = {}
         self._turn = 0
@@ -70,10 +72,14 @@ class Census:
 
     def _look_closely(self, pid: int) -> None:
         began = time.thread_time()
-        self.busy_threads = load.busy_threads(pid) or self.busy_threads
+        self._count_threads(pid)
         if load.has_gpu_open(pid):
             self.note_gpus(nvml.memory_by_pid())
         self._next_close_look = time.monotonic() + (time.thread_time() - began) / _TIME_SHARE
+
+    def _count_threads(self, pid: int) -> None:
+        if busy := load.busy_threads(pid):
+            self.busy_threads = busy if busy > 1 + self.helper_threads else 1
 
     def _read(self, worker: Gauged) -> None:
         if (usage := load.usage(worker.pid)).resident:
@@ -86,7 +92,7 @@ class Census:
             if (record := self._records.get(worker.index)) and (private := proc.private_memory(worker.pid)):
                 record.private, record.estimated = private, False
             if worker.index == 0:
-                self.busy_threads = load.busy_threads(worker.pid) or self.busy_threads
+                self._count_threads(worker.pid)
 
     def note_gpus(self, held: dict[int, int]) -> None:
         ours = {os.getpid(), *(record.pid for record in list(self._records.values()))}

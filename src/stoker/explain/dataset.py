@@ -11,14 +11,15 @@ from stoker.tuning.memory import format_bytes
 
 _COPIED_BYTES = 32 << 20
 _GROWN_BYTES = 128 << 20
-_RESEEDING = {"get_worker_info", "getpid", "seed", "manual_seed"}
+_RESEEDING = {"get_worker_info", "getpid", "seed", "manual_seed", "setstate", "set_state", "bit_generator"}
 
 
 def copied_memory(
-    held: Holdings, workers: int, private: int | None, grown: int, *, pickles_arrays: bool
+    held: Holdings, workers: int, private: int | None, grown: int, *, forked: bool, pickles_arrays: bool
 ) -> Iterator[Finding]:
     """``private`` is the largest worker's private bytes, and ``grown`` their rise since its first batches."""
-    sizes = {path: size for path, (_, size) in held.copied.items()} | (held.arrays if pickles_arrays else {})
+    sizes = {path: size for path, (_, size) in held.copied.items() if not (forked and path in held.unread)}
+    sizes |= held.arrays if pickles_arrays else {}
     path = max(sizes, key=sizes.__getitem__, default="")
     measured = "" if private is None else f" A worker has {format_bytes(private)} of private memory so far."
     if path and sizes[path] >= _COPIED_BYTES:
@@ -58,7 +59,7 @@ def forked_handles(held: Holdings, *, shares_offsets: bool) -> Iterator[Finding]
     if "getpid" in held.names or "dataset" in held.init_names:
         return  # Each worker opens its own.
     harmless = held.read_only_files if not shares_offsets or held.names & {"pread", "mmap"} else ()
-    handles = {path: what for path, what in held.handles.items() if path not in harmless}
+    handles = {path: what for path, what in held.handles.items() if path not in harmless and path not in held.unread}
     if handles:
         shown = "; ".join(f"{path} is {what}" for path, what in list(handles.items())[:3])
         yield Finding(
@@ -71,17 +72,20 @@ def forked_handles(held: Holdings, *, shares_offsets: bool) -> Iterator[Finding]
 
 
 def repeated_generators(
-    held: Holdings, states: Iterable[tuple[int, dict[str, int]]], *, has_init: bool
+    held: Holdings, states: Iterable[tuple[int, dict[str, int]]], *, has_init: bool, forked: bool
 ) -> Iterator[Finding]:
     """``states`` has a digest of each held generator after each of the first batches, with the worker that made it."""
-    seen: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    seen: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for worker, digests in states:
         for path, digest in digests.items():
-            seen[path][worker].add(digest)
+            seen[path][worker].append(digest)
+    # A worker that is not forked may have made its own, by importing a module or unpickling the dataset.
+    copied = forked and not has_init and not held.names & _RESEEDING
     for path, by_worker in seen.items():
-        drawing = [digests for digests in by_worker.values() if len(digests) > 1]
-        coincide = sum(map(len, drawing)) > len(set().union(*drawing))
-        if len(drawing) > 1 and (coincide or not (has_init or held.names & _RESEEDING)):
+        # Later states may meet in a healthy program: it seeds by index, or all workers shuffle alike and then split.
+        drawing = [tuple(digests[:2]) for digests in by_worker.values() if len(set(digests[:2])) == 2]
+        coincide = len(set(drawing)) < len(drawing)
+        if len(drawing) > 1 and (coincide or copied):
             proof = "their copies passed through the same states" if coincide else "nothing reseeds their copies"
             yield Finding(
                 "repeated-generator",

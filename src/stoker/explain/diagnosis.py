@@ -90,16 +90,17 @@ def _work(observer: Observer, course: Course, workers: int) -> speed.Work:
 def _of_the_data(observer: Observer, workers: list[Process], processes: int, start: str) -> Iterator[Finding]:
     subject, held, counters = observer.subject, observer.held, observer.counters
     yield from observer.echo.findings(may_split=bool({"get_worker_info", "getpid"} & (held.names | held.init_names)))
-    yield from dataset.repeated_generators(held, list(counters.generator_states), has_init=subject.init is not None)
+    forked, states = bool(processes) and start == "fork", list(counters.generator_states)
+    yield from dataset.repeated_generators(held, states, has_init=subject.init is not None, forked=forked)
     yield from observer.passes.findings(counters.batches)
     yield from samplers.nested_batches(subject.sampler)
-    if processes and start == "fork":
+    if forked:
         yield from dataset.forked_handles(held, shares_offsets=subject.stock and processes > 1)
     yield from dataset.gpu_tensors(held)
     if processes and start:
         private = max((each.private_bytes for each in workers), default=0) or None
-        pickles = subject.stock and start != "fork"
-        yield from dataset.copied_memory(held, processes, private, observer.census.grown, pickles_arrays=pickles)
+        grown, pickles = observer.census.grown, subject.stock and not forked
+        yield from dataset.copied_memory(held, processes, private, grown, forked=forked, pickles_arrays=pickles)
     yield from observer.keeping.findings()
     yield from observer.padding.findings(counters.stepped)
 
@@ -115,7 +116,9 @@ def _of_a_slow_loader(observer: Observer, course: Course, verdict: str) -> Itera
     counters = observer.counters
     if verdict == "io":
         disks = machine.Pressure.read().since(observer.pressure).disks if observer.pressure else {}
-        yield from [*speed.io_contention(course.tasks), *machine.swamped_disk(disks, counters.elapsed)][:1]
+        yield from [*speed.io_contention(course.tasks, course.calls), *machine.swamped_disk(disks, counters.elapsed)][
+            :1
+        ]
     elif verdict == "cpu":
         if observer.census.workers():
             yield from machine.kernel_time(*observer.census.cpu_seconds, "the workers'")

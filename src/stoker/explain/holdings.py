@@ -7,19 +7,18 @@ import io
 import itertools
 import sys
 import types
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from stoker.engine import generators
+from stoker.explain.loading_code import LoadingCode, is_the_users, names_in, package_of
 from stoker.explain.subject import Subject
 
 _ITEMS_WEIGHED = 128
 _LEAST_ITEMS = 1000
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "PIL", "stoker"}
 _HANDLES = {
     ("sqlite3", "Connection"): "an SQLite connection",
     ("socket", "socket"): "a socket",
@@ -49,55 +48,63 @@ class Holdings:
     read_only_files: list[str] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     """Those that the loading code uses."""
-    functions: set[types.FunctionType] = field(default_factory=set)
+    unread: set[str] = field(default_factory=set)
+    """The handles and containers that the loading code never names."""
     init_names: set[str] = field(default_factory=set)
     pillow: str = ""
     """The function that opens images with Pillow."""
 
 
 def inspect(subject: Subject) -> Holdings:
-    found, classes = Holdings(), set()
-    for path, value in generators.reachable(subject.objects, is_leaf=lambda kind: _is_leaf(kind, subject)):
+    found, code = Holdings(), LoadingCode()
+    values = dict(generators.reachable(subject.objects, is_leaf=lambda kind: _is_leaf(kind, subject)))
+    for path, value in values.items():
         with contextlib.suppress(Exception):  # A closed handle or a proxy may refuse any question.
+            code.add(value)
             _note_data(found, path, value)
             _note_handle(found, path, value)
-        if type(value) is types.FunctionType:
-            _note_code(found, value)
-        elif type(value) not in classes:
-            classes.add(type(value))
-            if "datapipes" in str(type(value).__module__):  # torch splits those among the workers from outside.
-                found.names.add("get_worker_info")
-            for method in _methods(type(value)):
-                _note_code(found, method)
+    found.names, found.pillow = code.names, code.pillow
+    named = code.names | code.inherited_names
+    found.unread = {path for path in (*found.handles, *found.copied) if not _is_read(path, values, named)}
     for _, value in generators.reachable({"init": subject.init}):
         if type(value) is types.FunctionType:
-            found.init_names |= _names(value.__code__)
+            found.init_names |= names_in(value.__code__)
     return found
 
 
-def _package(value: Any) -> str:
-    return str(value.__module__).partition(".")[0]
+def _is_read(path: str, values: dict[str, Any], names: set[str]) -> bool:
+    """Whether the code names each attribute on the way that is of a class of the user's, or an alias of it."""
+    while (above := path.rpartition(".")[0]) in values:
+        with contextlib.suppress(Exception):
+            fields = object.__getattribute__(values[above], "__dict__") if is_the_users(type(values[above])) else {}
+            aliases = {name for name, part in fields.items() if part is values[path]}
+            if aliases and not aliases & names:
+                return False
+        path = above
+    return True
 
 
 def _is_leaf(kind: type, subject: Subject) -> bool:
-    """stoker's own objects look after what they hold, and a model that may use a GPU belongs on one."""
+    """stoker and multiprocessing look after what they hold, and a model that may use a GPU belongs on one."""
     torch = sys.modules.get("torch")
     is_model = torch is not None and issubclass(kind, torch.nn.Module)
-    return _package(kind) == "stoker" or (is_model and (subject.threaded or subject.worker_gpus))
+    return package_of(kind) in ("stoker", "multiprocessing") or (is_model and (subject.threaded or subject.worker_gpus))
 
 
 def _note_data(found: Holdings, path: str, value: Any) -> None:
     kind, torch, jax, pandas = type(value), *map(sys.modules.get, ("torch", "jax", "pandas"))
     if torch is not None and issubclass(kind, torch.Tensor):
-        if value.device.type not in ("cpu", "meta"):
+        # A collate function may be a method of the model.
+        if value.device.type not in ("cpu", "meta") and not path.startswith(("collate.self.", "collate_fn.self.")):
             found.on_gpu[path] = (str(value.device), value.numel() * value.element_size())
-    elif jax is not None and _package(kind) == "jaxlib" and isinstance(value, jax.Array):
+    elif jax is not None and package_of(kind) == "jaxlib" and isinstance(value, jax.Array):
         if (device := next(iter(value.devices()))).platform != "cpu":
             found.on_gpu[path] = (str(device), value.nbytes)
     elif kind is np.ndarray and value.dtype != object:
         found.arrays[path] = value.nbytes
-    elif pandas is not None and issubclass(kind, pandas.DataFrame):
-        rows = value.iloc[:: max(1, len(value) // _ITEMS_WEIGHED)].select_dtypes(object)
+    elif pandas is not None and kind is pandas.DataFrame:
+        boxed = [each == np.dtype(object) or getattr(each, "storage", "") == "python" for each in value.dtypes]
+        rows = value.iloc[:: max(1, len(value) // _ITEMS_WEIGHED), boxed]
         _note_objects(found, path, len(value), rows.to_numpy().ravel().tolist(), len(rows))
     elif kind is np.ndarray or kind in (list, tuple):
         items = value.flat if kind is np.ndarray else value
@@ -125,11 +132,12 @@ def _weight(value: Any, seen: set[int], depth: int = 4) -> int:
     size = min(4096, sys.getsizeof(value)) if kind.__module__ == "builtins" else kind.__basicsize__
     if not depth or kind in (str, bytes, int, float):
         return size
-    members = dict.values(value) if kind is dict else value if issubclass(kind, (list, tuple)) else ()
+    base: Any = next((each for each in (dict, list, tuple) if issubclass(kind, each)), None)
+    count = base.__len__(value) if base else 0  # A subclass's own methods are the user's code.
+    weighed = list(itertools.islice(dict.values(value) if base is dict else base.__iter__(value), 16)) if count else []
     with contextlib.suppress(AttributeError):
-        members = members or [object.__getattribute__(value, "__dict__")]
-    weighed = list(itertools.islice(members, 16))
-    return size + sum(_weight(each, seen, depth - 1) for each in weighed) * len(members) // max(1, len(weighed))
+        weighed, count = (weighed, count) if count else ([object.__getattribute__(value, "__dict__")], 1)
+    return size + sum(_weight(each, seen, depth - 1) for each in weighed) * count // max(1, len(weighed))
 
 
 def _note_handle(found: Holdings, path: str, value: Any) -> None:
@@ -142,7 +150,7 @@ def _note_handle(found: Holdings, path: str, value: Any) -> None:
         if value.flags()["lock"]:
             found.handles[path] = "an LMDB environment that was opened without lock=False"
     else:
-        kinds = (_HANDLES.get((_package(base), base.__name__)) for base in kind.__mro__)
+        kinds = (_HANDLES.get((package_of(base), base.__name__)) for base in kind.__mro__)
         if (what := next(filter(None, kinds), None)) and _is_open(value, what):
             found.handles[path] = what
 
@@ -150,35 +158,10 @@ def _note_handle(found: Holdings, path: str, value: Any) -> None:
 def _is_open(value: Any, what: str) -> bool:
     if what == "an SQLite connection":
         return bool(value.total_changes >= 0)  # It raises once closed.
+    if what == "a child process":
+        return value.returncode is None
+    if what == "an open video" and package_of(type(value)) == "cv2":
+        return bool(value.isOpened())
     if what == "a thread":
         return bool(value.is_alive())
     return bool(value.fileno() >= 0 if what == "a socket" else value)
-
-
-def _methods(kind: type) -> Iterator[types.FunctionType]:
-    for base in kind.__mro__:
-        for name, member in () if _package(base) in _LIBRARIES else list(vars(base).items()):
-            function = member.__func__ if type(member) in (staticmethod, classmethod) else member
-            if type(function) is types.FunctionType and name != "__init__":
-                yield function
-
-
-def _note_code(found: Holdings, function: types.FunctionType, depth: int = 2) -> None:
-    """Of a function and of the helpers that it calls by name."""
-    if _package(function) in _LIBRARIES or function in found.functions:
-        return
-    found.functions.add(function)
-    names = _names(function.__code__)
-    found.names |= names
-    scope = [function.__globals__.get(name) for name in names]
-    modules = [each for each in scope if type(each) is types.ModuleType]
-    uses_pillow = any(each.__name__ in ("PIL", "PIL.Image") for each in modules)
-    if ("open" in names and (uses_pillow or names & {"PIL", "PIL.Image"})) or "pil_loader" in names:
-        found.pillow = found.pillow or function.__qualname__
-    for each in [*scope, *(vars(module).get(name) for module in modules for name in names)] if depth else ():
-        if type(each) is types.FunctionType:
-            _note_code(found, each, depth - 1)
-
-
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if type(inner) is types.CodeType))

@@ -30,12 +30,13 @@ def leaves_of(batch: Any) -> Leaves:
 
 def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     """Only plain containers are opened: reading another object's fields may copy or compute them."""
-    value = value.data if isinstance(value, UserDict) else value
-    if depth and isinstance(value, dict):
+    value = vars(value).get("data") if UserDict in type(value).__mro__ else value
+    base: Any = next((each for each in (dict, list, tuple) if issubclass(type(value), each)), None) if depth else None
+    if base is dict:
         for key, part in itertools.islice(dict.items(value), _LEAVES):
-            yield from _leaves(part, f"{path}[{key!r}]", depth - 1)
-    elif depth and isinstance(value, (list, tuple)):
-        for at, part in enumerate(itertools.islice(value, _LEAVES)):
+            yield from _leaves(part, f"{path}[{repr(key) if type(key) in (str, int) else '...'}]", depth - 1)
+    elif base is not None:
+        for at, part in enumerate(itertools.islice(base.__iter__(value), _LEAVES)):
             yield from _leaves(part, f"{path}[{at}]", depth - 1)
     else:
         yield path, value
@@ -100,8 +101,7 @@ def _owner(leaf: Any) -> tuple[int, Any] | None:
         return leaf.nbytes, leaf.untyped_storage()
     if type(leaf) is np.ndarray:
         return leaf.nbytes, leaf.base if type(leaf.base) is np.ndarray else leaf
-    jax = sys.modules.get("jax")
-    return (leaf.nbytes, leaf) if jax is not None and isinstance(leaf, jax.Array) else None
+    return (leaf.nbytes, leaf) if type(leaf).__module__.startswith("jaxlib") else None
 
 
 class Padding:
@@ -115,11 +115,13 @@ class Padding:
         self._batches += 1
         masks = [leaf for leaf in leaves if leaf[0].endswith("['attention_mask']")]
         for path, leaf in masks[:1] or leaves[:4]:
-            array = _on_host(leaf) if getattr(leaf, "ndim", 0) in (2, 3) else None
-            if array is None or len(array) < 2 or not 8 <= array.shape[1] <= _WIDTH or not array.size:
+            array = _on_host(leaf)
+            if array is None or array.ndim not in (2, 3) or len(array) < 2 or not array.size:
+                continue
+            if not 8 <= array.shape[1] <= _WIDTH:
                 continue
             rows = array[:: -(-len(array) // _ROWS)]
-            if (padded := int((rows == 0).sum()) if masks and rows.ndim == 2 else _padded_positions(rows)) is not None:
+            if (padded := _masked_positions(rows) if masks else _padded_positions(rows)) is not None:
                 self._positions += rows.shape[0] * rows.shape[1]
                 self._padded, self._hits, self._path = self._padded + padded, self._hits + 1, path
                 return
@@ -134,6 +136,11 @@ class Padding:
                 "Batch samples of like length, and pad to the batch's longest; in stoker.map, pass sort_by=.",
                 {"share": share, "leaf": self._path, "seconds": share * stepped},
             )
+
+
+def _masked_positions(rows: Any) -> int | None:
+    """In a mask that is added to the scores, 0 stands for a real token."""
+    return int((rows == 0).sum()) if rows.ndim == 2 and rows.max() == 1 else None
 
 
 def _padded_positions(rows: Any) -> int | None:
@@ -157,7 +164,7 @@ class Echo:
 
     def __init__(self, streams: int) -> None:
         self.streams = streams
-        self._prints: list[tuple[int, ...]] = []
+        self._prints: list[tuple[int | None, ...]] = []
 
     @property
     def wants_more(self) -> bool:
@@ -170,6 +177,8 @@ class Echo:
         """Random changes may hide a repeat in some leaves. The others count unless the code may split its work."""
         size = max(1, self.streams)
         whole = self._prints[: len(self._prints) // size * size]
+        if may_split and any(None in each for each in whole):
+            return  # The leaves that cannot be read may be the ones that differ.
         leaves = [whole] if may_split else list(zip(*whole, strict=False))
         for prints in leaves:
             rounds = [set(prints[at : at + size]) for at in range(0, len(prints), size)]
@@ -185,9 +194,9 @@ class Echo:
                 return
 
 
-def _fingerprint(leaf: Any) -> int:
-    if type(leaf) in (str, bytes, int, float, bool):
+def _fingerprint(leaf: Any) -> int | None:
+    if type(leaf) in (str, bytes, int, float, bool, type(None)):
         return hash(leaf)
     if (array := _on_host(leaf)) is not None:
         return hash((array.shape, array.flat[:: array.size // 1021 | 1].tobytes()))
-    return 0
+    return None

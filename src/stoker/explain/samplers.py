@@ -17,8 +17,16 @@ def chain_of(sampler: Any) -> Iterator[Any]:
         if sampler is None:
             return
         yield sampler
-        fields = getattr(sampler, "__dict__", {})
+        fields = _fields(sampler)
         sampler = fields.get("sampler", fields.get("batch_sampler"))
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """``getattr`` would run the user's ``__getattr__``."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 def _is(value: Any, name: str) -> bool:
@@ -29,23 +37,23 @@ def shuffling_by_epoch(sampler: Any) -> Any:
     """The ``DistributedSampler`` that shuffles, if there is one and its order is torch's own."""
     for each in chain_of(sampler):
         if getattr(getattr(type(each), "__iter__", None), "__qualname__", "") == "DistributedSampler.__iter__":
-            return each if getattr(each, "shuffle", False) else None
+            return each if _fields(each).get("shuffle") else None
     return None
 
 
 def nested_batches(sampler: Any) -> Iterator[Finding]:
     for outer in chain_of(sampler):
-        inner = getattr(outer, "__dict__", {}).get("sampler")
-        if type(outer).__name__ == "BatchSampler" and _is(inner, "BatchSampler") and outer.batch_size > 1:
-            size = getattr(inner, "batch_size", None)
-            each = f" of {size} samples, {outer.batch_size * size:,} in all" if type(size) is int else ""
+        inner, count = _fields(outer).get("sampler"), _fields(outer).get("batch_size")
+        if type(outer).__name__ == "BatchSampler" and _is(inner, "BatchSampler") and type(count) is int and count > 1:
+            size = _fields(inner).get("batch_size")
+            each = f" of {size} samples, {count * size:,} in all" if type(size) is int else ""
             yield Finding(
                 "nested-batch-sampler",
                 "Each step loads many batches",
-                f"A BatchSampler was passed as sampler= together with batch_size={outer.batch_size}, so each step "
-                f"loads {outer.batch_size} batches{each}.",
+                f"A BatchSampler was passed as sampler= together with batch_size={count}, so each step "
+                f"loads {count} batches{each}.",
                 "Pass batch_size=None if the dataset takes a list of indices, or else pass it as batch_sampler=.",
-                {"batches_loaded": outer.batch_size, "batch_size": size if type(size) is int else None},
+                {"batches_loaded": count, "batch_size": size if type(size) is int else None},
             )
 
 

@@ -18,7 +18,9 @@ Verdict = Literal["consumer", "cpu", "io", "memory"]
 
 _FED_SHARE = 0.1
 _CROWDED, _QUEUED_SHARE = 1.5, 0.3
-_ENOUGH_TASKS = 3
+_ENOUGH_TASKS, _ENOUGH_SECONDS = 3, 0.02
+_STEEPEST = 3
+"""A steeper rise than this many times the readers' is that from cached data to uncached."""
 
 
 class Work(NamedTuple):
@@ -97,23 +99,30 @@ def too_many_workers(work: Work, setting: Setting, ranks: int) -> Iterator[Findi
     workers, threads, cores = setting.workers, setting.threads, setting.cores
     computing = min(1.0, work.cpu / max(1e-9, work.wall - work.runqueue))
     wanted = ranks * workers * threads * computing
-    if wanted > _CROWDED * max(1.0, cores) and work.runqueue > _QUEUED_SHARE * work.wall:
+    queued = min(1.0, work.runqueue / work.wall) if work.wall >= _ENOUGH_SECONDS else 0.0
+    if wanted > _CROWDED * max(1.0, cores) and queued > _QUEUED_SHARE:
         fitting = max(1, int(cores / ranks / computing))
         yield Finding(
             "too-many-workers",
             "There are more workers and threads than cores",
             f"{ranks} rank(s) x {workers} worker(s) x {threads} thread(s) want {wanted:.0f} cores, and there are "
-            f"{cores:g}. Workers spent {work.runqueue / work.wall:.0%} of their time waiting for one.",
+            f"{cores:g}. Workers spent {queued:.0%} of their time waiting for one.",
             f'Use {fitting} worker(s) of one thread on each rank, or leave the count to "auto".',
             {"ranks": ranks, "workers": workers, "threads": threads, "cores": cores},
         )
 
 
-def io_contention(tasks: Sequence[Timing]) -> Iterator[Finding]:
-    """Whether a sample's blocked time rises in step with the number of tasks that run beside it."""
+def io_contention(tasks: Sequence[Timing], calls: Sequence[tuple[float, float]]) -> Iterator[Finding]:
+    """Whether a sample's blocked time rises in step with the number of tasks that run beside it.
+
+    Only tasks that the consumer waited on count: otherwise few run at once because reads are quick, not the reverse.
+    """
     tasks = [task for task in tasks if task.wall > 0 and task.samples]
-    blocked = [max(0.0, task.wall - task.cpu - task.runqueue) / task.samples for task in tasks]
-    pairs = sorted(zip(_company(tasks), blocked, strict=True))
+    pairs = sorted(
+        (company, blocked / task.samples)
+        for task, company in zip(tasks, _company(tasks), strict=True)
+        if (blocked := task.wall - task.cpu - task.runqueue) > task.cpu and _in_a_wait(task.started + task.wall, calls)
+    )
     if len(pairs) < 2 * _ENOUGH_TASKS:
         return
     top = pairs[-_ENOUGH_TASKS][0]
@@ -122,7 +131,7 @@ def io_contention(tasks: Sequence[Timing]) -> Iterator[Finding]:
     if len(calm) < _ENOUGH_TASKS:
         return
     (few, quick), (many, slow) = ((fmean(n for n, _ in part), median(s for _, s in part)) for part in (calm, crowded))
-    if quick > 0 and slow / quick >= max(1.4, 0.8 * many / few):
+    if max(1.4, 0.8 * many / few) <= slow / quick <= _STEEPEST * many / few:
         yield Finding(
             "io-contention",
             "The workers slow each other's reads",
@@ -131,6 +140,11 @@ def io_contention(tasks: Sequence[Timing]) -> Iterator[Finding]:
             'Use fewer workers, or leave the count to "auto"; or copy the data to faster storage.',
             {"few": few, "few_seconds": quick, "many": many, "many_seconds": slow},
         )
+
+
+def _in_a_wait(moment: float, calls: Sequence[tuple[float, float]]) -> bool:
+    before = bisect.bisect(calls, moment, key=lambda call: call[0])
+    return before > 0 and moment <= calls[before - 1][1]
 
 
 def _company(tasks: Sequence[Timing]) -> list[float]:

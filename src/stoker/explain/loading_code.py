@@ -1,0 +1,113 @@
+"""The names that a dataset's code can use while it loads. The code is read, never run."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "PIL", "stoker"}
+_CALLED_FROM_OUTSIDE = {"__getitem__", "__getitems__", "__getattr__", "__iter__", "__next__", "__call__", "forward"}
+_HELPER_DEPTH = 2
+
+
+def package_of(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def is_the_users(value: Any) -> bool:
+    """Of a class or a function."""
+    return package_of(value) not in _LIBRARIES
+
+
+class LoadingCode:
+    """A method counts once code that counts has named it, so those that only build or plot the data do not."""
+
+    def __init__(self) -> None:
+        self.names = set(_CALLED_FROM_OUTSIDE)
+        self.inherited_names: set[str] = set()
+        """Those of the library classes that the user's derive from."""
+        self.pillow = ""
+        """The function that opens images with Pillow."""
+        self._seen: set[Any] = set()
+        self._uncalled: dict[str, list[types.FunctionType]] = defaultdict(list)
+
+    def add(self, value: Any) -> None:
+        if type(value) is types.FunctionType:
+            self._add_function(value, _HELPER_DEPTH)
+        elif is_the_users(type(value)):
+            for base in type(value).__mro__:
+                self._add_class(base)
+        elif "datapipes" in type(value).__module__:  # torch splits those among the workers from outside.
+            self.names.add("get_worker_info")
+        while called := self.names & self._uncalled.keys():
+            for method in [each for name in sorted(called) for each in self._uncalled.pop(name)]:
+                self._add_function(method, _HELPER_DEPTH)
+
+    def _add_class(self, kind: type) -> None:
+        if kind in self._seen:
+            return
+        self._seen.add(kind)
+        if "datapipes" in str(kind.__module__):
+            self.names.add("get_worker_info")
+        for name, method in _methods(kind):
+            if is_the_users(kind):
+                self._uncalled[name].append(method)
+            else:
+                self.inherited_names |= names_in(method.__code__)
+
+    def _add_function(self, function: types.FunctionType, depth: int) -> None:
+        if not is_the_users(function) or function in self._seen:
+            return
+        self._seen.add(function)
+        names, scope = names_in(function.__code__), function.__globals__
+        self.names |= names
+        if not self.pillow and ("pil_loader" in names or ("open" in names and _opens_images(function))):
+            self.pillow = function.__qualname__
+        named = [scope.get(name) for name in names] if depth else []
+        modules = [each for each in named if type(each) is types.ModuleType]
+        for each in [*named, *(vars(module).get(name) for module in modules for name in names)]:
+            if type(each) is types.FunctionType:
+                self._add_function(each, depth - 1)
+        if type(inner := vars(function).get("__wrapped__")) is types.FunctionType:
+            self._add_function(inner, depth)
+
+
+def _methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    for name, member in list(vars(kind).items()):
+        function = member
+        if type(member) is property:
+            function = member.fget
+        elif type(member) in (staticmethod, classmethod):
+            function = member.__func__
+        elif package_of(type(member)) == "functools":
+            function = getattr(member, "__wrapped__", getattr(member, "func", None))
+        if type(function) is types.FunctionType and name != "__init__":
+            yield name, function
+
+
+def _opens_images(function: types.FunctionType) -> bool:
+    """``Image.open``, as opposed to the built-in ``open`` beside ``Image.fromarray``."""
+    pillow = sys.modules.get("PIL.Image")
+    for code in _blocks(function.__code__) if pillow is not None else ():
+        for owner, member in itertools.pairwise(dis.get_instructions(code)):
+            if member.argval == "open" and member.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                name = owner.argval[-1] if type(owner.argval) is tuple and owner.argval else owner.argval
+                if type(name) is str and (name == "Image" or function.__globals__.get(name) is pillow):
+                    return True
+    return False
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    return {name for block in _blocks(code) for name in block.co_names}
+
+
+def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if type(inner) is types.CodeType:
+            yield from _blocks(inner)
