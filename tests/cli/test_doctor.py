@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -89,7 +90,7 @@ def test_bad_arguments_are_refused(arguments, capsys):
 
 
 LOADERS = """
-    import os, random, sys, time
+    import os, random, sys, time, weakref
     assert "numpy" not in sys.modules and sys.argv[1:] == ["--json", "its own"]
     import numpy as np
     import torch
@@ -115,7 +116,7 @@ LOADERS = """
             self.rng, self.file = np.random.default_rng(0), open(__file__)
             self.names = [f"{index:0150d}" for index in range(200_000)]
         def draw(self):
-            return self.rng.random()
+            return self.rng.random() + len(self.names) + self.file.tell()
     class Stream(IterableDataset):
         def __iter__(self):
             return iter(range(24))
@@ -135,6 +136,12 @@ LOADERS = """
     epochs(DataLoader(Stream(), 4, num_workers=2))
     import stoker.torch
     epochs(stoker.torch.DataLoader(Stream(), 4, num_workers=2))
+    for kind, count in [(DataLoader, 0), (DataLoader, 1), (stoker.torch.DataLoader, 1)]:
+        rows = Rows()
+        alive = weakref.ref(rows)
+        epochs(kind(rows, 4, num_workers=count))
+        del rows
+        assert alive() is None, (kind, count)
     raise ValueError("its own <b>error</b>")
     """
 
@@ -151,12 +158,16 @@ def test_torchs_own_loaders_are_examined_unchanged_and_a_failure_keeps_its_trace
         "torch's loader of Holding": {"repeated-generator", "fork-unsafe-handle", "memory-copied"},
         "torch's loader of Stream": {"repeated-stream"},
         "stoker's loader of Stream": {"repeated-stream"},
+        "torch's loader of Rows": set(),
+        "torch's loader of Rows (2)": set(),
+        "stoker's loader of Rows": set(),
     }
     healthy, inline = report["loaders"][:2]
     assert (healthy["batches"], healthy["workers"], healthy["verdict"]) == (12, 2, "io")
+    assert healthy["threads_per_worker"] == 1
     assert (healthy["slowest"][0][1], len(healthy["processes"])) == ("sample 7", 3)
     assert healthy["seconds"]["fetch"] >= 0.6 and inline["seconds"]["collate"] > 0
-    assert (tmp_path / "r.html").read_text().count("Worker timeline") == 7
+    assert (tmp_path / "r.html").read_text().count("Worker timeline") == 10
     command = [sys.executable, "train.py", "--json", "its own"]
     plain = subprocess.run(command, cwd=tmp_path, env={**os.environ, "PLAIN": "1"}, capture_output=True, text=True)
     assert plain.stdout.splitlines() == done.stdout.splitlines()[:1]
@@ -228,6 +239,13 @@ def test_a_hang_shows_the_workers_stacks_and_ends_them(tmp_path, imports, loader
     wait_until(lambda: gone(int(done.stdout.split()[0])))
 
 
+def test_a_script_that_crashes_keeps_its_signal_and_leaves_no_folder(tmp_path):
+    (tmp_path / "train.py").write_text("import os; os.kill(os.getpid(), 9)")
+    command = [sys.executable, "-m", "stoker", "doctor", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)}, capture_output=True)
+    assert (done.returncode, list(tmp_path.glob("stoker-doctor-*"))) == (-signal.SIGKILL, [])
+
+
 def test_outside_a_loader_computing_is_no_hang_and_doing_nothing_is(tmp_path):
     source = """
         import threading, time
@@ -242,10 +260,24 @@ def test_outside_a_loader_computing_is_no_hang_and_doing_nothing_is(tmp_path):
     assert "It used no loader" in done.stdout
 
 
-def test_grains_own_loader_is_watched_from_outside(tmp_path):
+def test_a_script_that_hangs_with_the_gil_is_reported_from_outside(tmp_path):
     source = """
-        import sys, time
+        import ctypes, subprocess
+        print(subprocess.Popen(["sleep", "100"]).pid, flush=True)
+        ctypes.PyDLL(None).sleep(100)
+        """
+    done, report = doctor(tmp_path, source, "--timeout", "0.5")
+    assert (done.returncode, codes(report)) == (-signal.SIGKILL, {"hang"})
+    assert report["stacks"]["the script"].splitlines()[1:] == ["    ctypes.PyDLL(None).sleep(100)"]
+    wait_until(lambda: gone(int(done.stdout.split()[0])))
+
+
+def test_grains_own_loader_is_watched_from_outside_and_its_workers_tell_their_stacks(tmp_path):
+    source = """
+        import gc, threading, time
         import grain
+        from absl import flags
+        from stoker.cli.doctor_sentry import Sentry
 
         class Rows:
             def __len__(self):
@@ -253,12 +285,21 @@ def test_grains_own_loader_is_watched_from_outside(tmp_path):
             def __getitem__(self, index):
                 return time.sleep(0.03) or index
 
+        class Stuck(Rows):
+            def __getitem__(self, index):
+                return threading.Event().wait() if index == 12 else time.sleep(0.05) or index
+
         if __name__ == "__main__":
+            flags.FLAGS(["train"])
             options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=1)
             sampler = grain.samplers.SequentialSampler(30)
             list(grain.DataLoader(data_source=Rows(), sampler=sampler, worker_count=0, read_options=options))
-            sys.exit(3)
+            batches = iter(grain.DataLoader(data_source=Stuck(), sampler=sampler, worker_count=1))
+            print([next(batches) for _ in range(12)])
+            # A timeout long enough for a worker to start on a loaded machine would be too long to wait for.
+            next(each for each in gc.get_objects() if type(each) is Sentry)._inside(True)
         """
     done, report = doctor(tmp_path, source)
-    (loader,) = report["loaders"]
-    assert (done.returncode, loader["batches"], loader["verdict"]) == (3, 30, "io")
+    loader = report["loaders"][0]
+    assert (done.returncode, loader["batches"], loader["verdict"]) == (124, 30, "io")
+    assert "in __getitem__" in report["stacks"]["worker 0 of Grain's loader (2)"]

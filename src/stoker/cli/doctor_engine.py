@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
+from stoker.cli.doctor_stock import intercept
 from stoker.cli.doctor_watch import Watcher
 from stoker.explain.report import Report
 from stoker.loader.batches import Batches
@@ -18,10 +18,11 @@ class EngineLoader:
         self.name = f"stoker's loader of {type(source).__name__}"
         self.observer = session.observer
         self.iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
-        self._session = session
+        self._session: Any = weakref.ref(session)
 
     def report(self) -> Report:
-        return self._session.report()
+        report: Report = self._session().report()
+        return report
 
     def stacks(self) -> dict[str, str]:
         pools = [pool for batches in list(self.iterators) if (pool := batches.crew.pool) is not None]
@@ -31,28 +32,33 @@ class EngineLoader:
 
 
 def attach(watcher: Watcher) -> None:
-    plain_open, plain_advance = Session.open, Batches._advance
     loaders: weakref.WeakValueDictionary[int, EngineLoader] = weakref.WeakValueDictionary()
 
-    @functools.wraps(plain_open)
-    def open_epoch(session: Session, request: Request, *arguments: Any, **keywords: Any) -> Batches:
+    def open_epoch(plain: Any, session: Session, request: Request, *arguments: Any, **keywords: Any) -> Any:
         if not watcher.active:
-            return plain_open(session, request, *arguments, **keywords)
+            return plain(session, request, *arguments, **keywords)
         if (loader := loaders.get(id(session.observer))) is None:
             loader = loaders[id(session.observer)] = EngineLoader(session, request)
             watcher.add(loader)
         with watcher.waiting(loader):
-            batches = plain_open(session, request, *arguments, **keywords)
+            batches = plain(session, request, *arguments, **keywords)
         loader.iterators.add(batches)
         return batches
 
-    @functools.wraps(plain_advance)
-    def advance(batches: Batches) -> Any:
+    def advance(plain: Any, batches: Batches) -> Any:
         loader = loaders.get(id(batches.observer)) if watcher.active else None
         if loader is None:
-            return plain_advance(batches)
+            return plain(batches)
         with watcher.waiting(loader):
-            return plain_advance(batches)
+            return plain(batches)
 
-    Session.open = open_epoch  # type: ignore[method-assign, assignment]
-    Batches._advance = advance  # type: ignore[method-assign, assignment]
+    def drop(plain: Any, session: Session) -> None:
+        try:
+            if watcher.active and (loader := loaders.get(id(session.observer))) is not None:
+                watcher.retire(loader, session.report)
+        finally:
+            plain(session)
+
+    intercept(Session, "open", open_epoch)
+    intercept(Session, "__del__", drop)
+    intercept(Batches, "_advance", advance)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
+import multiprocessing.context
 import os
 import time
 import weakref
@@ -11,6 +11,7 @@ from typing import Any
 
 import grain
 
+from stoker.cli.doctor_stacks import AnswerWhenUnpickled
 from stoker.cli.doctor_stock import StockLoader, StockWorker, intercept
 from stoker.cli.doctor_watch import Watcher
 from stoker.explain.subject import Subject
@@ -25,10 +26,16 @@ class GrainLoader(StockLoader):
         self._count = loader.multiprocessing_options.num_workers
         self._others: set[int | None] = set()
         self._read_at = self._cpu = 0.0
+        self.follow(loader)
 
     def begin(self, subject: Subject) -> None:
         super().begin(subject)
         self._others, self.workers, self._read_at = _children(), [], 0.0
+
+    def live_pids(self) -> list[int]:
+        self.collect()
+        alive = _children()
+        return [each.pid for each in self.workers if each.pid in alive]
 
     def collect(self) -> None:
         """No task is seen, so the workers count as being on one all the time. That holds while the trainer waits."""
@@ -61,6 +68,7 @@ def attach(watcher: Watcher) -> None:
         watched[loader].begin(Subject({f"loader.{name}": part for name, part in vars(loader).items()}, stock=True))
         iterator = plain(loader)
         watched[iterator] = watched[loader]
+        watched[iterator].follow(iterator)
         return iterator
 
     def advance(plain: Any, iterator: Any) -> Any:
@@ -68,5 +76,12 @@ def attach(watcher: Watcher) -> None:
             return plain(iterator)
         return watched[iterator].next(functools.partial(plain, iterator))
 
+    def start(plain: Any, process: Any) -> Any:
+        """Grain's loader takes no function to start a worker with, but a spawned process unpickles this object."""
+        if watcher.active:
+            process.stoker_doctor = AnswerWhenUnpickled(watcher.folder)
+        return plain(process)
+
+    intercept(multiprocessing.context.SpawnProcess, "start", start)
     intercept(grain.DataLoader, "__iter__", iterate)
     intercept(grain.DataLoaderIterator, "__next__", advance)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+from stoker.cli import doctor_stacks
 from stoker.cli.doctor_watch import Watcher
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
@@ -16,6 +18,7 @@ from stoker.explain.diagnosis import diagnose
 from stoker.explain.observer import Observer
 from stoker.explain.report import Report
 from stoker.explain.subject import Staff, Subject
+from stoker.workers import stacks
 
 
 @dataclass(eq=False)
@@ -38,7 +41,18 @@ class StockLoader:
         self.start = ""
         self.watcher = watcher
         self._left_at = 0.0
+        self._owners = 0
         watcher.add(self)
+
+    def follow(self, owner: Any) -> None:
+        """A loader or one of its iterators. When the last has gone, so does this hold on their dataset."""
+        self._owners += 1
+        weakref.finalize(owner, self._let_go).atexit = False
+
+    def _let_go(self) -> None:
+        self._owners -= 1
+        if not self._owners:
+            self.watcher.retire(self, self.report)
 
     def begin(self, subject: Subject) -> None:
         self._left_at = 0.0
@@ -47,8 +61,13 @@ class StockLoader:
     def collect(self) -> None:
         """Add what the workers have done to the counters."""
 
+    def live_pids(self) -> list[int]:
+        return []
+
     def stacks(self) -> dict[str, str]:
-        return {}
+        pids = self.live_pids()
+        dumps = doctor_stacks.ask(self.watcher.folder, pids)
+        return {f"worker {at} of {self.name}": stacks.readable(dumps.get(pid, "")) for at, pid in enumerate(pids)}
 
     def next(self, advance: Callable[[], Any]) -> Any:
         counters, asked = self.counters, perf_counter()

@@ -7,40 +7,42 @@ import functools
 import json
 import multiprocessing
 import os
-import shutil
 import tempfile
-import time
 import weakref
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from stoker.cli.doctor_stock import StockLoader, StockWorker, intercept
 from stoker.cli.doctor_watch import Watcher
-from stoker.cli.doctor_worker import Recorder, WorkerStart, stack_file
+from stoker.cli.doctor_worker import Recorder, WorkerStart
 from stoker.engine.task import Draw, Kind, Outcome, Task, Timing
 from stoker.explain.subject import Subject
 from stoker.torch import internals
-from stoker.workers import stacks
-
-_STACK_SECONDS = 2.0
 
 
 class TorchLoader(StockLoader):
     stages = ("waiting", "fetch", "collate")
 
-    def __init__(self, watcher: Watcher, loader: DataLoader[Any], folder: str) -> None:
+    def __init__(self, watcher: Watcher, loader: DataLoader[Any]) -> None:
         super().__init__(watcher, f"torch's loader of {type(loader.dataset).__name__}")
-        self._path = os.path.join(tempfile.mkdtemp(dir=folder), "pipe")
-        os.mkfifo(self._path)
-        self._pipe = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
+        self.observer.census.helper_threads = 2  # One feeds the queue, and one hands out descriptors.
+        self._pipe: tuple[str, int] | None = None
         self._iterator: Any = lambda: None
-        weakref.finalize(self, os.close, self._pipe).atexit = False
+        self.follow(loader)
+
+    def _pipe_path(self) -> str:
+        if self._pipe is None:
+            path = os.path.join(tempfile.mkdtemp(dir=self.watcher.folder), "pipe")
+            os.mkfifo(path)
+            self._pipe = (path, os.open(path, os.O_RDWR | os.O_NONBLOCK))
+            weakref.finalize(self, os.close, self._pipe[1]).atexit = False
+        return self._pipe[0]
 
     def construct(self, iterator: Any, loader: DataLoader[Any], plain_init: Any) -> None:
         init, count = loader.worker_init_fn, loader.num_workers
-        loader.worker_init_fn = WorkerStart(init, self._path) if count else init
+        loader.worker_init_fn = WorkerStart(init, self.watcher.folder, self._pipe_path()) if count else init
+        self.follow(iterator)
         self._iterator = weakref.ref(iterator)
         self.begin(_subject_of(loader, init))
         try:
@@ -56,7 +58,7 @@ class TorchLoader(StockLoader):
 
     def collect(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            for line in os.read(self._pipe, 1 << 20).splitlines():
+            for line in os.read(self._pipe[1], 1 << 20).splitlines() if self._pipe else ():
                 timing, index, states = json.loads(line)
                 self._add(Timing(*timing), index, states)
 
@@ -66,18 +68,8 @@ class TorchLoader(StockLoader):
         if 0 <= timing.worker < len(self.workers):
             self.workers[timing.worker].completed += 1
 
-    def stacks(self) -> dict[str, str]:
-        pids = internals.worker_pids(self._iterator())
-        files = {pid: path for pid in pids if (path := Path(stack_file(self._path, pid))).exists()}
-        for pid in files:  # Without its file, a worker has no handler yet and the signal would kill it.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, stacks.DUMP_SIGNAL)
-        deadline = time.monotonic() + _STACK_SECONDS
-        while time.monotonic() < deadline and not all(path.stat().st_size for path in files.values()):
-            time.sleep(0.02)
-        time.sleep(0.1 * bool(files))
-        dumps = {pid: stacks.readable(path.read_text(errors="replace")) for pid, path in files.items()}
-        return {f"worker {index} of {self.name}": dumps.get(pid, "") for index, pid in enumerate(pids)}
+    def live_pids(self) -> list[int]:
+        return internals.worker_pids(self._iterator())
 
 
 def _subject_of(loader: DataLoader[Any], init: Any) -> Subject:
@@ -93,8 +85,6 @@ def _subject_of(loader: DataLoader[Any], init: Any) -> Subject:
 
 
 def attach(watcher: Watcher) -> None:
-    folder = tempfile.mkdtemp(prefix="stoker-doctor-")
-    watcher.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     watched: weakref.WeakKeyDictionary[Any, TorchLoader] = weakref.WeakKeyDictionary()
     """By loader and by iterator."""
 
@@ -102,7 +92,7 @@ def attach(watcher: Watcher) -> None:
         if not watcher.active:
             return plain(iterator, loader)  # type: ignore[no-any-return]
         if loader not in watched:
-            watched[loader] = TorchLoader(watcher, loader, folder)
+            watched[loader] = TorchLoader(watcher, loader)
         watched[loader].construct(iterator, loader, plain)
         watched[iterator] = watched[loader]
         return None

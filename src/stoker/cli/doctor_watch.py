@@ -5,26 +5,32 @@ Nothing here imports NumPy or torch, since the script may set their variables be
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import importlib
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Protocol
 
 import psutil
 
+from stoker.cli import doctor_stacks
 from stoker.cli.doctor_machine import survey
 from stoker.cli.doctor_report import Checkup
+from stoker.cli.doctor_sentry import Sentry, descendants, kill_descendants
 from stoker.errors import StokerError
 from stoker.explain import samplers
 from stoker.explain.finding import Finding
 from stoker.system.imports import when_imported
+from stoker.workers import stacks
 
 if TYPE_CHECKING:
     from stoker.explain.observer import Observer
@@ -32,7 +38,6 @@ if TYPE_CHECKING:
 
 HUNG = 124
 """The exit code, as that of ``timeout``."""
-_IDLE_SHARE = 0.005
 _LOADERS_KEPT = 16
 _ADAPTERS = {"torch": "doctor_torch", "stoker.loader.session": "doctor_engine", "grain": "doctor_grain"}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -50,32 +55,47 @@ class Watched(Protocol):
         """Of its live workers, by name."""
 
 
+class _Gone(NamedTuple):
+    """A loader that the script has dropped."""
+
+    name: str
+    report: Report
+
+
 class Watcher:
     def __init__(self, script: str, batches: int, timeout: float, deliver: Callable[[Checkup], None]) -> None:
-        self.cleanup = contextlib.ExitStack()
+        self.folder = ""
+        """For the pipes and stack files of workers."""
         self.sets_epoch = b"set_epoch" in Path(script).read_bytes()
         self._script = script
         self._batches = batches
         self._timeout = timeout
         self._deliver = deliver
         self._pid = os.getpid()
-        self._loaders: list[Watched] = []
+        self._loaders: list[Watched | _Gone] = []
+        self._names: collections.Counter[str] = collections.Counter()
+        self._sentry = Sentry(timeout, self._end_hung, self._end_stuck)
         self._waits: dict[object, float] = {}
         self._over = threading.Event()
         self._ending = threading.Lock()
 
     def __enter__(self) -> Watcher:
+        cached = tempfile.tempdir
+        self.folder = tempfile.mkdtemp(prefix="stoker-doctor-")
+        tempfile.tempdir = cached  # The script may yet set TMPDIR.
+        if self._timeout:
+            self._sentry.start(self.folder)
+            doctor_stacks.answer_in(self.folder)
         for module, adapter in _ADAPTERS.items():
             when_imported(module, lambda _, name=adapter: self._attach(name))  # type: ignore[misc]
-        if self._timeout:
-            threading.Thread(target=self._guard, name="StokerDoctor", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if os.getpid() == self._pid:
             with self._ending:
                 self._over.set()
-            self.cleanup.close()
+            self._sentry.dismiss()
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def _attach(self, adapter: str) -> None:
         if self.active:
@@ -83,11 +103,22 @@ class Watcher:
 
     @property
     def active(self) -> bool:
-        return os.getpid() == self._pid and not self._over.is_set()
+        return not self._over.is_set() and os.getpid() == self._pid
 
     def add(self, loader: Watched) -> None:
-        """A script may make a loader for each epoch, and to remember one keeps its dataset alive."""
-        self._loaders = [*self._loaders[1 - _LOADERS_KEPT :], loader]
+        self._names[loader.name] += 1
+        if (count := self._names[loader.name]) > 1:
+            loader.name += f" ({count})"
+        self._loaders.append(loader)
+        if len(self._loaders) > _LOADERS_KEPT:
+            del self._loaders[next((at for at, each in enumerate(self._loaders) if isinstance(each, _Gone)), 0)]
+
+    def retire(self, loader: Watched, report: Callable[[], Report]) -> None:
+        """Keep only its report, so that its dataset is freed as it would be without the doctor."""
+        if self.active and loader in self._loaders:
+            gone = _Gone(loader.name, report())
+            with contextlib.suppress(ValueError):
+                self._loaders[self._loaders.index(loader)] = gone
 
     @contextlib.contextmanager
     def waiting(self, loader: Watched) -> Iterator[None]:
@@ -96,18 +127,25 @@ class Watcher:
             self._end(0, f"The script was ended after {self._batches} batches; --batches changes that.")
         token = object()
         self._waits[token] = time.monotonic()
+        self._note_waits()
         try:
             yield
         finally:
             del self._waits[token]
+            self._note_waits()
+
+    def _note_waits(self) -> None:
+        self._sentry.note_wait(min(list(self._waits.values()), default=0.0))
 
     def checkup(self, ending: str = "", *, cut_short: bool = False) -> Checkup:
-        loaders = [(each.name, self._report_of(each, cut_short=cut_short)) for each in self._loaders]
+        loaders = [(each.name, self._report_of(each, cut_short=cut_short)) for each in list(self._loaders)]
         unseen = "" if loaders else " It used no loader of torch's, Grain's or stoker's in its own process."
         return Checkup(survey(), self._script, (ending or "The script has ended.") + unseen, loaders)
 
-    def _report_of(self, loader: Watched, *, cut_short: bool) -> Report:
+    def _report_of(self, loader: Watched | _Gone, *, cut_short: bool) -> Report:
         """A script that is cut short has no second epoch to show its order."""
+        if isinstance(loader, _Gone):
+            return loader.report
         report = loader.report()
         shuffler = samplers.shuffling_by_epoch(loader.observer.subject.sampler)
         unset = cut_short and not self.sets_epoch and shuffler is not None and not shuffler.epoch
@@ -116,17 +154,23 @@ class Watcher:
         evidence = "The DistributedSampler shuffles by its epoch, and the script has not called set_epoch."
         return dataclasses.replace(report, findings=[*report.findings, samplers.epoch_not_set(evidence, passes=1)])
 
-    def _guard(self) -> None:
-        pause = min(1.0, self._timeout / 4)
-        idle = waited = spent = 0.0
-        while not self._over.wait(pause):  # Time is counted in pauses, so that a suspended job has not hung.
-            oldest = min(list(self._waits.values()), default=None)
-            waited = 0.0 if oldest is None else min(waited + pause, time.monotonic() - oldest)
-            idle += pause
-            if abs((now := _script_cpu()) - spent) > max(0.02, _IDLE_SHARE * self._timeout):
-                idle, spent = 0.0, now
-            if waited >= self._timeout or (oldest is None and idle >= self._timeout):
-                self._end(HUNG, "The script hung, and was ended.", self._hang(in_loader=oldest is not None))
+    def _end_hung(self, in_loader: bool) -> None:
+        self._end(HUNG, "The script hung, and was ended.", self._hang(in_loader=in_loader))
+
+    def _end_stuck(self, in_loader: bool) -> None:
+        """In the sentry's process, which knows nothing of the loaders."""
+        script = psutil.Process(self._pid)
+        try:
+            pids = [self._pid, *(each.pid for each in descendants(script))]
+            dumps = doctor_stacks.ask(self.folder, pids, {self._pid: self._sentry.thread})
+            found = {"the script": _without_the_doctor(dumps.pop(self._pid, ""))}
+            found |= {f"the worker with pid {pid}": stacks.readable(dump) for pid, dump in dumps.items()}
+            ending = "The script hung in C code that keeps the GIL, and was killed. Its loaders could not be examined."
+            self._deliver(Checkup(survey(), self._script, ending, [], self._hang(in_loader=in_loader), found))
+        finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            kill_descendants(script)
+            script.kill()
 
     def _hang(self, *, in_loader: bool) -> Finding:
         doing = "waited for a batch" if in_loader else "done nothing, outside any loader,"
@@ -144,8 +188,9 @@ class Watcher:
             if self._over.is_set():
                 return
             try:
-                stacks = self._stacks() if hang else {}
-                self._deliver(dataclasses.replace(self.checkup(ending, cut_short=True), hang=hang, stacks=stacks))
+                self._sentry.dismiss()
+                found = self._stacks() if hang else {}
+                self._deliver(dataclasses.replace(self.checkup(ending, cut_short=True), hang=hang, stacks=found))
             except StokerError as error:
                 print(f"stoker doctor: {error}", file=sys.stderr)
                 code = code or 1
@@ -160,36 +205,27 @@ class Watcher:
         own = [
             each for each in frames[first:] if not each.filename.startswith(_PACKAGE) and "contextlib" not in each[0]
         ]
-        stacks = {"the script": "".join(traceback.format_list(own)).rstrip()}
-        for loader in self._loaders:
-            stacks |= {name: stack or "  It did not answer." for name, stack in loader.stacks().items()}
-        return stacks
+        found = {"the script": "".join(traceback.format_list(own)).rstrip()}
+        for loader in [each for each in self._loaders if not isinstance(each, _Gone)]:
+            found |= {name: stack or "  It did not answer." for name, stack in loader.stacks().items()}
+        return found
 
     def _exit(self, code: int) -> NoReturn:
         try:
-            self.cleanup.close()
+            shutil.rmtree(self.folder, ignore_errors=True)
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-            for child in [each for each in psutil.Process().children(recursive=True) if not _tidies_up(each)]:
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
+            kill_descendants(psutil.Process())
         finally:
             os._exit(code)
 
 
-def _tidies_up(process: Any) -> bool:
-    """These remove semaphores and shared memory once the script has gone."""
-    try:
-        return any(name in " ".join(process.cmdline()) for name in ("resource_tracker", "torch_shm_manager"))
-    except psutil.Error:
-        return False
-
-
-def _script_cpu() -> float:
-    """That of this process and all below it, without the calling thread's."""
-    seconds = time.process_time() - time.thread_time()
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            seconds += sum(child.cpu_times()[:2])
-    return seconds
+def _without_the_doctor(dump: str) -> str:
+    """faulthandler lists the main thread last, and its newest call first: the doctor's own are at the end."""
+    *others, main = dump.strip().split("\n\n")
+    lines = main.splitlines()
+    ours = [at for at, line in enumerate(lines) if _PACKAGE in line]
+    own = [line for line in lines[: max(ours, default=len(lines))] if _PACKAGE not in line]
+    threads = [*(each for each in others if _PACKAGE not in each), "\n".join(own)]
+    return stacks.readable("\n\n".join(threads)).replace("thread of the worker", "thread")

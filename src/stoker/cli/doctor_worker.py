@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import json
 import os
 import select
@@ -16,11 +15,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stoker.cli import doctor_stacks
 from stoker.engine import generators
 from stoker.engine.task import Timing, short
 from stoker.system import load
 from stoker.torch import internals
-from stoker.workers import stacks
 
 Record = tuple[Timing, Any, dict[str, int]]
 """A batch's times, the index of its slowest sample, and a digest of each generator that the dataset holds."""
@@ -34,20 +33,16 @@ class WorkerStart:
     """Stands in for ``worker_init_fn``, since that reaches a worker however it was started."""
 
     init: Callable[[int], None] | None
+    folder: str
     pipe: str
 
     def __call__(self, worker: int) -> None:
+        doctor_stacks.answer_in(self.folder)
         with contextlib.suppress(OSError):  # The doctor has left.
-            dump = os.open(stack_file(self.pipe, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            faulthandler.register(stacks.DUMP_SIGNAL, dump, all_threads=True)
             pipe = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
             internals.wrap_new_fetchers(lambda fetcher: Recorder(fetcher, worker, lambda each: _send(pipe, each)))
         if self.init is not None:
             self.init(worker)
-
-
-def stack_file(pipe: str, pid: int) -> str:
-    return f"{pipe}-{pid}"
 
 
 def _send(pipe: int, record: Record) -> None:

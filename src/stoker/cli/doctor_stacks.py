@@ -1,0 +1,52 @@
+"""Ask other processes for their Python stacks. They answer even from inside C code that keeps the GIL."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.workers.stacks import DUMP_SIGNAL
+
+_ANSWER_SECONDS = 2.0
+_IDLE_THREAD = re.compile(r'^Thread .*\n  File ".*futures.thread\.py", line \d+ in _worker\n(?:.+\n)*\n', re.MULTILINE)
+"""Few threads are shown, and those of a pool that have no work would hide the one that hangs."""
+
+
+def answer_in(folder: str) -> None:
+    """From now on this process can be asked."""
+    with contextlib.suppress(OSError):  # The doctor has left.
+        path = _file(folder, os.getpid())
+        faulthandler.register(DUMP_SIGNAL, os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT, 0o600), all_threads=True)
+        os.rename(f"{path}.new", path)  # Only now: without a handler, the signal would kill it.
+
+
+@dataclass
+class AnswerWhenUnpickled:
+    folder: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return answer_in, (self.folder,)
+
+
+def ask(folder: str, pids: Iterable[int], threads: dict[int, int] | None = None) -> dict[int, str]:
+    """faulthandler's text from those that can be asked. ``threads`` has, by pid, the thread to interrupt."""
+    files = {pid: path for pid in pids if (path := _file(folder, pid)).exists()}
+    for pid in files:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill((threads or {}).get(pid, pid), DUMP_SIGNAL)
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while time.monotonic() < deadline and not all(path.stat().st_size for path in files.values()):
+        time.sleep(0.02)
+    time.sleep(0.1 * bool(files))
+    return {pid: _IDLE_THREAD.sub("", path.read_text(errors="replace")) for pid, path in files.items()}
+
+
+def _file(folder: str, pid: int) -> Path:
+    return Path(folder, f"stack-{pid}")
