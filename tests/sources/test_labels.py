@@ -68,7 +68,7 @@ def test_class_names_are_numbered_in_sorted_order(tmp_path, separator):
 def test_a_long_file_keeps_every_row_and_its_line_numbers(tmp_path, form):
     keys, values = [str(at) for at in range(10, 30_000)], [at % 7 for at in range(10, 30_000)]
     keys[15_000] = "with a space"
-    text = "\n" + "".join(map(form.format, keys, values))
+    text = form.format("key", "label") + "".join(map(form.format, keys, values))
     (tmp_path / "labels").write_text(text)
     labels = read_labels(str(tmp_path / "labels"), set(keys).__contains__, "the store")
     assert (labels.keys, labels.values.tolist()) == (keys, values)
@@ -100,6 +100,9 @@ def test_a_first_row_whose_key_is_missing_is_not_taken_for_a_header(tmp_path, la
         ("other.jpg 1\n", r"'other\.jpg', for one, is not there"),
         ("a/1.jpg\n", "has no label"),
         ("a/1.jpg,3,500\n", "a header must call one of them `label`"),
+        ("a/1.jpg\towl\t500\n", "a header must call one of them `label`"),
+        ("file,label,width\na/1.jpg,3,500\na/1.jpg,,500\n", "Line 3 .* lacks its key or its label"),
+        ("file,width,label\na/1.jpg,500,3\na/1.jpg,500\n", "Line 3 .* lacks its key or its label"),
         ("a/1.jpg\n" + lines("{} {}"), r"Line 1 .*a/1\.jpg.* lacks its key or its label"),
         (lines("{},{}") + "\na/1.jpg,\n", r"Line 7 .*a/1\.jpg.* lacks its key or its label"),
         (lines("{} {}") + "a/1.jpg NA\n", "Line 6 .* label 'NA'"),
@@ -113,3 +116,25 @@ def test_a_first_row_whose_key_is_missing_is_not_taken_for_a_header(tmp_path, la
 def test_a_file_that_cannot_be_read_for_certain_is_refused_with_its_line(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("header", ["file,x,y,class", "file,label_name,x,label", "file,class name,x,class_id"])
+def test_of_several_likely_columns_the_label_is_the_numbered_class(tmp_path, header):
+    assert read(tmp_path, f"{header}\na/1.jpg,owl,40,7\n") == (["a/1.jpg"], [7], [])
+
+
+@pytest.mark.parametrize("header", ["row,key,label,bytes", "row,image_id,label,id", "row,id,label,bytes"])
+def test_of_several_columns_of_existing_keys_the_header_names_the_key(tmp_path, header):
+    rows = "\n0,5,1,8\n1,99,0,7\n2,3,1,6\n"
+    assert read(tmp_path, header + rows, list("0123456789")) == (["5", "99", "3"], [1, 0, 1], [])
+
+
+def test_numbers_that_are_keys_only_when_swapped_are_not_guessed_at(tmp_path):
+    with pytest.raises(ValueError, match="another collection"):
+        read(tmp_path, "5000 1\n5001 0\n5002 2\n", list("0123"))
+
+
+def test_spaces_in_class_names_and_keys_may_first_come_late(tmp_path):
+    late = "a/1.jpg tabby cat\nmy photo 2.jpg Boeing 747\n"
+    keys, values, classes = read(tmp_path, "a/1.jpg dog\n" * 100 + late)
+    assert (keys[-2:], values[-3:], classes) == (KEYS[:2], [1, 2, 0], ["Boeing 747", "dog", "tabby cat"])

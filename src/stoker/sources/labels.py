@@ -34,7 +34,9 @@ _PLAIN_LINES = re.compile(r"(?:[A-Za-z0-9_./+=@-]+[ \t,;|](?:0|[1-9][0-9]{0,17})
 _PADDING = " \t\r\n\xa0\ufeff\x1a,;|"
 _QUOTES = "\"'"
 _LAST_WORD = re.compile(r"(.*[^\s,;|])[\s,;|]+([^\s,;|]+)")
-_LABEL_HEADING = re.compile(r"(label|class|target|category|y)(s|[ _]?(id|idx|index|name))?", re.IGNORECASE)
+_LABEL_HEADING = re.compile(r"(label|class|target|category)(s|[ _]?(id|idx|index|name))?", re.IGNORECASE)
+_KEY_HEADING = re.compile(r"(key|file|path|image|img)([ _]?(name|path|file|key|id))*", re.IGNORECASE)
+_AFTER_IMAGE = re.compile(r"(.*\.(?:jpe?g|png|webp|bmp|gif|tiff?))\s+(.+)", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[A-Za-z]{3,4}$")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _FIRST_NAME = -(1 << 62)
@@ -131,6 +133,14 @@ def _last_word(line: str) -> tuple[str, str]:
     return (_unquoted(match[1]), _unquoted(match[2])) if match else (line, "")
 
 
+def _words(line: str) -> tuple[str, str]:
+    """The first lines may not show that both keys and class names hold spaces. A key's extension does."""
+    key, label = _last_word(line)
+    if " " in key and not _EXTENSION.search(key) and (match := _AFTER_IMAGE.fullmatch(line.strip(_PADDING))):
+        return match[1], _unquoted(match[2])
+    return key, label
+
+
 def _first_word(line: str) -> tuple[str, str]:
     first, *rest = line.strip(_PADDING).split(None, 1) or [""]
     return _unquoted(first), _unquoted("".join(rest))
@@ -153,37 +163,50 @@ def _two_columns(separator: str) -> Split:
     return split
 
 
-def _columns(separator: str, key: int, label: int) -> Split:
-    def split(line: str) -> tuple[str, str]:
-        fields = _fields(line, separator)
-        return (fields[key], fields[label]) if len(fields) > max(key, label) else (line, "")
+class _Columns(NamedTuple):
+    separator: str
+    key: int
+    label: int
 
-    return split
+    def __call__(self, line: str) -> tuple[str, str]:
+        fields = _fields(line, self.separator)
+        return (fields[self.key], fields[self.label]) if len(fields) > max(self.key, self.label) else (line, "")
 
 
 def _swapped(split: Split) -> Split:
     return lambda line: split(line)[::-1]
 
 
-def _named_columns(lines: list[str]) -> Iterator[Split]:
+def _named_columns(lines: list[str], hits: Callable[[Split], int]) -> Iterator[Split]:
     for line, separator in itertools.product(lines[:10], _SEPARATORS):
-        headings = _fields(line, separator)
+        headings = [heading.lower() for heading in _fields(line, separator)]
         named = [at for at, heading in enumerate(headings) if _LABEL_HEADING.fullmatch(heading)]
-        named.sort(key=lambda at: not headings[at].lower().startswith("label"))
+        named.sort(key=lambda at: (headings[at].endswith("name"), not headings[at].startswith("label")))
         if named and (named[0] != 1 or sum(map(bool, headings)) > 2):
             keys = [at for at, heading in enumerate(headings) if heading and at not in named]
-            # Of columns that serve equally, the last: one before it is a row number.
-            yield from (_columns(separator, key, named[0]) for key in reversed(keys))
+            # Where keys are numbers, other columns hold them too. Failing a heading, an early one is a row number.
+            keys.sort(key=lambda at: (not _KEY_HEADING.fullmatch(headings[at]), headings[at] != "id", -at))
+            found = {split: hits(split) for split in (_Columns(separator, key, named[0]) for key in keys)}
+            yield from [split for split, count in found.items() if 2 * count > max(found.values())][:1]
 
 
 def _layout(lines: list[str], exists: Callable[[str], bool], path: str, place: str) -> Split:
+    def found(split: Split) -> list[str]:
+        return list(filter(exists, {key for key, label in map(split, lines) if key and label and "\t" not in label}))
+
     def hits(split: Split) -> int:
-        return sum(map(exists, {key for key, label in map(split, lines) if key and label}))
+        return len(found(split))
 
     delimited = list(map(_two_columns, _SEPARATORS))
-    usual = max([*_named_columns(lines), *delimited, _last_word, _first_word], key=hits)
+    best = max([*_named_columns(lines, hits), *delimited, _words, _first_word], key=hits)
     swapped = max(map(_swapped, [*delimited, _first_word]), key=hits)
-    best = swapped if hits(swapped) > 2 * hits(usual) else usual
+    if hits(swapped) > 2 * hits(best):
+        best = swapped
+        if all(map(str.isdecimal, found(swapped))):
+            raise ValueError(
+                f"The keys of {path} are not in {place}, though its labels are: it may be the label file of another "
+                "collection. If its labels come first, say so with a header, such as `label,key`."
+            )
     if not hits(best):
         raise ValueError(
             f"None of the first {len(lines)} lines of {path} holds a label and a key that is in {place}: "
@@ -222,15 +245,17 @@ class _Column:
 
     def __init__(self, path: str, split: Split, headers: set[str]) -> None:
         self._path, self._split, self._headers = path, split, headers
+        self._key_first = any(split(f"key{separator}1") == ("key", "1") for separator in " " + _SEPARATORS)
+        # In any other layout, the last word of an odd line would be another column's value.
+        self._label_last = self._key_first and not isinstance(split, _Columns)
         self._values = array("q")
         self._texts: dict[str, int] = {}
         self._first_lines: list[int] = []
 
     def take_rest(self, file: TextIO, done: int, exists: Callable[[str], bool]) -> Iterator[str]:
         """Like ``take``, but a block of nothing but plain lines is split in one call."""
-        key_first = any(self._split(f"key{separator}1") == ("key", "1") for separator in " " + _SEPARATORS)
         while block := file.readlines(_BLOCK):
-            if key_first and _PLAIN_LINES.fullmatch(text := "".join(block)):
+            if self._key_first and _PLAIN_LINES.fullmatch(text := "".join(block)):
                 words = text.translate(_TO_SPACES).split()
                 self._values.extend(map(int, words[1::2]))
                 yield from words[::2]
@@ -251,7 +276,7 @@ class _Column:
                 continue
             else:
                 if not (key and label) or ("\t" in label and '"' not in line):  # This line has another separator.
-                    key, label = _last_word(line)
+                    key, label = _words(line) if self._label_last else (line, "")
                 if not label:
                     raise ValueError(f"Line {number} of {self._path}, {short(line)}, lacks its key or its label.")
                 if label not in texts:
