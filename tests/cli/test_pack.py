@@ -46,6 +46,11 @@ def test_a_pack_opens_with_no_further_argument_as_its_folder_did(tmp_path, sourc
     assert names(tmp_path / "new") == ["packed"]
 
 
+def test_a_pack_inside_its_source_does_not_become_a_class(source):
+    assert pack(source, source / "all.lmdb") == 0
+    assert Images(source).classes == ["a", "b", "c"]
+
+
 def test_a_label_file_chooses_what_is_packed(tmp_path, source):
     (tmp_path / "labels.csv").write_text("file,label\nc/0.JPEG,owl\nb/1.jpg,ant\n")
     assert pack(source, tmp_path / "packed", "--labels", tmp_path / "labels.csv") == 0

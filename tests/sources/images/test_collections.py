@@ -109,6 +109,23 @@ def test_flat_archives_take_labels_from_their_names_or_from_files_beside_the_ima
     assert places(Images(shards, **WHOLE)) == [(0, 9), (1, 8)]
 
 
+def test_a_label_beside_an_image_is_its_own_or_an_error(tmp_path):
+    files = shades(["x.0.jpg", "x.1.jpg"])
+    dotted = write_tar(tmp_path / "dotted.tar", files | {"x.0.cls": b"5", "x.1.cls": b"6"})
+    assert places(Images(dotted, **WHOLE)) == [(0, 5), (1, 6)]
+    with pytest.raises(ValueError, match=r"x\.0\.jpg"):
+        Images(write_tar(tmp_path / "first.tar", files | {"x.1.cls": b"6"}))
+    shards = [write_tar(tmp_path / f"{kind}.tar", {f"0.{kind}": b"", "0.cls": b"1"}) for kind in ("jpg", "png")]
+    with pytest.raises(ValueError, match=r"0\.cls' is in both"):
+        Images(shards)
+
+
+def test_keys_need_not_name_the_folder_that_holds_all_images_of_an_archive(tmp_path):
+    (tmp_path / "labels").write_text("b.jpg 4\na.jpg 2\n")
+    archive = write_zip(tmp_path / "val.zip", under("data/val/", shades(["a.jpg", "b.jpg"])))
+    assert places(Images(archive, tmp_path / "labels", **WHOLE)) == [(1, 4), (0, 2)]
+
+
 def cut(path, size):
     os.truncate(path / "data.mdb" if path.is_dir() else path, size)
     return path

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 import stoker
 from stoker.sources import Images
 from stoker.sources.images.decode import Picture
 from stoker.sources.images.render import painter
 from tests.sources.images.pictures import CENTRE, WHOLE, encoded, error, fitted, opened, photograph, write
+from tests.support import run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped sample")
 
@@ -124,6 +125,7 @@ def test_fine_detail_is_averaged_and_not_aliased(tmp_path):
 
 def bad_files():
     jpeg, png = encoded(small()), encoded(small(), "PNG")
+    cmyk = encoded(small().convert("CMYK"))
     frame = jpeg.index(b"\xff\xc0") + 5
     return {
         "empty": (b"", "empty"),
@@ -134,6 +136,9 @@ def bad_files():
         "half with an end": (jpeg[: len(jpeg) // 20] + b"\xff\xd9", "truncated"),
         "progressive": (encoded(small(), progressive=True)[:-2000], "truncated"),
         "png": (png[: len(png) // 2], "truncated"),
+        "png with a hole": (png[:5000] + b"\xff" * 5000 + png[10_000:], "damaged"),
+        "CMYK with an end": (cmyk[: len(cmyk) // 2] + b"\xff\xd9", "truncated"),
+        "CMYK filled with zeros": (cmyk[: len(cmyk) // 2] + bytes(4 * len(cmyk)), "truncated"),
         "huge": (jpeg[:frame] + b"\xf0\x00\xf0\x00" + jpeg[frame + 4 :], "61,440 x 61,440 pixels"),
     }
 
@@ -146,7 +151,7 @@ def test_a_bad_file_is_named_whatever_the_crop_or_skipped(tmp_path, kind):
     for _ in range(10):
         with pytest.raises(ValueError, match=rf"b/bad\.jpg cannot be used: .*({cause})"):
             images[1]
-    images = Images(tmp_path, **CENTRE)
+    images = Images(tmp_path, exif_rotate=True, **CENTRE)
     with stoker.Loader(images, 3, workers=0, on_error="skip") as loader:
         ((pixels, labels),) = loader
     assert labels.tolist() == [0, 2]
@@ -185,3 +190,47 @@ def test_a_damaged_jpeg_never_shows_the_pixels_of_the_image_before_it():
             decoded += 1
             assert np.array_equal(*results)
     assert decoded > 100
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_truncation_is_found_even_if_pillow_was_told_to_overlook_it(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    mode, container, options = KINDS[kind]
+    data = encoded(small().convert(mode), container, **options)
+    for exif_rotate in (False, True):
+        assert load(tmp_path, data, exif_rotate=exif_rotate).any()
+        with pytest.raises(ValueError, match="truncated"):
+            load(tmp_path, data[: len(data) * 3 // 4], exif_rotate=exif_rotate)
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_a_tiff_which_pillow_turns_itself_is_not_turned_twice(tmp_path, orientation):
+    data = encoded(small(), "TIFF", quality=None, tiffinfo={0x0112: orientation})
+    assert error(load(tmp_path, data, exif_rotate=True, **WHOLE), ImageOps.exif_transpose(opened(data))) < 0.05
+
+
+def test_the_kernel_stays_in_bounds_and_needs_no_room_for_its_cache(tmp_path):
+    script = """
+        import io, os, resource, sys
+        os.environ.update(NUMBA_CACHE_DIR=sys.argv[1], NUMBA_BOUNDSCHECK="1")
+        import numpy as np
+        from PIL import Image
+        from stoker.sources.images.decode import Picture
+        from stoker.sources.images.render import painter, upright_size
+
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        painters = [painter(), painter(planar=True)]
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        rng, sides, worst = np.random.default_rng(0), [1, 2, 3, 7, 9, 17, 33, 301], 0
+        for at in range(1500):
+            file, orientation, paint = io.BytesIO(), int(rng.integers(1, 9)), painters[at % 2]
+            Image.new("L", rng.choice(sides, 2).tolist(), 200).save(file, "JPEG" if at % 5 else "BMP")
+            picture = Picture(file.getvalue(), 1 << 20)
+            box = rng.choice([0, 1, *rng.random(2)], 4) * np.tile(upright_size(picture, orientation), 2)
+            out = np.zeros(paint.shape(*rng.choice(sides[:-1], 2)), np.uint8)
+            paint.paint(picture, tuple(box.tolist()), orientation, out, rough=at % 3 > 0)
+            worst = max(worst, np.abs(out - 200.0).max())
+        print(worst)
+        """
+    assert float(run_script(tmp_path, script, tmp_path / "cache").stdout) <= 1

@@ -21,6 +21,7 @@ SUFFIXES = (".tar", ".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"
 
 _TAR, _STORED, _DEFLATED, _FOLDER, _ABSENT = range(5)
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_LABEL = ".cls"
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -37,10 +38,10 @@ class Archives(Collection):
         self._paths = sorted(paths)
         self.path = paths[0] if len(paths) == 1 else f"the {len(paths)} archives in {os.path.commonpath(paths)}"
         members = self._gather(labelled=labels is not None)
-        root = _wrapper([name for name in members if is_image(name)])
+        root, shared = _wrappers([name for name in members if is_image(name)])
 
         def find(key: str) -> _Member | None:
-            names = (prefix + each for each in spellings(key) for prefix in ("", root))
+            names = (prefix + each for each in spellings(key) for prefix in ("", root, shared))
             return next((members[name] for name in names if name in members and members[name].kind != _FOLDER), None)
 
         if labels is None:
@@ -56,10 +57,10 @@ class Archives(Collection):
         for number, path in enumerate(self._paths):
             listed = {name: each for name, each in _list(path, number) if not any(map(is_hidden, name.split("/")))}
             nested = any("/" in name and is_image(name) for name in listed)
-            if len(self._paths) > 1 and not (labelled or nested or any(name.endswith(".cls") for name in listed)):
+            if len(self._paths) > 1 and not (labelled or nested or any(name.endswith(_LABEL) for name in listed)):
                 stem = os.path.splitext(os.path.basename(path))[0]  # One archive for each class, as ImageNet comes.
                 listed = {f"{stem}/{name}": each for name, each in listed.items()}
-            if twice := next((name for name in listed if name in members and is_image(name)), None):
+            if twice := next((name for name in listed if name in members and _is_data(name)), None):
                 raise ValueError(
                     f"{twice!r} is in both {self._paths[members[twice].archive]} and {path}. "
                     "Names must differ between archives that are read as one."
@@ -70,7 +71,7 @@ class Archives(Collection):
     def _by_name(self, members: dict[str, _Member], root: str) -> Labels:
         inside = {name.removeprefix(root): each for name, each in members.items() if name.startswith(root)}
         keys = sorted((key for key, each in inside.items() if each.kind != _FOLDER and is_image(key)), key=_order)
-        if keys and _sidecar(keys[0]) in inside:
+        if any(name.endswith(_LABEL) for name in inside) and any(_sidecar(key, inside) in inside for key in keys):
             index = by_folder(keys, [], self.path)
             index.values[:] = [self._label_beside(key, inside) for key in keys]
             return index
@@ -82,9 +83,9 @@ class Archives(Collection):
 
     def _label_beside(self, key: str, members: dict[str, _Member]) -> int:
         try:
-            return int(self._bytes(members[_sidecar(key)]).decode("utf-8-sig"))
+            return int(self._bytes(members[_sidecar(key, members)]).decode("utf-8-sig"))
         except (KeyError, ValueError):
-            raise ValueError(f"{_sidecar(key)!r} in {self.path} is missing, or holds no integer label.") from None
+            raise ValueError(f"The {_LABEL} file of {key!r} in {self.path} is missing, or holds no integer.") from None
 
     def describe(self, row: int) -> str:
         member = _Member(*self._members[row].tolist())
@@ -124,17 +125,23 @@ def _order(key: str) -> tuple[str, ...]:
     return folder.partition("/")[0], folder, name
 
 
-def _sidecar(key: str) -> str:
+def _is_data(name: str) -> bool:
+    return is_image(name) or name.endswith(_LABEL)
+
+
+def _sidecar(key: str, members: dict[str, _Member]) -> str:
+    """In WebDataset, a sample's name ends at its first dot."""
     folder, slash, name = key.rpartition("/")
-    return f"{folder}{slash}{name.partition('.')[0]}.cls"
+    own = key.rpartition(".")[0] + _LABEL
+    return own if own in members else folder + slash + name.partition(".")[0] + _LABEL
 
 
-def _wrapper(names: list[str]) -> str:
-    """The folders around the classes, as in ``tar cf train.tar data/train``."""
-    shared = posixpath.commonpath({posixpath.dirname(name) for name in names} or {""})
+def _wrappers(names: list[str]) -> tuple[str, str]:
+    """The folders around the classes, as in ``tar cf train.tar data/train``, and those around all images."""
+    root = shared = posixpath.commonpath({posixpath.dirname(name) for name in names} or {""})
     if not any("/" in name[len(shared) + 1 :] for name in names):
-        shared = shared.rpartition("/")[0]
-    return shared + "/" if shared else ""
+        root = shared.rpartition("/")[0]
+    return root and root + "/", shared and shared + "/"
 
 
 def _list(path: str, number: int) -> Iterator[tuple[str, _Member]]:
@@ -166,6 +173,8 @@ def _tar(path: str, number: int) -> Iterator[tuple[str, _Member]]:
                 yield name, _Member(_FOLDER)
             elif entry.islnk() or entry.issym():
                 links[name] = _plain(posixpath.join(posixpath.dirname(name) if entry.issym() else "", entry.linkname))
+            elif entry.issparse() and _is_data(name):
+                raise ValueError(f"{name!r} in {path} is stored with holes. Make the file without `tar --sparse`.")
             elif entry.isfile():
                 files[name] = _Member(_TAR, number, entry.offset_data, entry.size, entry.size)
         # tarfile takes a cut or a damaged header for the end.

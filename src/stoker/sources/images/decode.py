@@ -15,6 +15,7 @@ from stoker.errors import require
 
 simplejpeg = require("simplejpeg", "images")
 Image = require("PIL.Image", "images")
+ImageFile = require("PIL.ImageFile", "images")
 Image.init()
 
 MAX_PIXELS = 178_956_970
@@ -25,6 +26,8 @@ Pixels = NDArray[np.uint8]
 """Rows of red, green, blue and a spare byte."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "JXL")
+_READ_IN_BLOCKS = ("JPEG", "MPO", "PNG", "BMP", "GIF", "TIFF", "PPM")
+_START = b"\xff\xd8"
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -39,6 +42,18 @@ class _Jpeg(NamedTuple):
     height_at: int
     """Where the height is stored, if a smaller one may be put there; otherwise 0."""
     exif: bytes
+
+
+class _File(io.BytesIO):
+    """Many programs set Pillow's ``LOAD_TRUNCATED_IMAGES``, under which it takes the file's end for the picture's."""
+
+    strict = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.strict and size and not data:
+            raise ValueError("the file ends before its pixels do")
+        return data
 
 
 class Picture:
@@ -58,6 +73,8 @@ class Picture:
     def orientation(self) -> int:
         try:
             if self._image is not None:
+                if self._image.format == "TIFF":  # Pillow turns these as it decodes them.
+                    return 1
                 tags = self._image.getexif()
             elif self._jpeg and self._jpeg.exif:
                 tags = Image.Exif()
@@ -66,6 +83,8 @@ class Picture:
                 return 1
             value = tags.get(ORIENTATION_TAG)
         except Exception:  # Damaged tags do not make the picture unusable.
+            # Looking for a PNG's tags decodes it, and Pillow reports damaged pixels only once.
+            self._image = None
             return 1
         return int(value) if value in range(1, 9) else 1
 
@@ -81,6 +100,8 @@ class Picture:
             if pixels is not None:
                 return pixels, factor
         image = self._image or _open(self._data)
+        if not self._jpeg and self._data.startswith(_START):
+            _check_whole(self._data, "CMYK" if image.mode == "CMYK" else "GRAY")
         try:
             return padded(_eight_bits(image)), 1
         except Exception as error:
@@ -94,7 +115,7 @@ def padded(image: Any) -> Pixels:
 
 def _plain_jpeg(data: bytes) -> _Jpeg | None:
     """The header of an 8-bit grey or colour JPEG. Pillow gets all others."""
-    if not data.startswith(b"\xff\xd8"):
+    if not data.startswith(_START):
         return None
     at, width, height, height_at, exif, restarts = 2, 0, 0, 0, b"", False
     try:
@@ -135,11 +156,23 @@ def _decode_jpeg(data: bytes, jpeg: _Jpeg, factor: int, bottom: float) -> Pixels
     try:
         simplejpeg.decode_jpeg(source, "RGBX", False, False, *least, buffer=memory, strict=True)
     except ValueError as error:
-        if "premature end" in str(error).lower():
-            raise ValueError(f"it is truncated ({error})") from None
+        _raise_if_truncated(error)
         if source is data or not str(error).endswith("extraneous bytes before marker 0xd9"):
             return None
     return memory.reshape(rows, -1)
+
+
+def _check_whole(data: bytes, colours: str) -> None:
+    """Pillow hides libjpeg's warnings, and so fills in a JPEG that was cut and then given an end or padding."""
+    try:
+        simplejpeg.decode_jpeg(data, colours, min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        _raise_if_truncated(error)
+
+
+def _raise_if_truncated(error: ValueError) -> None:
+    if "premature end" in str(error).lower():
+        raise ValueError(f"it is truncated ({error})") from None
 
 
 def _scratch(size: int) -> Pixels:
@@ -153,8 +186,11 @@ def _scratch(size: int) -> Pixels:
 
 
 def _open(data: bytes) -> Any:
+    file = _File(data)
     try:
-        return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+        file.strict = ImageFile.LOAD_TRUNCATED_IMAGES and image.format in _READ_IN_BLOCKS
+        return image
     except Image.UnidentifiedImageError:
         raise ValueError(f"it is no image, or its header is damaged (it starts with {data[:12]!r})") from None
     except Image.DecompressionBombError as error:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_strays
+from stoker.sources.images.database import is_lmdb
 from stoker.sources.labels import Labels, read_labels, spellings
 
 
@@ -21,6 +22,8 @@ class Folder(Collection):
     def _scan(self) -> Labels:
         """The order is that of torchvision's ``ImageFolder``. An empty class counts, so that splits agree."""
         classes, loose = _listing(self.path)
+        # After `stoker pack . out`, the pack must not move the labels of the classes that follow it.
+        classes = [name for name in classes if not is_lmdb(os.path.join(self.path, name))]
         if loose and not any(files for name in classes for _, files in self._walk(name, {self.path})):
             return by_folder(loose, [], self.path)
         warn_of_strays(loose, self.path)

@@ -33,7 +33,7 @@ def _only_archives(folder: str) -> list[str]:
     found = []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if is_hidden(entry.name):
+            if is_hidden(entry.name) or (entry.is_dir() and database.is_lmdb(entry.path)):
                 continue
             if entry.is_dir() or is_image(entry.name):
                 return []

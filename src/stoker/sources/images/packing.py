@@ -70,6 +70,8 @@ def _built_aside(target: str) -> Iterator[str]:
     """``target`` appears whole, by a rename, or not at all."""
     if os.path.lexists(target) and (os.path.islink(target) or not os.path.isdir(target) or os.listdir(target)):
         raise FileExistsError(f"{target} exists already. Remove it, or choose another name.")
+    if os.path.ismount(target):  # The rename would fail, after all the work.
+        raise FileExistsError(f"{target} is a mount point. Name a new folder inside it.")
     parent, name = os.path.split(target)
     os.makedirs(parent, exist_ok=True)
     scratch = tempfile.mkdtemp(prefix=f".{name}.", suffix=".partial", dir=parent)

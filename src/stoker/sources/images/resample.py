@@ -6,6 +6,7 @@ The filter is Pillow's bilinear: a triangle that widens with the reduction. Weig
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,19 @@ _GROUP = 4
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def _kernel(function: Callable[..., Any]) -> Any:
+def kernel(*example: Any) -> Callable[..., None]:
+    """``_resample``, compiled for arguments like these."""
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # There is no folder that it may write to.
-        return numba.njit(**_OPTIONS)(function)
+        (compiled := _compiled(cache=True))(*example)
+    except Exception:  # numba's cache has no folder that it may write to, or the disk is full, or a file is damaged.
+        (compiled := _compiled(cache=False))(*example)
+    return compiled
+
+
+@functools.cache
+def _compiled(*, cache: bool) -> Callable[..., None]:
+    compiled: Callable[..., None] = numba.njit(cache=cache, **_OPTIONS)(_resample)
+    return compiled
 
 
 def _part(function: Callable[..., Any]) -> Any:
@@ -98,8 +107,7 @@ def _emit(row: Any, table: Any, planar: bool, out: Any, y: int) -> None:
             line[3 * x + 2] = table[2, parts[8 * x + 5]]
 
 
-@_kernel
-def resample(pixels: Any, box: Any, reduced: int, height: int, width: int, table: Any, planar: bool, out: Any) -> None:
+def _resample(pixels: Any, box: Any, reduced: int, height: int, width: int, table: Any, planar: bool, out: Any) -> None:
     """Fill the flat ``out`` with ``box`` of ``pixels``, through a row of ``table`` for each channel."""
     left, top, right, bottom = box
     tops, row_weights = _taps(top, bottom, height, pixels.shape[0], reduced)
