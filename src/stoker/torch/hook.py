@@ -54,7 +54,7 @@ def _through_subclass(loader: DataLoader[Any]) -> Iterator[Any]:
     """A subclass that wraps torch's iterator, as PyG's samplers do, wraps the engine's. Any other keeps its own."""
     session = session_of(loader, epochs.TorchSession)
     before = session.iterations
-    iterator = internals.iterator_factory(loader)()
+    iterator: Iterator[Any] = internals.iterator_factory(loader)()
     if session.iterations == before and loader.persistent_workers:
         internals.keep_iterator(loader, iterator)
     return iterator
