@@ -1,4 +1,5 @@
 import collections
+import contextlib
 
 import pytest
 import torch
@@ -34,6 +35,40 @@ def test_a_transformer_that_has_run_gives_workers_what_it_gives_its_owner():
 
     loader = stoker.torch.DataLoader(range(24), collate_fn=embed, num_workers=4)
     torch.testing.assert_close(torch.stack(list(loader)), expected.detach())
+
+
+class Encoding(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(2, 3, device="meta"))
+
+    def get_encoder(self):
+        return self.layers[0]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_workers_usual_device_code_leaves_the_model_on_its_device(workers):
+    real = Encoding()
+    model = stoker.share(real)
+
+    def use(_):
+        first = next(model.parameters())
+        model.to(first.device).to("cpu:0", torch.float64).to(device=model.device).cpu()
+        sizes = [each.numel() for each in model.get_encoder().to("cpu").parameters()]
+        return str(first.device), str(model.device), first.dtype, sizes
+
+    assert load(use, 1, workers=workers) == [("cpu", "cpu", torch.float64, [6, 3])]
+    assert real.layers[0].weight.is_meta
+
+
+def test_the_model_runs_on_the_gpu_that_its_rank_had_chosen(monkeypatch):
+    chosen = []
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "current_device", lambda: 3)
+        model = stoker.share(lambda _: chosen.pop())
+    monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext(chosen.append(index)))
+    assert load(model, 1, workers=1) == [3]
 
 
 def test_every_tensor_among_the_arguments_is_moved_and_the_callers_stay():

@@ -23,7 +23,7 @@ def random_tree(rng, rows, depth=3):
         return (rows, np.stack([rows, -rows], 1).astype("f4"), None)[kind]
     left, right = random_tree(rng, rows, depth - 1), random_tree(rng, rows, depth - 1)
     both = {"a": left, "b": right}
-    return ((left, right), Pair(left, right), both, collections.UserDict(both), Box([left, rows]))[kind - 3]
+    return ((left, right), Pair(left, right), both, collections.UserDict(both), Box((left, rows)))[kind - 3]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -94,6 +94,19 @@ def test_a_result_about_the_whole_batch_stops_merging_even_if_its_size_would_fit
 def test_a_list_of_outputs_as_long_as_the_batch_is_not_taken_for_its_rows():
     answers, _ = serve(lambda x: [x, -x], rows(0, 0, 0), rows(1), rows(2))
     assert [np.array(each).tolist() for each in answers[1:]] == [[[1], [-1]], [[2], [-2]]]
+
+
+@pytest.mark.parametrize("wrap", [lambda each: ((each,), {}), lambda each: ((0,), {"sentences": each})])
+def test_sentences_in_a_list_of_arrays_are_never_joined_to_another_callers(wrap):
+    def centre(first, sentences=None):
+        return [each - each.mean() for each in sentences or first]
+
+    desk, answers, waiting = Desk(centre, 100), [], []
+    for n in range(3):
+        desk.enqueue(Call((), wrap([np.full(4, n)] * 2), lambda value, _: answers.append(value)), waiting)
+    while waiting:
+        desk.serve(waiting[0], waiting)
+    assert np.array(answers).tolist() == [[[0] * 4] * 2] * 3
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import signal
+import socket
 import threading
 import time
 import weakref
@@ -13,6 +14,7 @@ import psutil
 import pytest
 
 import stoker
+from stoker.workers import services
 from tests.support import leftovers, run_script, wait_until
 
 WAYS = {
@@ -78,6 +80,8 @@ def test_methods_keywords_and_attributes_are_the_models(way):
         return model.eval().encode([str(i)], suffix="!"), model.width, hasattr(model, "absent"), model.function(i)
 
     assert load(use, 2, **way) == [(["0!"], 3, False, 0), (["1!"], 3, False, 2)]
+    with pytest.raises(AttributeError, match="Set it on the real model"):
+        model.width = 4
     real.width = 4
     assert load(lambda _: model.width, 1, **way) == [4]
 
@@ -160,7 +164,8 @@ def test_what_cannot_travel_is_named_and_later_calls_work():
     assert later == 5
 
 
-def test_results_outlast_later_calls_even_if_the_model_reuses_its_buffer():
+@pytest.mark.parametrize("executor", ["process", "thread"])
+def test_results_outlast_later_calls_even_if_the_model_reuses_its_buffer(executor):
     buffer = np.empty(100_000)
 
     def fill(i):
@@ -173,7 +178,7 @@ def test_results_outlast_later_calls_even_if_the_model_reuses_its_buffer():
         kept = [model(10 * i + each) for each in range(10)]
         return [set(each[::1000].tolist()) for each in kept]
 
-    assert load(use, 6, workers=3) == [[{10 * i + each} for each in range(10)] for i in range(6)]
+    assert load(use, 6, workers=3, executor=executor) == [[{10 * i + each} for each in range(10)] for i in range(6)]
 
 
 def test_large_calls_recycle_their_memory():
@@ -275,6 +280,16 @@ def test_closing_does_not_wait_for_a_call_and_the_next_loader_is_served():
         batches = iter(loader)
         leave.set()
         assert list(batches) == [0, 1, 2]
+
+
+def test_serving_waits_for_a_fresh_fork_to_let_go_of_the_address():
+    model = stoker.share(abs)
+    with socket.socket(socket.AF_UNIX) as inherited:
+        inherited.bind(model._route.address)
+        (child := threading.Timer(0.2, inherited.close)).start()
+        with services.hold():
+            child.join()
+            assert load(model, 2, workers=1) == [0, 1]
 
 
 def test_a_models_own_generator_does_not_pin_the_workers():

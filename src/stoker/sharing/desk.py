@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.errors import warn
-from stoker.sharing import merging, trees
+from stoker.sharing import merging, modules, trees
 from stoker.sharing.merging import Arguments
-
-Path = tuple[str, ...]
-"""Attribute names that lead from the model to what is called."""
-
-
-class Part(NamedTuple):
-    """An answer that is the model or a callable part of it, which stays where it is."""
-
-    path: Path
+from stoker.sharing.modules import Part, Path
 
 
 class Call:
@@ -52,6 +43,7 @@ class Desk:
         """With ``max_rows`` of 0, no calls are merged."""
         self.model = model
         self._max_rows = max_rows
+        self._gpu = modules.current_gpu()
         self._lock = threading.RLock()
         self._local: list[Call] = []
         self._divisible: dict[Path, bool] = {}
@@ -68,7 +60,12 @@ class Desk:
     def ask(self, path: Path, arguments: Arguments | None) -> Any:
         """For the owner's own threads. Whoever gets the model also runs the waiting calls that fit with its own."""
         answers: list[tuple[Any, Exception | None]] = []
-        call = Call(path, arguments, lambda *answer: answers.append(answer))
+
+        def reply(result: Any, error: Exception | None) -> None:
+            # Another thread's call may overwrite the model's output while this one still reads it.
+            answers.append((result if arguments is None else trees.copied(result), error))
+
+        call = Call(path, arguments, reply)
         self.enqueue(call, self._local)
         try:
             with self._lock:
@@ -148,20 +145,19 @@ class Desk:
 
     def _run(self, path: Path, arguments: Arguments) -> Any:
         target = self.find(path)
-        if (device := trees.device_of(target) or trees.device_of(self.model)) is not None:
+        holder = getattr(target, "__self__", None) if path else None
+        if modules.is_module(holder) and (answer := modules.call(holder, path, arguments)) is not None:
+            return answer
+        if (device := modules.device_of(target) or modules.device_of(self.model)) is not None:
             arguments = trees.to_device(arguments, device)
-        torch = sys.modules.get("torch")
-        with torch.no_grad() if torch else contextlib.nullcontext():
+        with modules.inference(self._gpu):
             result = target(*arguments[0], **arguments[1])
-        if result is self.model or (path and result is getattr(target, "__self__", self)):
+        if result is self.model or (holder is not None and result is holder):
             return Part(() if result is self.model else path[:-1])  # As from eval() or to().
-        return trees.to_host(result)
+        return modules.part_of(self.model, result) or trees.to_host(result)
 
     def _read(self, path: Path) -> Any:
+        if path[-1] == "device" and (device := modules.callers_device(self.find(path[:-1]))) is not None:
+            return device
         value = self.find(path)
-        if callable(value):
-            return Part(path)
-        torch = sys.modules.get("torch")
-        if path[-1] == "device" and torch is not None and isinstance(value, torch.device):
-            return torch.device("cpu")  # So that inputs.to(model.device) asks nothing of a worker that has no GPU.
-        return trees.to_host(value)
+        return Part(path) if callable(value) else trees.to_host(value)

@@ -41,6 +41,10 @@ def _has_rows(value: Any) -> bool:
     return (type(value) is np.ndarray or trees.is_tensor(value)) and value.ndim > 0
 
 
+def _holds_arrays(node: Any) -> bool:
+    return _has_rows(node) or any(map(_holds_arrays, (trees.parts_of(node) or {}).values()))
+
+
 def shape_of(arguments: Arguments) -> Shape | None:
     """None if the call must run alone."""
     positional, named = arguments
@@ -62,6 +66,8 @@ def _key(node: Any, counts: set[int]) -> tuple[Any, ...]:
         return type(node), node.dtype, tuple(node.shape[1:])
     if type(node) in _SETTINGS:
         return type(node), node
+    if type(node) is list and _holds_arrays(node):
+        raise _Unmergeable  # Each may be one row, whose first axis is its tokens or channels.
     if (parts := trees.parts_of(node)) is None:
         raise _Unmergeable
     return type(node), tuple((key, _key(part, counts)) for key, part in parts.items())

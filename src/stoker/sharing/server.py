@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import queue
 import select
 import socket
 import threading
+import time
 from typing import Any
 
 from stoker.errors import StokerError
@@ -22,6 +24,7 @@ _Answers = list[tuple[Line, tuple[Any, ...]]]
 
 _JOIN_SECONDS = 0.5
 """A model that is still running then has its thread end by itself afterwards."""
+_BIND_SECONDS = 10.0
 
 
 class Server:
@@ -77,7 +80,7 @@ class _Shift:
         self._poll = select.poll()
         with contextlib.ExitStack() as undo:
             self._listener = undo.enter_context(socket.socket(socket.AF_UNIX))
-            self._listener.bind(server.address)
+            _bind(self._listener, server.address)
             self._listener.listen(socket.SOMAXCONN)
             self._listener.setblocking(False)
             self._woken, self._waker = socket.socketpair()
@@ -177,6 +180,18 @@ class _Shift:
             except Exception as unsent:
                 error = unsent
         self._answers.append((caller, caller.pack(Raised.of(error), None, "")))
+
+
+def _bind(listener: socket.socket, address: str) -> None:
+    """A child that was just forked holds the last shift's socket, and so its name, until it first runs."""
+    deadline = time.monotonic() + _BIND_SECONDS
+    while True:
+        try:
+            return listener.bind(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.002)
 
 
 def _send(answers: _Answers) -> None:

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 from stoker.engine.options import check_count, check_flag
 from stoker.errors import StokerError
 from stoker.sharing import line
-from stoker.sharing.desk import Desk, Part, Path
+from stoker.sharing.desk import Desk
 from stoker.sharing.line import Line
 from stoker.sharing.merging import Arguments
+from stoker.sharing.modules import Part, Path, Weights
 from stoker.sharing.server import Server
 from stoker.transport import codec, parcel
 from stoker.workers import services
@@ -129,7 +130,14 @@ class Shared:
         path = (*self._path, name)
         return Shared(self._route, path) if path in self._route.parts else self._opened(self._route.ask(path, None))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in Shared.__slots__:
+            raise AttributeError(f"{name!r} cannot be set on a shared model's stand-in. Set it on the real model.")
+        super().__setattr__(name, value)
+
     def _opened(self, answer: Any) -> Any:
+        if type(answer) is Weights:
+            return (Shared(self._route, path) for path in answer.paths)
         if type(answer) is not Part:
             return answer
         self._route.parts.add(answer.path)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import itertools
 import sys
 from collections import UserDict
 from collections.abc import Callable, Sequence
@@ -50,19 +49,18 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def device_of(model: Any) -> Any:
-    """Where a torch module, or a method of one, wants its inputs. None if they can stay as they are."""
-    module = getattr(model, "__self__", model)
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(module, torch.nn.Module):
-        return None
-    first = next(itertools.chain(module.parameters(), module.buffers()), None)
-    # Offloaded weights are on "meta", and their hooks move the inputs.
-    return None if first is None or first.device.type in ("cpu", "meta") else first.device
-
-
 def to_device(tree: Any, device: Any) -> Any:
     return mapped(lambda leaf: leaf.to(device) if callable(getattr(type(leaf), "to", None)) else leaf, tree)
+
+
+def copied(tree: Any) -> Any:
+    return mapped(_copied_leaf, tree)
+
+
+def _copied_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy(order="K")
+    return leaf.clone() if is_tensor(leaf) else leaf
 
 
 def to_host(tree: Any) -> Any:
