@@ -64,10 +64,10 @@ def main() -> None:
         bench = Bench(cleanup, args.pythons, args.seconds, args.repeats, 0.02 if args.small else 1.0)
         for workload in (each for each in SPEEDS if {each.name, each.name.split("-")[0]} & wanted):
             rows += bench.speed(workload)
-            print(f"{workload.name} done at {time.monotonic() - began:.0f} s", file=sys.stderr)
+            print(f"{time.monotonic() - began:.0f} s: {speed_table(rows)[-2]}", file=sys.stderr)
         for name in (each for each in CHECKS if {each, "checks"} & wanted):
             checks += getattr(bench, name)()
-            print(f"{name} done at {time.monotonic() - began:.0f} s", file=sys.stderr)
+            print(f"{time.monotonic() - began:.0f} s: {checks}", file=sys.stderr)
     lines = (speed_table(rows) if rows else []) + (check_table(checks) if checks else [])
     if bench.versions:
         lines.append(f"Peers: {', '.join(sorted(bench.versions.values()))}.")

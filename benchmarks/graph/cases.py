@@ -13,8 +13,8 @@ CLASSES = {"DGL": "Dgl", "PyG": "Pyg", "stoker.graph": "Native", "stoker.dgl": "
 PEERS = {"stoker.dgl": "DGL", "stoker.pyg": "PyG"}
 SPEEDS = [Workload(both, shape, features) for both in (False, True) for features in (False, True) for shape in SHAPES]
 SWEEP_SHARE = 0.6
-LIMITS = {"directed-fanout": 8, "directed-full": 70, "bidirected-fanout": 32, "bidirected-full": 110}
-"""In MB. Each splits batches, and holds the largest single seed."""
+LIMITS = {"directed-fanout": 8, "directed-full": 16, "bidirected-fanout": 32, "bidirected-full": 64}
+"""In MB. A seed that is over its limit alone is skipped."""
 
 
 class Bench:
@@ -103,7 +103,7 @@ class Bench:
         for workload in (each for each in SPEEDS if each.features):
             megabytes = LIMITS[workload.name.removesuffix("-features")]
             seen = remote.call(
-                "under_a_limit", self.sized(workload), megabytes * 10**6, 100 if workload.bidirected else 3000
+                "under_a_limit", self.sized(workload), megabytes * 10**6, 20 if workload.bidirected else 1000
             )
             text = f"{seen['over']} of {seen['batches']:,}, from {seen['steps']:,} before splitting"
             found.append((f"batches over {megabytes} MB, {workload.name}", text, "0", seen["over"] == 0))

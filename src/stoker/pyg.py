@@ -242,7 +242,8 @@ def _selected(data: Any, name: str, ids: Any) -> Any:
 def _edge_setter(model: Any) -> Callable[[Any, Any, Any, Any], None]:
     """A batch has its edges in the form that the data has them."""
     name = peers.matrix_name(model)
-    has_list, values = name is None or "edge_index" in model, name and peers.entries(model[name])[2]
+    has_list = name is None or "edge_index" in model
+    values: Any = name and peers.entries(model[name])[2]
 
     def set_edges(out: Any, edge_index: Any, nodes: Any, edges: Any) -> None:
         if has_list:
@@ -250,7 +251,7 @@ def _edge_setter(model: Any) -> Callable[[Any, Any, Any, Any], None]:
         if name is None:
             return
         entries, shape = edge_index.flip(0) if name == "adj_t" else edge_index, (len(nodes), len(nodes))
-        own = None if values is None else values[edges.to(values.device)].to(entries.device)
+        own: Any = None if values is None else values[edges.to(values.device)].to(entries.device)
         if torch.is_tensor(model[name]):
             matrix = torch.sparse_coo_tensor(entries, own, shape + own.shape[1:], check_invariants=False)
             out[name] = matrix.coalesce().to_sparse(layout=model[name].layout)

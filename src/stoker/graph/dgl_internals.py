@@ -67,11 +67,12 @@ def stored(column: Any) -> Any:
 class _Selection(_Column):  # type: ignore[misc,valid-type]
     """Rows that are gathered when first read, as DGL's are, but by a faster function."""
 
+    index: Any
     gather: Callable[[Any], Any] | None = None
 
     @property
     def data(self) -> Any:
-        gather = vars(self).pop("gather", None)
+        gather = self.__dict__.pop("gather", None)
         if gather is not None and self.index is not None:
             self.storage, self.index = gather(self.index), None
         return super().data
@@ -83,7 +84,8 @@ class _Selection(_Column):  # type: ignore[misc,valid-type]
 
 def selector(tensor: Any, device: Any, gather: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
     """A function from ids to a column that will have those rows of ``tensor``, on ``device``."""
-    scheme, target = dgl.frame.infer_scheme(tensor), None if tensor.device == device else (device, {})
+    scheme = dgl.frame.infer_scheme(tensor)
+    target: Any = None if tensor.device == device else (device, {})
 
     def select(ids: Any) -> Any:
         column = _Selection(tensor, scheme, ids, target)

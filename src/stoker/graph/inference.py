@@ -46,7 +46,8 @@ def layerwise(
     if options.get("on_error") == "skip":
         raise ValueError('layerwise cannot use on_error="skip": the next layer needs a row for every node.')
     fixed = {"shard": None, "drop_last": False, "device": device, "max_batch_bytes": max_batch_bytes}
-    name, wanted = (features, features) if isinstance(features, str) else ("x", {"x": features})
+    name = features if isinstance(features, str) else "x"
+    wanted: Any = features if isinstance(features, str) else {name: features}
     for number, layer in enumerate(layers):
         loader = NeighborLoader(graph, nodes, [-1], batch_size, features=wanted, **fixed, **{"labels": (), **options})
         with loader, contextlib.nullcontext() if torch is None else torch.no_grad():

@@ -17,11 +17,15 @@ def refusal(what: str, instead: str) -> NotImplementedError:
     return NotImplementedError(f"stoker does not support {what}. Use {instead} for that.")
 
 
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def dgl_edges(graph: Any) -> tuple[Any, Any]:
     """In the order of their ids."""
     if type(graph).__name__ == "DistGraph":
         raise refusal("distributed graphs (DistGraph)", "DGL's own loader")
-    if not isinstance(graph, getattr(sys.modules.get("dgl"), "DGLGraph", ())):
+    if not _is(graph, "dgl", "DGLGraph"):
         raise TypeError(f"Expected a DGLGraph, not a {type(graph).__name__}.")
     if len(graph.ntypes) != 1 or len(graph.etypes) != 1:
         raise refusal(
@@ -40,7 +44,7 @@ def pyg_edges(data: Any) -> tuple[Any, Any]:
         raise refusal("temporal graphs (TemporalData)", "PyG's own loader")
     if isinstance(data, tuple):
         raise refusal("remote backends (a FeatureStore and a GraphStore)", "PyG's own loader")
-    if not isinstance(data, getattr(sys.modules.get("torch_geometric.data"), "Data", ())):
+    if not _is(data, "torch_geometric.data", "Data"):
         raise TypeError(f"Expected a torch_geometric.data.Data, not a {type(data).__name__}.")
     if (name := matrix_name(data)) is not None:
         rows, columns, _ = entries(data[name])

@@ -23,6 +23,8 @@ _RUN = 16
 """Runs of positions are written this many at once, however short: a loop of varying length mispredicts."""
 
 u: Any = np.uint64
+_wide: Any = np.int64
+"""Also for constants: numba would compile a part again for each literal that it is called with."""
 _STEP, _BY_NODE, _BY_COPY = u(0x9E3779B97F4A7C15), u(0xD1B54A32D192ED03), u(0x8CB92BA72F3D8DD7)
 _FIRST, _SECOND, _MULTIPLIER = u(0xBF58476D1CE4E5B9), u(0x94D049BB133111EB), u(0xD1342543DE82EF95)
 _NODES_AHEAD, _LABELS_AHEAD, _EDGES_AHEAD = 8, 48, 192
@@ -43,7 +45,7 @@ def _next(state: Any) -> Any:
 
 @part
 def _fetch(array: Any, index: int) -> None:
-    prefetch(np.int64(array.ctypes.data) + index * array.itemsize)
+    prefetch(_wide(array.ctypes.data) + index * array.itemsize)
 
 
 @part
@@ -129,7 +131,7 @@ def _load(indices: Any, positions: Any, sources: Any, num_nodes: int) -> bool:
     for edge in range(len(sources)):
         _fetch(indices, positions[u(edge + _EDGES_AHEAD)])
         sources[edge] = node = indices[u(positions[edge])]
-        highest = max(highest, u(np.int64(node)))
+        highest = max(highest, u(_wide(node)))
     return bool(highest < u(num_nodes)) or not len(sources)
 
 
@@ -140,7 +142,7 @@ def _relabel(sources: Any, local: Any, nodes: Any, count: int) -> int:
         _fetch(local, sources[u(edge + _LABELS_AHEAD)])
         node = sources[edge]
         label = local[u(node)]
-        new = np.int64(label == 0)
+        new = _wide(label == 0)
         nodes[u(count)] = node
         count += new
         label |= count & -new
@@ -162,11 +164,11 @@ def _relabel_trees(sources: Any, offsets: Any, local: Any, nodes: Any, count: in
     trees[hop + 1, 0] = count
     for tree in range(trees.shape[1] - 1):
         for level in range(hop + 1):
-            _label(local, nodes, trees[level, tree], trees[level, tree + 1], np.int64(1))
+            _label(local, nodes, trees[level, tree], trees[level, tree + 1], _wide(1))
         own = sources[offsets[trees[hop, tree] - first] : offsets[trees[hop, tree + 1] - first]]
         trees[hop + 1, tree + 1] = count = _relabel(own, local, nodes, count)
         for level in range(hop + 2):
-            _label(local, nodes, trees[level, tree], trees[level, tree + 1], np.int64(0))
+            _label(local, nodes, trees[level, tree], trees[level, tree + 1], _wide(0))
     return count
 
 
@@ -193,10 +195,10 @@ def sample(
 ) -> int:
     """The batch's bytes, or why it stopped. ``sizes[level]`` gets the nodes and edges so far, or the room needed."""
     count, spent = len(seeds), len(seeds) * node_costs[0]
-    first = edges = rows = status = np.int64(0)
+    first = edges = rows = status = _wide(0)
     for at in range(count):
         nodes[at] = seeds[at]
-    _label(local, nodes, np.int64(0), count, np.int64(not mode & DISJOINT))
+    _label(local, nodes, _wide(0), count, _wide(not mode & DISJOINT))
     sizes[0, 0], sizes[0, 1] = count, 0
     for hop in range(len(fanouts)):
         frontier, own = nodes[first:count], offsets[rows:]
@@ -221,14 +223,15 @@ def sample(
         first, edges = before if mode & MERGED else 0, edges + found
         spent += (count - before) * node_costs[hop + 1]
         sizes[hop + 1, 0], sizes[hop + 1, 1] = count, edges
-    _label(local, nodes, np.int64(0), count, np.int64(0))
-    return status or (OVER if spent > limit else spent)
+    _label(local, nodes, _wide(0), count, _wide(0))
+    result: int = status or (OVER if spent > limit else spent)
+    return result
 
 
 @kernel
 def induce(indptr: Any, indices: Any, local: Any, nodes: Any, offsets: Any, positions: Any, sources: Any) -> int:
     """The number of edges among ``nodes``, or why it stopped."""
-    _label(local, nodes, np.int64(0), len(nodes), np.int64(1))
+    _label(local, nodes, _wide(0), len(nodes), _wide(1))
     edges = offsets[0] = status = 0
     for at in range(len(nodes)):
         start, stop = indptr[nodes[at]], indptr[nodes[at] + 1]
@@ -243,5 +246,5 @@ def induce(indptr: Any, indices: Any, local: Any, nodes: Any, offsets: Any, posi
             positions[edges], sources[edges] = position, label - 1
             edges += label != 0
         offsets[at + 1] = edges
-    _label(local, nodes, np.int64(0), len(nodes), np.int64(0))
+    _label(local, nodes, _wide(0), len(nodes), _wide(0))
     return status or edges

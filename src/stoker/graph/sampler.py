@@ -77,7 +77,7 @@ class Sampler:
         fanouts, costs = np.array(recipe.fanouts, np.int64), np.array(recipe.node_costs, np.int64)
         edge_cost = recipe.edge_cost if recipe.induced_by is None else 0
         graph = map(read_only, (edges.indptr, edges.indices, edges.cumulative))  # A pickle may have lost that.
-        self._arguments = (*graph, fanouts, mode, costs, edge_cost)
+        self._arguments: tuple[Any, ...] = (*graph, fanouts, mode, costs, edge_cost)
         self._edge_ids = read_only((recipe.induced_by or edges).edge_ids)
         self._nothing = np.empty(0, recipe.dtype)
         self._columns = [
@@ -114,8 +114,9 @@ class Sampler:
             reached = np.array([[nodes, 0], [nodes, edges]], np.int64)
         if recipe.numbers_edges:
             arrays.append(arena.empty((max([b[1] - a[1] for a, b in itertools.pairwise(sizes)]),), recipe.dtype))
-        outputs = (arrays[0], arrays[-1] if recipe.numbers_edges else self._nothing, np.array(jobs, np.int64))
-        if not copying.write(self._edge_ids, recipe.merged, *scratch.lists, reached, *outputs):
+        numbers = arrays[-1] if recipe.numbers_edges else self._nothing
+        outputs: tuple[Any, ...] = (reached, arrays[0], numbers, np.array(jobs, np.int64))
+        if not copying.write(self._edge_ids, recipe.merged, *scratch.lists, *outputs):
             raise adjacency.damaged()
         if recipe.disjoint:
             arrays.append(np.repeat(np.tile(np.arange(len(seeds)), len(sizes)), np.diff(scratch.trees).reshape(-1)))
@@ -127,12 +128,21 @@ class Sampler:
         sizes = np.empty((len(recipe.fanouts) + 1, 2), np.int64)
         if recipe.disjoint:
             scratch.trees = np.tile(np.arange(len(seeds) + 1), (len(sizes), 1))
-        room, spent = len(seeds) + picking.SLACK, picking.GROW
+        room, spent, budget = len(seeds) + picking.SLACK, picking.GROW, limit - recipe.fixed_cost
         while spent == picking.GROW:
             if room > scratch.room:
                 scratch.grow(room)
-            working = (scratch.local, scratch.marks, *scratch.lists, sizes, scratch.trees)
-            spent = picking.sample(*self._arguments, *working, seeds, key, limit - recipe.fixed_cost)
+            working: tuple[Any, ...] = (
+                scratch.local,
+                scratch.marks,
+                *scratch.lists,
+                sizes,
+                scratch.trees,
+                seeds,
+                key,
+                budget,
+            )
+            spent = picking.sample(*self._arguments, *working)
             room = int(sizes[0, 0])
         if spent >= 0 and recipe.induced_by is not None:
             sizes[:, 1] = 0
