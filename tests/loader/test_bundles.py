@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stoker
+from stoker.sources import Table, TokenShards, write_tokens
 from stoker.sources.base import Source
 
 
@@ -59,3 +60,23 @@ def test_only_small_batches_under_plain_options_are_bundled(row_bytes, options, 
     source = Small(200, row_bytes)
     assert len(list(stoker.Loader(source, 2, workers=0, **options))) == 100
     assert source.calls == calls
+
+
+def test_persistent_workers_give_the_same_rows_when_a_changed_attribute_starts_or_ends_bundling():
+    changes = [("batch_size", 50), ("batch_size", 2), ("transform", dict), ("transform", None), ("on_error", "skip")]
+    with stoker.Loader(Small(200, 80_000), 2, workers=2, persistent_workers=True) as loader:
+        for name, value in [("batch_size", 2), *changes]:
+            setattr(loader, name, value)
+            assert [batch["row"].tolist() for batch in loader] == np.arange(200).reshape(len(loader), -1).tolist()
+
+
+def test_a_subclass_that_makes_its_own_batches_is_not_bundled(tmp_path):
+    write_tokens(tmp_path / "a.bin", range(100))
+    np.save(tmp_path / "a.npy", np.arange(100))
+    for kind, arguments in ((TokenShards, (tmp_path / "a.bin", 1, "stream")), (Table, (tmp_path,))):
+
+        class Counted(kind):
+            def batch(self, rows, reading):
+                return super().batch(rows, reading), len(rows)
+
+        assert next(iter(stoker.Loader(Counted(*arguments), 4, workers=0)))[1] == 4

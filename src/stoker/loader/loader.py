@@ -184,7 +184,11 @@ class Loader:
         order = _Order(self._steps() if self._indexed else None, seed, shuffle, options, saved)
         request = Request(self._job(), options, epoch, order, saved, persistent, finish=devices.mover_for(self.device))
         self._bundle(request, order)
-        batches = session.open(request, Batches, session.reusable(self._kept if persistent else None))
+        kept = session.reusable(self._kept if persistent else None)
+        if kept is not None and type(kept.crew.plan.job) is not type(request.job):
+            kept.close()  # An attribute has changed, and its workers would misread this epoch's tasks.
+            kept = None
+        batches = session.open(request, Batches, kept)
         self._kept = batches if persistent else None
         self._next_epoch = number + 1
         return batches

@@ -70,7 +70,7 @@ class Table(Source):
         self._block = self._natural_block() if shuffle_block == "auto" else shuffle_block and int(shuffle_block)
         self._window = int(shuffle_window)
         only_arrays = len(self._arrays) == len(self._columns) and not tensordict
-        if only_arrays and isinstance(self._origin, str) and not self._block:
+        if only_arrays and isinstance(self._origin, str) and not self._block and type(self).batch is Table.batch:
             self.row_bytes = self._row_bytes
 
     def _choose(self, keys: list[Key]) -> list[Key]:

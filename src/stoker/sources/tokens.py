@@ -65,7 +65,8 @@ class TokenShards(Source):
         if file_dtype is not None:
             self._file_dtype = integer_dtype("file_dtype", file_dtype)
         self._extras = [name for name, wanted in (("segment_ids", segment_ids), ("positions", positions)) if wanted]
-        self.row_bytes = self._recipe.width * (self._dtype.itemsize + _INT32.itemsize * len(self._extras))
+        if type(self).batch is TokenShards.batch:  # A subclass's batches may not be fit to cut apart.
+            self.row_bytes = self._recipe.width * (self._dtype.itemsize + _INT32.itemsize * len(self._extras))
         self._cache = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
         self.paths = tuple(tokens_files.find(paths))
         self._open(None)
