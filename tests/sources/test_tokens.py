@@ -299,6 +299,33 @@ def test_an_index_is_built_once_and_again_only_if_it_or_its_shard_changed(tmp_pa
     assert np.array_equal(TokenShards(paths, 8, packing)[:], after)
 
 
+@pytest.mark.parametrize("packing", ["bos", "best_fit"])
+@pytest.mark.parametrize("other_seed", [0, 1])
+def test_machines_with_their_own_shard_under_one_path_share_a_cache(tmp_path, cache, monkeypatch, packing, other_seed):
+    path, build, inodes = written(tmp_path / "a.bin", small()), tokens_index._build, {}
+    expected = TokenShards(path, 8, packing, cache_dir=tmp_path / "own")[:]
+
+    def build_and_let_another_machine_open(index, *given):
+        trailer, inodes[index] = build(index, *given), os.stat(index).st_ino
+        monkeypatch.setattr(tokens_index, "_build", build)
+        os.utime(written(path, small(other_seed)), (1, 1))
+        TokenShards(path, 8, packing)
+        return trailer
+
+    monkeypatch.setattr(tokens_index, "_build", build_and_let_another_machine_open)
+    assert np.array_equal(TokenShards(path, 8, packing)[:], expected)
+    assert [os.stat(index).st_ino for index in inodes] == [*inodes.values()] != []
+    assert len(os.listdir(cache)) == 1 + other_seed
+    monkeypatch.setattr(tokens_index, "_build", None)
+    assert len(TokenShards(path, 8, packing))
+
+
+def test_the_writer_takes_documents_from_a_reused_buffer_or_an_array_of_objects(tmp_path):
+    buffer = np.zeros(2, int)
+    for documents in ((np.add(buffer, 1, out=buffer) for _ in range(2)), np.array([[1], [1, 2, 2]], object)):
+        assert np.fromfile(written(tmp_path / "a.bin", documents), "u2", offset=1024).tolist() == [1, 1, 2, 2]
+
+
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path):
     path = written(tmp_path / "a.bin", small())
     with pytest.warns(StokerWarning, match="cache_dir="):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -177,17 +178,20 @@ def write_tokens(path: PathLike, tokens: Any, dtype: Any = None) -> None:
 
 
 def _flatten(tokens: Any) -> NDArray[Any]:
-    if not hasattr(tokens, "__array__"):
-        tokens = list(tokens)
-    is_documents = isinstance(tokens, list) and tokens and np.ndim(tokens[0])
-    parts = [part for each in (tokens if is_documents else [tokens]) if (part := np.asarray(each).reshape(-1)).size]
+    if hasattr(tokens, "__array__") and not (tokens := np.asarray(tokens)).dtype.hasobject:
+        parts = [tokens.reshape(-1)]
+    else:
+        first = list(itertools.islice(rest := iter(tokens), 1))
+        documents = itertools.chain(first, rest) if first and np.ndim(first[0]) else [[*first, *rest]]
+        parts = [np.asarray(each).flatten() for each in documents]  # A copy: a generator may reuse its buffer.
+    parts = [part for part in parts if part.size]
     if wrong := [part.dtype for part in parts if part.dtype.kind not in "iu"]:
         raise TypeError(f"tokens must be integers, not {wrong[0]}. Tokenize the text first.")
     return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.uint16)])
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
+def replacing(path: str, publish: Callable[[str, str], None] = os.replace) -> Iterator[BinaryIO]:
     """Written aside and renamed: a process that has the old file mapped would crash if it shrank."""
     folder, name = os.path.split(os.path.realpath(path))
     os.makedirs(folder, exist_ok=True)
@@ -197,7 +201,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, os.path.join(folder, name))
+        publish(partial, os.path.join(folder, name))
     finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)

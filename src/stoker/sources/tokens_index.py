@@ -30,6 +30,7 @@ VERSION = 1
 _MAGIC = int.from_bytes(b"stokeri", "little")
 _TRAILER = struct.Struct("<7q")
 _SCANNED_AT_ONCE = 1 << 19
+_COMPARED_AT_ONCE = 1 << 20
 _MOST_THREADS = 8
 
 
@@ -92,7 +93,7 @@ def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], recipe: Recip
     shelf = mapped.Shelf([trailer.size for trailer in found])
     for number, path in enumerate(paths):
         with open(path, "rb", buffering=0) as file:
-            if _trailer_of(file) != found[number]:
+            if (now := _trailer_of(file)) is None or now._replace(shard=found[number].shard) != found[number]:
                 raise ValueError(f"{shards[number].path} changed while it was being opened. Open it again.")
             shelf.place(number, file.fileno())
     rows, pieces, kept = np.array([(each.rows, each.pieces, each.kept) for each in found], np.int64).T
@@ -100,8 +101,8 @@ def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], recipe: Recip
 
 
 def _name(shard: Shard, recipe: Recipe) -> str:
-    """The same for a changed shard, whose new index thus replaces the old."""
-    key = seeds.digest(os.fsencode(shard.path), shard.dtype.str, *recipe)
+    """Machines that share the cache may have different shards under one path, or copies that differ only in times."""
+    key = seeds.digest(os.fsencode(shard.path), shard.dtype.str, shard.tokens, shard.sample, *recipe)
     return f"{key:016x}.v{VERSION}.index"
 
 
@@ -126,11 +127,26 @@ def _cached(path: str, shard: Shard) -> _Trailer | None:
 
 def _build(path: str, shard: Shard, tokens: NDArray[Any], recipe: Recipe) -> _Trailer:
     write = _write_bos if recipe.packing == "bos" else _write_best_fit
-    with replacing(path) as file:
+    with replacing(path, _publish) as file:
         counts = write(file, _documents(shard, tokens, recipe.bos_id), shard.tokens, recipe.width)
         trailer = _Trailer(_MAGIC, VERSION, _digest(shard), file.tell() + _TRAILER.size, *counts)
         file.write(_TRAILER.pack(*trailer))
     return trailer
+
+
+def _publish(partial: str, path: str) -> None:
+    """An index with the same rows stays, with the new trailer: on NFS, replacing it would crash those who map it."""
+    with contextlib.suppress(OSError):
+        os.link(partial, path)
+        return
+    with contextlib.suppress(OSError), open(partial, "rb") as new, open(path, "r+b") as old:
+        size = os.fstat(new.fileno()).st_size
+        body = size - _TRAILER.size
+        parts = (min(_COMPARED_AT_ONCE, body - start) for start in range(0, body, _COMPARED_AT_ONCE))
+        if os.fstat(old.fileno()).st_size == size and all(new.read(part) == old.read(part) for part in parts):
+            os.pwrite(old.fileno(), new.read(), body)
+            return
+    os.replace(partial, path)
 
 
 def _documents(shard: Shard, tokens: NDArray[Any], bos_id: int) -> Iterator[Positions]:
