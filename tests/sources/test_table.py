@@ -377,3 +377,9 @@ def test_a_pickle_refuses_a_table_that_changed(tmp_path):
     as_npy(tmp_path, arrays(10))
     with pytest.raises(ValueError, match="changed"):
         pickle.loads(data)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_records_with_field_names_in_any_script_are_read(tmp_path):
+    np.save(tmp_path / "x.npy", np.array([(3,), (4,)], [("é価格", "i4")]))
+    assert Table(tmp_path)[[1, 0]]["x"]["é価格"].tolist() == [4, 3]

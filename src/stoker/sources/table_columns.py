@@ -71,9 +71,8 @@ class Dense(Arrays):
 
     def take(self, rows: Rows, out: NDArray[Any]) -> None:
         if self._is_plain:
-            self._array.take(
-                rows, 0, out, "clip"
-            )  # The rows are valid, and the default mode would fill a buffer first.
+            # The rows are valid, and the default mode would fill a buffer first.
+            self._array.take(rows, 0, out, "clip")
         else:
             _take_in_parts(self._array, rows, out)
 
