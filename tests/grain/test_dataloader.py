@@ -13,7 +13,7 @@ import pytest
 import stoker
 from stoker.grain import DataLoader
 from tests.grain.pipelines import SERIAL, Apply, Fan, Jitter, Keep, Pack, Rows, Thin, history, loader_of, plain
-from tests.support import descendants, wait_until, workers
+from tests.support import descendants, run_script, wait_until, workers
 
 Batch = grain.transforms.Batch
 
@@ -233,6 +233,27 @@ class Meeting:
 @pytest.mark.parametrize("options", [{"worker_count": 0}, {"worker_count": 1}, {"worker_count": "auto"}], ids=str)
 def test_a_slow_source_is_read_on_threads(options):
     assert [batch.tolist() for batch in loader_of(Meeting(), Batch(40), **options)] == [list(range(40))]
+
+
+def test_workers_are_not_forked_from_array_records_thread_pool(tmp_path):
+    script = """
+        from array_record.python.array_record_data_source import ArrayRecordDataSource
+        from array_record.python.array_record_module import ArrayRecordWriter
+        import stoker
+
+        def load(source):
+            with stoker.Loader(source, None, workers=2, retries=0) as loader:
+                print(list(loader) == list(source), loader.report().start)
+
+        load(range(3))
+        writer = ArrayRecordWriter("records", "group_size:1")
+        for number in range(3000):
+            writer.write(b"%d" % number * 50)
+        writer.close()
+        load(ArrayRecordDataSource("records"))
+        """
+    done = run_script(tmp_path, script, env={"OPENBLAS_NUM_THREADS": "1"})
+    assert done.stdout.splitlines() == ["True fork", "True clean"]
 
 
 def test_read_options_can_forbid_threads():

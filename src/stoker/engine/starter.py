@@ -56,7 +56,7 @@ class Starter:
         if options.worker_gpus:
             return "clean", "a forked worker cannot use a GPU"
         if runtime := gpus.live_runtime():
-            return "clean", f"a {runtime} backend is running, which does not survive a fork"
+            return "clean", f"{runtime} is running, which does not survive a fork"
         return "fork", "nothing is running that a fork would break"
 
     def _record(self, how: str, why: str) -> None:

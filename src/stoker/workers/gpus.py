@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.system import files
+from stoker.system import files, proc
 from stoker.system.imports import when_imported
 
 HIDDEN = {
@@ -26,6 +27,7 @@ _MISSED = re.compile(
     r"|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)|\bcuInit\b|no NVIDIA driver|not compiled with CUDA"
     r"|(Unknown|Unable to initialize) backend:? '?(gpu|cuda|rocm|tpu)\b"
 )
+_ARRAY_RECORD_THREADS = 64
 _Environment: Any = type(os.environ)
 
 
@@ -85,4 +87,8 @@ def live_runtime() -> str | None:
     eager = sys.modules.get("tensorflow.python.eager.context")
     if eager is not None and getattr(eager.context_safe(), "_initialized", False):
         return "TensorFlow"
+    # Its first reader or writer starts a pool that it offers no way to ask about. Grain imports it, used or not.
+    if "array_record.python.array_record_module" in sys.modules:
+        native = proc.thread_count() - threading.active_count()
+        return "ArrayRecord" if native >= _ARRAY_RECORD_THREADS else None
     return None
