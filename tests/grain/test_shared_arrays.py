@@ -2,6 +2,8 @@ import gc
 import os
 import pickle
 import signal
+import threading
+import types
 from multiprocessing.shared_memory import SharedMemory
 
 import grain
@@ -63,6 +65,32 @@ def test_views_and_metadata_arrive_as_the_arrays_that_they_stand_for():
     for view, whole, backwards in loader_of(range(6), Apply(forms), worker_count=2):
         assert (view.tolist(), whole[:4].tolist(), backwards.tolist()) == ([1, 2, 3], [0, 1, 2, 3], [1, 0])
         assert (type(whole), whole.size) == (SharedMemoryArray, SIZE)
+
+
+@pytest.mark.parametrize("options", EVERY_WAY, ids=str)
+def test_metadata_becomes_an_array_only_where_it_does_in_grain_and_opens_anywhere_else(options):
+    def forms(at):
+        return {"leaf": filled(at).metadata, "hidden": types.SimpleNamespace(metadata=filled(at, 3).metadata)}
+
+    opened, values = SharedMemoryArray.from_metadata, []
+    for each in loader_of(range(9), Apply(forms), **options):
+        leaf = opened(each["leaf"]) if options["worker_count"] in (0, "auto") else each["leaf"]
+        values.append((leaf[-1], opened(each["hidden"].metadata)[-1]))
+    assert values == [(at, at) for at in range(1, 10)]
+    later = loader_of(range(9), Apply(lambda at: filled(at).metadata), iter, Apply(opened), **options)
+    assert [each[-1] for each in later] == [*range(1, 10)]
+
+
+@pytest.mark.parametrize("options", EVERY_WAY[1:], ids=str)
+def test_elements_that_were_written_to_one_shared_array_arrive_apart(options):
+    buffers = {}
+
+    def overwrite(at):
+        array = buffers.setdefault(threading.get_ident(), SharedMemoryArray((4,), int))
+        array[:] = at
+        return array
+
+    assert [each[0] for each in loader_of(range(99), Apply(overwrite), **options)] == [*range(99)]
 
 
 def test_a_worker_that_is_killed_while_it_holds_an_array_loses_nothing(tmp_path):

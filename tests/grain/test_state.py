@@ -106,6 +106,9 @@ def test_a_state_of_the_wrong_kind_or_count_is_named():
         iter(loader_of(Rows(10))).set_state({})
     with pytest.raises(stoker.StateError, match="worker_count 2"):
         loader_of(Rows(10)).load_state_dict(loader_of(Rows(10), worker_count=2).state_dict())
+    reseeded = DataLoader(data_source=Rows(10), sampler=grain.samplers.SequentialSampler(10, seed=1))
+    with pytest.raises(stoker.StateError, match="seed"):
+        reseeded.load_state_dict(loader_of(Rows(10)).state_dict())
     assert isinstance(iter(loader_of(Rows(1))), grain.DataLoaderIterator)
 
 

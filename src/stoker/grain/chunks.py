@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from grain.multiprocessing import SharedMemoryArray, SharedMemoryArrayMetadata
+from grain.multiprocessing import SharedMemoryArray
 
 from stoker.engine.counters import Counters
 from stoker.engine.failure import Failure, show_notes
-from stoker.grain import columns
+from stoker.grain import columns, shared_arrays
 from stoker.transport import arena
 
 _SECONDS = 0.004
@@ -21,7 +21,7 @@ _BYTES = 1 << 20
 _MOST = 512
 _GROWTH = 4
 _ARRAYS = frozenset({np.ndarray, np.memmap})
-_UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, SharedMemoryArray, SharedMemoryArrayMetadata})
+_UNCHANGING = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Portion:
@@ -100,6 +100,8 @@ def snapshot(value: Any) -> Any:
         duplicate = arena.empty(value.shape, value.dtype)
         duplicate[...] = value
         return duplicate
+    if kind is SharedMemoryArray and not value.dtype.hasobject:
+        return shared_arrays.as_shared(snapshot(value.view(np.ndarray)))
     if kind is list or kind is tuple:
         return kind(value if _UNCHANGING.issuperset(map(type, value)) else map(snapshot, value))
     if isinstance(value, (np.number, np.bool_)) or kind.__module__.startswith("jax"):

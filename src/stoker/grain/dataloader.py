@@ -121,6 +121,7 @@ class DataLoader(internals.CheckedArguments):
             "loader type": "stoker.grain.DataLoader",
             "worker_count": self._streams,
             "sampler": repr(sampler) if internals.is_stock(sampler) else type(sampler).__name__,
+            "sampler's seed": internals.seed_of(sampler),
             "shard": [int(pipeline.shard_options.shard_index), int(pipeline.shard_options.shard_count)],
             "records": pipeline.length,
             "dataset length": len(source) if isinstance(source, Sized) else None,

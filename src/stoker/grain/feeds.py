@@ -122,6 +122,8 @@ class _Streams(Feed):
         self._arrivals = itertools.cycle(order)
         self._waiting: list[deque[tuple[Mark, Any]]] = [deque() for _ in order]
         self._spent: set[int] = set()
+        self._opens_metadata = plan.options.workers != "auto"
+        self._metadata_before = shared_arrays.metadata_seen
         self._sizer = Sizer(plan.session.counters)
         portions = self._portions(self._sizer, self._spent, streams, functools.partial(_key_at, plan.pipeline))
         starts = [(stream, start.marks[stream]) for stream in order]
@@ -153,7 +155,10 @@ class _Streams(Feed):
 
     def _receive(self, chunk: Chunk) -> None:
         stream = next(self._arrivals)
-        self._waiting[stream] += chunk.items
+        items = chunk.items
+        if self._opens_metadata and shared_arrays.metadata_seen != self._metadata_before:
+            items = [(mark, internals.map_structure(shared_arrays.opened, element)) for mark, element in items]
+        self._waiting[stream] += items
         if len(chunk.items) < chunk.asked:
             self._spent.add(stream)
         else:

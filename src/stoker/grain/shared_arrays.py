@@ -31,6 +31,8 @@ class _Thread(threading.local):
 thread = _Thread()
 _in_worker = False
 _serials = itertools.count()
+metadata_seen = 0
+"""While it stands still, no element holds metadata, and none need be searched for it."""
 
 
 def enter_pipeline() -> None:
@@ -74,6 +76,7 @@ class _Segment(SharedMemory):
         if _in_worker or thread.in_pipeline:
             name = _Name(self._label)
             name.segment = self
+            _note_metadata()
             return name
         if self._copy is None:
             self._copy, self._owner = SharedMemory(create=True, size=max(1, self.size)), os.getpid()
@@ -96,22 +99,31 @@ class _Segment(SharedMemory):
         return _Segment, (self._memory,)
 
 
-def _as_shared(array: NDArray[Any], kind: Any = SharedMemoryArray) -> Any:
+def as_shared(array: NDArray[Any], kind: Any = SharedMemoryArray) -> Any:
     memory = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
     return kind.from_shared_memory(_Segment(memory), array.shape, array.dtype)
 
 
 def _reduce_metadata(metadata: Any) -> Any:
-    """Grain's consumer gets the array in its place."""
-    if isinstance(metadata.name, _Name):
-        return _as_shared, (SharedMemoryArray.from_metadata(metadata).view(np.ndarray),)
-    return _adopt, (metadata.name, metadata.shape, metadata.dtype)
+    return _metadata, (metadata.name, metadata.shape, metadata.dtype)
 
 
-def _adopt(*metadata: Any) -> Any:
-    array = SharedMemoryArray.from_metadata(SharedMemoryArrayMetadata(*metadata))
-    array.unlink_on_del()
-    return array
+def _metadata(*fields: Any) -> Any:
+    _note_metadata()
+    return SharedMemoryArrayMetadata(*fields)
+
+
+def _note_metadata() -> None:
+    global metadata_seen
+    metadata_seen += 1
+
+
+def opened(leaf: Any) -> Any:
+    """What Grain's consumer gets for a leaf of a worker's element: an array in the place of its metadata."""
+    if isinstance(leaf, SharedMemoryArrayMetadata):
+        leaf = SharedMemoryArray.from_metadata(leaf)
+        leaf.unlink_on_del()
+    return leaf
 
 
 @functools.cache
@@ -139,7 +151,7 @@ def install() -> None:
     def reduce(array: Any, protocol: int) -> Any:
         if _in_worker or array.shm is None or isinstance(array.shm, _Segment):
             plain = array.view(np.ndarray)
-            return plain.__reduce__() if plain.dtype.hasobject else (_as_shared, (plain, type(array)))
+            return plain.__reduce__() if plain.dtype.hasobject else (as_shared, (plain, type(array)))
         return reduce_by_name(array, protocol)
 
     def close_and_unlink(metadata: Any) -> None:
