@@ -15,6 +15,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -163,7 +164,8 @@ def _two_columns(separator: str) -> Split:
     return split
 
 
-class _Columns(NamedTuple):
+@dataclass(frozen=True)
+class _Columns:
     separator: str
     key: int
     label: int

@@ -40,6 +40,7 @@ class SharedList(Sequence[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         buffer, offsets = bytearray(), array("Q", [0])
         classes: dict[Any, int] = {}
+        item: Any
         for item in items:
             if type(item) is str:
                 buffer += item.encode("utf-8", "surrogatepass")
