@@ -13,7 +13,7 @@ from typing import Any
 
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     """Call ``callback(module)`` now if the module is loaded, else right after its first import."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None there blocks the import.
         callback(sys.modules[name])
         return
     watcher = next((each for each in sys.meta_path if isinstance(each, _Watcher) and each.name == name), None)
