@@ -9,11 +9,11 @@ import lmdb
 import pytest
 from PIL import Image
 
-from stoker.cli import demo_data
+from stoker.cli import demo_core, demo_data
 from stoker.cli.demo_rows import ROWS
 from stoker.cli.main import main
 
-ROW = re.compile(r"(\w+(?: \+ \w+)?)\W+([\d,]+)\W+([\d.]+) s of ([\d.]+) s\W+([\d,]+) MB\W+([\d.]+)")
+ROW = re.compile(r"(\w+(?: \+ \w+| loop)?)\W+([\d,]+)\W+([\d.]+) s of ([\d.]+) s\W+([\d,]+) MB\W+([\d.]+)")
 
 
 def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
@@ -48,13 +48,37 @@ def test_the_database_holds_distinct_imagenet_sized_jpegs_of_every_class(tmp_pat
     assert {int(label) for label in labels.values()} == set(range(len(demo_data.PHOTOGRAPHS)))
 
 
-@pytest.mark.parametrize("module", ["torch", "lmdb", "PIL.Image", "skimage", "sklearn", "simplejpeg", "numba"])
-def test_a_missing_package_names_the_extra(module, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, module, None)
-    assert main(["demo", "--images", "1"]) == 1
-    error = capsys.readouterr().err
-    assert f"needs {module}" in error
-    assert "'demo' extra" in error
+def test_with_the_core_alone_a_plain_loop_and_stoker_learn_the_same(tmp_path):
+    absent = ["torch", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "numba"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    small = ["--images", "65", "--epochs", "4", "--batch-size", "10", "--workers", "2", "--seed", "-1"]
+    done = subprocess.run(
+        [sys.executable, "-m", "stoker", "demo", *small],
+        env={
+            **os.environ,
+            "PYTHONPATH": str(tmp_path),
+            "TMPDIR": str(tmp_path),
+            "COLUMNS": "100",
+            "TTY_COMPATIBLE": "0",
+        },
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    losses = {name: float(loss) for name, *_, loss in ROW.findall(done.stdout)}
+    assert list(losses) == ["plain loop", "stoker"]
+    assert 0 < losses["stoker"] == losses["plain loop"] < 0.8 * math.log(demo_core.CLASSES)
+    assert f"needs {', '.join(absent)}." in done.stdout
+    assert not list(tmp_path.glob("stoker-demo-*"))
+
+
+def test_one_missing_package_gives_the_short_demo_and_names_the_extra(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "skimage", None)
+    assert main(["demo", "--images", "1", "--epochs", "1", "--workers", "1"]) == 0
+    output = capsys.readouterr().out
+    assert "plain loop" in output
+    assert "needs skimage." in output
+    assert "'demo' extra" in output
 
 
 @pytest.mark.parametrize("flag", ["--images", "--epochs", "--batch-size", "--workers"])

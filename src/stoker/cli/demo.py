@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -17,14 +19,27 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from stoker.cli import demo_data
+from stoker.cli import demo_core, demo_data
 from stoker.cli.demo_rows import ROWS, Plan
-from stoker.errors import StokerError, require
+from stoker.errors import StokerError
 from stoker.system.limits import usable_cores
 
 # Reading PSS walks every page table, which takes time from the run that it measures.
 MEMORY_INTERVAL = 1.0
 MAX_DEFAULT_WORKERS = 8
+EXTRA_PACKAGES = ("torch", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "numba")
+
+
+@dataclass(frozen=True)
+class Demo:
+    inputs: str
+    build: Callable[[Path, int, Callable[[], None]], None]
+    trainer: str
+    rows: Iterable[str]
+
+
+FULL = Demo("JPEGs", demo_data.build, "stoker.cli.demo_train", ROWS)
+CORE = Demo("generated pictures", demo_core.build, "stoker.cli.demo_core", demo_core.ROWS)
 
 
 @dataclass(frozen=True)
@@ -37,7 +52,7 @@ class Result:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--images", type=_positive, default=640, help="JPEGs to make (default: %(default)s)")
+    parser.add_argument("--images", type=_positive, default=640, help="images to make (default: %(default)s)")
     parser.add_argument("--epochs", type=_positive, default=3, help="for each loader (default: %(default)s)")
     parser.add_argument("--batch-size", type=_positive, default=32, help="(default: %(default)s)")
     parser.add_argument(
@@ -50,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for module in ("torch", "simplejpeg", "numba"):
-        require(module, "demo")
+    missing = [package for package in EXTRA_PACKAGES if find_spec(package) is None]
+    demo = CORE if missing else FULL
     with (
         tempfile.TemporaryDirectory(prefix="stoker-demo-") as folder,
         Progress(console=Console(stderr=True), refresh_per_second=4) as progress,
@@ -66,16 +81,22 @@ def run(args: argparse.Namespace) -> int:
             trainer_threads=max(1, min(_cores() - args.workers, 8)),
             seed=args.seed,
         )
-        building = progress.add_task("Building the LMDB", total=plan.images)
-        demo_data.build(Path(folder), plan.images, lambda: progress.advance(building))
-        results = {row: _train(row, plan, progress) for row in ROWS}
-    Console().print(_table(plan, results))
+        building = progress.add_task("Making the data", total=plan.images)
+        demo.build(Path(folder), plan.images, lambda: progress.advance(building))
+        results = {row: _train(demo, row, plan, progress) for row in demo.rows}
+    Console().print(_table(demo, plan, results))
+    if missing:
+        print(
+            "This was the short demo, with NumPy alone. The full one trains a CNN on JPEGs, against torch's loader.\n"
+            f"It needs {', '.join(missing)}.\n"
+            "Install stoker's 'demo' extra: pip install \".[demo]\" in a clone of stoker."
+        )
     return 0
 
 
-def _train(row: str, plan: Plan, progress: Progress) -> Result:
+def _train(demo: Demo, row: str, plan: Plan, progress: Progress) -> Result:
     task = progress.add_task(f"Training with {row}", total=plan.images * plan.epochs)
-    command = [sys.executable, "-m", "stoker.cli.demo_train", row, json.dumps(asdict(plan))]
+    command = [sys.executable, "-m", demo.trainer, row, json.dumps(asdict(plan))]
     memory, next_reading = 0, 0.0
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
         assert trainer.stdout is not None
@@ -105,9 +126,9 @@ def _tree_memory(pid: int) -> int:
     return total
 
 
-def _table(plan: Plan, results: dict[str, Result]) -> Table:
+def _table(demo: Demo, plan: Plan, results: dict[str, Result]) -> Table:
     table = Table(
-        title=f"{plan.images:,} JPEGs, {plan.epochs} epochs, {plan.workers} workers, {_cores()} cores",
+        title=f"{plan.images:,} {demo.inputs}, {plan.epochs} epochs, {plan.workers} workers, {_cores()} cores",
         caption="Memory is the peak PSS of the trainer and its workers. Loss is the last epoch's mean.",
     )
     table.add_column("loader")
