@@ -43,6 +43,7 @@ def case_every_way_to_the_device_is_counted_exactly():
         "as_tensor": lambda: torch.as_tensor(array, device="cuda"),
         "new_tensor": lambda: torch.empty(0, device="cuda").new_tensor(array),
         "copy_": lambda: torch.empty(MIB // 4, device="cuda").copy_(host),
+        "foreach": lambda: (torch._foreach_copy_(made := [torch.empty(MIB // 4, device=0)], [host]), *made)[1],
         "converted on the host": lambda: host.double().to("cuda", torch.float32),
         "inference": torch.inference_mode()(lambda: host.cuda().reshape(2, -1)),
     }
@@ -250,6 +251,48 @@ def case_checkpoints_wrappers_and_compilers_run():
     same((steps(run)["load"].to_device, steps(run)["load"].live), (weights(model), weights(model)))
 
 
+def case_older_and_rarer_ways_to_ask_for_cuda_run():
+    with pretend():
+        rank = torch.cuda.current_device()
+        same(torch.device(rank), CUDA)
+        with torch.device(rank):
+            x = torch.ones(1, 2, 4, 8)
+        same((x.device, torch._C._len_torch_function_stack()), (CUDA, 0))
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+        made = torch.ones(1)
+        torch.set_default_tensor_type(torch.FloatTensor)
+        same((made.is_cuda, torch.ones(1).is_cuda), (True, False))
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+            assert nn.functional.scaled_dot_product_attention(x, x, x).is_cuda
+        generator = torch.Generator("cuda")
+        assert torch.rand(2, generator=generator, device=generator.device).is_cuda
+        same(copy.deepcopy(generator).get_state().tolist(), generator.get_state().tolist())
+        same(torch.cuda.memory_stats()["num_alloc_retries"], 0)
+        assert torch.export.export(nn.Linear(8, 2).cuda(), (x,)).module()(x).is_cuda
+
+
+def case_dropout_keeps_a_byte_for_each_element():
+    with pretend() as run:
+        x = torch.ones(MIB, device="cuda", requires_grad=True)
+        with run.step("dropout"):
+            out = nn.Dropout(0.5)(x)
+        same(out.unique().tolist(), [0, 2])
+        assert torch.jit.script(nn.Dropout())(x).is_cuda
+    same(steps(run)["dropout"].live, 4 * MIB + MIB)
+
+
+def case_an_encoder_evaluates_padded_input_through_nested_tensors():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        with stoker.explain():
+            assert torch.equal(model(x, src_key_padding_mask=padding), expected)
+        with pretend():
+            out = model.cuda()(x.cuda(), src_key_padding_mask=padding.cuda())
+            assert out.is_cuda and torch.equal(out.cpu(), expected)
+
+
 def _padded(x):
     return x + torch.zeros(32, device=x.device)
 
@@ -299,6 +342,10 @@ def case_torch_is_as_it_was_afterwards():
     before = dict(vars(torch.Tensor)), torch.zeros, torch.Generator, threading.Thread.start
     with pretend():
         x = torch.ones(2).cuda()
+        torch.set_default_device(torch.device(0))
+        with torch.device(x.device):
+            assert torch.ones(1).is_cuda
+    same(torch.get_default_device().type, "cpu")
     same((dict(vars(torch.Tensor)), torch.zeros, torch.Generator, threading.Thread.start), before)
     same((x.device.type, torch._C._len_torch_dispatch_stack()), ("cpu", 0))
 

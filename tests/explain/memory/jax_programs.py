@@ -1,6 +1,7 @@
 """JAX programs, and programs beside a driver's and a framework's statistics."""
 
 import os
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,24 @@ def case_jax_copies_and_live_arrays_are_counted():
     alive = [each for each in run.report().alive if each.place == "device"]
     same([(each.code, each.largest) for each in alive], [("total = put + converted", ["total float32[262144]"])])
     assert older.size
+
+
+def case_numpy_arguments_of_a_compiled_function_are_counted_on_every_call():
+    traces, host = [], np.ones(MIB // 4, np.float32)
+    step, there = jax.jit(lambda x, y: traces.append(0) or x + y), jnp.asarray(host)
+    step(there, host)
+    with stoker.explain() as run:
+        for name, batch in (("jax", there), ("numpy", host)):
+            for _ in range(4):
+                with run.step(name):
+                    total = step(there, batch)
+    same([each.to_device for each in run.report().steps], [0, 4 * MIB])
+    step(there, host)
+    entered = []
+    sys.setprofile(lambda frame, *_: entered.append(frame.f_code.co_name))
+    step(there, host)
+    sys.setprofile(None)
+    same((float(total[0]), len(traces), "cache_miss" in entered), (2, 1, False))
 
 
 def case_a_jax_loop_that_keeps_its_results_leaks():

@@ -2,6 +2,7 @@ import json
 import mmap
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,6 +116,24 @@ def test_threads_may_make_tensors_while_the_lines_go_by():
     finally:
         sys.setswitchinterval(interval)
     assert ([job.result() for job in jobs], run.report().alive) == ([None, None], [])
+
+
+def test_what_a_thread_assigns_to_a_shared_variable_is_not_undone():
+    count = 0
+
+    def work():
+        nonlocal count
+        for _ in range(1000):
+            count += 1
+            time.sleep(1e-4)
+
+    with stoker.explain():
+        thread = threading.Thread(target=work)
+        thread.start()
+        while thread.is_alive():
+            torch.ones(count)
+            time.sleep(0.002)
+    assert count == 1000
 
 
 def test_loaders_fork_unwatched_workers():

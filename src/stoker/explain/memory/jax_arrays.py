@@ -73,10 +73,13 @@ class JaxArrays:
             self._ledger.remove(ref)
 
     def count_copies(self, patches: Patches) -> None:
-        from jax._src import array
+        from jax._src import array, pjit
         from jax._src.interpreters import pxla
 
         patches.wrap(pxla, "batched_device_put", self._put)
+        patches.wrap(pjit, "_get_fastpath_data", _unless_numpy)
+        _forget_fast_paths()
+        patches.callback(_forget_fast_paths)
         read = array.ArrayImpl._value.fget
         patches.set(array.ArrayImpl, "_value", property(lambda each: self._get(read, each)))
 
@@ -96,6 +99,23 @@ class JaxArrays:
         if not cached:
             self._ledger.copy(HOST, value.nbytes, value.dtype, value.shape, self._ledger.find(array))
         return value
+
+
+def _unless_numpy(
+    fast_path: Callable[..., Any], executable: Any, tree: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A compiled function's C++ path copies NumPy arguments unseen, so calls that have any stay in Python."""
+    ndarray = sys.modules["numpy"].ndarray
+    if any(isinstance(each, ndarray) and each.ndim for each in inputs):
+        return None
+    return fast_path(executable, tree, inputs, *args, **kwargs)
+
+
+def _forget_fast_paths() -> None:
+    """Nothing is traced or compiled again: those caches are others."""
+    for kind in ("fun_only", "explicit_attributes"):
+        if (cache := getattr(sys.modules["jax._src.pjit"], f"_cpp_pjit_cache_{kind}", None)) is not None:
+            cache.clear()
 
 
 def _address(array: Any) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _device, _python_dispatch
 from torch.utils.data._utils import fetch
 
@@ -66,6 +67,14 @@ def storage_of(tensor: Any) -> Any:
                 return None
 
 
+def shape_of(tensor: Any) -> Any:
+    """A nested tensor has none, and ``nn.TransformerEncoder`` makes one whenever it evaluates padded input."""
+    try:
+        return tensor.shape
+    except RuntimeError:
+        return None
+
+
 def parts_of(tensor: Any) -> list[Any]:
     """The dense tensors that hold a tensor's memory."""
     if tensor.layout is torch.sparse_coo:
@@ -99,6 +108,17 @@ def default_device() -> torch.device | None:
     return None
 
 
+def switch_function_mode(mode: Any, on: bool) -> None:
+    """It goes below the script's modes, which pop the top when they end, and above ``set_default_device``'s."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    modes = [each for each in reversed(modes) if each is not mode]
+    if on:
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        modes.insert(default in modes, mode)
+    for each in modes:
+        _C._push_on_torch_function_stack(each)
+
+
 def run_eagerly(patches: Patches) -> None:
     """Compiled code cannot be followed operator by operator."""
     from torch._dynamo import eval_frame
@@ -124,6 +144,23 @@ def prepare_to_wrap(patches: Patches, number_devices: Callable[..., Any], device
         patches.set(module, "_lazy_call", lambda *args, **kwargs: None)
     patches.set(torch.cuda, "_exchange_device", lambda index: 0)
     patches.set(torch.cuda, "_maybe_exchange_device", lambda index: 0)
+    for kernel in ("flash", "math"):  # The CPU has only these two, so a script's choice could leave it none.
+        patches.set(_C, f"_set_sdp_use_{kernel}", lambda enabled: None)
+    patches.wrap(FakeTensor, "__new__", _fake_on_cpu)
+
+
+def _fake_on_cpu(new: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """``torch.export`` traces with fake tensors, and autograd aborts the process on one that claims to be CUDA's."""
+
+    def moved(value: Any) -> Any:
+        return torch.device("cpu") if type(value) is torch.device and value.type == "cuda" else value
+
+    return new(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
+
+
+def wrap_dropout(patches: Patches, around: Callable[..., Any]) -> None:
+    for module in (torch, torch._VF):
+        keep_scriptable(patches, patches.wrap(module, "dropout", around), "dropout")
 
 
 def _regroup(device_of: Callable[[Any], Any], group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

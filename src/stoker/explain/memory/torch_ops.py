@@ -13,7 +13,7 @@ from stoker.explain.memory import torch_internals
 from stoker.explain.memory.fetches import Fetches
 from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
 from stoker.explain.memory.patches import Patches
-from stoker.explain.memory.torch_internals import FRESH, IN_PLACE, MAYBE_VIEW, VIEW, parts_of, storage_of
+from stoker.explain.memory.torch_internals import FRESH, IN_PLACE, MAYBE_VIEW, VIEW, parts_of, shape_of, storage_of
 from stoker.system.imports import when_imported
 
 WITHOUT_MEMORY = {"meta"}
@@ -38,6 +38,7 @@ class Ops(torch_internals.DispatchMode):
             **dict.fromkeys(("_local_scalar_dense", "item", "is_nonzero"), self._read_scalar),
             **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_"), self._indexed),
             "copy_": self._copied,
+            "_foreach_copy_": self._copied_each,
             "cat": self._joined,
             "lift_fresh": self._lifted,
             "set_": self._lifted,
@@ -99,7 +100,7 @@ class Ops(torch_internals.DispatchMode):
         elif kind == IN_PLACE:
             block = self.ledger.find(storage := storage_of(result))
             if block is not None and block.size != storage.nbytes() and storage.resizable():
-                self.ledger.add(storage, storage.nbytes(), block.place, result.dtype, result.shape)
+                self.ledger.add(storage, storage.nbytes(), block.place, result.dtype, shape_of(result))
 
     def enter(self, tensor: Any, place: int | None) -> None:
         storage = storage_of(tensor)
@@ -110,7 +111,7 @@ class Ops(torch_internals.DispatchMode):
         elif tensor.is_meta:
             return
         if place is not None:
-            self.ledger.add(storage, storage.nbytes(), place, tensor.dtype, tensor.shape)
+            self.ledger.add(storage, storage.nbytes(), place, tensor.dtype, shape_of(tensor))
 
     def enter_batch(self, tensor: Any) -> None:
         """A view may be of the dataset itself, which is older."""
@@ -126,7 +127,7 @@ class Ops(torch_internals.DispatchMode):
                 size = target.numel() * crossing.element_size()
             else:
                 size = sum(part.nbytes for part in parts_of(target))
-            self.ledger.copy(end, size, crossing.dtype, target.shape, self.block_of(source), self.block_of(target))
+            self.ledger.copy(end, size, crossing.dtype, shape_of(target), self.block_of(source), self.block_of(target))
 
     def _plan(self, op: Any) -> _Plan:
         name, kind, call = torch_internals.classify(op)
@@ -139,6 +140,10 @@ class Ops(torch_internals.DispatchMode):
     def _copied(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if isinstance(args[1], _Tensor):
             self.count_copy(args[1], args[0], len(args) > 2 and args[2])
+
+    def _copied_each(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        for target, source in zip(args[0], args[1], strict=True):
+            self.count_copy(source, target, len(args) > 2 and args[2])
 
     def _read_scalar(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if self.place_of(args[0]) == DEVICE:
@@ -163,9 +168,9 @@ class Ops(torch_internals.DispatchMode):
         if storage is None or self.ledger.find(storage) is not None or (place := self.place_of(result)) is None:
             return
         if place == DEVICE or storage.resizable() or known.setdefault(storage.data_ptr(), storage) is storage:
-            block = self.ledger.add(storage, storage.nbytes(), place, result.dtype, result.shape)
+            block = self.ledger.add(storage, storage.nbytes(), place, result.dtype, shape_of(result))
             if place == DEVICE and len(args) == 1:  # torch.tensor(data, device=...) copies unseen.
-                self.ledger.copy(DEVICE, block.size, result.dtype, result.shape, block)
+                self.ledger.copy(DEVICE, block.size, result.dtype, shape_of(result), block)
 
     def _start_thread(self, start: Callable[[Any], None], thread: Any) -> None:
         """A mode belongs to one thread, and loaders copy batches on threads of their own."""

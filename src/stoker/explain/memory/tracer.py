@@ -97,6 +97,7 @@ class Scope:
         self._follows_loops = not frame.f_code.co_flags & _SUSPENDS and frame.f_code.co_name not in _BUILDERS
         self._frame: FrameType | None = None
         self._copied = False
+        self._shared = bool(frame.f_code.co_cellvars or frame.f_code.co_freevars)
 
     def variables(self, names: tuple[str, ...] | None) -> dict[str, Any]:
         assert self._frame is not None
@@ -117,6 +118,8 @@ class Scope:
                 self._leave_loops(0)
         finally:
             self._frame = None
+            if self._shared:  # Python writes the copy back, which would undo what another thread has just assigned.
+                _ = frame.f_locals
         return self.event
 
     def _arrive(self, number: int) -> None:

@@ -38,6 +38,7 @@ class Watch:
         self.jax = JaxArrays(self.ledger)
         self.patches = Patches()
         self._ops: Any = None
+        self._before_line: Callable[[str], None] | None = None
         self._tracer = Tracer(main, self)
         self._budget = Budget(0.02, 0.05)
         self._since = time.perf_counter()
@@ -68,6 +69,8 @@ class Watch:
             now = time.perf_counter()
         self._since = now
         self.line = ledger.line = line
+        if self._before_line is not None:
+            self._before_line(line.code)
         ledger.serial_at_line, ledger.lines_run = ledger.serial, ledger.lines_run + 1
 
     def cut(self, look_up: Callable[[Any], dict[str, Any]] | None, *, fresh: bool = True, exact: bool = False) -> None:
@@ -110,12 +113,15 @@ class Watch:
             self._ops = Ops(self.ledger)
         else:
             from stoker.explain.memory.pretend import cuda, parallel, tensors
+            from stoker.explain.memory.pretend.numbers import NumberedDevices
             from stoker.explain.memory.pretend.ops import PretendOps
 
             self._ops = PretendOps(self.ledger)
             tensors.install(self._ops, self.patches)
             cuda.install(self.ledger, self.patches)
             parallel.install(self.patches)
+            self._before_line = NumberedDevices().follow
+            self.patches.callback(self._before_line, "")
         self._ops.install(self.patches)
 
     def _follow_dgl(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, cast
@@ -77,6 +78,8 @@ def install(ledger: Ledger, patches: Patches) -> None:
     )
     patches.set(torch.backends.cudnn, "is_acceptable", _answer(False))
     patches.set(torch, "Generator", _generator_type(torch.Generator))
+    patches.set(cuda, "default_generators", (torch.default_generator,))
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_the_cpu)
     patches.wrap(torch.autocast, "__init__", _autocast)
     patches.wrap(torch, "is_autocast_enabled", lambda ask, device_type="cuda": ask(_on_cpu(device_type)))
     patches.wrap(torch, "get_autocast_dtype", _autocast_dtype)
@@ -154,10 +157,14 @@ def _memory(ledger: Ledger) -> dict[str, _Call]:
         **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
         **{f"memory_{kind}": figure(f"{kind}_bytes.all.current") for kind in ("allocated", "reserved")},
         **{f"max_memory_{kind}": figure(f"{kind}_bytes.all.peak") for kind in ("allocated", "reserved")},
-        "memory_stats": stats,
+        "memory_stats": lambda device=None: defaultdict(int, stats()),  # What is not modelled, such as retries, is 0.
         "memory_summary": lambda *args, **kwargs: "\n".join(f"{key}: {size(value)}" for key, value in stats().items()),
         "empty_cache": empty_cache,
     }
+
+
+def _profile_the_cpu(init: _Call, *args: Any, use_cuda: bool = False, use_device: Any = None, **kwargs: Any) -> None:
+    init(*args, **{**kwargs, "use_cpu": True})
 
 
 def _on_cpu(device_type: str) -> str:
@@ -175,9 +182,11 @@ def _autocast_dtype(ask: _Call, device_type: str) -> Any:
 
 
 def _generator_type(real: Any) -> Any:
+    on_card = type("Generator", (real,), {"device": CUDA})
+
     class Kind(type):
         def __call__(cls, device: Any = "cpu") -> Any:
-            return real("cpu" if as_device(device).type == "cuda" else device)
+            return on_card("cpu") if as_device(device).type == "cuda" else real(device)
 
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, real)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
-from stoker.explain.memory.torch_internals import IN_PLACE, in_backward, storage_of
+from stoker.explain.memory.torch_internals import IN_PLACE, in_backward, shape_of, storage_of
 from stoker.explain.memory.torch_ops import Ops
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -108,4 +108,4 @@ class PretendOps(Ops):  # type: ignore[no-untyped-call]
             return
         if name not in _CROSSING or (block.tentative and block.serial > self.ledger.serial_at_line):
             # torch's C++ made this buffer beside its operand. CUDA would refuse most of these writes to the host.
-            self.ledger.add(storage, storage.nbytes(), DEVICE, tensor.dtype, tensor.shape)
+            self.ledger.add(storage, storage.nbytes(), DEVICE, tensor.dtype, shape_of(tensor))

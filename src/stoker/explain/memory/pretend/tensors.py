@@ -52,6 +52,9 @@ def install(ops: PretendOps, patches: Patches) -> None:
     patches.set(tensor, "record_stream", lambda each, stream: None)
     patches.wrap(torch.UntypedStorage, "clone", tensors.clone_storage)
     torch_internals.add_storage_kind(patches, tensors.tag_storage, tensors.restore_storage)
+    torch_internals.wrap_dropout(patches, tensors.dropout)
+    patches.wrap(torch, "set_default_tensor_type", _set_default_type)
+    patches.callback(_default_to_host)
     for name in _LEGACY:
         patches.set(torch.cuda, f"{name}Tensor", _legacy_type(getattr(torch, f"{name}Tensor")))
 
@@ -63,6 +66,24 @@ def _with_named_device(function: _Call, *args: Any, **kwargs: Any) -> Any:
     if type(kwargs.get("device")) is int:
         kwargs["device"] = as_device(kwargs["device"])
     return function(*args, **kwargs)
+
+
+def _type_named(kind: Any) -> Any:
+    return functools.reduce(getattr, kind.split(".")[1:], torch) if isinstance(kind, str) else kind
+
+
+def _set_default_type(set_type: _Call, t: Any) -> None:
+    if getattr(kind := _type_named(t), "is_cuda", False) is True:
+        torch.set_default_dtype(kind.dtype)
+        torch.set_default_device(CUDA)
+        return
+    set_type(t)
+    _default_to_host()
+
+
+def _default_to_host() -> None:
+    if (device := torch_internals.default_device()) is not None and device.type == "cuda":
+        torch.set_default_device(None)
 
 
 def _legacy_type(host_type: Any) -> type:
@@ -167,8 +188,7 @@ class _Tensors:
             return name.replace("torch.", "torch.cuda.") if self._ops.on_device(tensor) else name
         if isinstance(dtype, torch.dtype):
             return tensor.to(dtype, non_blocking=non_blocking, **kwargs)
-        if isinstance(dtype, str):
-            dtype = functools.reduce(getattr, dtype.split(".")[1:], torch)
+        dtype = _type_named(dtype)
         if dtype is torch.Tensor:
             return tensor.to(CPU, torch.get_default_dtype())
         return tensor.to(CUDA if dtype.is_cuda else CPU, dtype.dtype, non_blocking=non_blocking, **kwargs)
@@ -190,6 +210,11 @@ class _Tensors:
 
     def pin_memory(self, method: _Call, tensor: Any, device: Any = None) -> Any:
         return tensor if tensor.is_pinned() else _pin(tensor.clone())
+
+    def dropout(self, dropout: _Call, input: Any, p: float, train: bool) -> Any:
+        """CUDA's kernel keeps a byte of mask for each element, where the CPU's keeps a whole element."""
+        fused = train and self._ops.on_device(input) and 0 < p < 1 and input.numel()
+        return torch.native_dropout(input, p, train)[0] if fused else dropout(input, p, train)
 
     def clone_storage(self, clone: _Call, storage: Any) -> Any:
         """``copy.deepcopy`` comes this way."""
