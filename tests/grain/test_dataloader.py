@@ -256,6 +256,32 @@ def test_workers_are_not_forked_from_array_records_thread_pool(tmp_path):
     assert done.stdout.splitlines() == ["True fork", "True clean"]
 
 
+class Connecting(grain.transforms.Map):
+    """It connects at first use, and leaves the connection out of its pickle."""
+
+    opened_by = None
+
+    def __getstate__(self):
+        return {**vars(self), "opened_by": None}
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, _):
+        return self.map(True)
+
+    def map(self, so_far):
+        self.opened_by = self.opened_by or os.getpid()
+        return so_far and self.opened_by == os.getpid()
+
+
+@pytest.mark.parametrize("count", [2, "auto"])
+def test_a_forked_worker_does_not_use_a_connection_that_getstate_leaves_out(count):
+    source, operation = Connecting(), Connecting()
+    assert operation.map(source[0])
+    assert list(loader_of(source, operation, worker_count=count, start="fork")) == [True] * 4
+
+
 def test_read_options_can_forbid_threads():
     class Slow(list):
         def __getitem__(self, key):

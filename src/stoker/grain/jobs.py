@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -24,6 +27,10 @@ from stoker.transport import codec
 class _PipelineJob(Job):
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
+        self._pickled = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pickled": True}
 
     def user_objects(self) -> dict[str, Any]:
         functions = [each.function for each in operations.classify(self.pipeline.operations)]
@@ -32,6 +39,13 @@ class _PipelineJob(Job):
     def start(self, place: Place) -> None:
         self._worker = place.worker
         self._remote = place.executor not in ("thread", "inline")
+        if self._remote and not self._pickled:
+            self._inherited = self.pipeline  # Its handles are the trainer's, and no finalizer may close them.
+            self.pipeline = dataclasses.replace(
+                self.pipeline,
+                operations=list(map(_as_if_pickled, self.pipeline.operations)),
+                **{name: _as_if_pickled(each) for name, each in self.pipeline.readers().items()},
+            )
         self._operations = operations.classify(self.pipeline.operations)
         self._monitor = Monitor()
         changing = [each for each in self._operations if each.kind is not Kind.FILTER]
@@ -58,6 +72,12 @@ class _PipelineJob(Job):
 
     def _raised(self, error: Exception) -> Raised:
         return Raised(Failure.of(error, self._worker, codec.dumps) if self._remote else error)
+
+
+def _as_if_pickled(part: Any) -> Any:
+    """Grain always pickles, so its users drop connections in ``__getstate__``. Forks would share them instead."""
+    hooks = (getattr(type(part), name, None) for name in ("__getstate__", "__setstate__"))
+    return copy.copy(part) if any(map(inspect.isfunction, hooks)) else part
 
 
 def _itself(value: Any) -> Any:
