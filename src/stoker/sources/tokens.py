@@ -21,6 +21,8 @@ __all__ = ["TokenShards", "write_tokens"]
 _PACKINGS = ("bos", "stream", "best_fit")
 _TOKENS_AT_ONCE = 1 << 19
 """A larger batch is made in parts, whose temporary arrays stay in the CPU's cache."""
+_JOINED_AT_ONCE = 1 << 16
+"""Best fit needs two int64 places for each token."""
 _INT32 = np.dtype(np.int32)
 
 
@@ -109,7 +111,7 @@ class TokenShards(Source):
         shape = (len(rows), self._recipe.width)
         tokens = arena.empty(shape, self._dtype)
         extras = {name: arena.empty(shape, _INT32) for name in self._extras}
-        at_once = _TOKENS_AT_ONCE // shape[1] or 1
+        at_once = (_JOINED_AT_ONCE if self._recipe.packing == "best_fit" else _TOKENS_AT_ONCE) // shape[1] or 1
         for start in range(0, len(rows), at_once):
             part = slice(start, start + at_once)
             tokens[part] = stored = self._rows.read(rows[part])
