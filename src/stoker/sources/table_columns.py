@@ -14,7 +14,6 @@ from stoker.sources.base import Rows
 from stoker.system import files, mapped, shm
 
 _BYTES_AT_ONCE = 1 << 18
-_IN_MEMORY = ("/dev/shm/", "/proc/")
 
 
 class Arrays(abc.ABC):
@@ -48,7 +47,7 @@ class Arrays(abc.ABC):
 
     def is_on_disk(self, known: files.MappedFiles) -> bool:
         found = [known.find(*stretch) for stretch in self.stretches(range(1))]
-        return any(each and not each[0].path.startswith(_IN_MEMORY) for each in found)
+        return any(each and not each[0].path.startswith(files.IN_MEMORY) for each in found)
 
     def will_need(self, rows: Rows) -> None:
         """``rows`` are sorted. Those on the same or neighbouring pages make one request."""

@@ -1,1 +1,1 @@
-"""The only code that reads /proc and cgroups or calls libc."""
+"""The only code that reads /proc, cgroups and NVML or calls libc."""

@@ -10,7 +10,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from stoker.system.cgroups import read_text
+from stoker.system.proc import stat_fields
 
 DIRECTORY_VARIABLE = "STOKER_LEDGER_DIR"
 _PREFIX = "stoker-"
@@ -108,5 +108,5 @@ def _pid_namespace() -> str:
 
 def _start_time(pid: int) -> str:
     """Empty for a process that has ended, reaped or not."""
-    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = stat_fields(pid)
     return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else ""

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from stoker.system import shm
 
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg")
+IN_MEMORY = ("/proc/", "/dev/shm/")
+"""Files here are on no disk, and no other machine has them."""
 
 
 class OpenFile(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stoker.system import cgroups
 from stoker.system.cgroups import read_text
+from stoker.system.proc import stat_fields
 
 NVIDIA_DEVICES = "/dev/nvidia"
 
@@ -37,7 +38,7 @@ class Disk(NamedTuple):
 
 def usage(pid: int) -> Usage:
     """CPU seconds since the process began, and its threads and resident bytes now. Cheap to read."""
-    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = stat_fields(pid)
     if len(fields) < 22:
         return Usage()
     tick, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")

@@ -7,22 +7,11 @@ import os
 import threading
 from typing import NamedTuple
 
+from stoker.system.cgroups import read_counters, read_text
+
 VMSTAT = "/proc/vmstat"
 
 _FUTEX_CALL = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221"}
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
-
-
-def _numbers(path: str) -> dict[str, int]:
-    rows = (line.split() for line in _read(path).splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
 def thread_count() -> int:
@@ -51,30 +40,31 @@ def open_pidfd(pid: int) -> int | None:
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory since boot, for cgroup limits too."""
-    return _numbers(VMSTAT).get("oom_kill", 0)
+    return read_counters(VMSTAT).get("oom_kill", 0)
 
 
 def anonymous_memory(pid: int) -> int:
     """Resident bytes backed by no file, those shared with a fork's parent included. Cheap to read."""
-    return _numbers(f"/proc/{pid}/status").get("RssAnon", 0) << 10
+    return read_counters(f"/proc/{pid}/status").get("RssAnon", 0) << 10
 
 
 def private_memory(pid: int) -> int:
     """Bytes that this process alone has written, arenas aside. This walks its page tables."""
-    sizes = _numbers(f"/proc/{pid}/smaps_rollup")
+    sizes = read_counters(f"/proc/{pid}/smaps_rollup")
     # Arena pages that the consumer has not mapped count as private too. The others count half in PSS.
-    mapped = _numbers(f"/proc/{pid}/status").get("RssShmem", 0)
+    mapped = read_counters(f"/proc/{pid}/status").get("RssShmem", 0)
     arenas = max(0, 2 * sizes.get("Pss_Shmem", 0) - mapped)
     return max(0, min(sizes.get("Private_Dirty", 0) - arenas, sizes.get("Pss_Anon", 1 << 60))) << 10
 
 
-def _stat(pid: int) -> list[str]:
-    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+def stat_fields(pid: int) -> list[str]:
+    """Those after the name, which may hold spaces. The first is the state."""
+    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def is_stopped(pid: int) -> bool:
     """By a signal, that is. A process that a debugger holds does not count."""
-    return _stat(pid)[:1] == ["T"]
+    return stat_fields(pid)[:1] == ["T"]
 
 
 class Activity(NamedTuple):
@@ -84,13 +74,13 @@ class Activity(NamedTuple):
 
 
 def activity(pid: int) -> Activity:
-    fields = _stat(pid)
+    fields = stat_fields(pid)
     if not fields:
         return Activity(False, 0.0, 0)
-    call = _read(f"/proc/{pid}/syscall").partition(" ")[0]
-    io = _numbers(f"/proc/{pid}/io")
+    call = read_text(f"/proc/{pid}/syscall").partition(" ")[0]
+    io = read_counters(f"/proc/{pid}/io")
     return Activity(
-        on_futex=call == _FUTEX_CALL.get(os.uname().machine) or "futex" in _read(f"/proc/{pid}/wchan"),
+        on_futex=call == _FUTEX_CALL.get(os.uname().machine) or "futex" in read_text(f"/proc/{pid}/wchan"),
         cpu_seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
         io_bytes=io.get("rchar", 0) + io.get("wchar", 0),
     )

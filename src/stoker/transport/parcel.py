@@ -33,7 +33,6 @@ _ALIGNMENT = 64
 _WORTH_SHARING = 1024
 """A smaller buffer stays in the pickle, and is copied by each process that unpickles it."""
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_THIS_MACHINE = ("/proc/", "/dev/shm/")
 
 GPU_CURE = (
     "Workers see no GPU. Keep the one model in this process, and have them call a stand-in for it:\n"
@@ -64,7 +63,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     @functools.cached_property
     def _mapped(self) -> files.MappedFiles:
-        return files.MappedFiles(ignored=_THIS_MACHINE if leaving_machine() else ())
+        return files.MappedFiles(ignored=files.IN_MEMORY if leaving_machine() else ())
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
