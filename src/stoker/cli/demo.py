@@ -9,12 +9,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -22,6 +20,7 @@ from rich.table import Table
 from stoker.cli import demo_core, demo_data
 from stoker.cli.demo_rows import ROWS, Plan
 from stoker.errors import StokerError
+from stoker.system import resident
 from stoker.system.limits import usable_cores
 
 # Reading PSS walks every page table, which takes time from the run that it measures.
@@ -104,7 +103,7 @@ def _train(demo: Demo, row: str, plan: Plan, progress: Progress) -> Result:
             for line in trainer.stdout:
                 totals = json.loads(line)
                 if time.monotonic() >= next_reading:
-                    memory = max(memory, _tree_memory(trainer.pid))
+                    memory = max(memory, resident.of_tree(trainer.pid))
                     next_reading = time.monotonic() + MEMORY_INTERVAL
                 progress.update(task, completed=totals["images"])
         except BaseException:
@@ -113,17 +112,6 @@ def _train(demo: Demo, row: str, plan: Plan, progress: Progress) -> Result:
     if trainer.returncode:
         raise StokerError(f"Training with {row}'s loader failed with exit status {trainer.returncode}.")
     return Result(**totals, memory=memory)
-
-
-def _tree_memory(pid: int) -> int:
-    """PSS, since RSS counts a shared page once for each worker. Where there is none, private memory."""
-    total = 0
-    root = psutil.Process(pid)
-    for process in (root, *root.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            memory = process.memory_full_info()
-            total += getattr(memory, "pss", memory.uss)
-    return total
 
 
 def _table(demo: Demo, plan: Plan, results: dict[str, Result]) -> Table:

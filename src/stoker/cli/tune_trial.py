@@ -7,17 +7,15 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import psutil
-
 from stoker.cli.tune_loaders import Kind, Setting
 from stoker.cli.tune_rank import Plan, Signals, Timing, run_rank
 from stoker.errors import StokerError
+from stoker.system import resident
 from stoker.system.cpu import CpuTicks, cpu_ticks
 
 _SECONDS_TO_CLOSE = 10.0
@@ -49,7 +47,7 @@ def run_trial(plan: Plan, setting: Setting) -> Measurement:
                 process.start()
             ranks[reader] = process
         timings, ticks = _collect(ranks, signals, plan.timeout)
-        memory = sum(_memory(process) for process in ranks.values())
+        memory = sum(resident.of_tree(process.pid) for process in ranks.values())
         patience = _SECONDS_TO_CLOSE
     finally:
         signals.stop.value = True
@@ -85,19 +83,6 @@ def _receive(reader: Connection, process: BaseProcess) -> Timing:
             raise StokerError(message)
     process.join(1)
     raise StokerError(f"the loader's process died with exit code {process.exitcode}.")
-
-
-def _memory(rank: BaseProcess) -> int:
-    family: Sequence[psutil.Process] = ()
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(rank.pid)
-        family = [root, *root.children(recursive=True)]
-    total = 0
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            memory = process.memory_full_info()
-            total += getattr(memory, "pss", memory.uss)
-    return total
 
 
 def _end(ranks: dict[Connection, BaseProcess], patience: float) -> None:

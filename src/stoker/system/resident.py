@@ -1,4 +1,4 @@
-"""This process's resident memory and its peak, cheap enough to read after every line of a script."""
+"""Resident memory: a process tree's, and this process's own, cheap enough to read after every line of a script."""
 
 from __future__ import annotations
 
@@ -40,6 +40,18 @@ class Resident:
             with contextlib.suppress(OSError):
                 os.close(fd)
         self._status = self._reset = -1
+
+
+def of_tree(pid: int | None) -> int:
+    """PSS, since RSS counts a shared page once for each worker. Where there is none, private memory."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.uss)
+    return total
 
 
 def _open(path: str, flags: int) -> int:
