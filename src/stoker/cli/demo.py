@@ -21,7 +21,7 @@ from stoker.cli import demo_core, demo_data
 from stoker.cli.demo_rows import ROWS, Plan
 from stoker.errors import StokerError
 from stoker.system import resident
-from stoker.system.limits import usable_cores
+from stoker.system.limits import usable_workers
 
 # Reading PSS walks every page table, which takes time from the run that it measures.
 MEMORY_INTERVAL = 1.0
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers",
         type=_positive,
-        default=min(_cores(), MAX_DEFAULT_WORKERS),
+        default=min(usable_workers(), MAX_DEFAULT_WORKERS),
         help=f"for every loader (default: one for each core, up to {MAX_DEFAULT_WORKERS})",
     )
     parser.add_argument("--seed", type=int, default=0, help="for weights and order (default: %(default)s)")
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
             batch_size=args.batch_size,
             workers=args.workers,
             # Threads that share a core with a worker only spin while they wait for each other.
-            trainer_threads=max(1, min(_cores() - args.workers, 8)),
+            trainer_threads=max(1, min(usable_workers() - args.workers, 8)),
             seed=args.seed,
         )
         building = progress.add_task("Making the data", total=plan.images)
@@ -116,7 +116,7 @@ def _train(demo: Demo, row: str, plan: Plan, progress: Progress) -> Result:
 
 def _table(demo: Demo, plan: Plan, results: dict[str, Result]) -> Table:
     table = Table(
-        title=f"{plan.images:,} {demo.inputs}, {plan.epochs} epochs, {plan.workers} workers, {_cores()} cores",
+        title=f"{plan.images:,} {demo.inputs}, {plan.epochs} epochs, {plan.workers} workers, {usable_workers()} cores",
         caption="Memory is the peak PSS of the trainer and its workers. Loss is the last epoch's mean.",
     )
     table.add_column("loader")
@@ -131,10 +131,6 @@ def _table(demo: Demo, plan: Plan, results: dict[str, Result]) -> Table:
             f"{result.loss:.4f}",
         )
     return table
-
-
-def _cores() -> int:
-    return max(1, round(usable_cores()))
 
 
 def _positive(text: str) -> int:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from stoker.errors import StokerError, require
-from stoker.system.limits import usable_cores
+from stoker.system.limits import usable_workers
 
 _LARGEST_JPEG_SIDE = 65_500
 
@@ -51,7 +51,7 @@ def _pack(args: argparse.Namespace) -> str:
 
     images, target = open_collection(args.src, args.labels), os.path.abspath(args.dst)
     total = len(images.index.keys)
-    how = Packing(args.max_side, args.quality, args.workers or max(1, round(usable_cores())))
+    how = Packing(args.max_side, args.quality, args.workers or usable_workers())
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
         task = progress.add_task("Packing", total=total)
 

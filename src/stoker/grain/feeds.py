@@ -18,8 +18,7 @@ from stoker.engine import generators, seeds
 from stoker.engine.counters import Counters
 from stoker.engine.job import Job
 from stoker.engine.options import Options
-from stoker.engine.position import Position
-from stoker.engine.task import Draw, Epoch
+from stoker.engine.task import Epoch
 from stoker.explain.report import Report
 from stoker.grain import internals, operations, sampling, shared_arrays, stages
 from stoker.grain.chunks import Chunk, Portion, Raised, Sizer
@@ -29,8 +28,7 @@ from stoker.grain.operations import Kind, Pipeline
 from stoker.grain.records import Mark, Records
 from stoker.grain.state import Place, place_of
 from stoker.loader.batches import Batches
-from stoker.loader.session import Request, Session
-from stoker.loader.state import State
+from stoker.loader.session import AsGiven, Request, Session
 
 _NONE: frozenset[int] = frozenset()
 
@@ -86,23 +84,11 @@ def open_feed(plan: Plan, start: Place) -> Feed:
     return _Streams(plan, start)
 
 
-@dataclass
-class _Order:
-    portions: Iterator[Portion]
-    at_will: bool
-
-    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], None]:
-        return map(Draw, self.portions), None
-
-    def save(self, state: State) -> None:
-        pass
-
-
 def _launch(plan: Plan, job: Job, start: Place, portions: Iterator[Portion], extra: Any = None) -> Batches:
     pipeline, session = plan.pipeline, plan.session
     seed = seeds.digest(internals.seed_of(pipeline.sampler), pipeline.index_at(0), plan.number, start.marks)
     options = dataclasses.replace(plan.options, workers=len(start.marks)) if job.streaming else plan.options
-    order = _Order(portions, at_will=not job.streaming)
+    order = AsGiven(portions, at_will=not job.streaming)
     request = Request(job, options, Epoch(plan.number, seed, extra), order, None, False, max(2, plan.buffer_size + 1))
     session.streams = None
     return session.open(request, Batches)

@@ -24,8 +24,9 @@ from stoker.graph.sampler import Sampler
 from stoker.loader.batches import Batches
 from stoker.loader.order import Steps
 from stoker.loader.ranks import Shard
-from stoker.loader.session import Request, Session, usable_workers
+from stoker.loader.session import AsGiven, Request, Session
 from stoker.loader.state import State
+from stoker.system.limits import usable_workers
 
 
 class Stretch(NamedTuple):
@@ -170,21 +171,9 @@ def _unfolded(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
             yield Stretch(start, stretch.ends[at:], stretch.whole)
 
 
-@dataclass
-class _AsGiven:
-    stretches: Iterator[Stretch]
-    at_will = True
-
-    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], Any]:
-        return map(Draw, self.stretches), None
-
-    def save(self, state: State) -> None:
-        """Its results follow from the loader's own state."""
-
-
 def _split_ahead(splitter: Splitter, stretches: Iterator[Stretch], inline: bool) -> Iterator[Stretch]:
     """Steps are measured on threads of their own, so each part is an ordinary task and none is made before its turn."""
     options = Options(workers=0 if inline else min(usable_workers(), splitter.threads), executor="thread")
     with contextlib.closing(Session()) as session:
-        for parts in session.open(Request(splitter, options, Epoch(0, 0), _AsGiven(stretches), None, False), Batches):
+        for parts in session.open(Request(splitter, options, Epoch(0, 0), AsGiven(stretches), None, False), Batches):
             yield from parts

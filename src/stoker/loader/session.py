@@ -50,6 +50,20 @@ class Order(Protocol):
 
 
 @dataclass
+class AsGiven:
+    """The order of a front door that keeps its position itself."""
+
+    tasks: Iterator[Any]
+    at_will: bool = True
+
+    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], None]:
+        return map(Draw, self.tasks), None
+
+    def save(self, state: State) -> None:
+        pass
+
+
+@dataclass
 class Request:
     """One epoch, as a front door asks for it."""
 
@@ -298,12 +312,7 @@ def _pinned_count(options: Options) -> int:
     """It decides the batches, so it depends on nothing that varies from run to run on one machine."""
     if options.workers != "auto":
         return int(options.workers)
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, min(AUTO_READ_AHEAD, usable_workers() // max(1, int(neighbours) if neighbours.isdigit() else 1)))
-
-
-def usable_workers() -> int:
-    return max(1, round(limits.usable_cores()))
+    return max(1, min(AUTO_READ_AHEAD, limits.usable_workers() // limits.local_world_size()))
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()

@@ -13,33 +13,21 @@ from stoker.engine import seeds
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.position import Position
-from stoker.engine.task import Draw, Epoch
+from stoker.engine.task import Epoch
 from stoker.explain.report import Report
 from stoker.loader.batches import Batches
-from stoker.loader.session import Request, Session, usable_workers
+from stoker.loader.session import AsGiven, Request, Session
 from stoker.loader.state import State
 from stoker.mapping.chunks import Agenda, Chunk, ChunkPacing, Done, Sizer
 from stoker.mapping.job import MapJob
 from stoker.mapping.progress import Bar
+from stoker.system.limits import local_world_size, usable_workers
 
 _AWAITED_UNITS = 1000
 _PINNED_CHUNKS = 256
 
 latest: Report | None = None
 """Of the map that ended last in this process."""
-
-
-class _Order:
-    at_will = True
-
-    def __init__(self, tasks: Iterator[Any]) -> None:
-        self._tasks = tasks
-
-    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], None]:
-        return (Draw(task) for task in self._tasks), None
-
-    def save(self, state: State) -> None:
-        """A map resumes from its folder."""
 
 
 class Driver:
@@ -82,7 +70,7 @@ class Driver:
         # A whole pass fails if most of it is skipped, but the rest of a map may well be one bad row.
         begun = None if whole else State({}, finished=False, position=Position(batches=1))
         request = Request(
-            job, options, epoch, _Order(tasks), begun, True, ordered=ordered, pacing=ChunkPacing, collected=True
+            job, options, epoch, AsGiven(tasks), begun, True, ordered=ordered, pacing=ChunkPacing, collected=True
         )
         self._passes += 1
         with _serial_tokenizers():
@@ -154,8 +142,7 @@ class Driver:
 
 
 def own_cores() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, usable_workers() // max(1, int(ranks) if ranks.isdigit() else 1))
+    return max(1, usable_workers() // local_world_size())
 
 
 @contextlib.contextmanager

@@ -28,6 +28,16 @@ def usable_cores(root: str = "/") -> float:
     return float(min([len(allowed_cpus()), *(cores for cores, _ in cgroups.cpu_quotas(root))]))
 
 
+def usable_workers() -> int:
+    return max(1, round(usable_cores()))
+
+
+def local_world_size() -> int:
+    """As torchrun sets it."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(ranks)) if ranks.isdecimal() else 1
+
+
 def memory_budget(root: str = "/") -> MemoryBudget:
     """Read the memory limit and what is left of it now. ``root`` holds ``proc`` and ``sys``."""
     total, available = _machine_memory(root)

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from stoker.engine.options import Count, Options, check_count
-from stoker.loader.session import usable_workers
+from stoker.system.limits import usable_workers
 
 
 class WorkerCount(int):
