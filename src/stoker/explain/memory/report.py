@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import html
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker.explain import page
 from stoker.explain.finding import Finding
 from stoker.explain.memory import render
 from stoker.explain.memory.results import Holding, LoopCost, Overflow, Step
@@ -54,6 +54,4 @@ class MemoryReport:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return (
-            f'<iframe sandbox style="width:100%;height:640px;border:0" srcdoc="{html.escape(self.to_html())}"></iframe>'
-        )
+        return page.framed(self.to_html(), 640)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from stoker.engine.options import Options
+from stoker.engine.options import parse_size
 from stoker.errors import StokerError
 from stoker.explain.memory import variables
 from stoker.explain.memory.account import Account
@@ -99,7 +99,7 @@ def capacity_of(size: int | str | None) -> int | None:
     """A card that is sold as 16GB has 16 GiB."""
     binary = re.sub(r"(?i)([kmgt])b?\s*$", r"\1iB", size) if isinstance(size, str) else size
     try:
-        return Options(memory_limit=binary).memory_bytes
+        return parse_size(binary)
     except ValueError:
         raise ValueError(f'pretend_gpu must be the card\'s memory, in bytes or like "16GB", not {size!r}.') from None
 
