@@ -85,6 +85,15 @@ def test_a_rebuilt_grain_loader_keeps_its_data() -> None:
     assert [batch.tolist() for batch in loader] == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_a_rebuilt_grain_drop_in_keeps_its_engine_options() -> None:
+    grain = pytest.importorskip("grain")
+    from stoker.grain import DataLoader
+
+    sampler = grain.samplers.IndexSampler(6, grain.sharding.NoSharding(), num_epochs=1)
+    loader = build(lambda: DataLoader(data_source=list(range(6)), sampler=sampler, on_error="skip"), Setting(3))
+    assert (loader.worker_count, loader.on_error) == (3, "skip")
+
+
 def test_a_torch_loader_built_for_workers_runs_without_them() -> None:
     from torch.utils.data import DataLoader
 

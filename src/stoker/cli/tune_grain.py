@@ -1,4 +1,4 @@
-"""Rebuild a Grain loader at another setting. Grain has no public way, so its private names are used here."""
+"""Rebuild a Grain loader at another setting."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 import sys
 from typing import Any
 
+from stoker.engine.options import NAMES
 from stoker.errors import StokerError
 
 
@@ -23,18 +24,17 @@ def allow_unparsed_flags() -> None:
 
 def rebuild(loader: Any, workers: int | None, threads: int | None) -> Any:
     try:
-        options, reading = loader.multiprocessing_options, loader._read_options
-        arguments = {
-            "data_source": loader._data_source,
-            "sampler": loader._sampler,
-            "operations": loader._operations,
-            "shard_options": loader._shard_options,
-        }
-    except AttributeError:
+        from stoker.grain import internals
+
+        options, arguments = loader.multiprocessing_options, internals.arguments_of(loader)
+    except (AttributeError, ImportError):
         raise StokerError(
             "cannot rebuild this Grain loader. Give the function a worker count as its argument, "
             "and leave out --threads."
         ) from None
+    reading = arguments.pop("read_options")
+    if hasattr(loader, "on_error"):  # The drop-in.
+        arguments |= {name: getattr(loader, name) for name in NAMES if name != "workers"}
     return type(loader)(
         **arguments,
         worker_count=options.num_workers if workers is None else workers,
