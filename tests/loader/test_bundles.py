@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.sources import Table, TokenShards, write_tokens
+from stoker.sources import Mix, Table, TokenShards, write_tokens
 from stoker.sources.base import Source
 
 
@@ -73,7 +73,8 @@ def test_persistent_workers_give_the_same_rows_when_a_changed_attribute_starts_o
 def test_a_subclass_that_makes_its_own_batches_is_not_bundled(tmp_path):
     write_tokens(tmp_path / "a.bin", range(100))
     np.save(tmp_path / "a.npy", np.arange(100))
-    for kind, arguments in ((TokenShards, (tmp_path / "a.bin", 1, "stream")), (Table, (tmp_path,))):
+    kinds = {TokenShards: (tmp_path / "a.bin", 1, "stream"), Table: (tmp_path,), Mix: ([Table(tmp_path)], [1])}
+    for kind, arguments in kinds.items():
 
         class Counted(kind):
             def batch(self, rows, reading):

@@ -50,7 +50,7 @@ class Mix(Source):
         self._used = [source for source, count in zip(self.sources, self.counts, strict=True) if count]
         self.whole_batches = all(map(makes_batches, self._used))
         self.runs_user_code = not self.whole_batches or any(source.runs_user_code for source in self._used)
-        if self.whole_batches and all(source.row_bytes for source in self._used):
+        if self.whole_batches and type(self).batch is Mix.batch and all(source.row_bytes for source in self._used):
             self.row_bytes = max(source.row_bytes for source in self._used)
 
     def __len__(self) -> int:
