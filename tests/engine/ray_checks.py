@@ -26,12 +26,32 @@ import psutil
 import pytest
 
 import stoker
-from stoker.engine import ray_cluster, ray_internals
+from stoker.engine import ray_cluster, ray_internals, ray_pool
+from stoker.engine.starter import Starter
 from tests.support import descendants, wait_until
 
 NODE = {"num_cpus": 2, "num_gpus": 1, "resources": ray_cluster.NO_TPU}
-ON_CLUSTER, AFTER_CLUSTER = [], []
-check = ON_CLUSTER.append
+HEALTH = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 400}
+"""A dead node is otherwise listed for 15 s. A busy one still has five times 10 s to answer."""
+ON_NEW_HOSTS, ON_KEPT_HOSTS, AFTER_CLUSTER = [], [], []
+check = ON_KEPT_HOSTS.append
+
+
+@contextlib.contextmanager
+def hosts_kept():
+    """Each loader gets the hosts of the one before, as its own next epoch would. Starting them is most of the cost."""
+    kept, close, fleet = [], Starter.close, ray_pool.Fleet
+
+    def keep(starter):
+        if starter.fleet is not None:
+            kept.append(starter.fleet)
+            starter.fleet = None
+        close(starter)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Starter, "close", keep)
+        patch.setattr(ray_pool, "Fleet", lambda: kept.pop() if kept else fleet())
+        yield
 
 
 def node():
@@ -150,7 +170,7 @@ def the_job_is_stored_once_and_each_node_maps_that_one_copy(cluster):
         assert writes == list(range(len(writes)))
 
 
-@check
+@ON_NEW_HOSTS.append
 def a_fixed_count_reserves_its_cpus_and_a_full_cluster_is_shared(cluster):
     import ray
 
@@ -162,6 +182,21 @@ def a_fixed_count_reserves_its_cpus_and_a_full_cluster_is_shared(cluster):
         assert list(second) == [0, 1, 2]
     wait_until(lambda: ray.available_resources().get("CPU") == 4, 60)
     wait_until(lambda: not processes_named("ray::Host") and not processes_named("# stoker"), 60)
+
+
+@check
+def a_template_that_died_between_epochs_is_replaced(cluster):
+    def templates():
+        with on_ray(range(100_000), lambda _: (node(), os.getppid()), workers=4) as loader:
+            return {results[0] for results in until_both_nodes_answer(loader).values()}
+
+    first = templates()
+    for template in map(psutil.Process, first):
+        wait_until(lambda template=template: not template.children())
+        with contextlib.suppress(psutil.NoSuchProcess):
+            template.kill()
+            wait_until(lambda template=template: template.status() == psutil.STATUS_ZOMBIE)
+    assert not first & templates()
 
 
 @check
@@ -195,7 +230,7 @@ def errors_crashes_and_timeouts_name_their_sample(cluster):
             message = str(caught.value)
 
 
-@check
+@ON_NEW_HOSTS.append
 def each_worker_has_a_gpu_of_its_own_if_asked_and_else_none(cluster):
     def look(_):
         return node(), (os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"])
@@ -210,7 +245,7 @@ def each_worker_has_a_gpu_of_its_own_if_asked_and_else_none(cluster):
         iter(on_ray(range(1), look, worker_gpus=True, workers=3))
 
 
-@check
+@ON_NEW_HOSTS.append
 def what_cannot_leave_the_machine_is_refused_with_the_cure(cluster):
     model, counter = stoker.share(lambda x: x), multiprocessing.get_context("spawn").Value("i")
     with pytest.raises(
@@ -346,12 +381,15 @@ def main():
 
     results = {}
     with ray_internals.on_loopback():
-        cluster = Cluster(initialize_head=True, head_node_args={**NODE, "include_dashboard": False, "no_monitor": True})
+        head = {**NODE, "include_dashboard": False, "no_monitor": True, "_system_config": HEALTH}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
         cluster.add_node(**NODE)
     os.environ["RAY_ADDRESS"] = cluster.address
     try:
         ray_cluster.connect()
-        run(ON_CLUSTER, cluster, results)
+        run(ON_NEW_HOSTS, cluster, results)
+        with hosts_kept():
+            run(ON_KEPT_HOSTS, cluster, results)
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -12,7 +12,7 @@ from stoker.engine.ray_cluster import Node
 from tests.engine import ray_checks
 from tests.support import ROOT, run_script
 
-NAMES = [each.__name__ for each in (*ray_checks.ON_CLUSTER, *ray_checks.AFTER_CLUSTER)]
+NAMES = [each.__name__ for each in (*ray_checks.ON_NEW_HOSTS, *ray_checks.ON_KEPT_HOSTS, *ray_checks.AFTER_CLUSTER)]
 
 
 @pytest.mark.timeout(600)

@@ -120,6 +120,11 @@ class Host:
 
     def _load(self, token: int, path: list[str], thread_count: int, sees_gpus: bool, job: shm.Bytes) -> None:
         sys.path[:0] = [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
+        if self._template is not None:
+            self._template.receive()
+            if not self._template.alive:  # Nobody listens to it between epochs.
+                self._template.close()
+                self._template = None
         if self._template is None:
             self._template = Template.clean(starter.clean_environment(thread_count, sees_gpus=sees_gpus))
         self._job, (fd, start) = job, _file_of(job)
@@ -141,8 +146,6 @@ class Host:
         if self._template is not None:
             self._ignore(self._template)
             self._template.unload()
-            if not self._template.alive:
-                self._template = None
         for each in self._workers.values():
             each.close()
         self._workers, self._leaving, self._job, self._loaded = {}, set(), None, False
