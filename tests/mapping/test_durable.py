@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -246,3 +247,36 @@ def test_ranks_share_one_folder_and_take_over_from_one_that_dies(tmp_path):
             rank.kill()
             rank.wait()
     assert sorted(mapped_by(tmp_path, "a") + mapped_by(tmp_path, "b")) == list(range(400))
+
+
+def test_the_only_copy_of_a_file_is_never_replaced(tmp_path):
+    out = tmp_path / "out"
+    stoker.map(NUMBERS, output=out, format="parquet", num_proc=0)
+    shutil.rmtree(out / ".stoker")
+    before = list(out.iterdir())
+    for other in (NUMBERS.select([1]), NUMBERS.select([]), [1]):
+        with pytest.raises(FileExistsError, match="no copy"):
+            stoker.map(other, output=out, num_proc=0)
+    assert list(out.iterdir()) == before
+
+    NUMBERS.save_to_disk(tmp_path / "input")
+    dataset = Dataset.load_from_disk(tmp_path / "input")
+    with pytest.raises(ValueError, match="holds the input"):
+        stoker.map(dataset, cache_file_name=dataset.cache_files[0]["filename"])
+
+
+def test_a_map_that_writes_nothing_does_not_show_the_files_of_the_one_before(tmp_path):
+    for dataset, function in ((NUMBERS.select([]), None), (NUMBERS, lambda _: None)):
+        stoker.map(NUMBERS, output=tmp_path, num_proc=0)
+        assert list(tmp_path.glob("part-*"))
+        stoker.map(dataset, function, output=tmp_path, num_proc=0)
+        assert not list(tmp_path.glob("part-*"))
+
+
+def test_rows_whose_result_is_empty_are_kept_wherever_the_chunks_end(tmp_path, cut):
+    cut(1, 5)
+    expected = [{"j": i if i % 20 == 19 else None} for i in range(60)]
+    sparse = stoker.map(NUMBERS, lambda row: {"j": row["i"]} if row["i"] % 20 == 19 else {}, remove_columns="i")
+    assert sparse.to_list() == expected
+    assert stoker.map(range(60), lambda i: {"j": i} if i % 20 == 19 else {}, output=tmp_path) == expected
+    assert stoker.map(range(9), lambda _: {}, output=tmp_path, num_proc=0) == [{}] * 9

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import importlib
+import os
 import re
 import sqlite3
 import sys
@@ -165,3 +166,67 @@ def test_what_cannot_be_hashed_is_never_reused_unless_the_user_names_it(tmp_path
         with pytest.warns(stoker.StokerWarning, match="sqlite3.Connection"):
             assert stoker.map([0], version, output=tmp_path, num_proc=0) == [number]
         assert stoker.map([0], version, output=tmp_path, num_proc=0, new_fingerprint="same") == [1]
+
+
+def test_what_an_import_inside_the_function_leads_to_changes_the_hash(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own_kit" / "inner").mkdir(parents=True)
+    (tmp_path / "own_kit" / "inner" / "steps.py").write_text("from ..scales import SCALE")
+    function, keys = defined("def f():\n from own_kit.inner.steps import SCALE\n return SCALE"), []
+    for scale in (1, 2):
+        (tmp_path / "own_kit" / "scales.py").write_text(f"SCALE = {scale}")
+        importlib.invalidate_caches()
+        keys.append(key(function))
+    try:
+        for scale in (3, 4):
+            importlib.import_module("own_kit.inner.steps").SCALE = scale
+            keys.append(key(function))
+    finally:
+        for name in [name for name in sys.modules if name.startswith("own_kit")]:
+            del sys.modules[name]
+    assert len(set(keys)) == 4
+
+
+class Forgetful:
+    def __init__(self, weight):
+        self.weight, self.database = weight, sqlite3.connect(":memory:")
+
+    def __getstate__(self):
+        return {}
+
+
+def test_what_pickle_would_miss_changes_the_hash():
+    table = Dataset.from_dict({"a": [1, 2], "b": [3, 4]})
+    values = [Forgetful(1), Forgetful(2), table, table.filter(lambda _: False), table.with_format(columns=["a"])]
+    values += [dataclasses.make_dataclass("Made", [], namespace={"scale": scale}) for scale in (1, 2)]
+    assert len(set(map(key, values))) == len(values)
+    assert key(Forgetful(1)) == key(Forgetful(1))
+
+
+def test_large_files_of_one_size_and_time_differ(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "LARGE_FILE", 0)
+    keys = []
+    for value in (1, 2):
+        np.save(path := tmp_path / f"{value}.npy", np.full(100_000, value))
+        os.utime(path, (0, 0))
+        keys.append(key(np.load(path, "r")))
+    writable = np.load(path, "r+")
+    for value in (3, 4):
+        writable[-1] = value
+        keys.append(key(writable))
+    assert len(set(keys)) == 4
+
+
+def test_an_input_is_known_by_its_rows_after_its_file_was_replaced(tmp_path):
+    def mapped(dataset, function, **arguments):
+        return stoker.map(dataset, function, num_proc=0, **arguments)
+
+    file, zero = tmp_path / "step.arrow", Dataset.from_dict({"i": [0]})
+    steps = [mapped(zero, lambda _, i=i: {"i": i}, cache_file_name=file) for i in (1, 2)]
+    assert [mapped(step, None)["i"][0] for step in steps] == [1, 2]
+    file.unlink()
+    assert [mapped(step, None)["i"][0] for step in steps] == [1, 2]
+
+    for _ in range(2):
+        noise = mapped([0], lambda _: np.random.random(), output=tmp_path / "noise", load_from_cache_file=False)
+        assert mapped(noise, None, output=tmp_path / "copy") == noise

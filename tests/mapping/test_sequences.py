@@ -269,3 +269,19 @@ def test_sort_by_refuses_a_function_that_changes_the_number_of_rows():
         stoker.map(texts, lambda some: some[:1], batched=True, sort_by=len, num_proc=0)
     with pytest.raises(ValueError, match="one result for each row"):
         stoker.map(Dataset.from_dict({"t": texts}), lambda b: {"t": []}, batched=True, sort_by="t", num_proc=0)
+
+
+def test_a_table_is_never_taken_for_a_sequence_of_its_columns(tmp_path):
+    import pandas as pd
+    import pyarrow as pa
+
+    for make in (pd.DataFrame, pa.table):
+        for output in (None, tmp_path):
+            rows = stoker.map([1, 2], lambda items, make=make: make({"a": items}), batched=True, output=output)
+            assert rows == [{"a": 1}, {"a": 2}]
+        with pytest.raises(TypeError, match="gives its columns"):
+            stoker.imap(make({"a": [1]}), str)
+    with pytest.raises(TypeError, match="no sequence of rows"):
+        stoker.map(pa.table({"a": [1]}), str)
+    with pytest.raises(TypeError, match="a dict with a str"):
+        stoker.map([1, 2], lambda _: {"a": "xy"}, batched=True, num_proc=0)

@@ -148,6 +148,8 @@ def _map_sequence(runner: Driver, items: Any, asked: Arguments) -> Any:
             f"stoker.map takes a Dataset, a DatasetDict or a sequence, and then the function, but got "
             f"{type(items).__name__}. stoker.imap takes any iterable."
         )
+    if sequences.is_table(items) and not hasattr(items, "iloc"):
+        raise TypeError(f"A {type(items).__name__} is no sequence of rows. Make a datasets.Dataset of it, or a list.")
     for name in ("input_columns", "remove_columns", "features", "disable_nullable", "cache_file"):
         if getattr(asked, name):
             raise TypeError(f"{name.replace('_file', '_file_name')} is for a Dataset, not a {type(items).__name__}.")
@@ -184,6 +186,8 @@ def imap(
     """
     if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"stoker.imap takes an iterable, and then the function, but got {type(iterable).__name__}.")
+    if sequences.is_table(iterable):
+        raise TypeError(f"Iterating over a {type(iterable).__name__} gives its columns. Pass its rows.")
     check_flag("progress", progress)
     asked = Arguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
     if batched and asked.batch_size is None:

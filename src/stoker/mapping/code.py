@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import importlib.metadata
 import importlib.util
+import itertools
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ _BOOKKEEPING = frozenset(
         "_abc_impl",
     }
 )
+_PICKLING = frozenset({"__getstate__", "__reduce__", "__reduce_ex__"})
+_HEAP_TYPE = 1 << 9
 _NATIVE = (
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
@@ -51,7 +55,7 @@ def parts_of(value: Any) -> list[Any] | None:
     if issubclass(kind, type):
         return _of_class(value)
     if issubclass(kind, types.ModuleType):
-        return [value.__name__, _version(value.__name__) if _is_installed(value) else _source(value.__name__)]
+        return [value.__name__, _version(value.__name__) if _is_installed(value) else _sources([value.__name__])]
     if kind is types.MethodType:
         return ["method", value.__func__, None if _is_global_generator(value.__self__) else value.__self__]
     if kind is types.BuiltinFunctionType:
@@ -69,7 +73,6 @@ def parts_of(value: Any) -> list[Any] | None:
 
 
 def _is_global_generator(owner: Any) -> bool:
-
     return any(owner is generator for generator in global_generators().values())
 
 
@@ -89,12 +92,46 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     used = {name: function.__globals__[name] for name in sorted(loaded) if name in function.__globals__}
     names = sorted({name for each in codes for name in each.co_names})
-    imported = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
-    if package := function.__globals__.get("__package__"):
-        imported += [f"{package}.{module}".rstrip(".") for module in imported]  # The import may be relative.
-    submodules = [f"{module}.{name}" for module in imported for name in names]
-    sources = [_source(module) for module in (*imported, *submodules)]
-    return [*parts, used, sources, list(_attributes([*used.values(), *cells], names, set()))]
+    imported = list(_imports(steps, function.__globals__.get("__package__")))
+    modules = [sys.modules.get(module) for module in imported]
+    return [*parts, used, _sources(imported), list(_attributes([*used.values(), *cells, *modules], names, set()))]
+
+
+def _imports(steps: Iterable[dis.Instruction], package: str | None) -> Iterator[str]:
+    """The full name of every module that the code may import, and of the packages above it."""
+    plain = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(plain, plain[1:], plain[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from itertools.accumulate(module.split("."), "{}.{}".format)
+                yield from (f"{module}.{member}" for member in members.argval or ())
+
+
+def _sources(modules: list[str]) -> dict[str, bytes | str | None]:
+    """The text of the user's own modules and of all that those import, and the versions of installed ones."""
+    found: dict[str, bytes | str | None] = {}
+    pending = list(modules)
+    while pending:
+        if (module := pending.pop()) in found:
+            continue
+        if (file := _file(module)) is None:
+            found[module] = _released(module.partition(".")[0])
+            continue
+        found[module] = text = file.read_bytes()
+        if file.suffix == ".py":
+            pending += _imported_by(text, module if file.stem == "__init__" else module.rpartition(".")[0])
+    return found
+
+
+@functools.lru_cache(1024)
+def _imported_by(text: bytes, package: str) -> tuple[str, ...]:
+    try:
+        code = compile(text, "<hashed>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return ()
+    importing = (each for each in _nested(code) if dis.opmap["IMPORT_NAME"] in each.co_code[::2])
+    return tuple(_imports((step for each in importing for step in dis.get_instructions(each)), package))
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -115,11 +152,22 @@ def _attributes(values: list[Any], names: list[str], seen: set[int]) -> Iterator
 
 
 def _of_class(kind: type) -> list[Any]:
-    module = sys.modules.get(kind.__module__)
-    if module is not None and _is_installed(module):
+    if not _is_own(kind):
         return _named(kind)
     members = {name: member for name, member in sorted(vars(kind).items()) if name not in _BOOKKEEPING}
     return [kind.__qualname__, kind.__bases__, members]
+
+
+def _is_own(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    if kind.__module__ in ("abc", "types"):  # Classes that are made at run time take the name of their maker.
+        return getattr(module, kind.__name__, None) is not kind and bool(kind.__flags__ & _HEAP_TYPE)
+    return module is None or not _is_installed(module)
+
+
+def chooses_its_state(kind: type) -> bool:
+    """Whether the user's own code decides what pickle sees of an instance."""
+    return any(not _PICKLING.isdisjoint(vars(base)) and _is_own(base) for base in kind.__mro__[:-1])
 
 
 def _named(value: Any) -> list[Any]:
@@ -134,12 +182,22 @@ def _is_named(function: Any) -> bool:
 
 
 def _version(module: str) -> str | None:
-    version = getattr(sys.modules.get(module.partition(".")[0]), "__dict__", {}).get("__version__")
-    return str(version) if isinstance(version, str) else None
+    top = module.partition(".")[0]
+    version = getattr(sys.modules.get(top), "__dict__", {}).get("__version__")
+    return str(version) if isinstance(version, str) else _released(top)
 
 
-def _source(module: str) -> bytes | None:
-    """The text of one of the user's own modules, without importing it."""
+@functools.cache
+def _released(package: str) -> str | None:
+    """For a package that does not state its version, or is not imported yet."""
+    try:
+        return None if package in sys.stdlib_module_names else importlib.metadata.version(package)
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return None
+
+
+def _file(module: str) -> Path | None:
+    """The file of one of the user's own modules, without importing it."""
     top, *rest = module.split(".")
     try:
         spec = None if top == "__main__" else importlib.util.find_spec(top)
@@ -152,7 +210,7 @@ def _source(module: str) -> bytes | None:
     if not rest and spec.has_location and spec.origin:
         files = [Path(spec.origin)]
     found = next((file for file in files if file.is_file()), None)
-    return None if found is None or _is_installed_file(str(found), top) else found.read_bytes()
+    return None if found is None or _is_installed_file(str(found), top) else found
 
 
 def _is_installed(module: types.ModuleType) -> bool:

@@ -15,6 +15,8 @@ ROW = "__stoker_row__"
 """Under ``sort_by``, each row's place in the input, until the order is restored."""
 AS_JSON = "__stoker_json__"
 """Before a column's name: the same values as JSON, in case the first rows make it a JSON column."""
+NOTHING = "__stoker_nothing__"
+"""Nulls for rows whose result was an empty dict: a table without columns has no rows."""
 VALUE = "value"
 """The column of results that are no dicts."""
 BARE = "__stoker_bare__"
@@ -35,6 +37,8 @@ class Typing:
     """Types as pyarrow infers them."""
 
     uses_json = False
+    keeps_empty_rows = True
+    """Whether there are rows even if none has a column."""
 
     def is_table(self, result: Any) -> bool:
         return False

@@ -28,6 +28,7 @@ class FeatureTyping(Typing):
     tries_old: bool = True
     uses_json: bool = True
     nullable: bool = True
+    keeps_empty_rows = False
 
     def __post_init__(self) -> None:
         self._old_types = dict(zip(self.old, self.old.arrow_schema.types, strict=True))

@@ -27,7 +27,8 @@ from stoker.mapping import code
 from stoker.system import files, shm
 
 LARGE_FILE = 256 << 20
-"""Beyond this, a file is known by its size and time of change."""
+"""Beyond this, a file is known by its size, its time of change and a few samples."""
+_SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
 _STRIDE = 1 << 20
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _STATELESS = (
@@ -80,12 +81,14 @@ class Hasher:
     def add_file(self, path: str, *, whole: bool) -> None:
         status = os.stat(path)
         self.add(status.st_size)
-        if not whole:
-            self.add(status.st_mtime_ns)
-            return
         with open(path, "rb", buffering=0) as file:
-            while block := file.read(_STRIDE):
-                self.write(block)
+            if whole:
+                while block := file.read(_STRIDE):
+                    self.write(block)
+                return
+            self.add(status.st_mtime_ns)  # Files out of one archive or image may all have the same.
+            for number in range(_SAMPLES):
+                self.write(os.pread(file.fileno(), _SAMPLE_BYTES, status.st_size * number // _SAMPLES))
 
     def _add_items(self, tag: str, items: Any) -> None:
         self.add(tag, len(items))
@@ -148,7 +151,7 @@ class Hasher:
         self.add("array", str(array.dtype), array.shape)
         if array.dtype.hasobject:
             self._add_items("objects", array.ravel().tolist())
-        elif array.nbytes > LARGE_FILE and (found := files.MappedFiles().find(shm.address_of(array), 1)):
+        elif array.nbytes > LARGE_FILE and (found := _read_only_file(array)):
             self.add(found[0].offset + found[1], array.strides)
             self.add_file(found[0].path, whole=False)
         elif array.flags.c_contiguous:
@@ -191,6 +194,17 @@ class Hasher:
                 self.add(vars(value))
         else:
             self.add(kind, reduced)
+            if code.chooses_its_state(kind):
+                # A forked worker uses what pickle would drop, such as a model. Handles among that are no obstacle.
+                known = len(self.opaque)
+                self.add(getattr(value, "__dict__", None))
+                del self.opaque[known:]
+
+
+def _read_only_file(array: Any) -> tuple[files.FileRange, int] | None:
+    """A write through a mapping need not move the file's time of change."""
+    found = files.MappedFiles().find(shm.address_of(array), 1)
+    return None if found is None or found[0].writable else found
 
 
 def _is_dense(tensor: Any, torch: Any) -> bool:

@@ -19,7 +19,7 @@ _PRIVATE = "private-"
 _HOLDER = "holder"
 _ORPHAN_SECONDS = 60
 _ABANDONED_SECONDS = 7 * 24 * 3600
-_PUBLISHED = re.compile(r"part-\d{5}-[0-9a-f]{8}\.(arrow|parquet)")
+_PUBLISHED = re.compile(r"part-\d{5}-([0-9a-f]{8})\.(?:arrow|parquet)")
 
 
 def beside(file: Path) -> Path:
@@ -46,8 +46,21 @@ def link(source: Path, target: Path) -> None:
     scratch.unlink(missing_ok=True)  # It stays if another rank has just made the same link.
 
 
+def check_replaceable(output: Path, key: str) -> None:
+    """Publishing unlinks other maps' files, which is harmless only while their own folders have them too."""
+    kept = {key[:8], *(path.name[:8] for path in output.glob(f"{HIDDEN}/*"))}
+    for path in output.glob("part-*"):
+        if (match := _PUBLISHED.fullmatch(path.name)) and match[1] not in kept:
+            raise FileExistsError(
+                f"{path} is another map's result, and {output / HIDDEN} has no copy of it. "
+                "Move or delete those files, or name another folder with output=."
+            )
+
+
 def publish(files: list[Path], output: Path, key: str) -> None:
     """Have the top of ``output`` show this map's files and no earlier map's. Those stay in their own folders."""
+    check_replaceable(output, key)
+    output.mkdir(parents=True, exist_ok=True)
     targets = {f"part-{number:05}-{key[:8]}{file.suffix}": file for number, file in enumerate(files)}
     for name in os.listdir(output):
         if _PUBLISHED.fullmatch(name) and name not in targets:

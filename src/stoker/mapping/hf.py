@@ -19,6 +19,7 @@ from datasets.formatting.formatting import LazyDict
 from stoker.mapping import columns, fingerprint, unify
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.job import Places, Reader
+from stoker.system.files import MappedFiles
 from stoker.system.pages import FilePages
 
 _RELEASE_BYTES = 8 << 20
@@ -80,10 +81,14 @@ def _blocks(data: Any) -> list[Any]:
     return [block for row in data.blocks for block in row] if isinstance(data, table.ConcatenationTable) else [data]
 
 
+def _addresses(block: Any) -> list[int]:
+    """Of a few buffers, which lie in the block's file unless they were computed from it."""
+    stored = block.table.columns if isinstance(block, table.MemoryMappedTable) else ()
+    return [buffer.address for column in stored if column.num_chunks for buffer in column.chunk(0).buffers() if buffer]
+
+
 def _pages(data: Any) -> FilePages:
-    mapped = [block.table for block in _blocks(data) if isinstance(block, table.MemoryMappedTable)]
-    firsts = (column.chunk(0) for each in mapped for column in each.columns if column.num_chunks)
-    return FilePages(buffer.address for array in firsts for buffer in array.buffers() if buffer)
+    return FilePages(address for block in _blocks(data) for address in _addresses(block))
 
 
 class _RowReader:
@@ -154,21 +159,29 @@ def is_table(result: Any) -> bool:
 
 def add_dataset(hasher: fingerprint.Hasher, dataset: Any) -> None:
     """By its contents: its own fingerprint misses a change in an imported function that made it."""
-    hasher.add(dataset.features.to_dict(), dataset._format_type, dataset._format_kwargs)
+    hasher.add(len(dataset), dataset.features.to_dict(), dataset._indexes)
+    hasher.add(dataset._format_type, dataset._format_kwargs, dataset._format_columns, dataset._output_all_columns)
+    mapped = MappedFiles()
     for data in filter(None, (dataset.data, dataset._indices)):
         blocks = _blocks(data)
-        paths = [block.path for block in blocks if isinstance(block, table.MemoryMappedTable)]
-        small = sum(map(os.path.getsize, paths)) <= fingerprint.LARGE_FILE
+        paths = [_file_of(block, mapped) for block in blocks]
+        small = sum(map(os.path.getsize, filter(None, paths))) <= fingerprint.LARGE_FILE
         hasher.add([len(row) for row in getattr(data, "blocks", ())])
-        for block in blocks:
+        for block, path in zip(blocks, paths, strict=True):
             hasher.add(block.num_rows, block.column_names)
-            if isinstance(block, table.MemoryMappedTable):
+            if path is not None:
                 hasher.add([replay for replay in block.replays if replay[0] != "replace_schema_metadata"])
-                hasher.add_file(block.path, whole=small)
+                hasher.add_file(path, whole=small)
             else:
                 bare = block.table.replace_schema_metadata()
                 with pa.ipc.new_stream(_Stream(hasher), bare.schema) as writer:
                     writer.write_table(bare)
+
+
+def _file_of(block: Any, mapped: MappedFiles) -> str | None:
+    """None also if the file was deleted or replaced: the dataset still has the rows that it was opened with."""
+    found = (mapped.find(address, 1) for address in _addresses(block))
+    return next((at[0].path for at in found if at), None)
 
 
 class _Stream:

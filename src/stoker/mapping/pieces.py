@@ -16,7 +16,7 @@ from stoker.engine.failure import add_note
 from stoker.errors import StokerError
 from stoker.mapping import unify
 from stoker.mapping.chunks import Chunk
-from stoker.mapping.columns import ARROW, BARE, KEPT, ROW, Batch, Typing
+from stoker.mapping.columns import ARROW, BARE, KEPT, NOTHING, ROW, Batch, Typing
 from stoker.mapping.job import Places, Reader, name_rows
 from stoker.mapping.journal import MANIFEST, Piece
 from stoker.mapping.sequences import check_one_each
@@ -164,7 +164,9 @@ class _PieceWriter:
 
     def _store(self, places: Places, batch: Batch) -> None:
         table, spool = batch.table, self._spool
-        if not self._batched and table.num_columns and table.num_rows != len(places):
+        if not self._batched and not table.num_columns:
+            table = pa.table({NOTHING: pa.nulls(len(places))})
+        if not self._batched and table.num_rows != len(places):
             raise ValueError(f"Without batched=True the function must return one row, not {table.num_rows}.")
         if self._chunk.order is not None:
             check_one_each(self._chunk, places, table.num_rows)

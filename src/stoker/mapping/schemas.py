@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from stoker.mapping import pieces, unify
-from stoker.mapping.columns import AS_JSON, ROW, Typing
+from stoker.mapping.columns import AS_JSON, NOTHING, ROW, Typing
 from stoker.mapping.job import name_rows
 from stoker.mapping.journal import Piece
 
@@ -43,6 +43,8 @@ def choose(folder: Path, stored: list[Piece], head: list[Piece], typing: Typing)
     if not kinds:
         return Choice(typing.empty_schema(), [], set())
     names = dict.fromkeys(name for kind in kinds for name in kind.schema.names if not _is_ours(name))
+    if not names and typing.keeps_empty_rows:
+        names = {NOTHING: None}
     loose = {name for piece in stored for name in piece.loose}
     heads = [kind for kind in kinds if kind.pieces[0] in head]
     types, restored = {}, []
@@ -63,7 +65,7 @@ def choose(folder: Path, stored: list[Piece], head: list[Piece], typing: Typing)
 
 
 def _is_ours(name: str) -> bool:
-    return name == ROW or name.startswith(AS_JSON)
+    return name in (ROW, NOTHING) or name.startswith(AS_JSON)
 
 
 def source_of(name: str, schema: pa.Schema, *, json: bool) -> str | None:

@@ -52,15 +52,29 @@ class _ItemReader:
         return [items] if self._batched else items, None
 
     def merge(self, memo: None, returned: Any) -> Any:
-        if self._batched and (isinstance(returned, (str, bytes)) or not isinstance(returned, Iterable)):
-            raise TypeError(
-                f"With batched=True the function must return a sequence of results or a dict of columns, "
-                f"not {type(returned).__name__}."
-            )
-        return list(returned) if self._batched and isinstance(returned, Iterator) else returned
+        if not self._batched:
+            return returned
+        if is_table(returned):
+            return returned.to_pydict() if hasattr(returned, "to_pydict") else _frame_columns(returned)
+        for values in returned.values() if isinstance(returned, Mapping) else [returned]:
+            if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
+                raise TypeError(
+                    f"With batched=True the function must return a sequence of results or a dict of columns, "
+                    f"not {'a dict with a ' if values is not returned else ''}{type(values).__name__}."
+                )
+        return list(returned) if isinstance(returned, Iterator) else returned
 
     def columns(self, places: Places) -> None:
         """Items have none."""
+
+
+def is_table(value: Any) -> bool:
+    """Iterating over one gives its columns or their names, never its rows."""
+    return hasattr(type(value), "columns") and hasattr(type(value), "shape")
+
+
+def _frame_columns(frame: Any) -> dict[Any, list[Any]]:
+    return {name: frame[name].to_list() for name in frame.columns}
 
 
 class Lists:

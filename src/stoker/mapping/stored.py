@@ -19,7 +19,7 @@ from stoker.engine.seeds import Roots
 from stoker.errors import warn
 from stoker.mapping import fingerprint, folders, journal, parts, pieces, seeding, sorting
 from stoker.mapping.chunks import Chunk, Grain
-from stoker.mapping.columns import VALUE, Typing
+from stoker.mapping.columns import NOTHING, VALUE, Typing
 from stoker.mapping.driver import Driver
 from stoker.mapping.job import Call, MapJob, Source
 from stoker.mapping.pieces import Files
@@ -100,8 +100,7 @@ def random_key() -> str:
 
 
 def publish(finished: parts.Finished, output: Path, key: str) -> None:
-    if finished.arrow:
-        folders.publish(finished.parquet or finished.arrow, output, key)
+    folders.publish(finished.parquet or finished.arrow, output, key)
 
 
 def map_items(
@@ -123,6 +122,7 @@ def map_items(
         work.lengths = StoredMap(Call(length), single, work.source, Typing(), note=" (sort_by)")
     identity = (name, call, tuple(grain), length, driver.options.seeding, items)
     key = key_of(*identity, trusted=name is not None, lasting=True) or random_key()
+    folders.check_replaceable(output, key)
     finished = work.run(driver, output / folders.HIDDEN / key, roots, reuse=reuse)
     publish(finished, output, key)
     return StoredRows(finished.arrow)
@@ -133,6 +133,7 @@ class StoredRows(Sequence[Any]):
 
     def __init__(self, paths: list[Path]) -> None:
         self._paths = paths
+        self._written = [path.stat().st_mtime_ns for path in paths]
         self.table = pa.concat_tables([pieces.read(path) for path in paths])
         self._batches = self.table.to_batches()
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
@@ -160,10 +161,16 @@ class StoredRows(Sequence[Any]):
     def __repr__(self) -> str:
         return f"StoredRows({len(self)} rows in {self._paths[0].parent})"
 
+    def __stoker_fingerprint__(self) -> Any:
+        """A map that starts again writes other rows under the same names."""
+        return self._paths, self._written
+
     def __reduce__(self) -> Any:
         return StoredRows, (self._paths,)
 
 
 def _results(batch: pa.RecordBatch) -> list[Any]:
+    if batch.schema.names == [NOTHING]:
+        return [{} for _ in range(len(batch))]
     bare = batch.num_columns == 1 and Typing().features_of(batch.schema)
     return list((batch.column(0) if bare else batch).to_pylist())

@@ -29,11 +29,13 @@ _SENT_BYTES = 16 << 20
 
 def map_dataset(driver: Driver, dataset: Any, asked: Arguments) -> Any:
     asked.check_columns(dataset.column_names)
-    if not len(dataset):
-        return dataset.map(remove_columns=asked.remove_columns or None)
+    _check_cache_file(dataset, asked.cache_file)
+    if not asked.grain(len(dataset)).rows:
+        if asked.output is not None:
+            folders.publish([], asked.output, stored.random_key())
+        # Where drop_last_batch leaves the function uncalled, ``datasets`` changes nothing.
+        return dataset if len(dataset) else dataset.map(remove_columns=asked.remove_columns or None)
     roots, work = seeding.draw_roots(), _work(driver, dataset, asked)
-    if not work.grain.rows:
-        return dataset  # drop_last_batch has left the function uncalled, and ``datasets`` then changes nothing.
     reuse = asked.reuse if asked.reuse is not None else asked.output is not None or datasets.is_caching_enabled()
     home = _home(dataset, asked)
     key = None
@@ -43,6 +45,8 @@ def map_dataset(driver: Driver, dataset: Any, asked: Arguments) -> Any:
     if home is None:
         return _map_in_scratch(dataset, asked, functools.partial(work.run, driver, roots=roots), key)
     key = key or stored.random_key()
+    if asked.output is not None:
+        folders.check_replaceable(asked.output, key)
     finished = work.run(driver, home / key, roots, reuse=reuse)
     if asked.output is not None:
         stored.publish(finished, asked.output, key)
@@ -50,6 +54,11 @@ def map_dataset(driver: Driver, dataset: Any, asked: Arguments) -> Any:
         folders.link(finished.arrow[0], asked.cache_file)
         finished = finished._replace(arrow=[asked.cache_file])
     return _result(dataset, asked, finished, key, in_memory=asked.keep_in_memory)
+
+
+def _check_cache_file(dataset: Any, file: Path | None) -> None:
+    if file is not None and file.resolve() in {Path(each["filename"]).resolve() for each in dataset.cache_files}:
+        raise ValueError(f"The result would replace {file}, which holds the input. Choose another cache_file_name.")
 
 
 def _map_in_scratch(dataset: Any, asked: Arguments, run: Any, key: str | None) -> Any:
