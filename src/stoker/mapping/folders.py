@@ -60,11 +60,10 @@ def check_replaceable(output: Path, key: str) -> None:
 def publish(files: list[Path], output: Path, key: str) -> None:
     """Have the top of ``output`` show this map's files and no earlier map's. Those stay in their own folders."""
     check_replaceable(output, key)
-    output.mkdir(parents=True, exist_ok=True)
     targets = {f"part-{number:05}-{key[:8]}{file.suffix}": file for number, file in enumerate(files)}
-    for name in os.listdir(output):
-        if _PUBLISHED.fullmatch(name) and name not in targets:
-            (output / name).unlink(missing_ok=True)
+    for path in list(output.glob("part-*")):
+        if _PUBLISHED.fullmatch(path.name) and path.name not in targets:
+            path.unlink(missing_ok=True)
     for name, file in targets.items():
         link(file, output / name)
 
