@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from stoker.system.numba_cache import cached
+
 F = TypeVar("F", bound=Callable[..., Any])
 LINE = 64
 
@@ -25,11 +27,7 @@ _instruction: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
 
 def kernel(function: F) -> F:
     """Called from Python. It runs without the GIL and checks no bounds."""
-    compiled: F
-    try:
-        compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # There is no writable folder for the cache.
-        compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    compiled: F = cached(function, nogil=True, **_OPTIONS)
     return compiled
 
 

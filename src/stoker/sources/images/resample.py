@@ -24,16 +24,15 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def kernel(*example: Any) -> Callable[..., None]:
     """``_resample``, compiled for arguments like these."""
-    try:
-        (compiled := _compiled(cache=True))(*example)
-    except Exception:  # numba's cache has no folder that it may write to, or the disk is full, or a file is damaged.
-        (compiled := _compiled(cache=False))(*example)
+    (compiled := _compiled())(*example)
     return compiled
 
 
 @functools.cache
-def _compiled(*, cache: bool) -> Callable[..., None]:
-    compiled: Callable[..., None] = numba.njit(cache=cache, **_OPTIONS)(_resample)
+def _compiled() -> Callable[..., None]:
+    from stoker.system.numba_cache import cached
+
+    compiled: Callable[..., None] = cached(_resample, **_OPTIONS)
     return compiled
 
 
