@@ -161,9 +161,7 @@ class NeighborLoader(DropIn):
         for name in names:
             value = self.data[name]
             plain = not self._reshapes and self.data.__cat_dim__(name, value) == 0 and len(value) == count
-            columns.append(
-                Column(name, role, getattr(value, "nbytes", 0) // max(1, count), as_rows(value) if plain else None)
-            )
+            columns.append(Column(name, role, _width(value, count), as_rows(value) if plain else None))
         return columns
 
     def _builder(self, recipe: Recipe) -> Build:
@@ -172,7 +170,8 @@ class NeighborLoader(DropIn):
         late = [each for each in recipe.columns if each.array is None]
         counts_nodes, has_node_ids, has_edge_ids = (name in model for name in ("num_nodes", "n_id", "e_id"))
         edges_into, reshape = _edge_setter(model), self._reshaper()
-        transform, device = self.transform, self.device if self._moves_all and self.device.type != "cpu" else None
+        on_host = self.device.type == "cpu" and all(value.is_cpu for _, value in model if torch.is_tensor(value))
+        transform, device = self.transform, self.device if self._moves_all and not on_host else None
         input_id = None if self.input_id is None else torch.as_tensor(self.input_id).to(self.device)
 
         def build(sample: Sample) -> Any:
@@ -212,6 +211,15 @@ class NeighborLoader(DropIn):
             return torch.stack([out.row, out.col])
 
         return reshape if self._reshapes else None
+
+
+def _width(value: Any, count: int) -> int:
+    """The bytes of a row. Of a sparse tensor, those of its fullest."""
+    if not arrays.is_tensor(value) or value.layout is torch.strided:
+        return int(getattr(value, "nbytes", 0)) // max(1, count)
+    coo = value if value.is_sparse else value.to_sparse_coo()
+    places, values = coo._indices(), coo._values()  # Entries that are not coalesced stay apart in a batch too.
+    return int((places.nbytes + values.nbytes) // len(values) * places[0].bincount().max()) if len(values) else 0
 
 
 def _cut(sample: Sample, recipe: Recipe) -> tuple[Any, dict[str, Any]]:

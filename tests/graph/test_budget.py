@@ -119,6 +119,12 @@ def test_such_a_seed_can_be_skipped(world):
     assert [each["sample"] for one in loaders for each in one.report().skipped] == [str(HUB)]
 
 
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
+def test_skipping_it_without_padding_keeps_the_other_ranks_seeds():
+    ranks = [loader(6000, seeds=range(30), shard=(rank, 3), on_error="skip", pad=False) for rank in range(3)]
+    assert sorted(seeds_of(*ranks)) == [node for node in range(30) if node != HUB]
+
+
 def test_there_is_no_length_if_batches_may_be_split():
     with pytest.raises(TypeError, match=r"plan\(\).batches"):
         len(loader())

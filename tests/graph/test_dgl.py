@@ -103,6 +103,15 @@ def test_each_epoch_sees_the_graph_as_it_is_then():
     assert next(iter(loader))[2][0].num_edges() == 0
 
 
+def test_a_subgraphs_features_are_copied_out_of_its_parent_once():
+    graph = dgl_graph().subgraph(SEEDS[100:])
+    loader = DataLoader(graph, range(50), NeighborSampler([2], prob="w"), batch_size=50)
+    before = loader._tensors()
+    inputs, _, (block,) = next(iter(loader))
+    assert torch.equal(block.srcdata["x"], dgl_graph().ndata["x"][SEEDS[100:][inputs]])
+    assert before["inputs"]["x"] is graph.ndata["x"] and before["edges"]["w"] is graph.edata["w"]
+
+
 def test_the_limit_counts_what_a_script_may_read_and_the_plan_says_so(capsys):
     loader = DataLoader(dgl_graph(), SEEDS, NeighborSampler([4, 4]), batch_size=64, seed=0, max_batch_bytes=12_000)
     plan, batches = loader.plan(), list(loader)
@@ -115,6 +124,7 @@ def test_the_limit_counts_what_a_script_may_read_and_the_plan_says_so(capsys):
     assert max(sizes) == plan.bytes.worst <= 12_000
     assert torch.equal(torch.cat([seeds for _, seeds, _ in batches]), SEEDS)
     assert "gathered only as the batch is used: 'w', 'x', 'y'" in capsys.readouterr().out
+    assert "where the graph has them: 'w', 'x', 'y'" in plan.host
 
 
 def test_numpys_seed_decides_the_order_and_a_state_overrides_it():

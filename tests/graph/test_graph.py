@@ -119,6 +119,25 @@ def test_a_later_format_a_cut_file_and_a_wrong_folder_are_refused(tmp_path):
         Graph.load(tmp_path)
 
 
+@pytest.mark.parametrize("change", [(b"16)", b"14)"), (b"<f4", b"<i4"), (b"}", b"("), (b"\x93NUM", b"PK\x03\x04")])
+def test_a_damaged_header_is_refused(tmp_path, change):
+    path = saved_file(tmp_path, "node_data", "x")
+    path.write_bytes(path.read_bytes().replace(*change, 1))
+    with pytest.raises(ValueError, match=f"damaged: {path.name}"):
+        Graph.load(tmp_path)
+
+
+def test_a_load_that_a_save_overtakes_finds_the_new_graph(tmp_path, monkeypatch):
+    def overtaken(folder, entry):
+        monkeypatch.undo()
+        Graph.from_edges([0], [1]).save(tmp_path)
+        return store._map(folder, entry)
+
+    make_graph().save(tmp_path)
+    monkeypatch.setattr(store, "_map", overtaken)
+    assert Graph.load(tmp_path).num_nodes == 2
+
+
 @pytest.mark.parametrize("value", [-1, 2**31 - 1])
 @pytest.mark.parametrize("name", ["indptr", "indices", "edge_ids"])
 def test_an_id_damaged_on_disk_is_an_error_and_no_crash(tmp_path, name, value):

@@ -111,6 +111,15 @@ def test_attributes_of_every_kind_follow_their_nodes_and_edges():
     assert set(data.keys()) == keys
 
 
+def test_sparse_features_stay_sparse_and_count_against_the_limit():
+    data = pyg_data()
+    dense = data.x.relu()
+    data.x = dense.to_sparse()
+    for batch in NeighborLoader(data, [2], range(60), batch_size=60, max_batch_bytes=5000):
+        assert torch.equal(batch.x.to_dense(), dense[batch.n_id])
+        assert batch.x._indices().nbytes + batch.x._values().nbytes <= 5000
+
+
 def test_input_id_is_the_place_in_the_list_or_the_node_of_a_mask():
     def ids(*arguments, **options):
         return next(iter(NeighborLoader(pyg_data(), [1], *arguments, batch_size=2, **options))).input_id.tolist()
@@ -200,3 +209,5 @@ def test_data_and_seeds_on_the_gpu_give_batches_there():
     for batch in loader:
         assert batch.x.is_cuda
         assert_is_cut_from(data, batch)
+    with pytest.warns(stoker.StokerWarning, match="the move can go"):
+        assert next(iter(NeighborLoader(data, [2], device="cpu"))).x.is_cpu

@@ -50,9 +50,10 @@ class SampleJob(Job):
             if row in part.rows or not step.skipping:
                 seed = int(self._seeds[row])
                 step.fail_sample(seed, ValueError(plan.too_large(self._sampler, seed, part.key, self._limit)))
-        if not part.may_be_empty:
+        rows: Array = part.rows[~np.isin(part.rows, part.too_large)]
+        if not len(rows) and not part.may_be_empty:
             raise NothingLeft
-        return part.rows[~np.isin(part.rows, part.too_large)]
+        return rows
 
 
 class _Built(Batches):

@@ -59,9 +59,12 @@ def stored(column: Any) -> Any:
     """The column's tensor where it is now, even if it is marked for another device."""
     if column.index is None and column.deferred_dtype is None:
         return column.storage
-    unmoved = column.clone()
-    unmoved.device = None
-    return unmoved.data
+    # A subgraph's rows are gathered once and kept by the column, as when the script reads them.
+    device, column.device = column.device, None
+    try:
+        return column.data
+    finally:
+        column.device = device
 
 
 class _Selection(_Column):  # type: ignore[misc,valid-type]

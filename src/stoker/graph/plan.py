@@ -190,8 +190,10 @@ def _on_the_host(recipe: Recipe) -> str:
     data = {(column.name, column.role == "edges"): column.array for column in recipe.columns}
     held = [_held("the edges", recipe.edges.indices, recipe.edges.nbytes)]
     held += [_held(repr(name), array, array.nbytes) for (name, _), array in data.items() if array is not None]
+    others = sorted({repr(column.name) for column in recipe.columns if column.array is None})
+    left = f"Left where the graph has them: {', '.join(others)}. " * bool(others)
     return (
-        f"{', '.join(held)}, in one copy for all workers. "
+        f"{', '.join(held)}, in one copy for all workers. {left}"
         f"Each worker adds up to {format_bytes(4 * recipe.edges.num_nodes)} of scratch, and its batches in flight."
     )
 

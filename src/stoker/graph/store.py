@@ -11,6 +11,7 @@ import mmap
 import os
 import re
 import secrets
+import tokenize
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,16 @@ def _write(path: Path, content: Array | bytes) -> None:
 
 
 def load(folder: Path) -> tuple[Adjacency, dict[str, Array], dict[str, Array]]:
-    manifest = _manifest(folder)
+    while True:
+        manifest = _manifest(folder)
+        try:
+            return _open(folder, manifest)
+        except ValueError:
+            if _manifest(folder) == manifest:  # Otherwise a save has replaced the files meanwhile.
+                raise
+
+
+def _open(folder: Path, manifest: dict[str, Any]) -> tuple[Adjacency, dict[str, Array], dict[str, Array]]:
     structure, node_data, edge_data = (
         {name: _map(folder, entry) for name, entry in manifest[group].items()} for group in _GROUPS
     )
@@ -103,13 +113,19 @@ def _files(manifest: dict[str, Any]) -> list[str]:
 
 
 def _map(folder: Path, entry: dict[str, str]) -> Array:
+    path = folder / entry["file"]
     try:
-        array: Array = np.load(folder / entry["file"], mmap_mode="r", allow_pickle=False)
-    except (FileNotFoundError, ValueError, EOFError) as error:
-        raise _damaged(folder, f"{entry['file']} cannot be read ({error})") from None
+        array: Any = np.lib.format.open_memmap(path, "r")
+        size = path.stat().st_size
+    except (FileNotFoundError, ValueError, EOFError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        raise _damaged(folder, f"{path.name} cannot be read ({error})") from None
+    stored = "uint16" if entry.get("dtype") == "bfloat16" else entry.get("dtype")
+    if array.offset + array.nbytes != size or array.dtype.name != stored:
+        raise _damaged(folder, f"{path.name} does not hold what its header says")
     if isinstance(array.base, mmap.mmap) and array.nbytes > limits.memory_budget().available // 2:
         array.base.madvise(mmap.MADV_RANDOM)  # Reading ahead of each row would evict rows that are still of use.
-    return array.view(arrays.bfloat16()) if entry.get("dtype") == "bfloat16" else array
+    found: Array = array.view(arrays.bfloat16()) if entry.get("dtype") == "bfloat16" else array
+    return found
 
 
 def _damaged(folder: Path, problem: str) -> ValueError:
