@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks import headlines
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"<!-- benchmarks\.(?P<command>[^\n]+?) -->\n.*?<!-- end -->", re.DOTALL)
 """A page's figures stand between these marks. The first names a benchmark and its arguments."""
@@ -43,6 +45,7 @@ def main() -> int:
         else:
             rewrite(page, command, done.stdout)
         print(f"benchmarks.{command} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    headlines.draw()
     if failed:
         print(f"These failed, and keep their old figures: {', '.join(failed)}.", file=sys.stderr)
     return 1 if failed else 0

@@ -18,9 +18,10 @@ from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 import numpy as np
-from grain.multiprocessing import SharedMemoryArray, SharedMemoryArrayMetadata
+from grain.multiprocessing import SharedMemoryArray
 from numpy.typing import NDArray
 
+from stoker.grain.internals import SharedMemoryArrayMetadata
 from stoker.transport import arena
 
 

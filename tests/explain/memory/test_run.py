@@ -219,7 +219,7 @@ def test_a_report_is_saved_in_each_form_and_names_stay_text(tmp_path):
         pass
     for name in ("r.html", "r.json", "r.txt"):
         run.report().save(tmp_path / name)
-    assert json.loads((tmp_path / "r.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "r.json").read_text())["version"] == 1
     assert "&lt;script&gt;" in (tmp_path / "r.html").read_text()
     assert "<script" not in (tmp_path / "r.html").read_text() + run.report()._repr_html_()
     assert "\x1b" not in (tmp_path / "r.txt").read_text()

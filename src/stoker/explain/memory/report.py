@@ -35,7 +35,7 @@ class MemoryReport:
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **dataclasses.asdict(self)}
+        return {"version": FORMAT, **dataclasses.asdict(self)}
 
     def to_html(self) -> str:
         return render.as_html(self)
