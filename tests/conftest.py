@@ -26,6 +26,10 @@ def nothing_left_behind(monkeypatch):
         assert not left
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Tests collect often, and the peers' modules hold millions of objects.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -129,7 +129,7 @@ torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
 
-pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("lightning")]
+pytestmark = pytest.mark.timeout(400)
 MOMENTS = ("mid-epoch", "last batch", "epoch end")
 
 

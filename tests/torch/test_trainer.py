@@ -94,7 +94,7 @@ if child:
     assert os.waitpid(child, 0)[1] == 0
 """
 
-pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("trainer")]
+pytestmark = pytest.mark.timeout(400)
 OFFLINE = {"HF_HUB_OFFLINE": "1", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 

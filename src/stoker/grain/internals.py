@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import grain
 from grain._src.core import sharding, tree_lib
-from grain._src.python import shared_memory_array
 from grain._src.python.experimental.index_shuffle.python import index_shuffle_module
 
 map_structure: Callable[..., Any] = tree_lib.map_structure
-SharedMemoryArrayMetadata: Any = shared_memory_array.SharedMemoryArrayMetadata
+SharedMemoryArrayMetadata: Any = sys.modules[
+    grain.multiprocessing.SharedMemoryArray.__module__
+].SharedMemoryArrayMetadata
 """Not yet public in 0.2.13, the last release for Python 3.10."""
 _SHUFFLE_ROUNDS = 4
 
