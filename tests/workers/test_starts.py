@@ -66,6 +66,8 @@ def test_a_local_class_comes_back_as_itself(start):
 
 
 def test_workers_are_children_of_one_single_threaded_template_that_froze_the_collector(start):
+    gc.unfreeze()  # The suite froze its own imports, which would pass for the template's work.
+
     def describe(_):
         return os.getppid(), len(os.listdir(f"/proc/{os.getppid()}/task")), gc.get_freeze_count() > 0
 
