@@ -140,14 +140,14 @@ def _two_regimes(job: Job, options: Options) -> dict:
 
 def _slow_trainer(job: Job, options: Options) -> dict:
     waits = {}
-    for count in range(1, SWEEP[-1]):
+    for count in range(1, 9):  # Five cover the trainer's need. Past that only the cost of next() is left.
         waits[count] = job.run(count, 5 * options.sweep_seconds)[0].wait_share(options.sweep_seconds)
         if waits[count] < 0.01:
             break
     end = options.seconds / 3
     runs = [job.run("auto", end)[0] for _ in range(options.repeats)]
     return {
-        "fewest": max(waits),
+        "fewest": next((count for count, share in waits.items() if share < 0.01), "over 8"),
         "waits": waits,
         "chosen": [run.workers for run in runs],
         "waited": [run.wait_share(end / 2) for run in runs],

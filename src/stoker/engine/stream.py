@@ -98,7 +98,7 @@ class Stream:
         elif self.open and self.open[0].outcome is not None:
             return  # It will be back for that one in a moment, and one message can then carry several tasks.
         # A trainer that never waits loses all of a tick's time, and has little to gain from it.
-        if now >= self._next_tick + (2 * TICK_SECONDS if self._counters.waited == self._waited_at_tick else 0.0):
+        if now >= self._next_tick + (5 * TICK_SECONDS if self._counters.waited == self._waited_at_tick else 0.0):
             self._tick(waiting=False)
         self._dispatch(None)
 

@@ -19,6 +19,8 @@ from stoker.system import load
 _CALLS_KEPT = 2048
 _SHORT_RUN_SECONDS = 0.1
 """Not worth reading the machine for."""
+_FED_SECONDS = 3.0
+"""Between readings while the trainer never waits: it loses all of their time, and little is changing."""
 
 
 class Observer:
@@ -42,7 +44,7 @@ class Observer:
         self._calls: deque[tuple[float, float]] = deque(maxlen=_CALLS_KEPT)
         self._first_of_epoch = 1
         self._next_batch = 2
-        self._next_time = 0.0
+        self._next_time = self._waited = 0.0
 
     def begin(self, subject: Subject) -> None:
         """An epoch starts. Nothing is read here: its first batch is being waited for."""
@@ -79,7 +81,9 @@ class Observer:
             self.census.look(staff, ending=True)
         if probing or perf_counter() >= self.history.moments[-1].time + self.history.interval:
             self._measure(staff)
-        self._next_time = 0.0 if self.echo.wants_more else self.history.moments[-1].time + self.history.interval
+        fed, self._waited = self.counters.waited == self._waited, self.counters.waited
+        pause = max(self.history.interval, _FED_SECONDS if fed else 0.0)
+        self._next_time = 0.0 if self.echo.wants_more else self.history.moments[-1].time + pause
 
     def _probe(self, number: int, leaves: probes.Leaves, staff: Staff) -> None:
         if not self.subject.collected and (staff.processes or self.subject.fresh_batches):
