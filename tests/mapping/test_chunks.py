@@ -12,7 +12,7 @@ def simulate(rows, cost, workers):
     running, now, count = [], 0.0, 0
     while agenda.done < rows:
         while len(running) < workers and (taken := agenda.take(sizer.rows(agenda.left, workers))):
-            stop, limit = taken.stop, 2 * sizer.seconds(now)
+            stop, limit = taken.stop, sizer.patience(len(taken), now)
             while stop - taken.start > 10 and cost(taken.start, stop - 10) > limit:
                 stop -= max(10, (stop - taken.start) // 200 * 10)
             seconds = cost(taken.start, stop)

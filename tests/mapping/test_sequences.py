@@ -208,8 +208,8 @@ def test_a_hung_row_times_out():
 
 def test_costly_rows_after_cheap_ones_are_handed_back_and_shared(cut):
     cut(1000)
-    pids = stoker.map(range(60), lambda i: time.sleep(0.02 * (i >= 20)) or os.getpid(), num_proc=2)
-    assert len(pids) == 60
+    pids = stoker.map(range(110), lambda i: time.sleep(0.02 * (i >= 20)) or os.getpid(), num_proc=2)
+    assert len(pids) == 110
     assert stoker.map.report().batches > 5
 
 

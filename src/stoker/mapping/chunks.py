@@ -14,11 +14,13 @@ from stoker.transport.ranges import Ranges
 
 SORTED_BATCHES = 128
 """The window of ``sort_by``. It decides which rows share a batch, so it depends on nothing else."""
-_FIRST_SECONDS = 0.02
+_FIRST_SECONDS = 0.1
+"""Writing, committing and later merging a chunk takes about 3 ms, whatever its size."""
 _LONGEST_SECONDS = 30.0
 _SHARE_OF_ELAPSED = 1 / 64
 """Of the time so far. It bounds what a crash loses and what the last chunk adds, and keeps the files few."""
 _SHORTEST_SECONDS = 0.005
+_LEAST_PATIENCE = 0.04
 _GROWTH = 8
 _TOLERANCE = 1.5
 _UNQUEUED_SECONDS = 0.05
@@ -89,20 +91,27 @@ class Done(NamedTuple):
 class Sizer:
     """How many rows the next chunk gets."""
 
-    def __init__(self, unit: int, *, least: int = 1, most: int = 1 << 40, longest: float | None = None) -> None:
+    def __init__(self, unit: int, *, least: int = 1, most: int = 1 << 40, longest: float = math.inf) -> None:
         """``least`` and ``most`` are in units."""
         self._unit = unit
         self._most = max(1, most)
         self._least = self._units = self._shortest = min(least, self._most)
-        self._longest = min(longest or _LONGEST_SECONDS, _LONGEST_SECONDS)
+        self._longest = min(longest, _LONGEST_SECONDS)
+        self._row_seconds = 0.0
 
-    def seconds(self, elapsed: float) -> float:
+    def _seconds(self, elapsed: float) -> float:
         return min(self._longest, _FIRST_SECONDS + elapsed * _SHARE_OF_ELAPSED)
+
+    def patience(self, rows: int, elapsed: float) -> float:
+        """How long a worker keeps a chunk. One that was meant to be short may be all that the others could have."""
+        least = _LEAST_PATIENCE + elapsed * _SHARE_OF_ELAPSED
+        return min(2 * self._seconds(elapsed), max(least, 2 * rows * self._row_seconds))
 
     def observe(self, rows: int, seconds: float, elapsed: float) -> None:
         units = max(1, rows // self._unit)
         rate = units / max(seconds, 1e-6)
-        ideal = rate * self.seconds(elapsed)
+        self._row_seconds = 1 / (rate * self._unit)
+        ideal = rate * self._seconds(elapsed)
         # The tuner compares tasks a second, so the size holds still unless it is well off.
         if ideal < self._units / _TOLERANCE:
             self._units = int(ideal)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -92,7 +93,7 @@ class Driver:
             threads = max(1, cores // int(workers))
         return dataclasses.replace(options, workers=workers, threads_per_worker=threads)
 
-    def sizer(self, job: MapJob, units: int | None, most: int) -> Sizer:
+    def sizer(self, job: MapJob, units: int | None, most: int, longest: float = math.inf) -> Sizer:
         options = self.options
         if options.seeding == "worker":  # Which worker gets which rows then decides the result.
             fixed = min(most, max(1, (units or 0) // _PINNED_CHUNKS))
@@ -101,7 +102,7 @@ class Driver:
         if job.call.is_async:
             workers = own_cores() if options.workers == "auto" else max(1, options.workers)
             least = _AWAITED_UNITS if units is None else min(_AWAITED_UNITS, -(-units // workers))
-        return Sizer(job.unit, least=least, most=most, longest=options.timeout and options.timeout / 8)
+        return Sizer(job.unit, least=least, most=most, longest=min(longest, (options.timeout or math.inf) / 8))
 
     def run(
         self, job: MapJob, agenda: Agenda, cut: Callable[[range], Chunk], most: int = 1 << 40, note: str = ""
@@ -116,7 +117,7 @@ class Driver:
             while taken := agenda.take(sizer.rows(agenda.left, self._workers(options) * agenda.ranks)):
                 chunk = cut(taken)
                 if options.seeding == "batch":
-                    chunk.seconds = 2 * sizer.seconds(perf_counter() - began)
+                    chunk.seconds = sizer.patience(len(chunk), perf_counter() - began)
                 yield chunk
 
         with Bar(self.label + note, grain.rows, agenda.done, shown=self.progress) as bar:

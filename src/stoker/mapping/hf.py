@@ -22,7 +22,7 @@ from stoker.mapping.job import Places, Reader
 from stoker.system.files import MappedFiles
 from stoker.system.pages import FilePages
 
-_RELEASE_BYTES = 8 << 20
+_RELEASE_BYTES = 2 << 20
 
 
 class Rows:

@@ -121,10 +121,11 @@ class MapJob(Job):
 
     def _work_through(self, work: _Work, deadline: float) -> None:
         size, seeder = len(work.chunk), self._seeder if work.step.seed is not None else None
-        for start in range(0, size, size if self.call.is_async else self.unit):
+        is_async = self.call.is_async
+        for start in range(0, size, size if is_async else self.unit):
             work.reseed = functools.partial(seeder.seed, work.chunk.start + start) if seeder else _nothing
             work.reseed()
-            if self.call.is_async:
+            if is_async:
                 self._await_all(work)
                 return
             work.reached = min(size, start + self.unit)

@@ -23,7 +23,7 @@ from stoker.mapping.sequences import check_one_each
 
 USUAL_WINDOW = 1000
 _BUFFER_BYTES = 4 << 20
-_BUFFER_TABLES = 256
+_BUFFER_TABLES = 64
 _WORTH_SYNCING_SECONDS = 1.0
 
 

@@ -19,6 +19,8 @@ from stoker.mapping.driver import Driver
 from stoker.mapping.job import Call, MapJob, Places, Reader, name_rows
 from stoker.mapping.progress import Bar
 
+_STREAMED_SECONDS = 0.02
+"""Results wait for the end of their chunk, and no file is written, so chunks stay short."""
 _STREAMED_ROWS = 1024
 """In one chunk of ``imap``, which has no way to hand rows back and holds each until its result is taken."""
 _FILL_SECONDS = 0.02
@@ -210,7 +212,7 @@ class _Feed:
 
 def _stream(driver: Driver, job: MapJob, feed: _Feed, total: int | None) -> Generator[Any, None, None]:
     units = None if total is None else max(1, -(-total // job.unit))
-    options, sizer = driver.options_for(units), driver.sizer(job, units, _STREAMED_ROWS // job.unit)
+    options, sizer = driver.options_for(units), driver.sizer(job, units, _STREAMED_ROWS // job.unit, _STREAMED_SECONDS)
     job.has_ranks, job.keeps_partial = options.workers not in (0, 1), True
     window, held = feed.grain.window, []
     with driver, Bar(driver.label, total, shown=driver.progress) as bar:
