@@ -44,6 +44,12 @@ def embedder(name: str) -> Callable[[dict], dict]:
     return embed
 
 
+def token_counter(name: str) -> Callable[[dict], int]:
+    """For `sort_by`. Padding is in tokens, so this removes more of it than `sort_by="text"` does."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    return lambda row: len(tokenizer.tokenize(row["text"]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder")
@@ -63,7 +69,7 @@ def main() -> None:
         batched=True,
         batch_size=32,
         num_proc=args.num_proc,
-        sort_by="text" if args.sort else None,
+        sort_by=token_counter(args.model) if args.sort else None,
         output=args.output,
     )
     print(f"{len(embedded)} sentences in {time.perf_counter() - began:.1f} s")

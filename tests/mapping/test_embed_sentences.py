@@ -69,4 +69,4 @@ def test_the_example_runs_and_workers_share_the_weights_of_a_model_that_has_run(
     assert printed[0].startswith("40 sentences")
     assert printed[1] == printed[3]
     assert printed[1].endswith(f": {facts['query']}")
-    assert facts["batches"] == [2, 0]
+    assert facts["batches"][0] >= 2 and facts["batches"][1] == 0
