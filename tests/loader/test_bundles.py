@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import stoker
 from stoker.sources import Mix, Table, TokenShards, write_tokens
 from stoker.sources.base import Source
+from stoker.tuning.controller import Controller
 
 
 class Small(Source):
@@ -81,3 +83,19 @@ def test_a_subclass_that_makes_its_own_batches_is_not_bundled(tmp_path):
                 return super().batch(rows, reading), len(rows)
 
         assert next(iter(stoker.Loader(Counted(*arguments), 4, workers=0)))[1] == 4
+
+
+def test_the_tuner_counts_a_bundle_as_one_step_of_the_trainer(monkeypatch):
+    windows, observe = [], Controller.observe
+
+    def watched(self, window, limits):
+        windows.append(window)
+        return observe(self, window, limits)
+
+    monkeypatch.setattr(Controller, "observe", watched)
+    with stoker.Loader(Small(10**6, row_bytes=8), 4) as loader:
+        for _ in loader:
+            time.sleep(0.0002)
+            if sum(window.tasks for window in windows) > 30:
+                break
+    assert 0 < sum(window.batches for window in windows) < 2 * sum(window.tasks for window in windows)

@@ -29,6 +29,8 @@ class Counters:
     """Totals over a loader's life. Times are in seconds."""
 
     batches: int = 0
+    bundled: int = 0
+    """Of those, the ones that came in the same task as the one before."""
     waited: float = 0.0
     """The consumer's time waiting for a batch, or loading it inline."""
     overhead: float = 0.0

@@ -45,7 +45,7 @@ class _Totals(NamedTuple):
         cpu = time.process_time() - c.cpu_in_consumer
         return cls(
             time.perf_counter(),
-            c.batches,
+            c.batches - c.bundled,  # The tuner weighs a task against the steps that it feeds.
             c.waited,
             c.overhead,
             cpu,

@@ -50,6 +50,8 @@ class BundleDelivery(Delivery):
     """A task's mark holds the mark of each of its batches."""
 
     _ready: Iterator[tuple[tuple[Kind, Any], Any]] = iter(())
+    _begun = False
+    """Whether the present task has given a batch."""
 
     def next(self) -> tuple[Kind, Any]:
         while (ready := next(self._ready, None)) is None:
@@ -57,11 +59,14 @@ class BundleDelivery(Delivery):
                 return super().next()
             self.stream.top_up()
             self._ready = zip(self._results(task), task.draw.mark or [self._position.mark], strict=False)
+            self._begun = False
         result, mark = ready
         number, batches, _, ahead, turn, lanes = self._position
         self._position = Position(number + 1, batches + (result[0] is Kind.BATCH), mark, ahead, turn, lanes)
         if result[0] is Kind.BATCH:
             self._counters.batches += 1
+            self._counters.bundled += self._begun
+            self._begun = True
             self.cursor.previous, self.cursor.position = self.cursor.position, self._position
         return result
 
