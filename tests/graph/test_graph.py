@@ -1,6 +1,7 @@
 import gzip
 import json
 import mmap
+import re
 
 import numpy as np
 import pytest
@@ -175,6 +176,7 @@ def write_ogb(folder, tables=TABLES, encode=lambda text: gzip.compress(text.enco
         {"encode": lambda text: gzip.compress(text.replace("\n", "\r\n\r\n").encode("utf-8-sig"))},
         {"encode": lambda text: f"a;b\n{text.replace(',', ';')};\n".encode("utf-16"), "suffix": ".csv"},
         {"encode": lambda text: text.replace(",", "\t").strip().encode()},
+        {"encode": lambda text: re.sub(r"[^,\n]+", lambda cell: f"{float(cell[0]):.18e}", text).encode()},
     ],
 )
 def test_an_ogb_folder_is_read_however_its_tables_were_saved(tmp_path, form):
@@ -214,6 +216,7 @@ def test_ogbs_binary_form_is_read(tmp_path):
     [
         ({"raw/edge": "0,1\n"}, "should have 2 edges, but has 1"),
         ({"raw/edge": "0,1\n2,x\n"}, r"edge.csv.gz is not a table.*'x'"),
+        ({"raw/edge": "0,1\n2,1.5\n"}, r"edge.csv.gz is not a table of int64.*'1.5'"),
         ({"raw/edge": "0,1\n2,9\n"}, "dst holds 9"),
         ({"raw/num-node-list": "2\n2\n"}, "holds 2 graphs"),
         ({"raw/node-label": "1\n"}, "one row for each of the 4 nodes"),

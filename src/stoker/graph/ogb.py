@@ -21,7 +21,7 @@ from stoker.graph.arrays import Array
 _STORED_ONE_WAY = ("products", "proteins")
 """These are undirected, and their files list each edge once."""
 _TABLE = re.compile(r"(.+?)(\.csv|\.csv\.gz|\.npz)")
-_NUMBER = re.compile(r"\s*\"?([-+]?(\d|\.\d)|nan\b)", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*\"?([-+]?(\d|\.\d)|nan\b|[-+]?inf(inity)?\b)", re.IGNORECASE)
 
 
 def read(folder: Path, undirected: bool | None) -> tuple[Array, Array, int, dict[str, Array], dict[str, Array]]:
@@ -58,13 +58,12 @@ def _read_all(files: dict[str, Path]) -> dict[str, Array]:
             with np.load(path, allow_pickle=False) as archive:
                 found.update(archive)
         elif name == "edge" or name.startswith("num_"):
-            found[name] = _read_table(path, np.int64)
+            found[name] = _read_ids(path)
         elif name.endswith("_feat"):
             found[name] = _read_table(path, np.float32)
         elif name.startswith(("node_", "edge_")):
             values = _read_table(path, np.float64)
-            whole = np.isfinite(values).all() and (values == np.round(values)).all()
-            found[name] = values.astype(np.int64 if whole else np.float32)
+            found[name] = values.astype(np.int64 if _are_whole(values) else np.float32)
     return found
 
 
@@ -95,9 +94,23 @@ def _masks(splits: Path, num_nodes: int) -> dict[str, Array]:
         for name, path in _tables(scheme).items():
             if name in ("train", "valid", "test") and path.suffix.lower() != ".npz":
                 mask = np.zeros(num_nodes, bool)
-                mask[arrays.in_range(_read_table(path, np.int64).reshape(-1), num_nodes, str(path), np.int64)] = True
+                mask[arrays.in_range(_read_ids(path).reshape(-1), num_nodes, str(path), np.int64)] = True
                 masks[f"{name}_mask" if len(schemes) == 1 else f"{scheme.name}_{name}_mask"] = mask
     return masks
+
+
+def _are_whole(values: Array) -> bool:
+    return bool(np.isfinite(values).all() and (values == np.round(values)).all())
+
+
+def _read_ids(path: Path) -> Array:
+    """``np.savetxt`` writes even integers as ``1.000e+00``."""
+    try:
+        return _read_table(path, np.int64)
+    except ValueError:
+        if not _are_whole(values := _read_table(path, np.float64)) or abs(values).max() >= 2**53:
+            raise
+        return values.astype(np.int64)
 
 
 def _read_table(path: Path, dtype: Any) -> Array:
