@@ -20,6 +20,7 @@ from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, tensor_of
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
 from stoker.graph.sampler import Sample
 from stoker.loader.order import Steps
+from stoker.transport.tensors import is_tensor
 
 __all__ = ["NeighborLoader"]
 
@@ -215,7 +216,7 @@ class NeighborLoader(DropIn):
 
 def _width(value: Any, count: int) -> int:
     """The bytes of a row. Of a sparse tensor, those of its fullest."""
-    if not arrays.is_tensor(value) or value.layout is torch.strided:
+    if not is_tensor(value) or value.layout is torch.strided:
         return int(getattr(value, "nbytes", 0)) // max(1, count)
     coo = value if value.is_sparse else value.to_sparse_coo()
     places, values = coo._indices(), coo._values()  # Entries that are not coalesced stay apart in a batch too.

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from stoker.cli import demo_core, demo_data
+from stoker.cli import demo_core, demo_data, numbers
 from stoker.cli.demo_rows import ROWS, Plan
 from stoker.errors import StokerError
 from stoker.system import resident
@@ -51,12 +51,12 @@ class Result:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--images", type=_positive, default=640, help="images to make (default: %(default)s)")
-    parser.add_argument("--epochs", type=_positive, default=3, help="for each loader (default: %(default)s)")
-    parser.add_argument("--batch-size", type=_positive, default=32, help="(default: %(default)s)")
+    parser.add_argument("--images", type=numbers.whole(1), default=640, help="images to make (default: %(default)s)")
+    parser.add_argument("--epochs", type=numbers.whole(1), default=3, help="for each loader (default: %(default)s)")
+    parser.add_argument("--batch-size", type=numbers.whole(1), default=32, help="(default: %(default)s)")
     parser.add_argument(
         "--workers",
-        type=_positive,
+        type=numbers.whole(1),
         default=min(usable_workers(), MAX_DEFAULT_WORKERS),
         help=f"for every loader (default: one for each core, up to {MAX_DEFAULT_WORKERS})",
     )
@@ -131,9 +131,3 @@ def _table(demo: Demo, plan: Plan, results: dict[str, Result]) -> Table:
             f"{result.loss:.4f}",
         )
     return table
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
-    return int(text)

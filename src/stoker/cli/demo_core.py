@@ -5,11 +5,11 @@ Like ``demo_train``, it runs as a program for each row, and prints a line of JSO
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
-import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
+from stoker.cli.demo_loop import train
 from stoker.cli.demo_rows import Batches, Plan
 
 CLASSES = 10
@@ -93,27 +94,10 @@ def _step(weights: NDArray[Any], images: NDArray[Any], labels: NDArray[Any]) -> 
     return float(loss)
 
 
-def train(loader: Iterable[Any], plan: Plan) -> Iterator[dict[str, float]]:
-    """Yield running totals after each step. The clock includes starting the workers."""
-    weights = np.zeros((FEATURES, CLASSES), np.float32)
-    seen, waited = 0, 0.0
-    began = asked = time.perf_counter()
-    for _ in range(plan.epochs):
-        epoch_loss, epoch_images = 0.0, 0
-        for images, labels in loader:
-            waited += time.perf_counter() - asked
-            epoch_loss += _step(weights, images, labels)
-            seen += len(labels)
-            epoch_images += len(labels)
-            seconds = time.perf_counter() - began
-            yield {"images": seen, "seconds": seconds, "waited": waited, "loss": epoch_loss / epoch_images}
-            asked = time.perf_counter()
-
-
 def main(row: str, plan: Plan) -> None:
+    weights = np.zeros((FEATURES, CLASSES), np.float32)
     with threadpool_limits(plan.trainer_threads), ROWS[row](plan) as loader:
-        for totals in train(loader, plan):
-            print(json.dumps(totals), flush=True)
+        train(loader, plan.epochs, functools.partial(_step, weights))
 
 
 if __name__ == "__main__":

@@ -5,16 +5,15 @@ This runs as a program, so that a row inherits neither the heap nor the warm cac
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
-import time
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from stoker.cli.demo_data import PHOTOGRAPHS
+from stoker.cli.demo_loop import train
 from stoker.cli.demo_rows import ROWS, Plan
 
 
@@ -32,34 +31,20 @@ def small_cnn() -> nn.Module:
     )
 
 
-def train(loader: Iterable[Any], plan: Plan) -> Iterator[dict[str, float]]:
-    """Yield running totals after each step. The clock includes starting the workers."""
-    torch.manual_seed(plan.seed)
-    model = small_cnn()
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    seen, waited = 0, 0.0
-    began = asked = time.perf_counter()
-    for _ in range(plan.epochs):
-        epoch_loss, epoch_images = 0.0, 0
-        for images, labels in loader:
-            waited += time.perf_counter() - asked
-            loss = nn.functional.cross_entropy(model(images), labels)
-            optimizer.zero_grad()
-            torch.autograd.backward(loss)
-            optimizer.step()
-            seen += len(labels)
-            epoch_images += len(labels)
-            epoch_loss += loss.item() * len(labels)
-            seconds = time.perf_counter() - began
-            yield {"images": seen, "seconds": seconds, "waited": waited, "loss": epoch_loss / epoch_images}
-            asked = time.perf_counter()
+def _step(model: nn.Module, optimizer: torch.optim.Optimizer, images: torch.Tensor, labels: torch.Tensor) -> float:
+    loss = nn.functional.cross_entropy(model(images), labels)
+    optimizer.zero_grad()
+    torch.autograd.backward(loss)
+    optimizer.step()
+    return loss.item() * len(labels)
 
 
 def main(row: str, plan: Plan) -> None:
     torch.set_num_threads(plan.trainer_threads)
     with ROWS[row](plan) as loader:
-        for totals in train(loader, plan):
-            print(json.dumps(totals), flush=True)
+        torch.manual_seed(plan.seed)
+        model = small_cnn()
+        train(loader, plan.epochs, functools.partial(_step, model, torch.optim.Adam(model.parameters(), lr=3e-3)))
 
 
 if __name__ == "__main__":

@@ -6,12 +6,13 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from stoker.cli import numbers
 from stoker.errors import StokerError, require
 from stoker.system.limits import usable_workers
 
@@ -23,10 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dst", metavar="DST", help="the LMDB to make")
     parser.add_argument("--labels", metavar="FILE", help="lines of `key label`, in place of the folders' names")
     parser.add_argument(
-        "--max-side", type=_up_to(_LARGEST_JPEG_SIDE), metavar="PIXELS", help="shrink larger images to this, as JPEG"
+        "--max-side",
+        type=numbers.whole(1, _LARGEST_JPEG_SIDE),
+        metavar="PIXELS",
+        help="shrink larger images to this, as JPEG",
     )
-    parser.add_argument("--quality", type=_up_to(100), default=95, help="of shrunk images (default: %(default)s)")
-    parser.add_argument("--workers", type=_up_to(1024), help="threads (default: one for each core)")
+    parser.add_argument(
+        "--quality", type=numbers.whole(1, 100), default=95, help="of shrunk images (default: %(default)s)"
+    )
+    parser.add_argument("--workers", type=numbers.whole(1, 1024), help="threads (default: one for each core)")
     parser.add_argument(
         "--on-error", choices=("raise", "skip"), default="raise", help="for a bad image (default: raise)"
     )
@@ -77,12 +83,3 @@ def _ending_tidily() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-def _up_to(most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, got {text!r}")
-        return int(text)
-
-    return parse

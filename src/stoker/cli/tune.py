@@ -11,7 +11,7 @@ import sys
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-from stoker.cli import tune_report
+from stoker.cli import numbers, tune_report
 from stoker.cli.tune_loaders import Setting, find_factory
 from stoker.cli.tune_rank import Plan
 from stoker.cli.tune_sweep import Sweep
@@ -38,18 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="1,2",
         help="threads per worker to try (default: what fits the cores); for Grain, its read threads",
     )
-    add("--batches", type=_positive, default=100, help="batches to time for each setting (default: 100)")
+    add("--batches", type=numbers.whole(1), default=100, help="batches to time for each setting (default: 100)")
     add(
         "--seconds",
-        type=_duration,
+        type=numbers.duration,
         default=10.0,
         help="time a setting for about this long at most (default: 10)",
     )
-    add("--step-ms", type=_duration, default=0.0, help="the trainer's step: sleep this long after each batch")
-    add("--ranks", type=_positive, default=1, help="copies of the loader that run at once (default: 1)")
+    add("--step-ms", type=numbers.duration, default=0.0, help="the trainer's step: sleep this long after each batch")
+    add("--ranks", type=numbers.whole(1), default=1, help="copies of the loader that run at once (default: 1)")
     add(
         "--timeout",
-        type=_duration,
+        type=numbers.duration,
         default=120.0,
         help="seconds without a batch that fail a trial (default: 120)",
     )
@@ -109,17 +109,4 @@ def _counts(text: str) -> list[int]:
 
 
 def _positive_counts(text: str) -> list[int]:
-    return [_positive(str(count)) for count in _counts(text)]
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
-def _duration(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"expected a number of at least 0, not {text!r}")
+    return [numbers.whole(1)(str(count)) for count in _counts(text)]

@@ -69,7 +69,10 @@ class Delivery:
             self._counters.add_skips(outcome.skipped)
             if not guard.total:
                 sample, error = outcome.skipped[0]
-                warn(f"Skipped sample {sample}: {error}\nAll skipped samples are listed in loader.report().")
+                warn(
+                    f"Skipped sample {sample}: {error}\n"
+                    "All skipped samples are listed in loader.report() or stoker.map.report()."
+                )
         return guard.add(outcome)
 
     def close(self) -> None:

@@ -85,5 +85,5 @@ class RecoveringPool(Pool[W]):
             warn(
                 f"{text} It was replaced, and its tasks run again with the same seeds. "
                 + ("The dataset has no state_dict(), so its stream is replayed. " if replays else "")
-                + "Further deaths in this epoch are listed in loader.report()."
+                + "Further deaths in this epoch are listed in loader.report() or stoker.map.report()."
             )

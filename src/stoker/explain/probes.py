@@ -42,7 +42,7 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_dense_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
 
@@ -52,7 +52,7 @@ def _on_host(value: Any) -> Any:
     if type(value) is np.ndarray:
         return value if value.dtype.kind in "biufSU" else None
     if (
-        _is_tensor(value)
+        _is_dense_tensor(value)
         and value.is_cpu
         and not value.requires_grad
         and value.dtype is not sys.modules["torch"].bfloat16
@@ -97,7 +97,7 @@ class Keeping:
 
 def _owner(leaf: Any) -> tuple[int, Any] | None:
     """The leaf's size, and what any view of it keeps alive."""
-    if _is_tensor(leaf):
+    if _is_dense_tensor(leaf):
         return leaf.nbytes, leaf.untyped_storage()
     if type(leaf) is np.ndarray:
         return leaf.nbytes, leaf.base if type(leaf.base) is np.ndarray else leaf

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import MissingExtra
+from stoker.transport.tensors import is_tensor
 
 Array = NDArray[Any]
 INT32_LIMIT = 2**31 - 1
@@ -19,10 +20,6 @@ INT32_LIMIT = 2**31 - 1
 
 def id_dtype(count: int) -> np.dtype[Any]:
     return np.dtype(np.int32 if count < INT32_LIMIT else np.int64)
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def to_host(value: Any) -> Array:

@@ -17,7 +17,7 @@ from stoker.engine.task import Epoch
 from stoker.errors import warn
 from stoker.graph import adjacency, order, plan
 from stoker.graph.adjacency import Adjacency
-from stoker.graph.arrays import Array, is_tensor
+from stoker.graph.arrays import Array
 from stoker.graph.order import Part, Splitter, Walk
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample, Sampler, Workspace
@@ -26,6 +26,7 @@ from stoker.loader.batches import Batches
 from stoker.loader.loader import Loader
 from stoker.loader.order import Steps
 from stoker.loader.session import Request
+from stoker.transport.tensors import is_tensor
 
 Build = Callable[[Sample], Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.graph.arrays import is_tensor
+from stoker.transport.tensors import is_tensor
 
 STRUCTURE = ("edge_index", "adj_t", "adj", "num_nodes")
 """The attributes of a PyG ``Data`` that are the graph itself."""

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.mapping import unify
+from stoker.transport.tensors import is_tensor
 
 ROW = "__stoker_row__"
 """Under ``sort_by``, each row's place in the input, until the order is restored."""
@@ -75,10 +76,9 @@ class Typing:
 
 def as_numpy(values: Any) -> Any:
     """A tensor as an array, and anything else as it is."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(values, torch.Tensor):
+    if is_tensor(values):
         tensor = values.detach().cpu()
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        return (tensor.float() if tensor.dtype == sys.modules["torch"].bfloat16 else tensor).numpy(force=True)
     jax = sys.modules.get("jax")
     return np.asarray(values) if jax is not None and isinstance(values, jax.Array) else values
 

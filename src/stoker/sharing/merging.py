@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.sharing import trees
+from stoker.transport.tensors import is_tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -38,7 +39,7 @@ class _Unmergeable(Exception):
 
 
 def _has_rows(value: Any) -> bool:
-    return (type(value) is np.ndarray or trees.is_tensor(value)) and value.ndim > 0
+    return (type(value) is np.ndarray or is_tensor(value)) and value.ndim > 0
 
 
 def _holds_arrays(node: Any) -> bool:

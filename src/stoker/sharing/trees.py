@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from stoker.transport.tensors import is_tensor
+
 
 def parts_of(node: Any) -> dict[Any, Any] | None:
     """A container's parts by key, or None for a leaf."""
@@ -43,10 +45,6 @@ def mapped(function: Callable[[Any], Any], node: Any) -> Any:
     changed = [mapped(function, part) for part in parts.values()]
     unchanged = all(new is old for new, old in zip(changed, parts.values(), strict=True))
     return node if unchanged else rebuilt(node, list(parts), changed)
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def to_device(tree: Any, device: Any) -> Any:

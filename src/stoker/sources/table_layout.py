@@ -16,6 +16,7 @@ import numpy as np
 from stoker.sources import npy, table_dtypes
 from stoker.sources.table_columns import Column, Dense, Objects
 from stoker.system import mapped
+from stoker.transport.tensors import is_tensor
 
 Key = tuple[Any, ...]
 _NAMES_SHOWN = 40
@@ -72,7 +73,7 @@ def _is_tensordict(value: Any) -> bool:
 
 def column_of(key: Key, value: Any) -> Column:
     try:
-        if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
+        if is_tensor(value):
             if value.is_nested:
                 return _objects([table_dtypes.to_array(row) for row in value.unbind()])
             value = table_dtypes.to_array(value)

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 _NUMPY_DTYPES = {each.name: each for each in map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"))}
 
 
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """``torch.empty`` for a batch: in a worker, what is written here reaches the consumer with no copy."""
     import torch

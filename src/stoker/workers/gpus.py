@@ -78,11 +78,17 @@ def was_missed(error: BaseException) -> bool:
     return any(type(part) is str and _MISSED.search(part) for each in errors if each is not None for part in each.args)
 
 
+def jax_has_backend() -> bool:
+    """JAX's public functions would start one to answer. This is the only use of its ``xla_bridge``."""
+    started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
+    return started is not None and bool(started())
+
+
 def live_runtime() -> str | None:
     """The name of a runtime that is running in this process and would not survive a fork."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
+    distributed = getattr(sys.modules.get("jax"), "distributed", None)
     # A fork of a distributed process would wait for all the other hosts as it starts its own backend.
-    if bridge is not None and (bridge.backends_are_initialized() or sys.modules["jax"].distributed.is_initialized()):
+    if jax_has_backend() or (distributed is not None and distributed.is_initialized()):
         return "JAX"
     eager = sys.modules.get("tensorflow.python.eager.context")
     if eager is not None and getattr(eager.context_safe(), "_initialized", False):

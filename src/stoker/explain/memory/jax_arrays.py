@@ -9,13 +9,13 @@ from typing import Any
 
 from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
 from stoker.explain.memory.patches import Patches
+from stoker.workers import gpus
 
 
 def running() -> Any:
     """JAX, if the program has started a backend. Asking JAX anything earlier would start one."""
-    started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
     jax = sys.modules.get("jax")
-    return jax if started is not None and hasattr(jax, "live_arrays") and started() else None
+    return jax if hasattr(jax, "live_arrays") and gpus.jax_has_backend() else None
 
 
 def pools() -> list[tuple[int, int, int]]:

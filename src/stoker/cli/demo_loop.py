@@ -1,0 +1,28 @@
+"""The timed training loop of every row of the demo."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def train(loader: Iterable[Any], epochs: int, step: Callable[[Any, Any], float]) -> None:
+    """Print running totals as a line of JSON after each ``step``, which returns the sum of a batch's losses.
+
+    The clock includes starting the workers.
+    """
+    seen, waited = 0, 0.0
+    began = asked = time.perf_counter()
+    for _ in range(epochs):
+        epoch_loss, epoch_images = 0.0, 0
+        for images, labels in loader:
+            waited += time.perf_counter() - asked
+            epoch_loss += step(images, labels)
+            seen += len(labels)
+            epoch_images += len(labels)
+            seconds = time.perf_counter() - began
+            totals = {"images": seen, "seconds": seconds, "waited": waited, "loss": epoch_loss / epoch_images}
+            print(json.dumps(totals), flush=True)
+            asked = time.perf_counter()
