@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from benchmarks.__main__ import blocks, rewrite
 from tests.support import ROOT, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,3 +31,18 @@ def test_a_snippet_runs_and_its_assertions_hold(code, as_script, tmp_path, monke
 def test_every_link_leads_to_a_file(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_benchmark_has_a_place_for_its_figures():
+    programs = {path.parent.name for path in (ROOT / "benchmarks").glob("*/__main__.py")}
+    assert {command.split()[0] for _, command in blocks()} == programs
+
+
+def test_a_benchmark_rewrites_only_its_own_figures_and_takes_them_as_text(tmp_path):
+    page, text = (
+        tmp_path / "page.md",
+        "a\n<!-- benchmarks.x -->\n{}\n<!-- end -->\nb\n<!-- benchmarks.x -q -->\n{}\n<!-- end -->",
+    )
+    page.write_text(text.format("old", "other"))
+    rewrite(page, "x", "| \\1 |\n")
+    assert page.read_text() == text.format("| \\1 |", "other")

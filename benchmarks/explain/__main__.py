@@ -1,14 +1,11 @@
 """Time training loops alone, explained, and explained on a pretended GPU."""
 
-import argparse
 import ctypes
 import functools
-import sys
-from pathlib import Path
 
 import stoker
 from benchmarks.explain.loops import CASES, LEAD_IN, train
-from benchmarks.harness import Figure, Row, Target, interleave, markdown, write_json
+from benchmarks.harness import Figure, Row, Target, interleave, parser_for, run_cases
 
 TURN_MS = 200
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -21,18 +18,18 @@ def explained(case, batches, card):
     return milliseconds
 
 
-def measure(case, repeats):
+def measure(case, args):
+    train(case, "cpu", 3)
     batches = max(5, round(TURN_MS / train(case, "cpu", 3)))
     turns = {
         "alone": functools.partial(train, case, "cpu", batches),
         "explain": functools.partial(explained, case, batches, None),
         "--pretend-gpu": functools.partial(explained, case, batches, "16GB"),
     }
-    samples = interleave(turns, repeats)
+    samples = interleave(turns, args.repeats)
     alone = Figure("alone", "", samples.pop("alone"))
-    print(f"{case}: done", file=sys.stderr)
     ours = [Figure(name, name, each) for name, each in samples.items()]
-    return Row(case, "ms a batch", Target("alone", at_most=1.25), [alone], ours)
+    return [Row(case, "ms a batch", Target("alone", at_most=1.25), [alone], ours)]
 
 
 def keep_the_heap():
@@ -42,17 +39,10 @@ def keep_the_heap():
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", choices=CASES, action="append")
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
+def main() -> None:
     keep_the_heap()
-    rows = [measure(case, args.repeats) for case in args.case or CASES]
-    print(markdown(rows))
-    if args.json:
-        write_json(args.json, rows, {"repeats": args.repeats})
+    cases = {case: functools.partial(measure, case) for case in CASES}
+    run_cases(parser_for("explain", __doc__, cases, repeats=25), cases)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What all benchmarks share. It imports no framework, so the driver shares no pages with a contender."""
 
 from benchmarks.harness.cache import cached, environment
+from benchmarks.harness.command import parser_for, run_cases
 from benchmarks.harness.memory import Memory, tree_memory
 from benchmarks.harness.remote import ContenderFailed, Remote
 from benchmarks.harness.report import Figure, Row, Target, cores, machine, markdown, write_json
@@ -19,8 +20,10 @@ __all__ = [
     "interleave",
     "machine",
     "markdown",
+    "parser_for",
     "rate",
     "read",
+    "run_cases",
     "tree_memory",
     "write_json",
 ]

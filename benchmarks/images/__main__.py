@@ -1,16 +1,13 @@
 """Measure Images, SharedList and the opening of a label file against their targets."""
 
 import argparse
-import sys
-import time
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from benchmarks.harness import Figure, Remote, Row, Target, interleave, markdown, write_json
+from benchmarks.harness import Figure, Remote, Row, Target, interleave, parser_for, run_cases
 from benchmarks.images import data
 
 LIBRARIES = ("torch", "spdl", "stoker")
@@ -103,22 +100,7 @@ CASES = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
-    parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="(default: all)")
-    parser.add_argument("--repeats", type=int, default=5, help="turns for each contender (default: 5)")
-    parser.add_argument("--seconds", type=float, default=0.8, help="a turn's length (default: 0.8)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample and sweep")
-    args = parser.parse_args()
-    if args.repeats < 1 or args.seconds <= 0:
-        parser.error("--repeats and --seconds must be positive")
-    rows = []
-    for name in args.case or CASES:
-        began = time.monotonic()
-        rows += CASES[name](args)
-        print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    print(markdown(rows))
-    if args.json:
-        write_json(args.json, rows, {"repeats": args.repeats, "seconds": args.seconds})
+    run_cases(parser_for("images", __doc__, CASES, seconds=0.8), CASES)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,8 @@ class Load:
     memory_batches: int
     workers: int | None = None
     window: float = 1
+    turns: int = 1
+    """Times the repeats, where the target is finer than the noise of a few turns."""
     prefetch: tuple[int | None, ...] = (None,)
     libraries: tuple[str, ...] = LIBRARIES
 
@@ -85,7 +87,7 @@ LOADS = {
         memory_batches=2,
         window=1.5,
     ),
-    "lmdb": Load("LMDB and Pillow", Workload("lmdb", 32), Target("bare", 0.95), memory_batches=6, window=2.5),
+    "lmdb": Load("LMDB and Pillow", Workload("lmdb", 32), Target("bare", 0.95), memory_batches=6, window=2.5, turns=3),
 }
 
 
@@ -111,7 +113,7 @@ def throughput(load: Load, options: Options) -> Row:
     if load.target.baseline == "bare":
         entries.insert(0, Entry("bare", "bare", "Bare", settings("bare", None, load.prefetch)))
     workload = _on_disk(load.workload, options.small)
-    figures, sweeps = race(entries, workload, options.seconds * load.window, options.repeats)
+    figures, sweeps = race(entries, workload, options.seconds * load.window, options.repeats * load.turns)
     if load.target.baseline == "ideal":
         figures.insert(0, _ideal(load))
     return _row(load.title, "batches/s", load.target, figures, sweeps=sweeps)
@@ -133,7 +135,7 @@ def first_batch(options: Options) -> Row:
         Entry("stoker", "stoker", "Epochs", fixed),
     ]
     entries = [entry for entry in entries if entry.library in options.only]
-    figures, sweeps = race(entries, LOADS["tiny"].workload, options.seconds, options.repeats, best=min)
+    figures, sweeps = race(entries, LOADS["tiny"].workload, options.seconds, 3 * options.repeats, best=min)
     return _row("first batch of a later epoch", "ms", Target("torch", at_most=1), figures, sweeps=sweeps)
 
 

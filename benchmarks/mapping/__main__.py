@@ -1,30 +1,13 @@
 """Measure stoker.map beside datasets.map, with the caches of both off."""
 
-import argparse
-import sys
-import time
-from pathlib import Path
-
-from benchmarks.harness import markdown, write_json
-from benchmarks.mapping.cases import CASES, Settings
+from benchmarks.harness import parser_for, run_cases
+from benchmarks.mapping.cases import CASES
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.mapping", description=__doc__)
-    parser.add_argument("--case", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--sentences", type=int, default=Settings.sentences)
-    parser.add_argument("--copying-repeats", type=int, default=5, help="of datasets' processes on the transformer")
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
-    settings, rows = Settings(args.repeats, args.sentences, args.copying_repeats), []
-    for name in args.case:
-        began = time.monotonic()
-        rows += CASES[name](settings)
-        print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    if args.json:
-        write_json(args.json, rows, vars(settings))
-    print(markdown(rows))
+    parser = parser_for("mapping", __doc__, CASES)
+    parser.add_argument("--sentences", type=int, default=768, help="for the transformer (default: %(default)s)")
+    run_cases(parser, CASES)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """One function for each group of targets."""
 
+import argparse
 import contextlib
 import functools
 import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import psutil
 
@@ -15,14 +15,6 @@ from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, t
 WORKLOADS = "benchmarks.mapping.workloads"
 MILLION = 1_000_000
 BEST = "datasets, best"
-
-
-@dataclass
-class Settings:
-    repeats: int = 5
-    sentences: int = 256
-    copying_repeats: int = 5
-    """Of the contenders that copy the model, which take the most time by far."""
 
 
 def _race(contenders: list[tuple[Remote, str, dict]], repeats: int, after: Callable = id) -> list[Figure]:
@@ -73,19 +65,19 @@ def _peak(remote: Remote, name: str, options: dict, pause: float) -> float:
     return max(*peaks, tree_memory(remote.pid).total) / 1e6
 
 
-def transformer(settings: Settings) -> list[Row]:
+def transformer(settings: argparse.Namespace) -> list[Row]:
     """The workers of datasets hang once their parent has run the model, so theirs is a process that never does."""
     embedding, results = functools.partial(Remote, f"{WORKLOADS}:Embedding", settings.sentences, "closure"), []
     with embedding(True) as warm, embedding(False) as cold:
         contenders = [
             (warm, "datasets", {"num_proc": None}),
             (warm, "stoker", {"num_proc": 4}),
+            (warm, "stoker", {"num_proc": 4, "sort_by": "tokens"}),
             (warm, "stoker", {"num_proc": 4, "sort_by": "text"}),
+            *((cold, "datasets", {"num_proc": count}) for count in (2, 4)),
         ]
-        copying = [(cold, "datasets", {"num_proc": count}) for count in (2, 4)]
-        race = functools.partial(_race, after=lambda remote: results.append(remote.call("embeddings")))
-        figures = race(contenders, settings.repeats) + race(copying, settings.copying_repeats)
-    alone, plain, by_length, two, four = _rates(figures, settings.sentences)
+        figures = _race(contenders, settings.repeats, lambda remote: results.append(remote.call("embeddings")))
+    alone, plain, *by_length, two, four = _rates(figures, settings.sentences)
     peers = [four, two, alone]
     difference = max(float(abs(each - results[0]).max()) for each in results)
     if difference > 1e-4:
@@ -95,11 +87,11 @@ def transformer(settings: Settings) -> list[Row]:
     return [
         Row(case, unit, Target("datasets", at_least=1.7), peers, [plain]),
         Row("the same", unit, Target(BEST, at_least=1), [_best(peers)], [plain]),
-        Row(equal, unit, Target(BEST, at_least=2), [_best(peers)], [by_length]),
+        Row(equal, unit, Target(BEST, at_least=2), [_best(peers)], by_length),
     ]
 
 
-def transformer_memory(settings: Settings) -> list[Row]:
+def transformer_memory(settings: argparse.Namespace) -> list[Row]:
     """One run each, in a fresh process, with no other alive to share its libraries."""
 
     def peak(name: str, holder: str, **options: object) -> Figure:
@@ -117,53 +109,60 @@ def transformer_memory(settings: Settings) -> list[Row]:
     ]
 
 
-def skewed(settings: Settings) -> list[Row]:
+def skewed(settings: argparse.Namespace) -> list[Row]:
     rows, options, busy = 2000, {"num_proc": cores()}, {"datasets": [], "stoker": []}
+    in_tasks = []
     with Remote(f"{WORKLOADS}:Skewed", rows) as remote:
 
         def turn(name: str) -> float:
             seconds = remote.call("seconds", name, options)
             busy[name].append(100 * remote.call("worked") / (seconds * cores()))
+            if name == "stoker":
+                in_tasks.append(100 * remote.call("in_tasks") / (seconds * cores()))
             return rows / seconds
 
         rates = interleave({name: functools.partial(turn, name) for name in busy}, settings.repeats)
     theirs, ours = (Figure(name, _setting(options), rates[name]) for name in busy)
-    shares = [Figure("whole call", "", [100]), Figure("datasets", "", busy["datasets"])]
+    shares = [Figure("whole call", "", [100]), Figure("datasets", "inside the function", busy["datasets"])]
     return [
         Row("costly rows in the first quarter", "rows/s", Target("datasets", at_least=1.7), [theirs], [ours]),
         Row(
-            "the same: workers' time inside the function",
+            "the same: workers busy",
             "%",
             Target("whole call", at_least=0.95),
             shares,
-            [Figure("stoker", "", busy["stoker"])],
+            [Figure("stoker", "on a chunk", in_tasks), Figure("stoker", "inside the function", busy["stoker"])],
         ),
     ]
 
 
-def cheap(settings: Settings) -> list[Row]:
+def cheap(settings: argparse.Namespace) -> list[Row]:
     contenders = [*(("datasets", {"num_proc": count}) for count in (None, cores())), ("stoker", {})]
     with Remote(f"{WORKLOADS}:Cheap", 10 * MILLION) as remote:
         *peers, ours = _rates(_race([(remote, *each) for each in contenders], settings.repeats), 10)
     return [Row("cheap batched function, 10M rows", "M rows/s", Target(BEST, at_least=1), [_best(peers)], [ours])]
 
 
-def cheap_memory(settings: Settings) -> list[Row]:
-    def peak(name: str, millions: int) -> list[float]:
-        Remote(f"{WORKLOADS}:numbers", millions * MILLION).close()
+def cheap_memory(settings: argparse.Namespace) -> list[Row]:
+    def once(name: str, millions: int) -> float:
         with Remote(f"{WORKLOADS}:Cheap", millions * MILLION) as remote:
-            return [_peak(remote, name, {"num_proc": cores()}, 0.02)]
+            remote.call("let_go_of_pages")
+            return _peak(remote, name, {"num_proc": cores()}, 0.02)
 
-    peers = [
-        Figure("stoker at 1M", "", peak("stoker", 1)),
-        Figure("datasets at 1M", "", peak("datasets", 1)),
-        Figure("datasets at 10M", "", peak("datasets", 10)),
-    ]
-    ours = [Figure("stoker", "", peak("stoker", 10))]
+    for millions in (1, 10):
+        Remote(f"{WORKLOADS}:numbers", millions * MILLION).close()
+    turns = {
+        f"{name} at {millions}M": functools.partial(once, name, millions)
+        for name in ("stoker", "datasets")
+        for millions in (1, 10)
+    }
+    peaks = interleave(turns, settings.repeats)
+    ours = [Figure("stoker", "", peaks.pop("stoker at 10M"))]
+    peers = [Figure(name, "", each) for name, each in peaks.items()]
     return [Row("cheap batched function, 10M rows", "peak MB", Target("stoker at 1M", at_most=1.1), peers, ours)]
 
 
-def killed(settings: Settings) -> list[Row]:
+def killed(settings: argparse.Namespace) -> list[Row]:
     with Remote(f"{WORKLOADS}:Killed", 2000) as remote:
         turns = {name: functools.partial(remote.call, "share_left", name) for name in ("datasets", "stoker")}
         shares = interleave(turns, settings.repeats)

@@ -13,6 +13,7 @@ from datasets import Dataset
 
 import stoker
 from benchmarks.harness import cached
+from stoker.system.pages import FilePages
 
 EMBED = None
 
@@ -57,6 +58,7 @@ class Embedding(Workload):
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # Loading must not start OpenMP's pool either.
         self.dataset, EMBED = example.sentences(rows), example.embedder(example.MODEL)
+        self._keys = {"tokens": example.token_counter(example.MODEL), "text": "text"}
         torch.set_num_threads(threads)
         if warm:
             EMBED(self.dataset[:2])
@@ -64,6 +66,8 @@ class Embedding(Workload):
         self.arguments = {"function": function, "batched": True, "batch_size": 32}
 
     def mapped(self, contender: str, options: dict) -> Dataset:
+        if "sort_by" in options:
+            options = {**options, "sort_by": self._keys[options["sort_by"]]}
         if contender != "loop":
             return super().mapped(contender, options)
         embeddings = [EMBED(batch)["embedding"].numpy() for batch in self.dataset.iter(32)]
@@ -94,6 +98,10 @@ class Skewed(Workload):
     def worked(self) -> float:
         return self._worked
 
+    def in_tasks(self) -> float:
+        """The function, and reading and writing its rows."""
+        return sum(stoker.map.report().seconds[stage] for stage in ("fetch", "collate", "transport"))
+
 
 def numbers(rows: int) -> Path:
     return cached(f"map-numbers-{rows}", lambda folder: Dataset.from_dict({"x": np.arange(rows)}).save_to_disk(folder))
@@ -104,6 +112,10 @@ class Cheap(Workload):
         super().__init__()
         self.dataset = Dataset.load_from_disk(numbers(rows))
         self.arguments = {"function": lambda batch: {"y": [x + 1 for x in batch["x"]]}, "batched": True}
+
+    def let_go_of_pages(self) -> None:
+        """``load_from_disk`` has touched the whole input, which would be the peak before any map began."""
+        FilePages([self.dataset.data["x"].chunk(0).buffers()[1].address]).release()
 
     def read(self, result: Dataset) -> None:
         rows = len(self.dataset)

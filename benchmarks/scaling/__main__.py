@@ -1,12 +1,8 @@
 """Measure what a task costs, locally and on Ray, and what a call of a shared model costs."""
 
-import argparse
 import os
-import sys
-import time
-from pathlib import Path
 
-from benchmarks.harness import markdown, write_json
+from benchmarks.harness import parser_for, run_cases
 from benchmarks.scaling import calls, tasks
 
 # Those that fork come before those that start Ray.
@@ -19,23 +15,11 @@ CASES = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="default: all")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    args = parser.parse_args()
+def main() -> None:
     os.environ["RAY_ADDRESS"] = "local"
-    rows = []
-    for name in (name for name in CASES if name in (args.case or CASES)):
-        began = time.monotonic()
-        rows += CASES[name](args.repeats)
-        print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    print(markdown(rows))
-    if args.json:
-        write_json(args.json, rows, {"repeats": args.repeats})
-    return 0
+    cases = {name: lambda args, case=case: case(args.repeats) for name, case in CASES.items()}
+    run_cases(parser_for("scaling", __doc__, cases), cases)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

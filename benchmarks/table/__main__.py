@@ -1,12 +1,11 @@
 """Measure Table beside torch's best worker count, a bare threaded np.take, and a sequential read of its files."""
 
 import argparse
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, markdown, write_json
+from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, parser_for, run_cases
 from benchmarks.loaders.contenders import Setting, settings
 from benchmarks.loaders.race import Entry, race
 from benchmarks.loaders.workloads import Workload
@@ -54,22 +53,9 @@ CASES = {"warm": warm, "cold": cold}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.table", description=__doc__)
-    parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="default: all")
-    parser.add_argument("--repeats", type=int, default=5, help="turns for each contender (default: 5)")
-    parser.add_argument("--seconds", type=float, default=1.0, help="a warm turn's length (default: 1)")
-    parser.add_argument(
-        "--rows", type=int, default=512_000, help="of 11 kB each; cold, a quarter (default: %(default)s)"
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample and sweep")
-    args = parser.parse_args()
-    rows = []
-    for name in args.case or CASES:
-        print(name, file=sys.stderr)
-        rows += CASES[name](args)
-    print(markdown(rows))
-    if args.json:
-        write_json(args.json, rows, {name: value for name, value in vars(args).items() if name != "json"})
+    parser = parser_for("table", __doc__, CASES, seconds=1.0)
+    parser.add_argument("--rows", type=int, default=512_000, help="of 11 kB; cold, a quarter (default: %(default)s)")
+    run_cases(parser, CASES)
 
 
 if __name__ == "__main__":

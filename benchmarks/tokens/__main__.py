@@ -1,13 +1,11 @@
 """Measure TokenShards and Mix beside a Python loop that packs documents from a shard in memory."""
 
 import argparse
-import sys
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Figure, Remote, Row, Target, interleave, markdown, write_json
+from benchmarks.harness import Figure, Remote, Row, Target, interleave, parser_for, run_cases
 from benchmarks.tokens import contenders
 
 PACKINGS = ("bos", "stream", "best_fit")
@@ -62,21 +60,10 @@ CASES = {"bos": bos, "others": others, "open": opening}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tokens", description=__doc__)
-    parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="default: all")
-    parser.add_argument("--repeats", type=int, default=5, help="turns for each contender (default: 5)")
-    parser.add_argument("--seconds", type=float, default=0.4, help="a turn's length (default: 0.4)")
+    parser = parser_for("tokens", __doc__, CASES, seconds=0.4)
     parser.add_argument("--tokens", type=int, default=100_000_000, help="in a shard (default: %(default)s)")
     parser.add_argument("--shards", type=int, default=1000, help="how many to open (default: %(default)s)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample")
-    args = parser.parse_args()
-    rows = []
-    for name in args.case or CASES:
-        print(name, file=sys.stderr)
-        rows += CASES[name](args)
-    print(markdown(rows))
-    if args.json:
-        write_json(args.json, rows, {name: value for name, value in vars(args).items() if name != "json"})
+    run_cases(parser, CASES)
 
 
 if __name__ == "__main__":

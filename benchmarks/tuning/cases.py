@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from benchmarks.harness import Remote, cores
-from benchmarks.tuning.trainer import Run
+from benchmarks.tuning.trainer import Barrier, Run
 
 SWEEP = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 WARM_UP = 0.3
@@ -55,8 +55,9 @@ class Job:
         ]
 
     def run(self, workers: int | str, seconds: float, warm_at: float = NEVER, library: str = "stoker") -> list[Run]:
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda rank: rank.call("run", workers, seconds, warm_at, library), self._ranks))
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+            arguments = (workers, seconds, warm_at, library, Barrier(folder, len(self._ranks)))
+            return list(pool.map(lambda rank: rank.call("run", *arguments), self._ranks))
 
     def steady(self, workers: int, seconds: float, warm_at: float = NEVER, library: str = "stoker") -> float:
         runs = self.run(workers, WARM_UP + seconds, warm_at, library)

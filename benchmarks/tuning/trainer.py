@@ -3,8 +3,11 @@
 import collections
 import gc
 import itertools
+import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks.harness import read
 from benchmarks.tuning import workloads
@@ -37,12 +40,26 @@ class Run:
         return waited / (self.times[-1] - start)
 
 
+@dataclass(frozen=True)
+class Barrier:
+    """A rank that was timed before the others had started their workers would have their cores too."""
+
+    folder: str
+    ranks: int
+
+    def wait(self, batches: Iterator) -> None:
+        """Reads on meanwhile, so that no batches pile up."""
+        Path(self.folder, str(os.getpid())).touch()
+        while len(os.listdir(self.folder)) < self.ranks:
+            next(batches)
+
+
 class Trainer:
     def __init__(self, dataset: str, step: float) -> None:
         self.dataset = getattr(workloads, dataset)()
         self.step = step
 
-    def run(self, workers: int | str, seconds: float, warm_at: float, library: str = "stoker") -> Run:
+    def run(self, workers: int | str, seconds: float, warm_at: float, library: str, barrier: Barrier) -> Run:
         """A new loader, which knows nothing of earlier runs. ``warm_at`` is when the regime changes."""
         loader, run = self._loader(workers, library), Run()
         self._set_warm(warm_at <= 0)
@@ -50,6 +67,7 @@ class Trainer:
         batches = iter(loader)
         if workers != "auto":  # A fixed count is timed warm: every worker has started and been heard from.
             collections.deque(itertools.islice(batches, 2 * workers), 0)
+            barrier.wait(batches)
             began = asked = time.perf_counter()
         for batch in batches:
             run.waits.append(time.perf_counter() - asked)
