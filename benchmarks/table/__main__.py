@@ -40,7 +40,7 @@ def warm(args: argparse.Namespace) -> list[Row]:
 
 
 def cold(args: argparse.Namespace) -> list[Row]:
-    with Remote("benchmarks.table.contenders:Cold", on_disk(args.rows // 4)) as remote:
+    with Remote("benchmarks.table.contenders:Cold", on_disk(args.rows)) as remote:
         turns = {
             "sequential": partial(remote.call, "sequential"),
             "stoker": partial(remote.call, "epoch", BATCH, {"shuffle_block": "auto"}),
@@ -53,8 +53,8 @@ CASES = {"warm": warm, "cold": cold}
 
 
 def main() -> None:
-    parser = parser_for("table", __doc__, CASES, seconds=1.0)
-    parser.add_argument("--rows", type=int, default=512_000, help="of 11 kB; cold, a quarter (default: %(default)s)")
+    parser = parser_for("table", __doc__, CASES, repeats=9, seconds=1.0)
+    parser.add_argument("--rows", type=int, default=512_000, help="of 11 kB each (default: %(default)s)")
     run_cases(parser, CASES)
 
 

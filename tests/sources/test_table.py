@@ -383,3 +383,27 @@ def test_a_pickle_refuses_a_table_that_changed(tmp_path):
 def test_records_with_field_names_in_any_script_are_read(tmp_path):
     np.save(tmp_path / "x.npy", np.array([(3,), (4,)], [("é価格", "i4")]))
     assert Table(tmp_path)[[1, 0]]["x"]["é価格"].tolist() == [4, 3]
+
+
+@pytest.mark.parametrize("has_numba", [True, False])
+@pytest.mark.parametrize("options", [{"workers": 0, "threads_per_worker": 2}, {"workers": 1, "executor": "process"}])
+def test_large_columns_give_the_same_rows_with_and_without_the_kernel(monkeypatch, has_numba, options):
+    monkeypatch.setattr(table_columns, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(table_columns, "_kernel", table_columns._kernel.__wrapped__)
+    if not has_numba:
+        monkeypatch.setitem(sys.modules, "stoker.system.rows", None)
+    rng = np.random.default_rng(0)
+    columns = {
+        "row": np.arange(9001),
+        "lines": rng.random((9001, 2, 128), np.float32),
+        "odd": rng.integers(256, size=(9001, 67), dtype=np.uint8),
+        "strided": rng.random((9001, 64))[:, ::2],
+    }
+    table = Table(columns)
+    assert (table._arrays["lines",]._kernel is not None) == has_numba
+    with stoker.Loader(table, 4000, shuffle=True, **options) as loader:
+        batches = list(loader)
+    assert sorted(np.concatenate([batch["row"] for batch in batches])) == list(range(9001))
+    for batch in batches:
+        for name, column in columns.items():
+            np.testing.assert_array_equal(batch[name], column[batch["row"]], strict=True)

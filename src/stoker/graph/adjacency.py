@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.graph import arrays
 from stoker.graph.arrays import Array, read_only
-from stoker.graph.native import kernel
+from stoker.system.native import kernel
 
 _CHUNK = 1 << 22
 

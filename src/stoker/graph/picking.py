@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.graph.native import below, kernel, part, prefetch
+from stoker.system.native import below, kernel, part, prefetch
 
 OVER, GROW, DAMAGED = -1, -2, -3
 REPLACE, MERGED, DISJOINT = 1, 2, 4

@@ -12,6 +12,7 @@ from stoker.graph import adjacency, copying, picking
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import INT32_LIMIT, Array, read_only
 from stoker.graph.recipe import Recipe, Sizes
+from stoker.system.rows import gather_rows
 from stoker.system.shm import address_of
 from stoker.transport import arena
 
@@ -166,6 +167,6 @@ def gather(array: Array, ids: Array) -> Array:
     """``array[ids]``, in recycled memory."""
     out = arena.empty((len(ids), *array.shape[1:]), array.dtype)
     ids = np.require(ids, np.int64, ("C", "A", "W"))
-    if not copying.gather(ids, address_of(out), address_of(array), array.strides[0], array[:1].nbytes, len(array)):
+    if not gather_rows(ids, address_of(out), address_of(array), array.strides[0], array[:1].nbytes, len(array)):
         raise IndexError(f"An id is out of range for an array of {len(array)} rows.")
     return out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,9 @@ from stoker.sources.base import Rows
 from stoker.system import files, mapped, shm
 
 _BYTES_AT_ONCE = 1 << 18
+_WORTH_COMPILING = 64 << 20
+"""Rows of a column this large come from memory, not from a cache, so fetching them ahead repays loading numba."""
+_CACHE_LINE = 64
 
 
 class Arrays(abc.ABC):
@@ -67,9 +71,15 @@ class Dense(Arrays):
         # np.take would first copy the whole of any other.
         self._is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype == self.dtype
         self._rows_are_whole = array[:1].flags.c_contiguous and array.strides[0] >= self.row_bytes
+        worth_it = self._is_plain and array.nbytes >= _WORTH_COMPILING and self.row_bytes >= _CACHE_LINE
+        self._kernel = _kernel() if worth_it and not self.dtype.hasobject else None
 
     def take(self, rows: Rows, out: NDArray[Any]) -> None:
-        if self._is_plain:
+        if self._kernel is not None:
+            ids, width = np.require(rows, np.int64, ["C", "A", "W"]), self.row_bytes
+            if not self._kernel(ids, shm.address_of(out), shm.address_of(self._array), width, width, self.length):
+                raise IndexError(f"Rows {ids.min()} to {ids.max()} were asked of a table of {self.length}.")
+        elif self._is_plain:
             # The rows are valid, and the default mode would fill a buffer first.
             self._array.take(rows, 0, out, "clip")
         else:
@@ -136,6 +146,17 @@ class Objects:
 
 
 Column = Arrays | Objects
+
+
+@functools.cache
+def _kernel() -> Callable[..., bool] | None:
+    """None without numba. It is loaded as the table opens, so that no worker has to."""
+    try:
+        from stoker.system.rows import gather_rows
+    except ImportError:
+        return None
+    gather_rows(np.zeros(0, np.int64), 0, 0, 0, 0, 0)
+    return gather_rows
 
 
 def _as_bytes(array: NDArray[Any]) -> shm.Bytes:
