@@ -53,7 +53,7 @@ class Load:
 
 
 LOADS = {
-    "large": Load("38 MB batches", Workload("large", 64), Target("torch", 6), memory_batches=8),
+    "large": Load("38 MB batches", Workload("large", 64), Target("torch", 6), memory_batches=8, turns=3),
     "fields": Load("30 small fields", Workload("fields", 32), Target("torch", 3), memory_batches=30),
     # torch collates tensors faster than arrays, so the ratio above does not hold for every dataset.
     "tensor-fields": Load(
@@ -69,6 +69,7 @@ LOADS = {
         Target("torch", 10),
         memory_batches=200,
         workers=2,
+        turns=3,
         prefetch=(None, 8),
     ),
     "slow": Load(

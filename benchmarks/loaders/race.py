@@ -46,15 +46,21 @@ def race(
 def _sweep(
     remote: Remote, settings: Sequence[Setting], seconds: float, best: Callable
 ) -> tuple[Setting, dict[str, float]]:
-    scores = {}
-    for setting in settings:
+    """The two leaders run again, later, since a slow spell of the machine must not cost a peer its best setting."""
+
+    def score(setting: Setting) -> float:
         remote.call("start", setting)
-        if len(settings) > 1:
-            began = time.monotonic()
-            scores[setting] = remote.call("measure", seconds * SWEEP_SHARE)
-            if time.monotonic() - began < LONG_TRY:  # One hiccup must not cost a peer its best setting.
-                scores[setting] = best(scores[setting], remote.call("measure", seconds * SWEEP_SHARE))
-    winner = best(scores, key=scores.get, default=settings[0])
-    if winner != settings[-1]:
+        began, first = time.monotonic(), remote.call("measure", seconds * SWEEP_SHARE)
+        is_short = time.monotonic() - began < LONG_TRY
+        return best(first, remote.call("measure", seconds * SWEEP_SHARE)) if is_short else first
+
+    if len(settings) == 1:
+        remote.call("start", settings[0])
+        return settings[0], {}
+    scores = {setting: score(setting) for setting in settings}
+    for setting in sorted(scores, key=scores.get, reverse=best is min)[-2:]:
+        scores[setting] = best(scores[setting], score(setting))
+    winner = best(scores, key=scores.get)
+    if winner != setting:
         remote.call("start", winner)
     return winner, {str(setting): score for setting, score in scores.items()}
