@@ -19,7 +19,7 @@ SNIPPETS = [
 def test_a_snippet_runs_and_its_assertions_hold(code, as_script, tmp_path, monkeypatch):
     assert "assert " in code
     if as_script:
-        run_script(tmp_path, code)
+        run_script(tmp_path, code, env={"RAY_ADDRESS": "local"})  # Never a cluster that happens to be up.
         return
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}

@@ -52,6 +52,34 @@ def test_the_verdict_tells_waiting_from_computing(options, read, verdict):
     assert str(report).startswith(f"Verdict: {verdict}. ")
 
 
+def test_a_map_has_a_verdict_its_stages_and_its_slowest_row():
+    stoker.map(range(8), lambda row: time.sleep(0.3 if row == 5 else 0.02), num_proc=2, progress=False)
+    report = stoker.map.report()
+    assert (report.verdict, report.reason[:13]) == ("io", "The map takes")
+    assert report.seconds["fetch"] >= 0.44
+    assert report.slowest[0][1].split()[-1] == "5"
+
+
+class SlowToSend:
+    def __reduce__(self):
+        time.sleep(0.1)
+        return int, ()
+
+
+@pytest.mark.parametrize(
+    ("stage", "collate"), [("collate", lambda _: time.sleep(0.1)), ("transport", lambda _: SlowToSend())]
+)
+def test_time_is_charged_to_the_stage_that_spent_it(stage, collate):
+    seconds = run(stoker.Loader(Rows(3, int), collate=collate, workers=1)).seconds
+    assert seconds[stage] >= 0.3
+    assert max(("sampler", "fetch", "collate", "transport", "device"), key=seconds.get) == stage
+
+
+def test_the_copy_to_a_device_is_a_stage_of_its_own():
+    devices = [run(stoker.Loader(np.ones((3, 4)), workers=0, device=each)).seconds["device"] for each in (None, "meta")]
+    assert devices[0] == 0 < devices[1]
+
+
 def test_a_trainer_that_is_fed_is_the_limit():
     assert run(stoker.Loader(Rows(3, int), workers=1, executor="thread"), step=0.4).verdict == "consumer"
 

@@ -216,7 +216,8 @@ def test_ogbs_binary_form_is_read(tmp_path):
     [
         ({"raw/edge": "0,1\n"}, "should have 2 edges, but has 1"),
         ({"raw/edge": "0,1\n2,x\n"}, r"edge.csv.gz is not a table.*'x'"),
-        ({"raw/edge": "0,1\n2,1.5\n"}, r"edge.csv.gz is not a table of int64.*'1.5'"),
+        ({"raw/edge": "0,1\n2,1.5\n"}, "edge.csv.gz holds 1.5"),
+        ({"raw/edge": "inf,1\n2,1\n"}, "edge.csv.gz holds inf"),
         ({"raw/edge": "0,1\n2,9\n"}, "dst holds 9"),
         ({"raw/num-node-list": "2\n2\n"}, "holds 2 graphs"),
         ({"raw/node-label": "1\n"}, "one row for each of the 4 nodes"),

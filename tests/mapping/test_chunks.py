@@ -37,3 +37,9 @@ def test_the_number_of_chunks_follows_the_time_and_not_the_rows():
     busy, count = simulate(10**9, lambda start, stop: (stop - start) * 1e-6, 8)
     assert busy > 0.99
     assert count < 3000
+
+
+def test_a_chunk_is_handed_back_after_twice_its_expected_time_but_not_at_a_hiccup():
+    sizer = Sizer(1)
+    sizer.observe(rows=10, seconds=0.01, elapsed=0.0)
+    assert [sizer.patience(rows, 0.0) for rows in (1, 50, 10_000)] == pytest.approx([0.04, 0.1, 0.2])

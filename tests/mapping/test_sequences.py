@@ -206,7 +206,7 @@ def test_a_hung_row_times_out():
         stoker.map([0, 60], time.sleep, num_proc=2, timeout=1)
 
 
-def test_costly_rows_after_cheap_ones_are_handed_back_and_shared(cut):
+def test_costly_rows_after_cheap_ones_are_handed_back(cut):
     cut(1000)
     pids = stoker.map(range(110), lambda i: time.sleep(0.02 * (i >= 20)) or os.getpid(), num_proc=2)
     assert len(pids) == 110

@@ -1,14 +1,9 @@
-"""Seeded random machines, and how close the controller comes to the best fixed count on each.
-
-``python -m tests.tuning.machines [FIRST_SEED [COUNT]]`` prints the figures.
-"""
+"""Seeded random machines, and how close the controller comes to the best fixed count on each."""
 
 from __future__ import annotations
 
 import math
 import random
-import statistics
-import sys
 from dataclasses import dataclass, replace
 
 from tests.tuning.simulator import MB, Machine, Simulation, fitting_counts
@@ -95,15 +90,3 @@ def score(seed: int) -> Score:
     fixed.run(warm_up)
     memory = max(ramp.peak_bytes, settled.peak_bytes) / machine.memory
     return Score(seed, kind, settled.rate / fixed.run(seconds).rate, memory, settled.workers, best)
-
-
-def main(first: int = 0, count: int = 200) -> None:
-    scores = sorted((score(seed) for seed in range(first, first + count)), key=lambda s: s.share_of_best)
-    for kind in (*KINDS, "all"):
-        shares = [s.share_of_best for s in scores if kind in (s.kind, "all")]
-        print(f"{kind:14} median {statistics.median(shares):.1%}  worst {shares[0]:.1%}")
-    print(f"peak memory {max(s.share_of_memory for s in scores):.1%} of the limit", *scores[:5], sep="\n")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

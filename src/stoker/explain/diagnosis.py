@@ -58,6 +58,7 @@ def diagnose(observer: Observer, staff: Staff, course: Course, *, threads: int, 
         memory_room=observer.memory_room,
         worker_bytes=observer.census.gauge.mean,
         memory_is_low=any(machine.low_memory(limits.memory_budget(machine.ROOT))),
+        is_map=observer.subject.collected,
     )
     work = _work(observer, course, staff.size)
     verdict, reason = speed.verdict(observer.counters, work, setting)

@@ -50,6 +50,7 @@ class Setting:
     """For the batches in flight."""
     worker_bytes: int
     memory_is_low: bool
+    is_map: bool = False
 
 
 def verdict(counters: Counters, work: Work, setting: Setting) -> tuple[Verdict, str]:
@@ -58,9 +59,10 @@ def verdict(counters: Counters, work: Work, setting: Setting) -> tuple[Verdict, 
     if not counters.batches and not lost:
         return "consumer", "No batch has been asked for yet."
     share = lost / (lost + counters.stepped)
+    giver, taker, doing = ("map", "caller", "mapping") if setting.is_map else ("loader", "trainer", "loading")
     if share < _FED_SHARE:
-        return "consumer", f"The loader keeps up, and takes {share:.1%} of the trainer's time."
-    start = f"The loader takes {share:.0%} of the trainer's time"
+        return "consumer", f"The {giver} keeps up, and takes {share:.1%} of the {taker}'s time."
+    start = f"The {giver} takes {share:.0%} of the {taker}'s time"
     if counters.overhead > counters.waited:
         parts = {"the sampler": counters.sampler, "pinning and device copies": counters.finishing}
         name = next(
@@ -79,12 +81,12 @@ def verdict(counters: Counters, work: Work, setting: Setting) -> tuple[Verdict, 
     # Threads that wait for the GIL look blocked too.
     saturated = work.cpu > 0.8 * work.elapsed * (1 if setting.threaded else setting.cores)
     if work.waits_on_io and not saturated:
-        blocked = f"loading is blocked for {work.blocked / work.wall:.0%} of its time"
+        blocked = f"{doing} is blocked for {work.blocked / work.wall:.0%} of its time"
         if setting.memory_is_low:
             return "memory", f"{start}. Memory is nearly used up, and {blocked}, probably on paging."
         return "io", f"{start}, and {blocked} on storage, the network or locks."
     computing = min(1.0, (work.cpu + work.runqueue) / work.wall)
-    return "cpu", f"{start}, and loading computes or waits for a core for {computing:.0%} of its time."
+    return "cpu", f"{start}, and {doing} computes or waits for a core for {computing:.0%} of its time."
 
 
 def _is_held_back(counters: Counters, work: Work, setting: Setting) -> bool:

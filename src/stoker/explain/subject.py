@@ -30,7 +30,7 @@ class Subject:
     fresh_batches: bool = False
     """Whether a batch made in this process is known to share no memory with the dataset."""
     collected: bool = False
-    """Whether the results are meant to be kept."""
+    """Whether it is a map, whose results are meant to be kept."""
     stock: bool = False
     """Whether the loader is not stoker's."""
 

@@ -63,7 +63,8 @@ def _read_all(files: dict[str, Path]) -> dict[str, Array]:
             found[name] = _read_table(path, np.float32)
         elif name.startswith(("node_", "edge_")):
             values = _read_table(path, np.float64)
-            found[name] = values.astype(np.int64 if _are_whole(values) else np.float32)
+            whole = np.isfinite(values).all() and (values == np.round(values)).all()
+            found[name] = values.astype(np.int64 if whole else np.float32)
     return found
 
 
@@ -99,18 +100,12 @@ def _masks(splits: Path, num_nodes: int) -> dict[str, Array]:
     return masks
 
 
-def _are_whole(values: Array) -> bool:
-    return bool(np.isfinite(values).all() and (values == np.round(values)).all())
-
-
 def _read_ids(path: Path) -> Array:
-    """``np.savetxt`` writes even integers as ``1.000e+00``."""
-    try:
-        return _read_table(path, np.int64)
-    except ValueError:
-        if not _are_whole(values := _read_table(path, np.float64)) or abs(values).max() >= 2**53:
-            raise
-        return values.astype(np.int64)
+    """As floats: ``np.savetxt`` writes even integers as ``1.000e+00``, and some NumPy releases would cut 1.5 to 1."""
+    values = _read_table(path, np.float64)
+    if (wrong := (values != np.round(values)) | ~(abs(values) < 2**53)).any():
+        raise ValueError(f"{path} holds {values[wrong][0]}, which is no id or count. Download it again.")
+    return values.astype(np.int64)
 
 
 def _read_table(path: Path, dtype: Any) -> Array:
@@ -124,7 +119,7 @@ def _read_table(path: Path, dtype: Any) -> Array:
             rows = (line.rstrip(separator) for line in itertools.chain([first], rows))  # type: ignore[assignment]
             return np.loadtxt(rows, dtype, delimiter=separator, quotechar='"', ndmin=2)
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is not a table of {np.dtype(dtype)}: {error} Download it again.") from None
+        raise ValueError(f"{path} is not a table of numbers: {error} Download it again.") from None
 
 
 def _lines(path: Path) -> Generator[str, None, None]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker.errors import require
 from stoker.loader.collate import is_tensordict, rebuild
+from stoker.transport.tensors import is_tensor
 
 Mover = Callable[[Any], Any]
 
@@ -85,7 +86,7 @@ def _map_arrays(value: Any, function: Callable[[Any], Any]) -> Any:
     """Strings, dates and other objects have no place on a device and stay as they are."""
     if isinstance(value, (np.ndarray, np.generic)):
         return function(value) if value.dtype.kind in "biufc" or value.dtype.name == "bfloat16" else value
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_tensor(value):
         return function(value)
     if is_tensordict(value):
         return value.apply(function, device=None)

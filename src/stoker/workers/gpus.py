@@ -80,8 +80,8 @@ def was_missed(error: BaseException) -> bool:
 
 def jax_has_backend() -> bool:
     """JAX's public functions would start one to answer. This is the only use of its ``xla_bridge``."""
-    started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
-    return started is not None and bool(started())
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bridge is not None and bool(bridge.backends_are_initialized())
 
 
 def live_runtime() -> str | None:

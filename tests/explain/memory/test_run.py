@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import stoker
+from benchmarks.counters import browser
 from tests.support import run_script
 
 MIB = 1 << 20
@@ -225,6 +226,16 @@ def test_a_report_is_saved_in_each_form_and_names_stay_text(tmp_path):
     assert "\x1b" not in (tmp_path / "r.txt").read_text()
     with pytest.raises(ValueError, match=r"\.html"):
         run.report().save(tmp_path / "r.pdf")
+
+
+@pytest.mark.skipif(browser.find() is None, reason="needs Chromium")
+def test_chromium_draws_the_page_and_shows_a_name_as_text(tmp_path):
+    with stoker.explain() as run, run.step("<img src=x><script>alert(1)</script>"):
+        kept = torch.ones(MIB)
+    run.report().save(tmp_path / "r.html")
+    parsed = browser.render(tmp_path / "r.html", tmp_path / "r.png", 1160, 900)
+    assert "<svg" in parsed and "&lt;img src=x&gt;&lt;script&gt;" in parsed and f"{kept.nbytes / MIB:.1f} MiB" in parsed
+    assert "<img" not in parsed and "<script" not in parsed
 
 
 def test_misuse_is_explained():
