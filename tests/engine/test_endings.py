@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import pytest
 
 import stoker
 from stoker.errors import StokerError
+from stoker.workers.threads import _libraries, paused
 from tests.support import descendants, leftovers, run_script, templates, wait_until
 
 
@@ -274,13 +276,23 @@ def test_an_iterator_outlives_the_thread_that_made_it():
     assert loader.report().incidents == []
 
 
-def test_threads_run_loaders_side_by_side():
+def test_threads_run_loaders_side_by_side(capfd):
     def train(_):
         loader = stoker.Loader(Images(), 4, workers=1)
         return [firsts(loader) for _ in range(4)], loader.report().incidents
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(train, range(3))) == [([WHOLE] * 4, [])] * 3
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_no_thread_looks_at_the_loaded_libraries_while_another_forks():
+    with ThreadPoolExecutor(1) as other:
+        with paused():
+            scan = other.submit(_libraries)
+            with pytest.raises(futures.TimeoutError):
+                scan.result(0.2)
+        assert scan.result() == _libraries()
 
 
 def test_threads_that_share_an_iterator_get_each_batch_once():

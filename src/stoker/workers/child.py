@@ -47,6 +47,8 @@ def _run_as_process(main: Main, *arguments: Any) -> None:
     It repairs inherited queues, locks and managers, and libraries ask it whether they are in a worker.
     The process is no daemon, so it may have children.
     """
+    # Forked from a thread pool's thread, it would otherwise end by joining itself.
+    getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).clear()
     process = multiprocessing.Process(target=main, args=arguments, name="StokerWorker", daemon=False)
     code = process._bootstrap()  # type: ignore[attr-defined]
     multiprocessing.util._exit_function()  # type: ignore[attr-defined]

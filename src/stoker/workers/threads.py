@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,16 +24,27 @@ _VARIABLES = (
 _OMP_PAUSE_HARD = 2
 
 _scan: tuple[int | None, list[Any]] = (None, [])
+_scanning = threading.RLock()
+"""A scan holds a lock of the dynamic linker's, which a fork on another thread would inherit for good."""
+
+
+def _renew_lock() -> None:
+    global _scanning
+    _scanning = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _libraries() -> list[Any]:
     """The loaded OpenMP and BLAS libraries. Looking takes longer than a fork, so the answer is kept."""
     global _scan
-    loaded = libc.libraries_loaded()
-    if loaded is None or loaded != _scan[0]:
-        found = threadpoolctl.ThreadpoolController().lib_controllers
-        _scan = (libc.libraries_loaded(), found)
-    return _scan[1]
+    with _scanning:
+        loaded = libc.libraries_loaded()
+        if loaded is None or loaded != _scan[0]:
+            found = threadpoolctl.ThreadpoolController().lib_controllers
+            _scan = (libc.libraries_loaded(), found)
+        return _scan[1]
 
 
 def environment(count: int) -> dict[str, str]:
@@ -50,7 +62,8 @@ def paused() -> Iterator[None]:
     if count > 1:
         opencv.setNumThreads(1)
     try:
-        yield
+        with _scanning:
+            yield
     finally:
         if count > 1:
             opencv.setNumThreads(count)

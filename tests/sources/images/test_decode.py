@@ -218,6 +218,7 @@ def test_the_kernel_stays_in_bounds_and_needs_no_room_for_its_cache(tmp_path):
         from stoker.sources.images.decode import Picture
         from stoker.sources.images.render import painter, upright_size
 
+        sys.dont_write_bytecode = True  # Python would leave cut files for every later import.
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
         painters = [painter(), painter(planar=True)]
