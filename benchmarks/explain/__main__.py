@@ -19,7 +19,7 @@ def explained(case, batches, card):
 
 
 def measure(case, args):
-    train(case, "cpu", 3)
+    train(case, "cpu", 3)  # Or the first call's set-up would decide the length of a turn.
     batches = max(5, round(TURN_MS / train(case, "cpu", 3)))
     turns = {
         "alone": functools.partial(train, case, "cpu", batches),

@@ -58,9 +58,10 @@ def _sweep(
         remote.call("start", settings[0])
         return settings[0], {}
     scores = {setting: score(setting) for setting in settings}
-    for setting in sorted(scores, key=scores.get, reverse=best is min)[-2:]:
+    leaders = sorted(scores, key=scores.get, reverse=best is min)[-2:]
+    for setting in leaders:
         scores[setting] = best(scores[setting], score(setting))
     winner = best(scores, key=scores.get)
-    if winner != setting:
+    if winner != leaders[-1]:
         remote.call("start", winner)
     return winner, {str(setting): score for setting, score in scores.items()}

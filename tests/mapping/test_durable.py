@@ -109,8 +109,8 @@ def test_a_folder_of_a_later_format_is_refused_by_name(counted, tmp_path):
 
 
 def test_a_map_goes_on_after_writes_fail_for_lack_of_room(tmp_path, cut, monkeypatch):
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would leave cut files for every later import.
     """A limit on the size of files stands in for a full disk: first for a chunk, then for the finished file."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would leave cut files for every later import.
     cut(1)
     log = tmp_path / "log"
 

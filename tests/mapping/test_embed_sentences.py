@@ -51,6 +51,9 @@ facts["query"], facts["batches"] = dataset[7]["text"], []
 for _ in range(2):
     example.main()
     facts["batches"].append(stoker.map.report().batches)
+sys.argv[1:] = ["--model", MODEL, "--rows", "40", "--output", "unsorted"]
+example.main()
+facts["batches"].append(stoker.map.report().batches)
 print(json.dumps(facts))
 """
 
@@ -69,4 +72,5 @@ def test_the_example_runs_and_workers_share_the_weights_of_a_model_that_has_run(
     assert printed[0].startswith("40 sentences")
     assert printed[1] == printed[3]
     assert printed[1].endswith(f": {facts['query']}")
-    assert facts["batches"][0] >= 2 and facts["batches"][1] == 0
+    assert facts["batches"][0] > 2  # The pass that counts tokens is in there.
+    assert facts["batches"][1:] == [0, 2]
