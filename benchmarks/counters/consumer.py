@@ -11,9 +11,11 @@ from benchmarks.harness import cores
 from benchmarks.loaders.consumers import Stream
 from benchmarks.loaders.contenders import Setting
 from benchmarks.loaders.workloads import Workload
-from stoker.engine import runner, step, stream, worker
+from stoker.engine import stream
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
+from stoker.engine.worker import loop as worker
+from stoker.engine.worker import runner, step
 from stoker.explain.observer import Observer
 from stoker.loader import batches
 from stoker.system.proc import RunQueueClock

@@ -61,3 +61,14 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which is not installed. Install stoker's {extra!r} extra: "
             f'pip install ".[{extra}]" in a clone of stoker.'
         ) from error
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """``BaseException.add_note``, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+def show_notes(error: BaseException) -> None:
+    """Python 3.10 prints no notes, so there they become part of a plain message."""
+    if sys.version_info < (3, 11) and len(error.args) == 1 and type(error.args[0]) is str:
+        error.args = ("\n".join([error.args[0], *vars(error).pop("__notes__", ())]),)

@@ -12,7 +12,7 @@ import torch
 from torch_geometric.loader.utils import index_select
 from torch_geometric.sampler import SamplerOutput
 
-from stoker.engine.options import check_flag
+from stoker.common.checks import check_flag
 from stoker.graph import Graph, arrays, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build

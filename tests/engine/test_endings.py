@@ -304,9 +304,9 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
 def test_a_last_step_still_runs_after_the_main_thread_has_ended(tmp_path):
     script = """
         import threading, stoker
-        from stoker.loader import devices
+        from stoker.device import copies
 
-        devices.mover_for = lambda _: sum
+        copies.mover_for = lambda _: sum
 
         def train():
             threading.main_thread().join()

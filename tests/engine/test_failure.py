@@ -7,7 +7,8 @@ import urllib.error
 import cloudpickle
 import pytest
 
-from stoker.engine.failure import Failure, add_note
+from stoker.engine.worker.failure import Failure
+from stoker.errors import add_note
 
 
 class Described(Exception):

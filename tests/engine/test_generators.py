@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.engine import generators
+from stoker.engine.random import generators
 
 RNG = np.random.default_rng(0)
 Parts = collections.namedtuple("Parts", "rng")

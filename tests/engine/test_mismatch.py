@@ -4,7 +4,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from stoker.engine.mismatch import find_mismatch
+from stoker.engine.worker.mismatch import find_mismatch
 
 Point = collections.namedtuple("Point", "x y")
 

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import torch
 
-from stoker.engine import seeds
+from stoker.engine.random import seeds
 
 ROOTS = seeds.roots_of(0)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from stoker.engine import generators
+from stoker.engine.random import generators
 from stoker.torch import internals
 
 

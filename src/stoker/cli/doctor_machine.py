@@ -11,10 +11,10 @@ from typing import Any
 
 import psutil
 
+from stoker.common.units import format_bytes
 from stoker.explain import contexts, machine
 from stoker.explain.finding import Finding
 from stoker.system import cgroups, cpu, limits, load, nvml
-from stoker.tuning.memory import format_bytes
 
 _COMMAND_WIDTH = 100
 

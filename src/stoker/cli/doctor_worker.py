@@ -16,8 +16,9 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from stoker.cli import doctor_stacks
-from stoker.engine import generators
-from stoker.engine.task import Timing, short
+from stoker.common.text import short
+from stoker.engine.random import generators
+from stoker.engine.task import Timing
 from stoker.system import load
 from stoker.torch import internals
 

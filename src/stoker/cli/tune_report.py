@@ -14,10 +14,10 @@ from stoker.cli.tune_loaders import Setting, arguments_to_paste
 from stoker.cli.tune_rank import Plan
 from stoker.cli.tune_sweep import Sweep
 from stoker.cli.tune_trial import Measurement
+from stoker.common.units import format_bytes
 from stoker.explain import machine
 from stoker.system.cpu import power_saving_governor
 from stoker.tuning.evidence import FED
-from stoker.tuning.memory import format_bytes
 
 # A setting this close to the fastest is as good, and the smallest of those wins.
 _TIE = 0.97

@@ -10,11 +10,11 @@ from typing import Any
 from stoker.engine.job import Place
 from stoker.engine.pool import Plan, Pool
 from stoker.engine.process_pool import ProcessPool
-from stoker.engine.runner import Begin, Order, Runner
 from stoker.engine.sizes import size_of
 from stoker.engine.starter import Starter
 from stoker.engine.task import Brief, Task
 from stoker.engine.thread_pool import ThreadPool
+from stoker.engine.worker.runner import Begin, Order, Runner
 from stoker.errors import WorkerCrashed, warn
 from stoker.transport import arena, board
 from stoker.transport.recycler import Recycler

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from stoker.engine import generators, seeds
-from stoker.engine.step import Step
+from stoker.engine.random import generators, seeds
 from stoker.engine.task import Epoch
+from stoker.engine.worker.step import Step
 from stoker.system import limits
 
 

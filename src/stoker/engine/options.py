@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+from stoker.common.checks import check_count, check_flag
+from stoker.common.units import parse_size
 
 Count = int | Literal["auto"]
 Executor = Literal["auto", "process", "thread", "ray"]
@@ -21,7 +23,6 @@ _CHOICES = {
     "seeding": ("batch", "worker"),
     "on_error": ("raise", "skip"),
 }
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -75,32 +76,3 @@ class Options:
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
-
-
-def check_count(name: str, value: Any, least: int, *, auto: bool = False) -> None:
-    if auto and isinstance(value, str) and value == "auto":
-        return
-    expected = f"{name} must be an integer of at least {least}" + (' or "auto"' if auto else "")
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise (ValueError if auto and isinstance(value, str) else TypeError)(f"{expected}, not {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{expected}, not {value!r}.")
-
-
-def check_flag(name: str, value: Any) -> None:
-    if isinstance(value, (str, float)) or getattr(value, "ndim", 0) != 0 or value not in (True, False):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-
-
-def parse_size(value: Any, name: str = "memory_limit") -> int | None:
-    if value is None:
-        return None
-    size = 0.0
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
-        power = " kmgt".index((match[2] or " ").lower())
-        size = float(match[1]) * (1024 if match[3] else 1000) ** power
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        size = float(value)
-    if not 1 <= size < math.inf:
-        raise ValueError(f'{name} must be a positive number of bytes or a size like "8GB", not {value!r}.')
-    return int(size)

@@ -6,6 +6,7 @@ import itertools
 import time
 from typing import Any, NamedTuple
 
+from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
 from stoker.engine.crew import Crew
 from stoker.engine.gauge import Gauge
@@ -18,7 +19,7 @@ from stoker.errors import warn
 from stoker.system import limits, proc
 from stoker.system.ledger import Grant, Ledger
 from stoker.tuning.controller import Controller
-from stoker.tuning.memory import format_bytes, replacement_reason
+from stoker.tuning.memory import replacement_reason
 from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
 
 _PAUSE_SECONDS = 0.35

@@ -10,8 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from stoker.engine.counters import Counters
 from stoker.engine.job import Job
 from stoker.engine.options import Options
-from stoker.engine.runner import Begin, Ready
 from stoker.engine.task import Brief, Kind, Outcome, Task
+from stoker.engine.worker.runner import Begin, Ready
 from stoker.transport import board
 
 

@@ -14,10 +14,10 @@ from stoker.engine.job import Place
 from stoker.engine.pool import Plan
 from stoker.engine.process_worker import ProcessWorker, outcome_of
 from stoker.engine.recovery import RecoveringPool, pickled_order
-from stoker.engine.runner import Begin
 from stoker.engine.starter import Starter
 from stoker.engine.task import Brief, Task
-from stoker.engine.worker import Setup, Tag
+from stoker.engine.worker.loop import Setup, Tag
+from stoker.engine.worker.runner import Begin
 from stoker.system import proc
 from stoker.transport import board, codec
 from stoker.workers import services

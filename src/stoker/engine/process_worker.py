@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.engine.pool import Worker
 from stoker.engine.task import Kind, Outcome, Timing
-from stoker.engine.worker import Setup, Tag
+from stoker.engine.worker.loop import Setup, Tag
 from stoker.errors import StokerError
 from stoker.transport import board, channel
 from stoker.transport.leases import ArenaReader

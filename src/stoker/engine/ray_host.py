@@ -24,9 +24,10 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from stoker.engine import deaths, starter, worker
+from stoker.engine import deaths, starter
 from stoker.engine.process_worker import ProcessWorker
-from stoker.engine.worker import Setup, Tag
+from stoker.engine.worker import loop as worker
+from stoker.engine.worker.loop import Setup, Tag
 from stoker.errors import StokerError, WorkerCrashed
 from stoker.system import files, shm
 from stoker.transport import board, parcel

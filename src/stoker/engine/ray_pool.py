@@ -19,10 +19,10 @@ from stoker.engine.ray_host import News, Status
 from stoker.engine.ray_link import Fleet, Link
 from stoker.engine.ray_nodes import Nodes, Seat
 from stoker.engine.recovery import RecoveringPool, pickled_order
-from stoker.engine.runner import Begin
 from stoker.engine.starter import Starter
 from stoker.engine.task import Brief, Task
-from stoker.engine.worker import Setup, Tag
+from stoker.engine.worker.loop import Setup, Tag
+from stoker.engine.worker.runner import Begin
 from stoker.errors import StokerError, WorkerCrashed, warn
 from stoker.system import shm
 from stoker.transport import board

@@ -9,8 +9,8 @@ from typing import Any
 
 from stoker.engine import deaths
 from stoker.engine.pool import Plan, Pool, W
-from stoker.engine.runner import Ready
 from stoker.engine.task import Brief, Kind, Outcome, Task, describe
+from stoker.engine.worker.runner import Ready
 from stoker.errors import NotPicklable, WorkerCrashed, warn
 from stoker.transport import blame, board
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from stoker.engine import worker
 from stoker.engine.job import Job
 from stoker.engine.options import Options
+from stoker.engine.worker import loop as worker
 from stoker.system import shm
 from stoker.transport import parcel
 from stoker.workers import gpus, threads

@@ -7,7 +7,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stoker.engine.seeds import Roots
+from stoker.common.text import short
+from stoker.engine.random.seeds import Roots
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -144,12 +145,3 @@ def index_at(indices: Any, position: int) -> str | None:
         if position >= 0 or len(indices) == 1:
             return short(indices[position])
     return None
-
-
-def short(index: Any) -> str:
-    if hasattr(index, "tolist"):
-        index = index.tolist()
-    if isinstance(index, (list, range)):
-        shown = ", ".join(map(short, index[:8]))
-        return f"[{shown}]" if len(index) <= 8 else f"[{shown}, ... {len(index)} in all]"
-    return repr(index)[:200]

@@ -11,12 +11,12 @@ import time
 import traceback
 from typing import Any
 
-from stoker.engine import generators
 from stoker.engine.job import Place
 from stoker.engine.pool import Plan, Pool, Worker
-from stoker.engine.runner import Begin, Order, Ready, Runner
+from stoker.engine.random import generators
 from stoker.engine.sizes import size_of
 from stoker.engine.task import Brief, Kind, Outcome, Task
+from stoker.engine.worker.runner import Begin, Order, Ready, Runner
 from stoker.system import proc
 from stoker.transport import arena, board
 from stoker.transport.recycler import Recycler

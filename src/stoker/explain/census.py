@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.common.units import format_bytes
 from stoker.engine.gauge import Gauge, Gauged
 from stoker.explain.finding import Finding
 from stoker.explain.subject import Staff
 from stoker.system import load, nvml, proc
-from stoker.tuning.memory import format_bytes
 
 _TIME_SHARE = 0.001
 _READ_AT_AN_END = 32

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
 from stoker.system.nvml import Gpu
-from stoker.tuning.memory import format_bytes
 
 _BARE_CONTEXT = 1 << 30
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
 from stoker.explain.holdings import Holdings
-from stoker.tuning.memory import format_bytes
 
 _COPIED_BYTES = 32 << 20
 _GROWN_BYTES = 128 << 20

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine import generators
+from stoker.engine.random import generators
 from stoker.explain.loading_code import LoadingCode, is_the_users, names_in, package_of
 from stoker.explain.subject import Subject
 

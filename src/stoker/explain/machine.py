@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
 from stoker.system import cpu, load
 from stoker.system.limits import MemoryBudget
-from stoker.tuning.memory import format_bytes
 
 ROOT = "/"
 """Where ``proc``, ``sys`` and ``dev`` are."""

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
-from stoker.tuning.memory import format_bytes
 
 _LEAVES, _ROWS, _WIDTH = 32, 32, 8192
 _KEPT_BYTES = 32 << 20

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
 from stoker.explain import page, report_page, trace
 from stoker.explain.census import Process
@@ -17,7 +18,6 @@ from stoker.explain.diagnosis import Diagnosis
 from stoker.explain.finding import Finding
 from stoker.explain.history import Course
 from stoker.explain.speed import Verdict
-from stoker.tuning.memory import format_bytes
 
 FORMAT_VERSION = 1
 _LINES_SHOWN = 20

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
+from stoker.common.units import format_bytes
 from stoker.explain import finding, page, plots
 from stoker.explain.history import Course, Moment, lane_of, stages_of
-from stoker.tuning.memory import format_bytes
 
 if TYPE_CHECKING:
     from stoker.explain.report import Report

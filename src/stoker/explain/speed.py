@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Literal, NamedTuple
 
+from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
 from stoker.engine.task import Timing
 from stoker.explain.finding import Finding
-from stoker.tuning.memory import format_bytes
 
 Verdict = Literal["consumer", "cpu", "io", "memory"]
 

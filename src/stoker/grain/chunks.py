@@ -11,7 +11,8 @@ import numpy as np
 from grain.multiprocessing import SharedMemoryArray
 
 from stoker.engine.counters import Counters
-from stoker.engine.failure import Failure, show_notes
+from stoker.engine.worker.failure import Failure
+from stoker.errors import show_notes
 from stoker.grain import columns, shared_arrays
 from stoker.transport import arena
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import grain
 
-from stoker.engine.options import NAMES, Count, Options, check_count
+from stoker.common.checks import check_count
+from stoker.engine.options import NAMES, Count, Options
 from stoker.explain.report import Report
 from stoker.grain import internals, operations, sampling
 from stoker.grain.feeds import GrainSession, Plan

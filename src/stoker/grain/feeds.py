@@ -14,10 +14,10 @@ from typing import Any
 
 import grain
 
-from stoker.engine import generators, seeds
 from stoker.engine.counters import Counters
 from stoker.engine.job import Job
 from stoker.engine.options import Options
+from stoker.engine.random import generators, seeds
 from stoker.engine.task import Epoch
 from stoker.explain.report import Report
 from stoker.grain import internals, operations, sampling, shared_arrays, stages

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from stoker.engine.failure import Failure
 from stoker.engine.job import Job, Place
-from stoker.engine.step import Step
 from stoker.engine.task import Epoch
+from stoker.engine.worker.failure import Failure
+from stoker.engine.worker.step import Step
 from stoker.grain import internals, operations, shared_arrays, stages
 from stoker.grain.batching import make_batch
 from stoker.grain.chunks import Chunk, Portion, Raised, snapshot

@@ -6,8 +6,8 @@ from typing import Any
 
 from stoker.engine.counters import Counters
 from stoker.engine.skips import SkipGuard
-from stoker.engine.step import Step
 from stoker.engine.task import Kind, Outcome, Timing
+from stoker.engine.worker.step import Step
 from stoker.errors import warn
 from stoker.transport import board
 from stoker.transport.recycler import Recycler

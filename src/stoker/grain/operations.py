@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import grain
 
-from stoker.engine import generators
-from stoker.engine.options import check_count
+from stoker.common.checks import check_count
+from stoker.engine.random import generators
 from stoker.grain.batching import make_batch
 
 

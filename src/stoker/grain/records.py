@@ -7,7 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
-from stoker.engine.task import Skipped, short
+from stoker.common.text import short
+from stoker.engine.task import Skipped
 from stoker.grain import sampling, shared_arrays
 from stoker.grain.monitor import Monitor, name_of
 from stoker.grain.operations import Pipeline

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine import seeds
+from stoker.common.checks import check_count
+from stoker.common.units import parse_size
+from stoker.device import copies
 from stoker.engine.job import Job
-from stoker.engine.options import NAMES, check_count, parse_size
-from stoker.engine.step import NothingLeft, Step
+from stoker.engine.options import NAMES
+from stoker.engine.random import seeds
 from stoker.engine.task import Epoch
+from stoker.engine.worker.step import NothingLeft, Step
 from stoker.errors import warn
 from stoker.graph import adjacency, order, plan
 from stoker.graph.adjacency import Adjacency
@@ -21,7 +24,7 @@ from stoker.graph.arrays import Array
 from stoker.graph.order import Part, Splitter, Walk
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample, Sampler, Workspace
-from stoker.loader import devices, ranks
+from stoker.loader import ranks
 from stoker.loader.batches import Batches
 from stoker.loader.loader import Loader
 from stoker.loader.order import Steps
@@ -90,7 +93,7 @@ class GraphLoader(Loader):
 
     def _finisher(self, recipe: Recipe) -> Build | None:
         """The step that runs ahead of the consumer, on a thread."""
-        move = None if is_host(self.device) else devices.mover_for(self.device)
+        move = None if is_host(self.device) else copies.mover_for(self.device)
         return move and (lambda sample: sample._replace(arrays=move(sample.arrays)))
 
     def _reseed(self) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from stoker.device.copies import as_tensor
 from stoker.errors import require
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample
-from stoker.loader.devices import as_tensor
 
 
 @dataclass(eq=False, repr=False, slots=True)

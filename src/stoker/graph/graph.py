@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stoker.engine.options import check_count
+from stoker.common.checks import check_count
 from stoker.graph import adjacency, arrays, ogb, peers, store
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array

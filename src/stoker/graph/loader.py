@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.engine.options import check_flag
+from stoker.common.checks import check_flag
+from stoker.device import copies
 from stoker.graph import arrays, block
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build, GraphLoader, engine_only, is_host, is_jax
 from stoker.graph.graph import Graph
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
-from stoker.loader import devices
 
 Names = str | Sequence[str] | Mapping[str, Any]
 
@@ -106,13 +106,13 @@ class NeighborLoader(GraphLoader):
     def _finisher(self, recipe: Recipe) -> Build | None:
         if not is_jax(self.device):
             return super()._finisher(recipe)
-        move, cut = devices.mover_for(self.device), block.cutter(recipe)
+        move, cut = copies.mover_for(self.device), block.cutter(recipe)
         return move and (lambda sample: move(cut(sample)))  # JAX would compile a slice for each new shape.
 
     def _builder(self, recipe: Recipe) -> Build:
         if is_jax(self.device):
             return lambda batch: batch
-        move, cut = devices.mover_for(self.device) if is_host(self.device) else None, block.cutter(recipe)
+        move, cut = copies.mover_for(self.device) if is_host(self.device) else None, block.cutter(recipe)
         return cut if move is None else lambda sample: move(cut(sample))
 
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.engine import seeds
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.position import Position
-from stoker.engine.step import Step
+from stoker.engine.random import seeds
 from stoker.engine.task import Draw, Epoch
+from stoker.engine.worker.step import Step
 from stoker.graph.arrays import Array, id_dtype
 from stoker.graph.sampler import Sampler
 from stoker.loader.batches import Batches

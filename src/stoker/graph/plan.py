@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.common.units import format_bytes
 from stoker.engine.finisher import AHEAD
 from stoker.graph.arrays import Array
 from stoker.graph.order import Splitter, Stretch, Walk, shuffled
 from stoker.graph.recipe import Recipe, Sizes
 from stoker.graph.sampler import Sampler
-from stoker.tuning.memory import format_bytes
 
 _FIRST_LOOK = 64
 _MOST_STEPS = 1 << 14

@@ -11,11 +11,10 @@ from typing import Any, NoReturn
 
 from stoker.engine.crew import Crew
 from stoker.engine.delivery import Delivery
-from stoker.engine.failure import show_notes
 from stoker.engine.process_pool import ProcessPool
 from stoker.engine.stream import Stream
 from stoker.engine.task import Kind
-from stoker.errors import StokerError, warn
+from stoker.errors import StokerError, show_notes, warn
 from stoker.explain.observer import Observer
 from stoker.explain.subject import Staff
 

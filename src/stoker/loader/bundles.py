@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from stoker.engine.delivery import Delivery
 from stoker.engine.position import Position
-from stoker.engine.step import Step
 from stoker.engine.task import Kind, Task
+from stoker.engine.worker.step import Step
 from stoker.loader.jobs import SourceJob
 from stoker.sources.base import Rows, Source
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stoker.engine.job import Job, Place
-from stoker.engine.step import EndOfStream, NothingLeft, Step
 from stoker.engine.task import Epoch
+from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.loader import sources
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard

@@ -9,14 +9,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from stoker.common.checks import check_count, check_flag
+from stoker.device import copies
 from stoker.engine import options as engine_options
-from stoker.engine import seeds
 from stoker.engine.job import Job
-from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start, check_count, check_flag
+from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start
 from stoker.engine.position import Position
+from stoker.engine.random import seeds
 from stoker.engine.task import Draw, Epoch
 from stoker.explain.report import Report
-from stoker.loader import bundles, devices, lightning, ranks, state
+from stoker.integrations import lightning
+from stoker.loader import bundles, ranks, state
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.loader.jobs import IndexedJob, SourceJob, StreamJob
@@ -94,7 +97,7 @@ class Loader:
         self._next_epoch = 0
         self._kept: Batches | None = None
         self._checked_options()
-        devices.mover_for(device)
+        copies.mover_for(device)
 
     @property
     def _indexed(self) -> bool:
@@ -182,7 +185,7 @@ class Loader:
         epoch = Epoch(number, seeds.digest(seed, number if options.seeding == "worker" and not persistent else 0))
         shuffle = self._shuffle(seeds.digest(seed, number)) if self.shuffle else None
         order = _Order(self._steps() if self._indexed else None, seed, shuffle, options, saved)
-        request = Request(self._job(), options, epoch, order, saved, persistent, finish=devices.mover_for(self.device))
+        request = Request(self._job(), options, epoch, order, saved, persistent, finish=copies.mover_for(self.device))
         self._bundle(request, order)
         kept = session.reusable(self._kept if persistent else None)
         if kept is not None and type(kept.crew.plan.job) is not type(request.job):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple
 
-from stoker.engine.options import check_count
+from stoker.common.checks import check_count
 from stoker.workers import gpus
 
 

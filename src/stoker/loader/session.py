@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from stoker.engine import generators, seeds
 from stoker.engine.counters import Counters
 from stoker.engine.crew import Crew
 from stoker.engine.delivery import Delivery
@@ -21,6 +20,7 @@ from stoker.engine.pacing import Pacing
 from stoker.engine.pilot import Pilot
 from stoker.engine.pool import Plan
 from stoker.engine.position import Cursor, Position
+from stoker.engine.random import generators, seeds
 from stoker.engine.starter import Starter
 from stoker.engine.stream import Stream
 from stoker.engine.task import Brief, Checkpoint, Draw, Epoch

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine import seeds
+from stoker.engine.random import seeds
 
 _ROUNDS = 8
 _TABLE_LIMIT = 4096

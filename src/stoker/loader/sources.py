@@ -6,10 +6,9 @@ import sys
 import types
 from typing import Any
 
-from stoker.engine.failure import add_note
 from stoker.engine.skips import WINDOW
-from stoker.engine.step import Step
-from stoker.errors import StateError
+from stoker.engine.worker.step import Step
+from stoker.errors import StateError, add_note
 
 
 def has_state(value: Any) -> bool:

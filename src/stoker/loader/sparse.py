@@ -6,7 +6,7 @@ import functools
 import operator
 from typing import Any
 
-from stoker.engine.step import NothingLeft, Step
+from stoker.engine.worker.step import NothingLeft, Step
 from stoker.loader.jobs import IndexedJob
 
 

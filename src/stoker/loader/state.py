@@ -16,9 +16,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.engine.generators import Saved
 from stoker.engine.position import Position
-from stoker.engine.seeds import Roots
+from stoker.engine.random.generators import Saved
+from stoker.engine.random.seeds import Roots
 from stoker.engine.task import Checkpoint
 from stoker.errors import StateError
 from stoker.transport import codec

@@ -10,7 +10,8 @@ from types import EllipsisType
 from typing import Any, Literal, ParamSpec, Protocol, cast
 from urllib.parse import quote
 
-from stoker.engine.options import Count, check_flag
+from stoker.common.checks import check_flag
+from stoker.engine.options import Count
 from stoker.errors import StokerError, require
 from stoker.explain.report import Report
 from stoker.mapping import arguments, driver, sequences

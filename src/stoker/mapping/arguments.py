@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stoker.engine.options import NAMES, Options, check_count, check_flag
+from stoker.common.checks import check_count, check_flag
+from stoker.engine.options import NAMES, Options
 from stoker.mapping.chunks import Grain
 from stoker.mapping.job import Call
 from stoker.mapping.sorting import Length, SortBy

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker.engine.counters import Counters
-from stoker.engine.failure import Failure
 from stoker.engine.pacing import Pacing
+from stoker.engine.worker.failure import Failure
 from stoker.transport.ranges import Ranges
 
 SORTED_BATCHES = 128

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stoker.engine.generators import global_generators
+from stoker.engine.random.generators import global_generators
 
 _BOOKKEEPING = frozenset(
     {

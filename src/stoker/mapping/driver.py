@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from stoker.engine import seeds
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.position import Position
+from stoker.engine.random import seeds
 from stoker.engine.task import Epoch
 from stoker.explain.report import Report
 from stoker.loader.batches import Batches

@@ -14,7 +14,7 @@ from datasets.arrow_writer import OptimizedTypedSequence
 from datasets.features.features import generate_from_arrow_type
 from datasets.table import cast_array_to_feature, table_cast
 
-from stoker.engine.failure import add_note
+from stoker.errors import add_note
 from stoker.mapping import hf, unify
 from stoker.mapping.columns import ARROW, AS_JSON, Batch, Typing, as_numpy
 

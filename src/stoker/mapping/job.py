@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Protocol
 
-from stoker.engine.failure import Failure, add_note
+from stoker.common.text import short
 from stoker.engine.job import Job, Place
-from stoker.engine.seeds import Roots
-from stoker.engine.step import Step
-from stoker.engine.task import Skipped, short
+from stoker.engine.random.seeds import Roots
+from stoker.engine.task import Skipped
+from stoker.engine.worker.failure import Failure
+from stoker.engine.worker.step import Step
+from stoker.errors import add_note
 from stoker.mapping.chunks import Chunk, Done
 from stoker.mapping.seeding import Seeder
 from stoker.transport import codec

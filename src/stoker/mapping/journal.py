@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.engine.seeds import Roots
+from stoker.engine.random.seeds import Roots
 from stoker.errors import StateError, StokerError
 from stoker.mapping.chunks import Agenda, Done, Grain
 from stoker.transport.ranges import Ranges

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from stoker.engine.job import Job
 from stoker.engine.options import Options
-from stoker.engine.step import Step
+from stoker.engine.worker.step import Step
 from stoker.mapping import pieces, schemas, unify
 from stoker.mapping.columns import ROW, Typing
 from stoker.mapping.driver import Driver, own_cores

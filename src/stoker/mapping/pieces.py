@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from stoker.engine.failure import add_note
-from stoker.errors import StokerError
+from stoker.errors import StokerError, add_note
 from stoker.mapping import unify
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.columns import ARROW, BARE, KEPT, NOTHING, ROW, Batch, Typing

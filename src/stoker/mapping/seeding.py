@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine import generators, seeds
+from stoker.engine.random import generators, seeds
 
 
 def draw_roots() -> seeds.Roots:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine import seeds
-from stoker.engine.failure import Failure, show_notes
+from stoker.engine.random import seeds
+from stoker.engine.worker.failure import Failure
+from stoker.errors import show_notes
 from stoker.explain.report import Report
 from stoker.mapping import seeding, sorting
 from stoker.mapping.chunks import Agenda, Chunk, Grain, Sizer

@@ -14,9 +14,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from stoker.engine.failure import add_note
-from stoker.engine.seeds import Roots
-from stoker.errors import warn
+from stoker.engine.random.seeds import Roots
+from stoker.errors import add_note, warn
 from stoker.mapping import fingerprint, folders, journal, parts, pieces, seeding, sorting
 from stoker.mapping.chunks import Chunk, Grain
 from stoker.mapping.columns import NOTHING, VALUE, Typing

@@ -24,8 +24,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from stoker.engine.failure import Failure, add_note
-from stoker.errors import NotPicklable
+from stoker.engine.worker.failure import Failure
+from stoker.errors import NotPicklable, add_note
 from stoker.sharing import trees
 from stoker.system import forks
 from stoker.transport import blame, classes, codec

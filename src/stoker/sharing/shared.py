@@ -8,7 +8,7 @@ import socket
 import weakref
 from typing import Any, NoReturn
 
-from stoker.engine.options import check_count, check_flag
+from stoker.common.checks import check_count, check_flag
 from stoker.errors import StokerError
 from stoker.sharing import line
 from stoker.sharing.desk import Desk

@@ -10,8 +10,9 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine.step import NothingLeft, Step
-from stoker.engine.task import Skipped, short
+from stoker.common.text import short
+from stoker.engine.task import Skipped
+from stoker.engine.worker.step import NothingLeft, Step
 
 Rows = NDArray[np.int64]
 Shuffle = Callable[[Rows], Rows]

@@ -21,7 +21,7 @@ from typing import NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine.task import short
+from stoker.common.text import short
 from stoker.sources.shared_list import SharedList
 
 Split = Callable[[str], tuple[str, str]]

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine import seeds
-from stoker.engine.options import check_count
+from stoker.common.checks import check_count
+from stoker.engine.random import seeds
 from stoker.sources import mix_order
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
 from stoker.transport import arena

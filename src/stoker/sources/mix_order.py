@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.engine import seeds
+from stoker.engine.random import seeds
 from stoker.sources.base import Permute, Rows
 
 

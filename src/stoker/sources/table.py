@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.engine.options import check_count, check_flag
+from stoker.common.checks import check_count, check_flag
 from stoker.errors import require
 from stoker.sources import table_arrow, table_dtypes, table_layout, table_tensordict
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches

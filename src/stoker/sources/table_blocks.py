@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from stoker.engine import seeds
+from stoker.engine.random import seeds
 from stoker.sources.base import Permute, Rows, Shuffle
 
 _BLOCKS_AT_ONCE = 1024

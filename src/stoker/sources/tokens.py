@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine import seeds
-from stoker.engine.options import check_count, check_flag
+from stoker.common.checks import check_count, check_flag
+from stoker.engine.random import seeds
 from stoker.sources import tokens_files, tokens_index, tokens_rows
 from stoker.sources.base import Reading, Rows, Source
 from stoker.sources.tokens_files import PathLike, Shard, integer_dtype, write_tokens

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine import seeds
+from stoker.engine.random import seeds
 from stoker.errors import warn
 from stoker.sources import tokens_packing
 from stoker.sources.tokens_files import PathLike, Shard, replacing

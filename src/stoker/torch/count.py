@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from stoker.engine.options import Count, Options, check_count
+from stoker.common.checks import check_count
+from stoker.engine.options import Count, Options
 from stoker.system.limits import usable_workers
 
 

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
+from stoker.common.checks import check_count
 from stoker.engine import options as engine_options
-from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start, check_count
+from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start
 from stoker.explain.report import Report
-from stoker.loader import lightning, state
+from stoker.integrations import lightning
+from stoker.loader import state
 from stoker.loader.holder import session_of
 from stoker.torch import epochs, internals
 from stoker.torch.count import WorkerCount

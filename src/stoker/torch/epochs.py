@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from stoker.engine import generators, seeds
 from stoker.engine.options import Options
+from stoker.engine.random import generators, seeds
 from stoker.engine.task import Epoch
-from stoker.loader import lightning, ranks
+from stoker.integrations import lightning
+from stoker.loader import ranks
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.loader.session import Request, Session

@@ -23,8 +23,8 @@ from torch.utils.data import (
 )
 
 from stoker.engine.job import Job, Place
-from stoker.engine.step import EndOfStream, NothingLeft, Step
 from stoker.engine.task import Epoch
+from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.loader import ranks, sources
 from stoker.loader.jobs import SourceJob, is_plain_data
 from stoker.sources.base import Source, makes_batches

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.engine import generators, seeds
 from stoker.engine.position import Position
+from stoker.engine.random import generators, seeds
 from stoker.engine.task import Draw
 from stoker.errors import StateError, warn
 from stoker.loader import ranks

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.engine import generators
-from stoker.engine.generators import Saved
+from stoker.engine.random import generators
+from stoker.engine.random.generators import Saved
 
 
 class Rewinder:

@@ -6,9 +6,10 @@ import functools
 import math
 from collections import deque
 
+from stoker.common.units import format_bytes
 from stoker.tuning import estimate, rules
 from stoker.tuning.evidence import Collector, Evidence, merge, noise
-from stoker.tuning.memory import Footprint, format_bytes
+from stoker.tuning.memory import Footprint
 from stoker.tuning.messages import Decision, Limits, Window
 from stoker.tuning.rules import Move
 from stoker.tuning.search import Search

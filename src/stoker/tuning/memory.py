@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from stoker.common.units import format_bytes
 from stoker.tuning.messages import MAX_WORKERS, Limits, Window
 
 _MB = 2**20
@@ -79,10 +80,3 @@ def replacement_reason(baseline: int, previous: int, current: int, share: int) -
         f"its private memory grew from {format_bytes(baseline)} to {format_bytes(current)} and is still "
         f"growing; its share of the budget is {format_bytes(share)}"
     )
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", _MB), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"

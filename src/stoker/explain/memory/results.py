@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stoker.tuning.memory import format_bytes
+from stoker.common.units import format_bytes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from stoker.engine.options import parse_size
+from stoker.common.units import parse_size
 from stoker.errors import StokerError
 from stoker.explain.memory import variables
 from stoker.explain.memory.account import Account

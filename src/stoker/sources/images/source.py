@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine.failure import add_note
-from stoker.errors import require
+from stoker.errors import add_note, require
 from stoker.sources.base import Reading, Rows, Source
 from stoker.sources.images import arguments, crops
 from stoker.sources.images.decode import MAX_PIXELS, Picture

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stoker.errors import add_note
 from stoker.transport import parcel
 from stoker.workers import gpus
 
@@ -84,17 +84,6 @@ def _nearest_kind(kind: type, dumps: Callable[[Any], bytes]) -> bytes:
             with contextlib.suppress(Exception):
                 return dumps(each)
     return dumps(RuntimeError)
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """``BaseException.add_note``, which Python 3.10 lacks."""
-    vars(error).setdefault("__notes__", []).append(note)
-
-
-def show_notes(error: BaseException) -> None:
-    """Python 3.10 prints no notes, so there they become part of a plain message."""
-    if sys.version_info < (3, 11) and len(error.args) == 1 and type(error.args[0]) is str:
-        error.args = ("\n".join([error.args[0], *vars(error).pop("__notes__", ())]),)
 
 
 class _Verbatim(str):

@@ -18,12 +18,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker.engine import generators
-from stoker.engine.failure import Failure
 from stoker.engine.job import Job, Place
 from stoker.engine.options import Options
-from stoker.engine.runner import Order, Runner
+from stoker.engine.random import generators
 from stoker.engine.task import Kind, Outcome
+from stoker.engine.worker.failure import Failure
+from stoker.engine.worker.runner import Order, Runner
 from stoker.system import proc
 from stoker.system.imports import when_imported
 from stoker.transport import arena, board, codec, parcel

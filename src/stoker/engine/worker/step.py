@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
-from stoker.engine import generators, seeds
-from stoker.engine.failure import add_note
-from stoker.engine.mismatch import find_mismatch, find_unsupported
-from stoker.engine.task import Skipped, short
+from stoker.common.text import short
+from stoker.engine.random import generators, seeds
+from stoker.engine.task import Skipped
+from stoker.engine.worker.mismatch import find_mismatch, find_unsupported
+from stoker.errors import add_note
 from stoker.transport.board import CANCELLED, NO_SAMPLE, SAMPLE, Cells
 from stoker.workers import gpus
 

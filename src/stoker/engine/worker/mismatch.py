@@ -9,7 +9,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.engine.task import short
+from stoker.common.text import short
 
 _FIELDS_SEARCHED = 10_000
 

@@ -9,14 +9,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stoker.engine import generators, seeds
-from stoker.engine.failure import add_note
 from stoker.engine.job import Job, Place
 from stoker.engine.options import Options
-from stoker.engine.seeds import Roots
-from stoker.engine.step import Cancelled, EndOfStream, NothingLeft, Step
+from stoker.engine.random import generators, seeds
+from stoker.engine.random.seeds import Roots
 from stoker.engine.task import Brief, Checkpoint, Epoch, Kind, Outcome, Task, Timing
-from stoker.errors import TooManyFailures
+from stoker.engine.worker.step import Cancelled, EndOfStream, NothingLeft, Step
+from stoker.errors import TooManyFailures, add_note
 from stoker.transport import board, codec
 
 

@@ -1,0 +1,1 @@
+"""Seeds, and the generators that they are for."""

@@ -1,0 +1,1 @@
+"""What runs in a worker, whichever executor it belongs to."""
