@@ -14,7 +14,7 @@ import numpy as np
 
 import stoker
 from benchmarks.harness import Figure, Row, Target, interleave, rate, read
-from stoker.engine import ray_cluster
+from stoker.engine.executors.ray import cluster as ray_cluster
 
 WORKERS = 2
 SECONDS = 0.25

@@ -26,8 +26,10 @@ import psutil
 import pytest
 
 import stoker
-from stoker.engine import ray_cluster, ray_internals, ray_pool
-from stoker.engine.starter import Starter
+from stoker.engine.engine import Engine
+from stoker.engine.executors.ray import cluster as ray_cluster
+from stoker.engine.executors.ray import executor as ray_executor
+from stoker.engine.executors.ray import internals as ray_internals
 from tests.support import descendants, wait_until
 
 NODE = {"num_cpus": 2, "num_gpus": 1, "resources": ray_cluster.NO_TPU}
@@ -40,17 +42,18 @@ check = ON_KEPT_HOSTS.append
 @contextlib.contextmanager
 def hosts_kept():
     """Each loader gets the hosts of the one before, as its own next epoch would. Starting them is most of the cost."""
-    kept, close, fleet = [], Starter.close, ray_pool.Fleet
+    kept, close, fleet = [], Engine.close, ray_executor.Fleet
 
-    def keep(starter):
-        if starter.fleet is not None:
-            kept.append(starter.fleet)
-            starter.fleet = None
-        close(starter)
+    def keep(engine):
+        for run in list(engine.runs):
+            run.close()
+        kept.extend(engine._fleets)
+        engine._fleets.clear()
+        close(engine)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Starter, "close", keep)
-        patch.setattr(ray_pool, "Fleet", lambda: kept.pop() if kept else fleet())
+        patch.setattr(Engine, "close", keep)
+        patch.setattr(ray_executor, "Fleet", lambda: kept.pop() if kept else fleet())
         yield
 
 

@@ -3,7 +3,7 @@ import time
 import pytest
 
 import stoker
-from stoker.engine import watch
+from stoker.engine import supervisor
 from tests.support import wait_until, workers
 
 
@@ -33,7 +33,7 @@ def abandon_an_epoch(loader):
 
 @pytest.mark.parametrize("executor", ["process", "thread"])
 def test_an_abandoned_epochs_tasks_stop_at_the_next_sample(tmp_path, monkeypatch, executor):
-    monkeypatch.setattr(watch, "ABANDONED_SECONDS", 100)
+    monkeypatch.setattr(supervisor, "CANCELLED_SECONDS", 100)
     source = Gated(tmp_path)
     with stoker.Loader(source, 8, workers=1, persistent_workers=True, executor=executor) as loader:
         abandon_an_epoch(loader)
@@ -45,7 +45,7 @@ def test_an_abandoned_epochs_tasks_stop_at_the_next_sample(tmp_path, monkeypatch
 
 
 def test_a_worker_stuck_in_an_abandoned_epoch_is_replaced_without_an_incident(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "ABANDONED_SECONDS", 0.1)
+    monkeypatch.setattr(supervisor, "CANCELLED_SECONDS", 0.1)
     with stoker.Loader(Gated(tmp_path), 8, workers=1, persistent_workers=True) as loader:
         abandon_an_epoch(loader)
         assert [int(index) for batch in loader for index in batch] == list(range(64))

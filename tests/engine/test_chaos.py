@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import stoker
-from stoker.engine import watch
+from stoker.engine import supervisor
 from tests.support import descriptors, workers
 
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.errors.StokerWarning")
@@ -81,7 +81,7 @@ def strike(rng):
 @pytest.mark.parametrize("source", [Indexed, Pinned, Replayed, Stateful])
 @pytest.mark.parametrize("seed", [0, 1])
 def test_random_kills_and_stops_change_no_batch(monkeypatch, source, seed):
-    monkeypatch.setattr(watch, "STOPPED_SECONDS", 0.05)
+    monkeypatch.setattr(supervisor, "STOPPED_SECONDS", 0.05)
     options = {"batch_size": 2, "workers": 3, "persistent_workers": True, "retries": 20, "seed": seed}
     with stoker.Loader(source(), **options) as loader:
         expected = [digest(batch) for _ in range(2) for batch in loader]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.engine import deaths
+from stoker.engine.executors.process import exits
 from stoker.errors import StokerWarning, WorkerCrashed
 from stoker.system import proc
 from tests.support import templates, wait_until, workers
@@ -226,19 +226,19 @@ def test_a_kill_for_memory_is_named_as_such(tmp_path, vmstat):
 
 
 def test_each_kill_for_memory_explains_one_sigkill(vmstat):
-    kills = deaths.OomKills()
+    kills = exits.OomKills()
     vmstat.write_text("oom_kill 9\n")
-    causes = [deaths.cause_of(-number, kills) for number in (signal.SIGSEGV, *[signal.SIGKILL] * 3)]
-    assert causes == ["SIGSEGV", deaths.OUT_OF_MEMORY, deaths.OUT_OF_MEMORY, "SIGKILL"]
+    causes = [exits.cause_of(-number, kills) for number in (signal.SIGSEGV, *[signal.SIGKILL] * 3)]
+    assert causes == ["SIGSEGV", exits.OUT_OF_MEMORY, exits.OUT_OF_MEMORY, "SIGKILL"]
 
 
 def test_an_old_kill_for_memory_explains_nothing(vmstat, monkeypatch):
-    monkeypatch.setattr(deaths, "OOM_LOOK_SECONDS", 0)
-    monkeypatch.setattr(deaths, "OOM_SECONDS", 0)
-    kills = deaths.OomKills()
+    monkeypatch.setattr(exits, "OOM_LOOK_SECONDS", 0)
+    monkeypatch.setattr(exits, "OOM_SECONDS", 0)
+    kills = exits.OomKills()
     vmstat.write_text("oom_kill 8\n")
     kills.keep_up()
-    assert deaths.cause_of(-signal.SIGKILL, kills) == "SIGKILL"
+    assert exits.cause_of(-signal.SIGKILL, kills) == "SIGKILL"
 
 
 @pytest.mark.parametrize("source", [Noisy, OwnGenerator, Iterable, Stateful])

@@ -6,9 +6,9 @@ import tempfile
 
 import pytest
 
-from stoker.engine import ray_cluster
+from stoker.engine.executors.ray import cluster as ray_cluster
+from stoker.engine.executors.ray.cluster import Node
 from stoker.engine.options import Options
-from stoker.engine.ray_cluster import Node
 from tests.engine import ray_checks
 from tests.support import ROOT, run_script
 

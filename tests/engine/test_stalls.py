@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import stoker
-from stoker.engine import watch
+from stoker.engine import supervisor
 from stoker.errors import LoaderTimeout, StokerWarning
 from tests.support import descendants, templates, wait_until, workers
 
@@ -20,8 +20,8 @@ from tests.support import descendants, templates, wait_until, workers
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     for name in ("STALL_SECONDS", "STALL_SECONDS_WITHOUT_PEERS", "STOPPED_SECONDS"):
-        monkeypatch.setattr(watch, name, 0.2)
-    monkeypatch.setattr(watch, "CONFIRM_SECONDS", 0.4)
+        monkeypatch.setattr(supervisor, name, 0.2)
+    monkeypatch.setattr(supervisor, "CONFIRM_SECONDS", 0.4)
 
 
 class Source:
@@ -69,9 +69,9 @@ def test_a_slow_sample_is_named_once_and_still_arrives(tmp_path, executor, at):
 
 
 def test_a_hang_is_reported_however_many_stalls_came_before(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "STALL_RATIO", 0)
-    monkeypatch.setattr(watch, "STALL_SECONDS_WITHOUT_PEERS", 0.01)
-    monkeypatch.setattr(watch, "STALL_SECONDS", 0.01)
+    monkeypatch.setattr(supervisor, "STALL_RATIO", 0)
+    monkeypatch.setattr(supervisor, "STALL_SECONDS_WITHOUT_PEERS", 0.01)
+    monkeypatch.setattr(supervisor, "STALL_SECONDS", 0.01)
 
     def wait_for_the_warning(index):
         wait_until((tmp_path / str(index)).exists)
@@ -139,9 +139,9 @@ def test_a_stopped_template_does_not_hide_a_death():
 
 SUSPENDED = """
 import os, sys, time, warnings, stoker
-from stoker.engine import watch
+from stoker.engine import supervisor
 
-watch.STALL_SECONDS = 1.5
+supervisor.STALL_SECONDS = 1.5
 warnings.simplefilter("error", stoker.errors.StokerWarning)
 
 def load(index):

@@ -3,7 +3,7 @@ import random
 import datasets
 import pytest
 
-from stoker.mapping.chunks import Sizer
+from stoker.engine.chunker import Chunker
 
 
 @pytest.fixture(autouse=True)
@@ -20,4 +20,4 @@ def own_cache(tmp_path, monkeypatch):
 def cut(monkeypatch):
     """Call it with the sizes, in units, that chunks are drawn from in place of the measured ones."""
     rng = random.Random(0)
-    return lambda *sizes: monkeypatch.setattr(Sizer, "rows", lambda self, *_: rng.choice(sizes) * self._unit)
+    return lambda *sizes: monkeypatch.setattr(Chunker, "size", lambda self, **_: rng.choice(sizes) * self._unit)

@@ -2,24 +2,25 @@ import heapq
 
 import pytest
 
-from stoker.mapping.chunks import Agenda, Done, Grain, Sizer
+from stoker.engine.chunker import Chunker
+from stoker.mapping.chunks import Agenda, Done, Grain
 
 
 def simulate(rows, cost, workers):
     """The share of the time that workers are busy, and the number of chunks. ``cost`` is of a range of rows."""
     grain = Grain.of(rows, 10, sorts=False)
-    agenda, sizer = Agenda(grain), Sizer(grain.unit)
+    agenda, chunker = Agenda(grain), Chunker(grain.unit)
     running, now, count = [], 0.0, 0
     while agenda.done < rows:
-        while len(running) < workers and (taken := agenda.take(sizer.rows(agenda.left, workers))):
-            stop, limit = taken.stop, sizer.patience(len(taken), now)
+        while len(running) < workers and (taken := agenda.take(chunker.size(left=agenda.left, workers=workers))):
+            stop, limit = taken.stop, chunker.patience(len(taken), now)
             while stop - taken.start > 10 and cost(taken.start, stop - 10) > limit:
                 stop -= max(10, (stop - taken.start) // 200 * 10)
             seconds = cost(taken.start, stop)
             heapq.heappush(running, (now + seconds + 0.0005, Done(taken.start, stop, taken.stop, seconds, None)))
         now, done = heapq.heappop(running)
         agenda.settle(done)
-        sizer.observe(done.stop - done.start, done.seconds, now)
+        chunker.observe(done.stop - done.start, done.seconds, now)
         count += 1
     return cost(0, rows) / (now * workers), count
 
@@ -40,6 +41,6 @@ def test_the_number_of_chunks_follows_the_time_and_not_the_rows():
 
 
 def test_a_chunk_is_handed_back_after_twice_its_expected_time_but_not_at_a_hiccup():
-    sizer = Sizer(1)
-    sizer.observe(rows=10, seconds=0.01, elapsed=0.0)
-    assert [sizer.patience(rows, 0.0) for rows in (1, 50, 10_000)] == pytest.approx([0.04, 0.1, 0.2])
+    chunker = Chunker(1)
+    chunker.observe(items=10, seconds=0.01, elapsed=0.0)
+    assert [chunker.patience(rows, 0.0) for rows in (1, 50, 10_000)] == pytest.approx([0.04, 0.1, 0.2])

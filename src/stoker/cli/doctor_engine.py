@@ -7,58 +7,61 @@ from typing import Any
 
 from stoker.cli.doctor_stock import intercept
 from stoker.cli.doctor_watch import Watcher
+from stoker.engine.engine import Engine
+from stoker.engine.job import Job
+from stoker.engine.run import Run
 from stoker.explain.report import Report
-from stoker.loader.batches import Batches
-from stoker.loader.session import Request, Session
+from stoker.explain.reporting import ReportingEngine
 
 
 class EngineLoader:
-    def __init__(self, session: Session, request: Request) -> None:
-        source = next(iter(request.job.user_objects().values()), request.job)
+    def __init__(self, engine: ReportingEngine, job: Job) -> None:
+        source = next(iter(job.user_objects().values()), job)
         self.name = f"stoker's loader of {type(source).__name__}"
-        self.observer = session.observer
-        self.iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
-        self._session: Any = weakref.ref(session)
+        self.observer = engine.observer
+        self._engine: Any = weakref.ref(engine)
 
     def report(self) -> Report:
-        report: Report = self._session().report()
+        report: Report = self._engine().report()
         return report
 
     def stacks(self) -> dict[str, str]:
-        pools = [pool for batches in list(self.iterators) if (pool := batches.crew.pool) is not None]
+        pools = [run.pool for run in list(getattr(self._engine(), "runs", ())) if not run.closed]
         return {
-            f"worker {worker.index} of {self.name}": worker.stack() for pool in pools for worker in list(pool.workers)
+            f"worker {worker.index} of {self.name}": pool.executor.stack(worker.id)
+            for pool in pools
+            for worker in list(pool.scheduler.roster.workers.values())
         }
 
 
 def attach(watcher: Watcher) -> None:
     loaders: weakref.WeakValueDictionary[int, EngineLoader] = weakref.WeakValueDictionary()
 
-    def open_epoch(plain: Any, session: Session, request: Request, *arguments: Any, **keywords: Any) -> Any:
-        if not watcher.active:
-            return plain(session, request, *arguments, **keywords)
-        if (loader := loaders.get(id(session.observer))) is None:
-            loader = loaders[id(session.observer)] = EngineLoader(session, request)
+    def watched(engine: Any) -> EngineLoader | None:
+        return loaders.get(id(engine.observer)) if watcher.active and isinstance(engine, ReportingEngine) else None
+
+    def start(plain: Any, engine: Engine, job: Job, *arguments: Any, **keywords: Any) -> Any:
+        if not (watcher.active and isinstance(engine, ReportingEngine)):
+            return plain(engine, job, *arguments, **keywords)
+        if (loader := watched(engine)) is None:
+            loader = loaders[id(engine.observer)] = EngineLoader(engine, job)
             watcher.add(loader)
         with watcher.waiting(loader):
-            batches = plain(session, request, *arguments, **keywords)
-        loader.iterators.add(batches)
-        return batches
+            return plain(engine, job, *arguments, **keywords)
 
-    def advance(plain: Any, batches: Batches) -> Any:
-        loader = loaders.get(id(batches.observer)) if watcher.active else None
-        if loader is None:
-            return plain(batches)
+    def advance(plain: Any, run: Run) -> Any:
+        if (loader := watched(run.owner)) is None:
+            return plain(run)
         with watcher.waiting(loader):
-            return plain(batches)
+            return plain(run)
 
-    def drop(plain: Any, session: Session) -> None:
+    def drop(plain: Any, engine: Any) -> None:
         try:
-            if watcher.active and (loader := loaders.get(id(session.observer))) is not None:
-                watcher.retire(loader, session.report)
+            if (loader := watched(engine)) is not None:
+                watcher.retire(loader, engine.report)
         finally:
-            plain(session)
+            plain(engine)
 
-    intercept(Session, "open", open_epoch)
-    intercept(Session, "__del__", drop)
-    intercept(Batches, "_advance", advance)
+    intercept(Engine, "run", start)
+    intercept(Engine, "__del__", drop)
+    intercept(Run, "advance", advance)

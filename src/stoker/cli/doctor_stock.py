@@ -17,7 +17,7 @@ from stoker.engine.gauge import Gauge
 from stoker.explain.diagnosis import diagnose
 from stoker.explain.observer import Observer
 from stoker.explain.report import Report
-from stoker.explain.subject import Staff, Subject
+from stoker.explain.subject import Subject, Workers
 from stoker.workers import stacks
 
 
@@ -91,8 +91,8 @@ class StockLoader:
             self.observer.look(self._staff(), batch, ending=ending)
         self._left_at = perf_counter()
 
-    def _staff(self) -> Staff:
-        return Staff(len(self.workers), self.workers)
+    def _staff(self) -> Workers:
+        return Workers(len(self.workers), self.workers)
 
     def report(self) -> Report:
         self.collect()

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, de
 from stoker.cli.doctor_stock import StockLoader, StockWorker, intercept
 from stoker.cli.doctor_watch import Watcher
 from stoker.cli.doctor_worker import Recorder, WorkerStart
-from stoker.engine.task import Draw, Kind, Outcome, Task, Timing
+from stoker.engine.task import Kind, Outcome, Timing
 from stoker.explain.subject import Subject
 from stoker.torch import internals
 
@@ -63,7 +63,7 @@ class TorchLoader(StockLoader):
                 self._add(Timing(*timing), index, states)
 
     def _add(self, timing: Timing, index: Any, states: dict[str, int]) -> None:
-        self.counters.add(Task(0, Draw([index])), Outcome(Kind.BATCH, None, timing))
+        self.counters.add([index], Outcome(Kind.BATCH, None, timing))
         self.counters.add_generator_states(timing.worker, states)
         if 0 <= timing.worker < len(self.workers):
             self.workers[timing.worker].completed += 1

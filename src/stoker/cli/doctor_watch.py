@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 HUNG = 124
 """The exit code, as that of ``timeout``."""
 _LOADERS_KEPT = 16
-_ADAPTERS = {"torch": "doctor_torch", "stoker.loader.session": "doctor_engine", "grain": "doctor_grain"}
+_ADAPTERS = {"torch": "doctor_torch", "stoker.explain.reporting": "doctor_engine", "grain": "doctor_grain"}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

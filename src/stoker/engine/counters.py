@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stoker.engine.task import Kind, Outcome, Skipped, Task, Timing, describe
+from stoker.engine.task import Kind, Outcome, Skipped, Timing, describe
 
 NAMED_SKIPS = 10_000
 _SLOWEST_KEPT = 10
@@ -29,8 +30,8 @@ class Counters:
     """Totals over a loader's life. Times are in seconds."""
 
     batches: int = 0
-    bundled: int = 0
-    """Of those, the ones that came in the same task as the one before."""
+    results: int = 0
+    """Tasks delivered. One may hold several batches."""
     waited: float = 0.0
     """The consumer's time waiting for a batch, or loading it inline."""
     overhead: float = 0.0
@@ -74,7 +75,7 @@ class Counters:
     def note(self, kind: str, text: str) -> None:
         self.events.append(Event(self.batches, kind, text, perf_counter()))
 
-    def add(self, task: Task, outcome: Outcome) -> None:
+    def add(self, indices: Any, outcome: Outcome) -> None:
         if outcome.kind != Kind.BATCH:
             return
         wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker = outcome.timing
@@ -94,7 +95,7 @@ class Counters:
             self.peak_wall = wall
         self.batch_bytes = max(outcome.size, self.batch_bytes - (self.batch_bytes >> 5))
         if position >= 0 and (len(self.slowest) < _SLOWEST_KEPT or slowest > self.slowest[0][0]):
-            self._add_slow(slowest, describe(task.draw.indices, position))
+            self._add_slow(slowest, describe(indices, position))
         if outcome.checkpoint is not None and self.tasks <= _GENERATOR_STATES_KEPT:
             saved = outcome.checkpoint.generators
             self.add_generator_states(worker, {path: hash(state) for path, state in saved.items() if "." in path})
@@ -109,6 +110,6 @@ class Counters:
         if digests and len(self.generator_states) < _GENERATOR_STATES_KEPT:
             self.generator_states.append((worker, digests))
 
-    def add_skips(self, skipped: tuple[Skipped, ...]) -> None:
+    def add_skips(self, skipped: Sequence[Skipped]) -> None:
         self.skips += len(skipped)
         self.skipped += skipped[: NAMED_SKIPS - len(self.skipped)]

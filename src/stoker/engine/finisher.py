@@ -1,71 +1,134 @@
-"""A last step on each batch, such as pinning or a device copy, done ahead of time on a thread."""
+"""A run's last stage, such as pinning or a device copy, on a thread that works while the consumer is away."""
 
 from __future__ import annotations
 
-import itertools
-import queue
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stoker.engine.counters import Counters
+from stoker.engine.pool import WorkerPool
+from stoker.engine.protocol import Died, Event, Finished, Lost
 from stoker.engine.task import Kind, Outcome, Task
 from stoker.transport import codec
 
-AHEAD = 2
-"""How many batches may sit finished, on the device, before they are asked for."""
+_POLL_SECONDS = 0.25
 _JOIN_SECONDS = 5.0
 
 
-def batch_of(outcome: Outcome) -> Any:
-    value, outcome.value = outcome.value, None
-    return codec.decode(*value) if outcome.encoded else value
+def value_of(outcome: Outcome) -> Any:
+    """Take the batch or the exception out of an outcome."""
+    value, encoded, outcome.value, outcome.encoded = outcome.value, outcome.encoded, None, False
+    if not encoded:
+        return value
+    return codec.decode(*value) if outcome.kind == Kind.BATCH else value.rebuild()
+
+
+def finished(outcome: Outcome, finish: Callable[[Any], Any], counters: Counters) -> Any:
+    started = time.perf_counter()
+    batch = finish(value_of(outcome))
+    counters.finishing += time.perf_counter() - started
+    return batch
 
 
 class Finisher:
-    """No ``ThreadPoolExecutor``: those refuse work once the main thread has ended, though another may be training."""
+    """The thread and the consumer take turns with the pool, and the consumer has the right of way.
 
-    def __init__(self, finish: Callable[[Any], Any], counters: Counters) -> None:
+    The thread collects results and offers the backlog. It draws no task, runs none inline and replaces no worker:
+    that would run the user's code, or fork, in the middle of a training step.
+    """
+
+    def __init__(self, finish: Callable[[Any], Any], pool: WorkerPool, pass_on: Callable[[Event], None]) -> None:
         self._finish = finish
-        self._counters = counters
-        self._inbox: queue.SimpleQueue[tuple[Outcome, Future[Any]] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._closed = False
+        self._pool = pool
+        self._pass_on = pass_on
+        self._turn = threading.Condition()
+        self._consumer_is_in = self._polling = self._closed = False
+        self._left_over: list[Event] = []
+        self._error: BaseException | None = None
+        # No ThreadPoolExecutor: those refuse work once the main thread has ended, though another may be training.
+        self._thread = threading.Thread(target=self._work, name="StokerFinisher", daemon=True)
+        self._thread.start()
 
-    def start_on(self, tasks: Iterable[Task]) -> None:
-        if self._thread is None:
-            thread = threading.Thread(target=self._work, name="StokerFinisher", daemon=True)
-            thread.start()
-            self._thread = thread
-        for task in itertools.islice(tasks, AHEAD):
-            if task.finishing is None and task.outcome is not None and task.outcome.kind == Kind.BATCH:
-                task.finishing = Future()
-                self._inbox.put((task.outcome, task.finishing))
+    @contextlib.contextmanager
+    def consumers_turn(self) -> Iterator[None]:
+        """The caller has the pool to itself, and first gets what the thread could not deal with."""
+        self._interrupt()
+        with self._turn:
+            try:
+                error, self._error = self._error, None
+                if error is not None:
+                    raise error
+                while self._left_over:
+                    self._pass_on(self._left_over.pop(0))
+                yield
+            finally:
+                self._consumer_is_in = False
+                self._turn.notify()
+
+    def _interrupt(self) -> None:
+        self._consumer_is_in = True
+        if self._polling:
+            self._pool.executor.wake()
+
+    def wait(self, timeout: float) -> None:
+        """Within the consumer's turn, let the thread finish a batch."""
+        self._turn.notify()
+        self._turn.wait(timeout)
 
     def _work(self) -> None:
-        while (item := self._inbox.get()) is not None:
-            self._settle(*item)
-            del item  # Or it would keep a batch on the device while it waits.
+        event = None
+        while (task := self._next_task(event)) is not None:
+            assert task.outcome is not None
+            try:
+                event = [Finished(task, finished(task.outcome, self._finish, self._pool.counters), failed=False)]
+            except BaseException as error:
+                event = [Finished(task, error, failed=True)]
+            del task  # Neither name may keep a batch on the device while the thread waits.
 
-    def _settle(self, outcome: Outcome, future: Future[Any]) -> None:
-        if self._closed:
-            future.cancel()
-            return
+    def _next_task(self, event: list[Finished] | None) -> Task | None:
+        scheduler = self._pool.scheduler
+        with self._turn:
+            if event:
+                self._pool.send(event.pop())
+                self._turn.notify()
+            while not self._closed:
+                if (task := scheduler.unfinished()) is not None:
+                    return task
+                self._polling = True
+                if self._consumer_is_in or self._left_over or self._error or not scheduler.awaits_results():
+                    self._polling = False
+                    self._turn.wait()
+                else:
+                    self._collect()
+        return None
+
+    def _collect(self) -> None:
+        pool = self._pool
         try:
-            future.set_result(self.run(outcome))
+            events = pool.executor.poll(_POLL_SECONDS)
+            if any(isinstance(event, (Died, Lost)) for event in events):
+                self._left_over = events
+                return
+            for event in events:
+                self._pass_on(event)
+            pool.scheduler.dispatch(None)
+            pool.flush()
         except BaseException as error:
-            future.set_exception(error)
+            self._error = error
+        finally:
+            self._polling = False
 
-    def run(self, outcome: Outcome) -> Any:
-        started = time.perf_counter()
-        batch = self._finish(batch_of(outcome))
-        self._counters.finishing += time.perf_counter() - started
-        return batch
-
-    def close(self) -> None:
+    def stop(self) -> None:
+        """The thread will not touch the pool again. It may still be in the last stage, which ``join`` waits for."""
+        self._interrupt()
         self._closed = True
-        self._inbox.put(None)
-        if self._thread is not None and self._thread is not threading.current_thread():
+        if self._turn.acquire(timeout=_JOIN_SECONDS):  # Another thread of the consumer's may be stuck in its turn.
+            self._turn.notify()
+            self._turn.release()
+
+    def join(self) -> None:
+        if self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import enum
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from stoker.engine.random import generators, seeds
-from stoker.engine.task import Epoch
+from stoker.engine.task import RunKey
 from stoker.engine.worker.step import Step
 from stoker.system import limits
 
 
-class Place(NamedTuple):
-    """Where a job finds itself."""
+class WorkerInfo(NamedTuple):
+    """The worker that a copy of a job runs in."""
 
-    worker: int
+    index: int  # type: ignore[assignment]
     workers: int
     seed: int
-    executor: Literal["process", "thread", "inline"]
+    kind: Literal["process", "thread", "inline"]
 
     @property
     def cores(self) -> int:
@@ -24,23 +26,42 @@ class Place(NamedTuple):
         return max(1, int(limits.usable_cores()) // max(1, self.workers))
 
 
-class Job:
-    """A function and its data. Each worker has a copy, calls ``start`` once and ``begin`` each epoch."""
+class Code(enum.Enum):
+    """What a job's tasks run."""
 
-    streaming = False
-    """Whether each worker reads a stream of its own, so that tasks carry no indices."""
-    one_stream = False
-    """Whether that stream is the same for every worker, so that only one may read it."""
-    stateful = False
-    """Whether the source has a state that must be saved with each batch."""
-    pure = False
-    """Whether it is known to run no user code: it draws no random numbers and opens no handles."""
-    releases_gil = False
-    """Whether it is pure and works outside the GIL, so that threads suit it better than processes."""
-    copies = True
-    """Whether a batch never shares memory with the source."""
-    has_init = False
-    """Whether ``start`` runs user code, which may reseed."""
+    USER = enum.auto()
+    """The user's code, which may draw random numbers and open handles."""
+    BUILT_IN = enum.auto()
+    """Only code that is known to do neither."""
+    NATIVE = enum.auto()
+    """Such code that also releases the GIL, so that threads suit it better than processes."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that the engine knows of a job. Kept workers serve another job only if its description is equal."""
+
+    code: Code = Code.USER
+    streaming: bool = False
+    """True if each worker reads a stream of its own, so that tasks carry no indices."""
+    stateful: bool = False
+    """True if the source has a state that must be saved with each batch."""
+    has_init: bool = False
+    """True if ``start`` runs user code, which may reseed."""
+    copies: bool = True
+    """True if a batch never shares memory with the source."""
+    contents: tuple[Any, ...] = ()
+    """What a worker's copy of the job was made from: the ``id`` of each object, and each setting."""
+
+    @property
+    def pure(self) -> bool:
+        return self.code is not Code.USER
+
+
+class Job:
+    """A function and its data. Each worker has a copy, and calls ``start`` once and ``begin`` for each run."""
+
+    description = Description()
     progress = 0
     """How far the stream has been read, in the unit that ``replay`` takes."""
 
@@ -48,14 +69,14 @@ class Job:
         """The objects that may hold generators of their own, by name."""
         return {}
 
-    def seed_worker(self, place: Place) -> None:
-        generators.seed_globals(seeds.roots_of(place.seed + place.worker))
+    def seed_worker(self, worker: WorkerInfo) -> None:
+        generators.seed_globals(seeds.roots_of(worker.seed + worker.index))
 
-    def start(self, place: Place) -> None:
+    def start(self, worker: WorkerInfo) -> None:
         pass
 
-    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
-        """``state`` is from ``save``: of this epoch if ``resuming``, else of the one before, or None."""
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
+        """``state`` is from ``save``: of this run if ``resuming``, else of the one before, or None."""
 
     def run(self, indices: Any, step: Step) -> Any:
         raise NotImplementedError

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import math
 import numbers
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from stoker.common.checks import check_count, check_flag
 from stoker.common.units import parse_size
@@ -17,12 +19,30 @@ Start = Literal["auto", "fork", "clean"]
 Seeding = Literal["batch", "worker"]
 OnError = Literal["raise", "skip"]
 
-_CHOICES = {
-    "executor": ("auto", "process", "thread", "ray"),
-    "start": ("auto", "fork", "clean"),
-    "seeding": ("batch", "worker"),
-    "on_error": ("raise", "skip"),
-}
+_CHOICES = {"executor": Executor, "start": Start, "seeding": Seeding, "on_error": OnError}
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class SharedOptions(TypedDict, total=False):
+    """For signatures, as ``**options: Unpack[...]``. These have no counterpart in any peer."""
+
+    threads_per_worker: Count
+    executor: Executor
+    start: Start
+    worker_gpus: bool
+    memory_limit: int | str | None
+    seeding: Seeding
+    on_error: OnError
+    retries: int
+
+
+class OptionsButWorkers(SharedOptions, total=False):
+    timeout: float | None
+
+
+class AllOptions(OptionsButWorkers, total=False):
+    workers: Count
 
 
 @dataclass(frozen=True)
@@ -43,8 +63,8 @@ class Options:
         check_count("threads_per_worker", self.threads_per_worker, 1, auto=True)
         check_count("retries", self.retries, 0)
         check_flag("worker_gpus", self.worker_gpus)
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
+        for name, kind in _CHOICES.items():
+            if getattr(self, name) not in (choices := get_args(kind)):
                 raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {getattr(self, name)!r}.")
         parse_size(self.memory_limit)
         self._check_timeout()
@@ -71,8 +91,40 @@ class Options:
         return dataclasses.replace(self, executor="thread" if releases_gil and not needs_process else "process")
 
     @property
+    def in_processes(self) -> bool:
+        """False if loading is inline or on threads, and so uses the caller's own objects."""
+        return self.executor != "thread" and self.workers != 0
+
+    @property
     def memory_bytes(self) -> int | None:
         return parse_size(self.memory_limit)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+def with_defaults(who: str, given: Mapping[str, Any], names: Collection[str] = NAMES) -> dict[str, Any]:
+    """A value for each of ``names``. ``who`` was called with the keywords in ``given``."""
+    for name in given:
+        if name not in names:
+            raise TypeError(
+                f"{who}() got an unexpected keyword argument {name!r}. Its engine options are {', '.join(names)}."
+            )
+    return {name: given.get(name, getattr(Options, name)) for name in names}
+
+
+def takes(options: type) -> Callable[[F], F]:
+    """Spell out a function's ``**options`` for ``help()``, notebooks and whatever else reads signatures at run time."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        *named, rest = signature.parameters.values()
+        named += (
+            inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type)
+            for each in dataclasses.fields(Options)
+            if each.name in options.__annotations__
+        )
+        vars(function)["__signature__"] = signature.replace(parameters=[*named, rest])
+        return function
+
+    return decorate

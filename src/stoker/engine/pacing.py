@@ -10,6 +10,7 @@ from stoker.engine.counters import Counters
 _QUEUED_SECONDS = 0.004
 """Work that each worker should have in hand, to cover the time that the consumer takes to send more."""
 _LONGEST_QUEUE = 16
+_UNQUEUED_SECONDS = 0.05
 _NEGLIGIBLE_BYTES = 16 << 20
 _STRETCH_BYTES = 1 << 30
 _STRETCH_BATCHES = 4096
@@ -23,7 +24,9 @@ class Pacing:
     budget: int
     """Bytes for batches that are under way."""
     strict: bool
-    """Whether the user set the budget, so that not even the first batches may gamble with it."""
+    """True if the user set the budget, so that not even the first batches may gamble with it."""
+    long_tasks: bool = False
+    """True if a task may take so long that another had better wait for whichever worker comes free."""
 
     def window(self, workers: int, counters: Counters, waited: float | None) -> tuple[int, int]:
         """How many tasks may be undelivered in all, and unfinished at one worker.
@@ -32,7 +35,7 @@ class Pacing:
         """
         size = counters.batch_bytes
         if not counters.tasks:
-            return (1 if self.strict else self.depth), -(-self.depth // workers)
+            return (1 if self.strict else self.depth), 1 if self.long_tasks else -(-self.depth // workers)
         queue = min(_LONGEST_QUEUE, max(2, math.ceil(_QUEUED_SECONDS / (counters.typical_wall or 1.0))))
         negligible = _NEGLIGIBLE_BYTES // (size + 1)
         depth = max(self.depth, min(queue * workers, negligible))
@@ -42,6 +45,8 @@ class Pacing:
             # Large batches stretch only for a real straggler: each one more costs memory for good.
             room = _STRETCH_BYTES // (size + 1) if waited >= self.patience(counters) else negligible
             depth = max(depth, min(room, _STRETCH_BATCHES))
+        if self.long_tasks:
+            queue = 1 if max(counters.typical_wall, counters.last_wall) > _UNQUEUED_SECONDS else 2
         return max(1, min(depth, self.budget // (size + 1))), queue
 
     def patience(self, counters: Counters) -> float:

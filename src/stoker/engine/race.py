@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-from stoker.engine import starter
-from stoker.engine.counters import Counters
-from stoker.engine.crew import Crew
-from stoker.engine.process_pool import ProcessPool
-from stoker.engine.process_worker import ProcessWorker
+from stoker.engine.executors.base import Executor, Status
+from stoker.engine.finisher import value_of
+from stoker.engine.pool import WorkerPool
+from stoker.engine.protocol import Died, Done, Lost, Offer, Start
+from stoker.engine.roster import Worker
+from stoker.engine.scheduler import order_of
 from stoker.engine.task import Kind, Task, describe
-from stoker.errors import StokerError, WorkerCrashed, warn
+from stoker.errors import StokerError, warn
 from stoker.system import proc
-from stoker.transport.board import CANCELLED
 
 FROZEN_SECONDS = 5.0
 EARLY_TASKS = 32
@@ -21,29 +19,25 @@ _IDLE_CPU_SECONDS = 0.1
 
 
 class Race:
-    """At most one for each epoch: if the clean worker does no better, the task is simply slow."""
+    """At most one for each run: if the clean worker does no better, the task is simply slow."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
-        self._over = False
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
         self._frozen: dict[Task, tuple[float, proc.Activity]] = {}
-        self._rival: ProcessPool | None = None
-        self._pair: tuple[Task, Task] | None = None
+        self._task: Task | None = None
+        self._rival: Executor | None = None
         self._stuck = ""
 
-    def check(self, pool: ProcessPool, now: float) -> None:
+    def check(self, busy: dict[Worker, Status], now: float) -> None:
         if self._rival is not None:
             self._follow(self._rival)
-        elif pool.forked and pool.template.had_threads and not self._over:
+        elif self._pool.executor.may_inherit_locks and self._task is None:
             earlier, self._frozen = self._frozen, {}
-            for worker in pool.workers:
-                task, seconds = worker.running()
-                if task is not None and worker.abandoned_at is not None:
-                    task = next((each for each in worker.tasks if each.ticket > worker.cells[CANCELLED]), None)
-                if task is None or seconds < 0.2 or worker.completed >= EARLY_TASKS:
-                    continue
-                if self._is_frozen(worker.pid or pool.template.pid, task, earlier, now):
-                    self._start(pool, worker, task)
+            for worker, status in busy.items():
+                early = status.ticket in worker.tasks and status.seconds >= 0.2 and worker.completed < EARLY_TASKS
+                task = next(iter(worker.wanted()), None)
+                if early and task is not None and self._is_frozen(status.pid, task, earlier, now):
+                    self._start(worker, task, status)
                     break
 
     def _is_frozen(self, pid: int, task: Task, earlier: dict[Task, tuple[float, proc.Activity]], now: float) -> bool:
@@ -55,63 +49,48 @@ class Race:
             self._frozen[task] = (since, then)
         return activity.on_futex and now - since >= FROZEN_SECONDS
 
-    def _start(self, pool: ProcessPool, worker: ProcessWorker, task: Task) -> None:
-        crew, self._over = self._crew, True
+    def _start(self, worker: Worker, task: Task, status: Status) -> None:
+        executor, scheduler, self._task = self._pool.executor, self._pool.scheduler, task
         self._stuck = (
             f"Worker {worker.index} has waited {FROZEN_SECONDS:.0f} s for a lock or a thread while loading "
-            f"{describe(task.draw.indices, worker.position)}:\n{worker.stack()}\n"
+            f"{describe(task.draw.indices, status.position)}:\n{executor.stack(worker.id)}\n"
         )
         try:
-            template = crew.starter.start_clean(
-                crew.plan.job, crew.plan.options, crew.threads, starter.DEADLOCKED, renew_locks=True
-            )
+            self._rival = executor.rival(scheduler.threads)
         except StokerError as error:
             self._give_up(f"a clean start is not possible: {error}")
             return
-        brief = dataclasses.replace(crew.brief, latest=dict(crew.brief.latest))
-        self._rival = ProcessPool(crew.plan._replace(counters=Counters()), brief, crew.threads, crew.starter, template)
-        self._rival.quiet = True
-        self._rival.found(pool.size, [worker.index])
-        twin = Task(task.number, task.draw, task.lane)
-        twin.excluded = task.excluded
-        self._pair = (task, twin)
-        self._rival.assign(self._rival.workers[0], twin)
+        self._rival.start(Start(worker.id, scheduler.setup_for(worker.index), needed=True))
+        self._rival.offer(Offer(worker.id, 1, scheduler.begin_for(worker.index), order_of(task)))
         self._rival.flush()
 
-    def _follow(self, rival: ProcessPool) -> None:
-        assert self._pair is not None
-        task, twin = self._pair
-        if task.outcome is not None:
+    def _follow(self, rival: Executor) -> None:
+        if self._task is None or self._task.outcome is not None:
             self.close()
-        elif failure := _failure(rival, twin):
-            self._give_up(f"a worker in a new interpreter failed at the same task: {failure}")
-        elif twin.outcome is not None:
-            self._adopt(rival, task, twin)
+        elif end := next((event for event in rival.poll(0) if isinstance(event, (Done, Died, Lost))), None):
+            if failure := _failure(end):
+                self._give_up(f"a worker in a new interpreter failed at the same task: {failure}")
+            else:
+                self._switch(rival)
 
     def _give_up(self, reason: str) -> None:
         self.close()
-        text = f"{self._stuck}A fork inherits held locks but no threads, so it may wait for ever, and {reason}"
-        self._crew.plan.counters.note("stall", text)
-        warn(text)
+        self._tell("stall", f"A fork inherits held locks but no threads, so it may wait for ever, and {reason}")
 
-    def _adopt(self, rival: ProcessPool, task: Task, twin: Task) -> None:
-        crew, worker = self._crew, rival.workers[0]
+    def _switch(self, rival: Executor) -> None:
+        """The rival's template is kept for the new workers, which run the task again."""
         self._rival = None
-        task.outcome = twin.outcome
-        if crew.brief.roots is None:
-            crew.brief.roots, crew.brief.lanes = rival.brief.roots, rival.brief.lanes
-        if worker.index in rival.brief.latest:
-            crew.brief.latest[worker.index] = rival.brief.latest[worker.index]
-        rival.plan, rival.brief = crew.plan, crew.brief
-        worker.brief, rival.quiet = crew.brief, False
-        crew.starter.give_up_forking()
-        crew.replace_pool(rival)
-        text = (
-            f"{self._stuck}A worker in a new interpreter did the same task, so the fork had inherited a held lock or "
-            'lost a thread. This loader now uses start="clean"; pass that yourself to save the wait.'
+        rival.close()
+        self._pool.send(self._pool.executor.stop_forking())
+        self._tell(
+            "start",
+            "A worker in a new interpreter did the same task, so the fork had inherited a held lock or lost a thread. "
+            'This loader now uses start="clean"; pass that yourself to save the wait.',
         )
-        crew.plan.counters.note("start", text)
-        warn(text)
+
+    def _tell(self, kind: str, text: str) -> None:
+        self._pool.counters.note(kind, self._stuck + text)
+        warn(self._stuck + text)
 
     def close(self) -> None:
         rival, self._rival = self._rival, None
@@ -119,16 +98,10 @@ class Race:
             rival.close(gently=False)
 
 
-def _failure(rival: ProcessPool, twin: Task) -> str | None:
-    """Collect the rival's news, and say what went wrong if it is out of the race."""
-    try:
-        rival.collect(0)
-    except WorkerCrashed as error:
-        return str(error)
-    outcome = twin.outcome
-    if outcome is None:
-        return "It died." if rival.broken or rival.orphans else None
-    if outcome.kind == Kind.FAILED:
-        return str(outcome.value)
+def _failure(end: Done | Died | Lost) -> str | None:
+    if not isinstance(end, Done):
+        return "It died."
+    if end.outcome.kind == Kind.FAILED:
+        return str(value_of(end.outcome))
     # Skipping every sample is no proof that a new interpreter can load any.
-    return outcome.skipped[-1].error if outcome.kind == Kind.EMPTY and outcome.skipped else None
+    return end.outcome.skipped[-1].error if end.outcome.kind == Kind.EMPTY and end.outcome.skipped else None

@@ -1,36 +1,37 @@
-"""The plain data that the parts of the engine exchange."""
+"""A task, and what comes of it."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from stoker.common.text import short
-from stoker.engine.random.seeds import Roots
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 
-class Epoch(NamedTuple):
-    number: int
-    seed: int
+class RunKey(NamedTuple):
+    """What sets one run's random numbers apart from another's."""
+
+    number: int = 0
+    """A loader's epoch."""
+    seed: int = 0
     extra: Any = None
     """For the job alone."""
     first_batch: int = 0
-    """What task 0 counts as in its seeds, where somebody else has skipped the start of the epoch."""
+    """What task 0 counts as in its seeds, where somebody else has skipped the first tasks."""
 
 
 class Draw(NamedTuple):
-    """One step of a front door's order."""
+    """A task as a front door gives it."""
 
     indices: Any
     mark: Any = None
-    """What the order needs to go on from after this step."""
+    """What the front door needs to go on from after this task."""
     spares: tuple[Any, ...] = ()
-    """Other steps' indices, to load if every sample of this one is skipped and a batch must still come."""
+    """Other tasks' indices, to load if every sample of this one is skipped and a batch must still come."""
+    marks: Sequence[Any] = ()
+    """In place of ``mark``, for a task that returns a list of batches. They are delivered one by one."""
 
 
 class Kind(enum.IntEnum):
@@ -44,7 +45,7 @@ class Kind(enum.IntEnum):
 
 
 class Checkpoint(NamedTuple):
-    """What a pinned worker's replacement needs, as of one batch."""
+    """What the replacement of an assigned worker needs, as of one batch. Pickled loaders name this class."""
 
     generators: dict[str, bytes]
     state: bytes | None
@@ -74,7 +75,7 @@ class Timing(NamedTuple):
 
 
 class Outcome:
-    __slots__ = ("checkpoint", "encoded", "fatal", "kind", "size", "skipped", "timing", "value")
+    __slots__ = ("checkpoint", "encoded", "kind", "size", "skipped", "timing", "value")
 
     def __init__(
         self,
@@ -88,9 +89,7 @@ class Outcome:
         self.value = value
         """The batch or the exception."""
         self.encoded = False
-        """Whether the batch is still as the transport delivered it."""
-        self.fatal = False
-        """Whether the worker was lost with the task, so that its stream cannot go on."""
+        """True while the value is as it came from another process."""
         self.size = 0
         self.timing = timing
         self.checkpoint = checkpoint
@@ -98,38 +97,25 @@ class Outcome:
 
 
 class Task:
-    __slots__ = ("careful", "deaths", "draw", "excluded", "finishing", "lane", "number", "outcome", "ticket")
+    """Only the scheduler changes one."""
 
-    def __init__(self, number: int, draw: Draw, lane: int | None = None) -> None:
+    __slots__ = ("careful", "deaths", "draw", "excluded", "finished", "lost", "number", "outcome", "stream")
+
+    def __init__(self, number: int, draw: Draw, stream: int | None = None) -> None:
         self.number = number
         self.draw = draw
-        self.lane = lane
-        """The worker that it is pinned to."""
-        self.ticket = 0
-        """Its place among all that its present worker was given."""
+        self.stream = stream
+        """The worker whose stream it reads."""
         self.outcome: Outcome | None = None
-        self.finishing: Future[Any] | None = None
+        self.finished = False
+        """True once the run's last stage has been applied to its batch."""
+        self.lost = False
+        """True if it failed together with its worker, so that its stream cannot go on."""
         self.deaths = 0
         self.careful = False
-        """Whether to read the samples one by one first, to learn which of them kills the worker."""
+        """True to read the samples one by one first, and so learn which of them kills the worker."""
         self.excluded: tuple[tuple[int, str], ...] = ()
         """Positions of samples to skip unread, each with the reason."""
-
-
-@dataclass
-class Brief:
-    """What a worker must be told to join an epoch, at its start or at any later moment."""
-
-    epoch: Epoch
-    roots: Roots | None
-    """None until worker 0 has run the job's init function."""
-    lanes: int | None
-    """The number of workers, if tasks are pinned to them."""
-    opening: dict[int, Checkpoint] = field(default_factory=dict)
-    """By lane: what a worker that outlives epochs brought into this one."""
-    latest: dict[int, Checkpoint] = field(default_factory=dict)
-    resumed: bool = False
-    """Whether this comes from a saved state."""
 
 
 def describe(indices: Any, position: int = -1) -> str:

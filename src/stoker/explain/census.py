@@ -11,7 +11,7 @@ from typing import Any
 from stoker.common.units import format_bytes
 from stoker.engine.gauge import Gauge, Gauged
 from stoker.explain.finding import Finding
-from stoker.explain.subject import Staff
+from stoker.explain.subject import Workers
 from stoker.system import load, nvml, proc
 
 _TIME_SHARE = 0.001
@@ -53,7 +53,7 @@ class Census:
         self._turn = 0
         self._next_close_look = self._next_end = 0.0
 
-    def look(self, staff: Staff, *, ending: bool) -> None:
+    def look(self, staff: Workers, *, ending: bool) -> None:
         """Read one worker, or as an epoch ends all of them, within a thousandth of the consumer's time."""
         workers, began = [each for each in staff.processes if each.pid and each.completed], time.monotonic()
         self._records = {index: record for index, record in self._records.items() if index < staff.size}
@@ -85,7 +85,7 @@ class Census:
         if (usage := load.usage(worker.pid)).resident:
             self._records[worker.index] = _Record(worker.pid, usage, *self.gauge.estimate(worker))
 
-    def read_exactly(self, staff: Staff) -> None:
+    def read_exactly(self, staff: Workers) -> None:
         """For a report, which may take its time."""
         for worker in [each for each in staff.processes if each.pid]:
             self._read(worker)

@@ -13,7 +13,7 @@ from stoker.explain.census import Process
 from stoker.explain.finding import Finding
 from stoker.explain.history import Course
 from stoker.explain.observer import Observer
-from stoker.explain.subject import Staff
+from stoker.explain.subject import Workers
 from stoker.system import limits, load, nvml
 
 _STEADY_SECONDS = 0.5
@@ -34,7 +34,7 @@ class Examiner:
         self._observer = observer
         self._last: tuple[tuple[int, int], float, Diagnosis] | None = None
 
-    def diagnose(self, staff: Staff, course: Course, *, threads: int, start: str) -> Diagnosis:
+    def diagnose(self, staff: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
         observer = self._observer
         stage = (observer.turns, observer.counters.batches.bit_length())
         if self._last is None or self._last[0] != stage or time.monotonic() >= self._last[1]:
@@ -44,7 +44,7 @@ class Examiner:
         return self._last[2]
 
 
-def diagnose(observer: Observer, staff: Staff, course: Course, *, threads: int, start: str) -> Diagnosis:
+def diagnose(observer: Observer, staff: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
     """``start`` is how worker processes came to be, if any did."""
     observer.census.read_exactly(staff)
     gpus = nvml.gpus()

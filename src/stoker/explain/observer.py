@@ -13,7 +13,7 @@ from stoker.engine.gauge import Gauge
 from stoker.explain import holdings, machine, probes, samplers
 from stoker.explain.census import Census
 from stoker.explain.history import Course, History, Moment
-from stoker.explain.subject import Staff, Subject
+from stoker.explain.subject import Subject, Workers
 from stoker.system import load
 
 _CALLS_KEPT = 2048
@@ -64,7 +64,7 @@ class Observer:
         self._calls.append((asked_at, now))
         return now >= self._next_time or self.counters.batches >= self._next_batch
 
-    def look(self, staff: Staff, batch: Any, *, ending: bool = False) -> None:
+    def look(self, staff: Workers, batch: Any, *, ending: bool = False) -> None:
         number = self.counters.batches
         with contextlib.suppress(Exception):  # Whatever is odd about a batch, the consumer must get it.
             if self.echo.wants_more and batch is not None:
@@ -85,12 +85,12 @@ class Observer:
         pause = max(self.history.interval, _FED_SECONDS if fed else 0.0)
         self._next_time = 0.0 if self.echo.wants_more else self.history.moments[-1].time + pause
 
-    def _probe(self, number: int, leaves: probes.Leaves, staff: Staff) -> None:
+    def _probe(self, number: int, leaves: probes.Leaves, staff: Workers) -> None:
         if not self.subject.collected and (staff.processes or self.subject.fresh_batches):
             self.keeping.add(number, leaves)
         self.padding.add(leaves)
 
-    def _measure(self, staff: Staff) -> None:
+    def _measure(self, staff: Workers) -> None:
         usage, self.memory_room = load.usage(os.getpid()), staff.memory_room
         self.latest_usage = usage
         if not self.own_usage.resident:

@@ -35,7 +35,7 @@ class Subject:
     """Whether the loader is not stoker's."""
 
 
-class Staff(NamedTuple):
+class Workers(NamedTuple):
     """The workers at one moment."""
 
     size: int = 0

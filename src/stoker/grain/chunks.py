@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from grain.multiprocessing import SharedMemoryArray
 
+from stoker.engine.chunker import Chunker
 from stoker.engine.counters import Counters
-from stoker.engine.worker.failure import Failure
-from stoker.errors import show_notes
 from stoker.grain import columns, shared_arrays
 from stoker.transport import arena
 
@@ -20,7 +19,6 @@ _SECONDS = 0.004
 """Some forty times what the engine spends on a task."""
 _BYTES = 1 << 20
 _MOST = 512
-_GROWTH = 4
 _ARRAYS = frozenset({np.ndarray, np.memmap})
 _UNCHANGING = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -48,18 +46,6 @@ class Portion:
         return f"at positions {self.positions[0]} to {self.positions[-1]}"
 
 
-class Raised:
-    """An exception in the place of the element that it prevented, so that those before it are still delivered."""
-
-    def __init__(self, error: Exception | Failure) -> None:
-        self._error = error
-
-    def exception(self) -> BaseException:
-        error = self._error.rebuild() if isinstance(self._error, Failure) else self._error
-        show_notes(error)
-        return error
-
-
 class Chunk(NamedTuple):
     items: list[tuple[Any, Any]]
     """Each with where its stream stands after it."""
@@ -71,21 +57,21 @@ class Chunk(NamedTuple):
         return Chunk, (columns.pack(self.items), *self[1:])
 
 
-class Sizer:
+class Portions:
     """How many elements to ask of the next task."""
 
     def __init__(self, counters: Counters) -> None:
         self.count = 1
+        self._chunker = Chunker(most=_MOST, longest=_SECONDS, most_bytes=_BYTES)
         self._counters = counters
         self._asked = self._records = 0
 
     def observe(self, chunk: Chunk) -> None:
-        if not (chunk.items or chunk.records):
-            return
-        self._asked, self._records = self._asked + chunk.asked, self._records + chunk.records
-        size = self._counters.moved_bytes / max(1, self._counters.samples) * self._records / self._asked
-        by_time = chunk.asked * min(_GROWTH, _SECONDS / (chunk.seconds or _SECONDS))
-        self.count = max(1, int(min(_MOST, by_time, _BYTES / (size + 1))))
+        if chunk.items or chunk.records:
+            self._asked, self._records = self._asked + chunk.asked, self._records + chunk.records
+            record_bytes = self._counters.moved_bytes / max(1, self._counters.samples)
+            self._chunker.observe(chunk.asked, chunk.seconds)
+            self.count = self._chunker.size(item_bytes=record_bytes * self._records / self._asked)
 
 
 def snapshot(value: Any) -> Any:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import weakref
-from collections.abc import Mapping, Sequence, Sized
-from typing import Any
+from collections.abc import Sequence, Sized
+from typing import TYPE_CHECKING, Any
 
 import grain
 
 from stoker.common.checks import check_count
-from stoker.engine.options import NAMES, Count, Options
-from stoker.explain.report import Report
+from stoker.engine.options import Count, Options, OptionsButWorkers, takes, with_defaults
 from stoker.grain import internals, operations, sampling
-from stoker.grain.feeds import GrainSession, Plan
+from stoker.grain.feeds import GrainSession, Pass
 from stoker.grain.iterator import Cursor, DataLoaderIterator
 from stoker.grain.operations import Kind, Pipeline
-from stoker.grain.state import Format, Place
-from stoker.loader import state
+from stoker.grain.state import Format
+from stoker.loader.base import BaseLoader
 from stoker.loader.holder import session_of
+from stoker.loader.state import State, View
 
-_ENGINE_OPTIONS = tuple(name for name in NAMES if name != "workers")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ENGINE_OPTIONS = tuple(OptionsButWorkers.__annotations__)
 
 
-class DataLoader(internals.CheckedArguments):
+class DataLoader(BaseLoader, internals.CheckedArguments):
     """Grain's elements in Grain's order, from workers that see no GPU and never run the script again.
 
     Args:
@@ -36,6 +37,7 @@ class DataLoader(internals.CheckedArguments):
         options: The engine options but ``workers``. They are attributes, read afresh by each ``iter()``.
     """
 
+    @takes(OptionsButWorkers)
     def __init__(
         self,
         *,
@@ -47,13 +49,9 @@ class DataLoader(internals.CheckedArguments):
         shard_options: Any = None,
         read_options: Any = None,
         enable_profiling: bool = False,
-        **options: Any,
+        **options: Unpack[OptionsButWorkers],
     ) -> None:
-        if unknown := sorted(set(options) - set(_ENGINE_OPTIONS)):
-            raise TypeError(
-                f"DataLoader takes no argument {unknown[0]!r}. Besides Grain's, such as worker_count, "
-                f"it takes {', '.join(_ENGINE_OPTIONS)}."
-            )
+        self.__dict__.update(with_defaults("DataLoader", options, _ENGINE_OPTIONS))
         _check_kinds(data_source, sampler, shard_options, read_options)
         super().__init__(
             data_source=data_source,
@@ -65,11 +63,7 @@ class DataLoader(internals.CheckedArguments):
         self.worker_count = (os.cpu_count() or 1) if worker_count is None else worker_count
         self.worker_buffer_size = worker_buffer_size
         self.enable_profiling = enable_profiling
-        self.__dict__.update({name: options.get(name, getattr(Options, name)) for name in _ENGINE_OPTIONS})
         self._passes = 0
-        self._cursor: Cursor | None = None
-        self._resuming = False
-        self._iterators: weakref.WeakSet[DataLoaderIterator] = weakref.WeakSet()
         self._options()
         self._replays()
 
@@ -103,20 +97,21 @@ class DataLoader(internals.CheckedArguments):
 
     def __iter__(self) -> DataLoaderIterator:
         pipeline, options = self._pipeline(), self._options()
-        state_format = Format(pipeline, self._streams)
-        if self._resuming and self._cursor is not None and not self._cursor.finished:
-            cursor = dataclasses.replace(self._cursor)
+        state_format, session = Format(pipeline, self._streams), self._session
+        if session.pending is not None and not session.pending.finished:
+            cursor = Cursor.of(session.pending)
             state_format.checked(cursor.place)
         else:
-            cursor = Cursor(state_format.beginning(), state_format.beginning())
-        plan = Plan(pipeline, options, int(self.worker_buffer_size), self._passes, self._session)
-        iterator = DataLoaderIterator(plan, state_format, cursor, replays=self._replays())
-        self._cursor, self._resuming, self._passes = cursor, False, self._passes + 1
-        self._iterators.add(iterator)
+            cursor = Cursor(state_format.beginning(), state_format.beginning(), number=self._passes)
+        this_pass = Pass(pipeline, options, int(self.worker_buffer_size), self._passes, session)
+        iterator = DataLoaderIterator(this_pass, state_format, cursor, replays=self._replays())
+        session.latest, session.pending, self._passes = cursor, None, self._passes + 1
+        session.iterators.add(iterator)
         return iterator
 
-    def _identity(self, pipeline: Pipeline) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         """Unlike Grain's, it has no repr of the user's, which may hold an address."""
+        pipeline = self._pipeline()
         sampler, source = pipeline.sampler, pipeline.data_source
         return {
             "loader type": "stoker.grain.DataLoader",
@@ -128,47 +123,22 @@ class DataLoader(internals.CheckedArguments):
             "dataset length": len(source) if isinstance(source, Sized) else None,
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the latest ``iter()`` stands, counting the elements delivered."""
-        pipeline = self._pipeline()
-        beginning = Format(pipeline, self._streams).beginning()
-        cursor = self._cursor or Cursor(beginning, beginning, finished=True)
-        order = {"origin": _stored(cursor.origin), "place": _stored(cursor.place), "delivered": cursor.delivered}
-        number = self._passes - (not self._resuming or cursor.finished)
-        return state.encode(state.State(self._identity(pipeline), number, finished=cursor.finished, order=order))
+    def _to_save(self, saved: State | None, view: View | None) -> State:
+        beginning = Format(self._pipeline(), self._streams).beginning()
+        return saved or Cursor(beginning, beginning, finished=True, number=self._passes - 1).state()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next ``iter()`` go on from a state. After an empty or a finished one it starts afresh."""
-        pipeline = self._pipeline()
-        saved = state.decode(state_dict, self._identity(pipeline))
-        if saved is None:
-            self._cursor, self._resuming, self._passes = None, False, 0
-            return
-        checked = Format(pipeline, self._streams).checked
-        origin, place = (checked(_restored(saved.order[name])) for name in ("origin", "place"))
-        self._cursor = Cursor(origin, place, saved.order["delivered"], saved.finished)
-        self._resuming, self._passes = True, saved.epoch + saved.finished
-
-    def report(self) -> Report:
-        return self._session.report()
-
-    def close(self) -> None:
-        """Stop all workers. Elements stay valid, and the loader can be iterated again."""
-        for iterator in list(self._iterators):
-            iterator.close()
-        self._session.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterators": None}
+    def _take_over(self, saved: State | None) -> None:
+        if saved is not None:
+            cursor, checked = Cursor.of(saved), Format(self._pipeline(), self._streams).checked
+            checked(cursor.origin)
+            checked(cursor.place)
+        self._passes = 0 if saved is None else saved.epoch + saved.finished
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        self.__dict__.update(fields, _iterators=weakref.WeakSet())
-
-    def __enter__(self) -> DataLoader:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self.__dict__.update(fields)
+        if (cursor := self.__dict__.pop("_cursor", None)) is not None:  # As version 0.1.0 pickled it.
+            cursor.number = self._passes - (not self._resuming or cursor.finished)
+            self._session.latest, self._session.pending = cursor, cursor.state() if self._resuming else None
 
 
 def _check_kinds(data_source: Any, sampler: Any, shard_options: Any, read_options: Any) -> None:
@@ -181,11 +151,3 @@ def _check_kinds(data_source: Any, sampler: Any, shard_options: Any, read_option
     ):
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name} must be one of Grain's {kind.__name__}, not {value!r}.")
-
-
-def _stored(place: Place) -> dict[str, Any]:
-    return {"marks": [list(mark) for mark in place.marks], "turn": place.turn}
-
-
-def _restored(stored: dict[str, Any]) -> Place:
-    return Place(tuple(map(tuple, stored["marks"])), stored["turn"])

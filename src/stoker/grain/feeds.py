@@ -14,21 +14,23 @@ from typing import Any
 
 import grain
 
-from stoker.engine.counters import Counters
+from stoker.engine.dispatcher import Delivery
+from stoker.engine.engine import Origin
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.random import generators, seeds
-from stoker.engine.task import Epoch
+from stoker.engine.run import Run
+from stoker.engine.task import Draw, RunKey
+from stoker.engine.worker.failure import Raised
 from stoker.explain.report import Report
 from stoker.grain import internals, operations, sampling, shared_arrays, stages
-from stoker.grain.chunks import Chunk, Portion, Raised, Sizer
+from stoker.grain.chunks import Chunk, Portion, Portions
 from stoker.grain.jobs import RangeJob, StreamJob
-from stoker.grain.monitor import ConsumerMonitor
+from stoker.grain.monitor import Monitor
 from stoker.grain.operations import Kind, Pipeline
 from stoker.grain.records import Mark, Records
 from stoker.grain.state import Place, place_of
-from stoker.loader.batches import Batches
-from stoker.loader.session import AsGiven, Request, Session
+from stoker.loader.session import Session
 
 _NONE: frozenset[int] = frozenset()
 
@@ -39,19 +41,14 @@ class GrainSession(Session):
     elements = 0
     advice = ""
 
-    @property
-    def counters(self) -> Counters:
-        return self._counters
-
     def report(self) -> Report:
-        report = super().report()
-        rate = self.elements / (self._counters.elapsed or 1.0)
-        advice = [*report.advice, *filter(None, [self.advice])]
-        return dataclasses.replace(report, batches=self.elements, batches_per_second=rate, advice=advice)
+        report = self.engine.report([self.advice] if self.advice else [])
+        rate = self.elements / (self.engine.counters.elapsed or 1.0)
+        return dataclasses.replace(report, batches=self.elements, batches_per_second=rate)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Pass:
     """One pass over a loader."""
 
     pipeline: Pipeline
@@ -64,6 +61,9 @@ class Plan:
 class Feed:
     survives_errors = False
 
+    def __init__(self) -> None:
+        self._patches = shared_arrays.patches()
+
     def take(self) -> Any:
         """The next element. Raises ``StopIteration`` at the end."""
         raise NotImplementedError
@@ -75,8 +75,7 @@ class Feed:
         raise NotImplementedError
 
 
-def open_feed(plan: Plan, start: Place) -> Feed:
-    shared_arrays.install()
+def open_feed(plan: Pass, start: Place) -> Feed:
     if plan.options.workers == 0:
         return _Inline(plan, start)
     if plan.options.workers == "auto" and not generators.held_by(plan.pipeline.readers()):
@@ -84,14 +83,13 @@ def open_feed(plan: Plan, start: Place) -> Feed:
     return _Streams(plan, start)
 
 
-def _launch(plan: Plan, job: Job, start: Place, portions: Iterator[Portion], extra: Any = None) -> Batches:
-    pipeline, session = plan.pipeline, plan.session
+def _launch(plan: Pass, job: Job, start: Place, portions: Iterator[Portion], extra: Any = None) -> Run:
+    pipeline, engine = plan.pipeline, plan.session.engine
     seed = seeds.digest(internals.seed_of(pipeline.sampler), pipeline.index_at(0), plan.number, start.marks)
-    options = dataclasses.replace(plan.options, workers=len(start.marks)) if job.streaming else plan.options
-    order = AsGiven(portions, at_will=not job.streaming)
-    request = Request(job, options, Epoch(plan.number, seed, extra), order, None, False, max(2, plan.buffer_size + 1))
-    session.streams = None
-    return session.open(request, Batches)
+    options = dataclasses.replace(plan.options, workers=len(start.marks)) if job.description.streaming else plan.options
+    origin, delivery = Origin(RunKey(plan.number, seed, extra)), Delivery(prefetch_factor=max(2, plan.buffer_size + 1))
+    engine.announce(job, options)
+    return engine.run(job, map(Draw, portions), options, origin, delivery)
 
 
 def _key_at(pipeline: Pipeline, position: int) -> Any:
@@ -101,7 +99,8 @@ def _key_at(pipeline: Pipeline, position: int) -> Any:
 class _Streams(Feed):
     """Grain's workers: each runs the whole pipeline on its own stream, and their elements are taken in turn."""
 
-    def __init__(self, plan: Plan, start: Place) -> None:
+    def __init__(self, plan: Pass, start: Place) -> None:
+        super().__init__()
         self._place = start
         streams = len(start.marks)
         order = [(start.turn + worker) % streams for worker in range(streams)]
@@ -110,13 +109,13 @@ class _Streams(Feed):
         self._spent: set[int] = set()
         self._opens_metadata = plan.options.workers != "auto"
         self._metadata_before = shared_arrays.metadata_seen
-        self._sizer = Sizer(plan.session.counters)
+        self._sizer = Portions(plan.session.engine.counters)
         portions = self._portions(self._sizer, self._spent, streams, functools.partial(_key_at, plan.pipeline))
         starts = [(stream, start.marks[stream]) for stream in order]
-        self._batches = _launch(plan, StreamJob(plan.pipeline, streams), start, portions, starts)
+        self._run = _launch(plan, StreamJob(plan.pipeline, streams), start, portions, starts)
 
     @staticmethod
-    def _portions(sizer: Sizer, spent: set[int], streams: int, key_at: Any) -> Iterator[Portion]:
+    def _portions(sizer: Portions, spent: set[int], streams: int, key_at: Any) -> Iterator[Portion]:
         while len(spent) < streams:
             # The same count for all, or the elements of one stream would pile up while another's are waited for.
             yield from [Portion(sizer.count, None, key_at)] * streams
@@ -126,7 +125,7 @@ class _Streams(Feed):
         while len(ended) < len(marks):
             stream, waiting, turn = turn, self._waiting[turn], (turn + 1) % len(marks)
             while not waiting and stream not in self._spent:
-                self._receive(next(self._batches))
+                self._receive(next(self._run))
             if waiting:
                 mark, element = waiting.popleft()
                 if type(element) is Raised:
@@ -136,7 +135,7 @@ class _Streams(Feed):
             ended |= {stream}
         self._place = Place(marks, turn, ended)
         self._spent.update(ended)
-        deque(self._batches, 0)  # Only empty chunks are left, and the engine's verdict on a pass with many skips.
+        deque(self._run, 0)  # Only empty chunks are left, and the engine's verdict on a pass with many skips.
         raise StopIteration
 
     def _receive(self, chunk: Chunk) -> None:
@@ -154,14 +153,15 @@ class _Streams(Feed):
         return self._place
 
     def close(self) -> None:
-        self._batches.close()
+        self._run.close()
 
 
 class _InConsumer(Feed):
     """One stream, whose last stages run on the consumer's thread, each when its element is asked for."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._monitor = ConsumerMonitor(plan.session.counters, skipping=plan.options.on_error == "skip")
+    def __init__(self, plan: Pass) -> None:
+        super().__init__()
+        self._monitor = Monitor(plan.session.engine.counters, skipping=plan.options.on_error == "skip")
         self._chain: stages.Chain
         self._unbuilt: list[operations.Operation] = []
 
@@ -188,9 +188,9 @@ class _InConsumer(Feed):
 class _Inline(_InConsumer):
     """No task runs ahead, so operations see the trainer's variables and generators just as they do under Grain."""
 
-    def __init__(self, plan: Plan, start: Place) -> None:
+    def __init__(self, plan: Pass, start: Place) -> None:
         super().__init__(plan)
-        pipeline, self._counters = plan.pipeline, plan.session.counters
+        pipeline, self._counters = plan.pipeline, plan.session.engine.counters
         self._unbuilt = operations.classify(pipeline.operations)
         with_rng = operations.reads_rng(self._unbuilt)
         self._records = Records(pipeline, pipeline.positions(0, 1), self._monitor, with_rng=with_rng)
@@ -218,7 +218,7 @@ class _Inline(_InConsumer):
 class _Ranges(_InConsumer):
     """``"auto"``: any number of workers run as much as they can of the one stream, and the consumer runs the rest."""
 
-    def __init__(self, plan: Plan, start: Place) -> None:
+    def __init__(self, plan: Pass, start: Place) -> None:
         super().__init__(plan)
         pipeline, steps = plan.pipeline, operations.classify(plan.pipeline.operations)
         cut = operations.independent_prefix(steps, skipping=plan.options.on_error == "skip")
@@ -226,10 +226,10 @@ class _Ranges(_InConsumer):
         plan.session.advice = _advice(steps, cut)
         prefix = dataclasses.replace(pipeline, operations=pipeline.operations[:cut])
         job = RangeJob(prefix, rest_reads_rng=operations.reads_rng(self._unbuilt))
-        sizer, mark = Sizer(plan.session.counters), start.marks[0]
+        sizer, mark = Portions(plan.session.engine.counters), start.marks[0]
         portions = self._portions(sizer, pipeline, mark[0], operations.records_per_element(steps[:cut]))
-        self._batches = _launch(plan, job, start, portions)
-        self._chain = stages.Chain(_Nodes(self._batches, sizer, mark[0], pipeline.length, self._monitor), mark)
+        self._run = _launch(plan, job, start, portions)
+        self._chain = stages.Chain(_Nodes(self._run, sizer, mark[0], pipeline.length, self._monitor), mark)
         for _ in range(operations.count(steps[:cut], Kind.FLAT_MAP)):
             self._chain.flatten(list)
             self._chain.records = map(_unless_raised, filter(_is_present, self._chain.records))
@@ -238,7 +238,7 @@ class _Ranges(_InConsumer):
             self._chain.records = map(functools.partial(_with_metadata, lookup), self._chain.records)
 
     @staticmethod
-    def _portions(sizer: Sizer, pipeline: Pipeline, start: int, unit: int) -> Iterator[Portion]:
+    def _portions(sizer: Portions, pipeline: Pipeline, start: int, unit: int) -> Iterator[Portion]:
         key_at = functools.partial(_key_at, pipeline)
         while start < pipeline.length:
             positions = range(start, min(pipeline.length, start + sizer.count * unit))
@@ -246,14 +246,14 @@ class _Ranges(_InConsumer):
             start = positions.stop
 
     def close(self) -> None:
-        self._batches.close()
+        self._run.close()
 
 
 class _Nodes:
     """Stands in the consumer where ``Records`` stands in a worker."""
 
-    def __init__(self, batches: Batches, sizer: Sizer, start: int, length: int, monitor: ConsumerMonitor) -> None:
-        self._batches = batches
+    def __init__(self, run: Run, sizer: Portions, start: int, length: int, monitor: Monitor) -> None:
+        self._run = run
         self._sizer = sizer
         self._count = start
         self._length = length
@@ -268,7 +268,7 @@ class _Nodes:
 
     def __next__(self) -> Any:
         while not self._left:
-            chunk = next(self._batches, None)
+            chunk = next(self._run, None)
             if chunk is None:
                 self._count = self._length
                 raise StopIteration

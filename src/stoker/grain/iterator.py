@@ -12,11 +12,14 @@ import grain
 from stoker.errors import StokerError, warn
 from stoker.grain import feeds
 from stoker.grain.state import Format, Place
+from stoker.loader.state import State, View
+
+_PLACES = ("origin", "place")
 
 
 @dataclass
 class Cursor:
-    """It outlives its iterator, for the loader's ``state_dict``."""
+    """It outlives its iterator, for the loader's ``state_dict``. Pickled loaders name this class."""
 
     origin: Place
     """Where the pipeline was last started afresh."""
@@ -24,12 +27,25 @@ class Cursor:
     delivered: int = 0
     """Since ``origin``."""
     finished: bool = False
+    number: int = 0
+    """Of the pass."""
+
+    @classmethod
+    def of(cls, saved: State) -> Cursor:
+        stored = [saved.order[name] for name in _PLACES]
+        origin, place = (Place(tuple(map(tuple, each["marks"])), each["turn"]) for each in stored)
+        return cls(origin, place, saved.order["delivered"], saved.finished, saved.epoch)
+
+    def state(self, view: View | None = None) -> State:
+        places = zip(_PLACES, (self.origin, self.place), strict=True)
+        order = {name: {"marks": list(map(list, place.marks)), "turn": place.turn} for name, place in places}
+        return State({}, self.number, finished=self.finished, order={**order, "delivered": self.delivered})
 
 
 class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
     """Orbax's ``save`` and ``load`` are inherited. Workers start at the first ``next`` or ``start_prefetch``."""
 
-    def __init__(self, plan: feeds.Plan, state_format: Format, cursor: Cursor, *, replays: bool) -> None:
+    def __init__(self, plan: feeds.Pass, state_format: Format, cursor: Cursor, *, replays: bool) -> None:
         """``replays`` if the pipeline holds records that a place does not, and so is exact only from its origin."""
         self._plan = plan
         self._session = plan.session
@@ -37,6 +53,7 @@ class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
         self._cursor = cursor
         self._replays = replays
         self._feed: feeds.Feed | None = None
+        self._reached = (cursor.place, cursor.delivered)
         self._to_discard = 0
         self._failed = False
         self._lock = threading.RLock()
@@ -55,10 +72,11 @@ class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
                 self._stop(feed, error)
                 del self, feed  # A traceback that is kept must not keep the workers.
                 raise
-            cursor.place = feed.place()
-            cursor.delivered += 1
+            self._reached = (feed.place(), self._reached[1] + 1)
             self._session.elements += 1
-            return element
+        # Only now, with no call left at which a signal handler could take a state that counts this element.
+        cursor.place, cursor.delivered = self._reached
+        return element
 
     def _stop(self, feed: feeds.Feed, error: BaseException) -> None:
         if isinstance(error, StopIteration):
@@ -71,10 +89,11 @@ class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
 
     def _open(self) -> feeds.Feed | None:
         cursor = self._cursor
-        if self._session.pid != os.getpid():
+        if self._session.engine.pid != os.getpid():
             raise StokerError("This iterator belongs to the process that made it. Call iter(loader) here.")
         if cursor.finished or self._failed:
             return None
+        self._reached = (cursor.place, cursor.delivered)
         self._to_discard = cursor.delivered if self._replays else 0
         if self._to_discard:
             warn(

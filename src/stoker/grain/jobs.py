@@ -10,18 +10,17 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from stoker.engine.job import Job, Place
-from stoker.engine.task import Epoch
-from stoker.engine.worker.failure import Failure
+from stoker.engine.job import Description, Job, WorkerInfo
+from stoker.engine.task import RunKey
+from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.grain import internals, operations, shared_arrays, stages
 from stoker.grain.batching import make_batch
-from stoker.grain.chunks import Chunk, Portion, Raised, snapshot
+from stoker.grain.chunks import Chunk, Portion, snapshot
 from stoker.grain.monitor import Monitor
 from stoker.grain.operations import Kind, Operation, Pipeline
 from stoker.grain.records import Record, Records
 from stoker.loader.sources import too_short
-from stoker.transport import codec
 
 
 class _PipelineJob(Job):
@@ -36,9 +35,9 @@ class _PipelineJob(Job):
         functions = [each.function for each in operations.classify(self.pipeline.operations)]
         return {**self.pipeline.readers(), "operations": functions}
 
-    def start(self, place: Place) -> None:
-        self._worker = place.worker
-        self._remote = place.executor not in ("thread", "inline")
+    def start(self, worker: WorkerInfo) -> None:
+        self._worker = worker.index
+        self._remote = worker.kind == "process"
         if self._remote and not self._pickled:
             self._inherited = self.pipeline  # Its handles are the trainer's, and no finalizer may close them.
             self.pipeline = dataclasses.replace(
@@ -50,7 +49,7 @@ class _PipelineJob(Job):
         self._monitor = Monitor()
         changing = [each for each in self._operations if each.kind is not Kind.FILTER]
         self._ends_in_batch = bool(changing) and changing[-1].function is make_batch
-        shared_arrays.install()
+        self._patches = shared_arrays.patches()
         if self._remote:
             shared_arrays.enter_worker()
         else:
@@ -70,9 +69,6 @@ class _PipelineJob(Job):
         """A task's only element is sent before the pipeline goes on, and a batch is new."""
         return _itself if self._ends_in_batch or (alone and self._remote) else snapshot
 
-    def _raised(self, error: Exception) -> Raised:
-        return Raised(Failure.of(error, self._worker, codec.dumps) if self._remote else error)
-
 
 def _as_if_pickled(part: Any) -> Any:
     """Grain always pickles, so its users drop connections in ``__getstate__``. Forks would share them instead."""
@@ -85,17 +81,16 @@ def _itself(value: Any) -> Any:
 
 
 class StreamJob(_PipelineJob):
-    """Each worker runs every operation on a stream of its own. The epoch's ``extra`` has its number and mark."""
+    """Each worker runs every operation on a stream of its own. The key's ``extra`` has its number and mark."""
 
-    streaming = True
+    description = Description(streaming=True)
 
     def __init__(self, pipeline: Pipeline, streams: int) -> None:
         super().__init__(pipeline)
         self.streams = streams
-        self.one_stream = streams == 1
 
-    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
-        stream, mark = epoch.extra[self._worker]
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
+        stream, mark = key.extra[self._worker]
         mark = state if resuming and state is not None else mark
         positions = self.pipeline.positions(stream, self.streams)
         records = Records(self.pipeline, positions, self._monitor, with_rng=operations.reads_rng(self._operations))
@@ -131,7 +126,7 @@ class StreamJob(_PipelineJob):
                 self.progress += 1
         except Exception as error:
             self._ended = True
-            items.append((None, self._raised(error)))
+            items.append((None, Raised(error, self._worker)))
         self._ended = self._ended or len(items) < portion.count
         return items
 
@@ -147,7 +142,7 @@ class RangeJob(_PipelineJob):
         super().__init__(pipeline)
         self.rest_reads_rng = rest_reads_rng
 
-    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         steps, pipeline = self._operations, self.pipeline
         unchanged = operations.count(steps, Kind.MAP, Kind.FILTER) == len(steps)
         self._sends_index = self.rest_reads_rng and unchanged and internals.is_stock(pipeline.sampler)
@@ -165,7 +160,7 @@ class RangeJob(_PipelineJob):
             for record in self._chain.records:
                 items.append((records.count, self._expand(record, 0)))
         except Exception as error:
-            items.append((records.count, self._raised(error)))
+            items.append((records.count, Raised(error, self._worker)))
         return items
 
     def _expand(self, record: Record, level: int) -> Any:
@@ -178,7 +173,7 @@ class RangeJob(_PipelineJob):
                 passed = stages.apply_each(after, self._monitor, part)
                 nodes.append(passed and self._expand(passed, level + 1))
         except Exception as error:
-            nodes.append(self._raised(error))
+            nodes.append(Raised(error, self._worker))
         return nodes
 
     def _label(self, metadata: Any) -> Any:

@@ -6,9 +6,7 @@ from typing import Any
 
 from stoker.engine.counters import Counters
 from stoker.engine.skips import SkipGuard
-from stoker.engine.task import Kind, Outcome, Timing
 from stoker.engine.worker.step import Step
-from stoker.errors import warn
 from stoker.transport import board
 from stoker.transport.recycler import Recycler
 
@@ -28,12 +26,14 @@ def name_of(metadata: Any) -> Any:
 class Monitor:
     """The stages outlive tasks, and find the present one in ``step``."""
 
-    def __init__(self, *, skipping: bool = False) -> None:
+    def __init__(self, counters: Counters | None = None, *, skipping: bool = False) -> None:
+        """``counters`` is for the stages that run in the consumer, outside any task, and so count their own skips."""
         self.step = Step(board.private_cells(), 1, skipping, None)
-        self.memory: Recycler | None = None
+        self.memory = None if counters is None else Recycler()
         """What batches are stacked in, where the thread has neither an arena nor a recycler."""
         self.seen = 0
-        self._guard = SkipGuard(resumed=False)
+        self._in_task = counters is None
+        self._guard = SkipGuard(counters, partial=False)
         self._judged = 0
 
     def fail(self, metadata: Any, error: Exception) -> None:
@@ -42,37 +42,16 @@ class Monitor:
             cause, error = error, RuntimeError("StopIteration was raised, which would have ended the data early.")
             error.__cause__ = cause
         self.step.fail_sample(name_of(metadata), error)
-        self._skipped()
-
-    def _skipped(self) -> None:
+        skipped = self.step.skipped[-1] if self._in_task else self.step.skipped.pop()
         # The engine judges a task when it is over, and one in which every record fails never is.
-        if verdict := self._guard.add(self._since_last(1)):
+        if verdict := self._guard.add(self._loaded_since(failed=1), [skipped]):
             raise verdict
 
-    def _since_last(self, failed: int) -> Outcome:
-        good, self._judged = max(0, self.seen - self._judged - failed), self.seen
-        return Outcome(Kind.BATCH, None, Timing(samples=good), None, (self.step.skipped[-1],) if failed else ())
-
-
-class ConsumerMonitor(Monitor):
-    """For the stages that run in the consumer, outside any task."""
-
-    def __init__(self, counters: Counters, *, skipping: bool) -> None:
-        super().__init__(skipping=skipping)
-        self.memory = Recycler()
-        self._counters = counters
-
-    def _skipped(self) -> None:
-        skipped = self.step.skipped[-1]
-        self._counters.add_skips((skipped,))
-        if not self._guard.total:
-            warn(
-                f"Skipped sample {skipped.sample}: {skipped.error}\nAll skipped samples are listed in loader.report()."
-            )
-        del self.step.skipped[:-1]
-        super()._skipped()
+    def _loaded_since(self, *, failed: int) -> int:
+        loaded, self._judged = max(0, self.seen - self._judged - failed), self.seen
+        return loaded
 
     def judge_whole_pass(self) -> None:
-        self._guard.add(self._since_last(0))
+        self._guard.add(self._loaded_since(failed=0))
         if verdict := self._guard.at_end():
             raise verdict

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-import functools
 import itertools
 import math
 import os
 import threading
+import weakref
+from collections.abc import Callable
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -59,6 +60,7 @@ class _Segment(SharedMemory):
 
     def __init__(self, memory: NDArray[np.uint8]) -> None:
         self._memory = memory
+        self._patches = patches()
         self._label = f"stoker-nameless-{os.getpid()}-{next(_serials)}"
         self._copy: SharedMemory | None = None
         self._owner = 0
@@ -127,8 +129,41 @@ def opened(leaf: Any) -> Any:
     return leaf
 
 
-@functools.cache
-def install() -> None:
+class _Patches:
+    """Grain's classes are patched while one of these lives: a pipeline is open, or a nameless array is in use."""
+
+    _lock = threading.RLock()
+    _count = 0
+    _originals: tuple[tuple[type, str, Any], ...] = ()
+
+    def __init__(self) -> None:
+        with self._lock:
+            if not _Patches._count:
+                wanted = _replacements()
+                _Patches._originals = tuple((owner, name, vars(owner)[name]) for owner, name, _ in wanted)
+                for each in wanted:
+                    setattr(*each)
+            _Patches._count += 1
+
+    def __del__(self) -> None:
+        with self._lock:
+            type(self)._count -= 1
+            for each in () if self._count else self._originals:
+                setattr(*each)
+
+
+_current: Callable[[], _Patches | None] = lambda: None  # noqa: E731
+
+
+def patches() -> _Patches:
+    global _current
+    if (held := _current()) is None:
+        held = _Patches()
+        _current = weakref.ref(held)
+    return held
+
+
+def _replacements() -> list[tuple[type, str, Any]]:
     named, reduce_by_name = SharedMemoryArray.__new__, SharedMemoryArray.__reduce_ex__
     open_by_name = SharedMemoryArray.from_metadata.__func__
     unlink_by_name = SharedMemoryArrayMetadata.close_and_unlink_shm
@@ -159,7 +194,9 @@ def install() -> None:
         if not isinstance(metadata.name, _Name):
             unlink_by_name(metadata)
 
-    SharedMemoryArray.__new__ = staticmethod(new)
-    SharedMemoryArray.from_metadata = classmethod(from_metadata)
-    SharedMemoryArray.__reduce_ex__ = reduce
-    SharedMemoryArrayMetadata.close_and_unlink_shm = close_and_unlink
+    return [
+        (SharedMemoryArray, "__new__", staticmethod(new)),
+        (SharedMemoryArray, "from_metadata", classmethod(from_metadata)),
+        (SharedMemoryArray, "__reduce_ex__", reduce),
+        (SharedMemoryArrayMetadata, "close_and_unlink_shm", close_and_unlink),
+    ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ import numpy as np
 from stoker.common.checks import check_count
 from stoker.common.units import parse_size
 from stoker.device import copies
-from stoker.engine.job import Job
-from stoker.engine.options import NAMES
+from stoker.engine.dispatcher import Delivery
+from stoker.engine.job import Code, Description, Job
+from stoker.engine.options import with_defaults
 from stoker.engine.random import seeds
-from stoker.engine.task import Epoch
+from stoker.engine.task import RunKey
 from stoker.engine.worker.step import NothingLeft, Step
 from stoker.errors import warn
 from stoker.graph import adjacency, order, plan
@@ -28,14 +29,13 @@ from stoker.loader import ranks
 from stoker.loader.batches import Batches
 from stoker.loader.loader import Loader
 from stoker.loader.order import Steps
-from stoker.loader.session import Request
 from stoker.transport.tensors import is_tensor
 
 Build = Callable[[Sample], Any]
 
 
 class SampleJob(Job):
-    pure = releases_gil = True
+    description = Description(Code.NATIVE)
 
     def __init__(self, sampler: Sampler, seeds: Array, limit: int | None) -> None:
         self._sampler = sampler
@@ -60,25 +60,17 @@ class SampleJob(Job):
         return rows
 
 
-class _Built(Batches):
-    build: Build
-
-    def __next__(self) -> Any:
-        try:
-            return self.build(super().__next__())
-        finally:
-            del self  # A traceback that is kept must not keep the workers.
-
-
 class GraphLoader(Loader):
     """``source`` is the checked seeds. A subclass says what to sample, and what to make of each sample."""
 
-    def __init__(self, batch_size: int, max_batch_bytes: int | str | None, **arguments: Any) -> None:
+    def __init__(
+        self, batch_size: int, max_batch_bytes: int | str | None, options: Mapping[str, Any], **order: Any
+    ) -> None:
         check_count("batch_size", batch_size, 1)
         self.max_batch_bytes = max_batch_bytes
         self._workspace: Workspace | None = None
         self._weighed: tuple[Any, Any, Any, Adjacency] | None = None
-        super().__init__(np.empty(0, np.int64), batch_size, **arguments)
+        super().__init__(np.empty(0, np.int64), batch_size, **order, **with_defaults(type(self).__name__, options))
         self._prepare()
 
     def _read_seeds(self) -> Array:
@@ -138,10 +130,11 @@ class GraphLoader(Loader):
         walk, recipe = self._walk(), sampler.recipe
         splitter = None if limit is None else Splitter(walk, sampler, limit)
         steps = order.Order(walk, int(self.seed), saved, splitter, inline=options.workers == 0)
-        job, epoch, build = SampleJob(sampler, self.source, limit), Epoch(number, walk.key), self._builder(recipe)
-        batches = session.open(Request(job, options, epoch, steps, saved, False, finish=self._finisher(recipe)), _Built)
-        assert isinstance(batches, _Built)
-        batches.build, self._next_epoch = build, number + 1
+        job, batches = SampleJob(sampler, self.source, limit), Batches()
+        batches.build = self._builder(recipe)
+        session.engine.announce(job, options)
+        session.open(batches, job, steps, options, RunKey(number, walk.key), Delivery(finish=self._finisher(recipe)))
+        self._next_epoch = number + 1
         return batches
 
     def __len__(self) -> int:
@@ -186,10 +179,3 @@ def is_host(device: Any) -> bool:
 
 def is_jax(device: Any) -> bool:
     return type(device).__module__.startswith("jax")
-
-
-def engine_only(loader: Any, options: dict[str, Any]) -> dict[str, Any]:
-    for name in options:
-        if name not in NAMES:
-            raise TypeError(f"{type(loader).__name__}() got an unexpected keyword argument {name!r}.")
-    return options

@@ -12,7 +12,7 @@ import torch
 from stoker.errors import warn
 from stoker.graph import arrays, peers, sampler
 from stoker.graph.arrays import Array
-from stoker.graph.base import GraphLoader, engine_only
+from stoker.graph.base import GraphLoader
 from stoker.transport import arena
 from stoker.transport.recycler import Recycler
 
@@ -41,7 +41,7 @@ class DropIn(GraphLoader):
         given = {"workers": self.num_workers or "auto", **given, "timeout": given.get("timeout") or None}
         self._draws_seed = own["seed"] is None
         own["seed"] = 0 if self._draws_seed else own["seed"]
-        super().__init__(batch_size, max_batch_bytes, **own, **engine_only(self, given))
+        super().__init__(batch_size, max_batch_bytes, given, **own)
 
     def _draw_seed(self) -> int:
         """From the generator that decides the peer's order."""

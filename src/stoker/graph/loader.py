@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from stoker.common.checks import check_flag
 from stoker.device import copies
+from stoker.engine.options import AllOptions, takes
 from stoker.graph import arrays, block
 from stoker.graph.arrays import Array
-from stoker.graph.base import Build, GraphLoader, engine_only, is_host, is_jax
+from stoker.graph.base import Build, GraphLoader, is_host, is_jax
 from stoker.graph.graph import Graph
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Names = str | Sequence[str] | Mapping[str, Any]
 
@@ -37,6 +41,7 @@ class NeighborLoader(GraphLoader):
     The other arguments, and the engine options, are those of ``stoker.Loader``.
     """
 
+    @takes(AllOptions)
     def __init__(
         self,
         graph: Graph,
@@ -58,7 +63,7 @@ class NeighborLoader(GraphLoader):
         drop_last: bool = False,
         shard: Literal["auto", False] | tuple[int, int] | None = "auto",
         pad: bool = True,
-        **options: Any,
+        **options: Unpack[AllOptions],
     ) -> None:
         self.graph = graph
         self.seeds = seeds
@@ -71,7 +76,7 @@ class NeighborLoader(GraphLoader):
         self.weights = weights
         self.edge_dir = edge_dir
         order = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last, "shard": shard, "pad": pad}
-        super().__init__(batch_size, max_batch_bytes, device=device, **order, **engine_only(self, options))
+        super().__init__(batch_size, max_batch_bytes, options, device=device, **order)
 
     def _read_seeds(self) -> Array:
         return arrays.seed_ids(self.seeds, self.graph.num_nodes, "seeds")

@@ -13,18 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.engine.job import Job
+from stoker.engine.engine import Engine
+from stoker.engine.job import Code, Description, Job
 from stoker.engine.options import Options
-from stoker.engine.position import Position
 from stoker.engine.random import seeds
-from stoker.engine.task import Draw, Epoch
+from stoker.engine.task import Draw
 from stoker.engine.worker.step import Step
 from stoker.graph.arrays import Array, id_dtype
 from stoker.graph.sampler import Sampler
-from stoker.loader.batches import Batches
 from stoker.loader.order import Steps
 from stoker.loader.ranks import Shard
-from stoker.loader.session import AsGiven, Request, Session
 from stoker.loader.state import State
 from stoker.system.limits import usable_workers
 
@@ -101,7 +99,7 @@ class Walk:
 
 
 class Splitter(Job):
-    pure = releases_gil = True
+    description = Description(Code.NATIVE)
 
     def __init__(self, walk: Walk, sampler: Sampler, limit: int) -> None:
         self._walk = walk
@@ -145,9 +143,8 @@ class Order:
     saved: State | None
     splitter: Splitter | None
     inline: bool
-    at_will = True
 
-    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw], Any]:
+    def draws(self) -> tuple[Iterator[Draw], Any]:
         saved = {} if self.saved is None or self.saved.finished else self.saved.order
         # The parts of a step were cut for one world size.
         ends = tuple(saved["ends"]) if saved.get("world") == self.walk.steps.shard.world else ()
@@ -174,6 +171,6 @@ def _unfolded(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
 def _split_ahead(splitter: Splitter, stretches: Iterator[Stretch], inline: bool) -> Iterator[Stretch]:
     """Steps are measured on threads of their own, so each part is an ordinary task and none is made before its turn."""
     options = Options(workers=0 if inline else min(usable_workers(), splitter.threads), executor="thread")
-    with contextlib.closing(Session()) as session:
-        for parts in session.open(Request(splitter, options, Epoch(0, 0), AsGiven(stretches), None, False), Batches):
+    with contextlib.closing(Engine()) as engine:
+        for parts in engine.run(splitter, map(Draw, stretches), options):
             yield from parts

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.common.units import format_bytes
-from stoker.engine.finisher import AHEAD
+from stoker.engine.scheduler import AHEAD
 from stoker.graph.arrays import Array
 from stoker.graph.order import Splitter, Stretch, Walk, shuffled
 from stoker.graph.recipe import Recipe, Sizes

@@ -1,6 +1,7 @@
 """Save and resume a loader as Lightning's training loop means it. Every private name of Lightning's is here.
 
-Lightning has no hook for any of this, so its loop is found on the call stack. It differs from a plain loop:
+Lightning tells a loader nothing but to save and load its state, and a callback would have to be added to the user's
+``Trainer``. So its loop is looked for on the whole call stack. It differs from a plain loop:
 
 - It reads as many batches as it counts for an epoch, and never meets ``StopIteration``.
 - If it has no count, it takes one batch more than it has trained on.
@@ -14,29 +15,38 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
+from stoker.engine.random import generators
 from stoker.errors import StateError
 
 _LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
-_FRAMES_SEARCHED = 16
+
+View = Literal["as it is", "one back", "finished"]
+"""How a trainer wants an epoch's progress saved."""
 
 
-def view_of(loader: Any) -> dict[str, Any]:
-    """Arguments for ``Session.state``; none unless it is Lightning's checkpointing that asks for the state."""
-    loop = _loop_in("on_save_checkpoint", loader)
-    if loop is None:
-        return {}
-    if loop.max_batches == math.inf:
-        return {"one_back": True}
+def view_of(loader: Any) -> View | None:
+    """None unless it is Lightning's checkpointing that asks for the state."""
+    if (loop := _loop_in("on_save_checkpoint", loader)) is None:
+        return None
     steps = loop.epoch_loop.batch_progress.current
     if steps.processed >= loop.max_batches:
-        return {"last_batch": 0}
-    return {"one_back": steps.ready > steps.processed}  # It trains again on a batch whose step was interrupted.
+        return "finished"
+    # It also trains again on a batch whose step was interrupted.
+    return "one back" if loop.max_batches == math.inf or steps.ready > steps.processed else "as it is"
 
 
-def is_resuming() -> bool:
-    return _loop_in("setup_data") is not None
+def save_generators() -> dict[str, Any]:
+    """torch's loader draws later epochs from the global generators, which Lightning leaves out of its checkpoints."""
+    states = generators.encode(generators.save(generators.global_generators()))
+    return {"seed": str(sys.modules["torch"].initial_seed()), "generators": states}
+
+
+def restore_generators(saved: dict[str, Any], *, same_rank: bool) -> None:
+    """Every rank gets the state of rank 0, and ranks that were seeded apart must stay so."""
+    if _loop_in("setup_data") is not None and (same_rank or saved["seed"] == str(sys.modules["torch"].initial_seed())):
+        generators.restore(generators.global_generators(), generators.decode(saved["generators"]))
 
 
 def iterate(loader: Any, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
@@ -85,9 +95,7 @@ def _load_states_left_out(loop: Any) -> None:
 def _loop_in(method: str, loader: Any = None) -> Any:
     """The fit loop whose ``method`` is running, provided that it trains on ``loader`` if one is given."""
     frame: Any = sys._getframe()
-    for _ in range(_FRAMES_SEARCHED):
-        if (frame := frame.f_back) is None:
-            break
+    while (frame := frame.f_back) is not None:
         if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _LOOP_MODULES:
             loop = frame.f_locals["self"]
             loaders = getattr(loop._combined_loader, "flattened", ())

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.job import Job, Place
-from stoker.engine.task import Epoch
+from stoker.engine.job import Code, Description, Job, WorkerInfo
+from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.loader import sources
 from stoker.loader.collate import collate as default_collate
@@ -49,9 +49,12 @@ class _LoaderJob(Job):
         self.source = source
         self.transform = transform
         self.collate = collate
-        self.batched = self.copies = batched
-        self.stateful = sources.has_state(source)
+        self.batched = batched
         self.runs_user_steps = transform is not None or collate is not None
+
+    def _describe(self, code: Code, *settings: Any, streaming: bool = False) -> None:
+        contents = (*map(id, self.user_objects().values()), *settings)
+        self.description = Description(code, streaming, sources.has_state(self.source), False, self.batched, contents)
 
     def user_objects(self) -> dict[str, Any]:
         return {"source": self.source, "transform": self.transform, "collate": self.collate}
@@ -72,12 +75,11 @@ class _LoaderJob(Job):
 class IndexedJob(_LoaderJob):
     def __init__(self, *arguments: Any, batched: bool) -> None:
         super().__init__(*arguments, batched=batched)
-        self.pure = not self.runs_user_steps and is_plain_data(self.source)
-        self._gathers = (
-            self.pure and batched and isinstance(self.source, np.ndarray) and self.source.dtype.kind not in "US"
-        )
+        pure = not self.runs_user_steps and is_plain_data(self.source)
+        self._describe(Code.BUILT_IN if pure else Code.USER, len(self.source))
+        self._gathers = pure and batched and isinstance(self.source, np.ndarray) and self.source.dtype.kind not in "US"
 
-    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         sources.load_indexed_state(self.source, state)
 
     def save(self) -> Any:
@@ -115,20 +117,52 @@ class IndexedJob(_LoaderJob):
         return np.take(source, indices, axis=0, out=batch, mode="clip")
 
 
+class SparseJob(IndexedJob):
+    """For a source in which None marks a gap. A batch of only gaps is not delivered, unless ranks must keep step."""
+
+    def __init__(self, *arguments: Any, batched: bool, keeps_step: bool) -> None:
+        super().__init__(*arguments, batched=batched)
+        self._keeps_step = keeps_step
+        self._describe(self.description.code, len(self.source), keeps_step)
+
+    def run(self, indices: list[int], step: Step) -> Any:
+        samples = self._present(indices, step)
+        if not samples and self._keeps_step:
+            samples = self._stand_in(indices[-1], step)
+        if not samples:
+            raise NothingLeft
+        step.excluded = {}  # They are positions among the indices, and have been left out.
+        return self._assemble(self._transformed(samples, step), step)
+
+    def _present(self, indices: list[int], step: Step) -> list[Any]:
+        samples = step.read_each(functools.partial(operator.getitem, self.source), indices)
+        step.names = [name for name, sample in zip(step.names, samples, strict=True) if sample is not None]
+        return [sample for sample in samples if sample is not None]
+
+    def _stand_in(self, last: int, step: Step) -> list[Any]:
+        """The next element that there is. Where there is none, no rank has a batch."""
+        length, step.excluded = len(self.source), {}
+        for distance in range(1, length):
+            if samples := self._present([(last + distance) % length], step):
+                return samples
+        return []
+
+
 class SourceJob(Job):
     """A built-in source, which makes each batch itself."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.pure = self.releases_gil = not source.runs_user_code
+        code = Code.USER if source.runs_user_code else Code.NATIVE
+        self.description = Description(code, contents=(id(source), len(source)))
         self._cores = 1
         source.prepare()
 
     def user_objects(self) -> dict[str, Any]:
         return {"source": self.source}
 
-    def start(self, place: Place) -> None:
-        self._cores = place.cores
+    def start(self, worker: WorkerInfo) -> None:
+        self._cores = worker.cores
 
     def run(self, indices: Any, step: Step) -> Any:
         return self.source.load(indices, step, self._cores)
@@ -137,9 +171,6 @@ class SourceJob(Job):
 class StreamJob(_LoaderJob):
     """Every rank reads the whole stream and keeps its part of each step."""
 
-    streaming = True
-    one_stream = True
-
     def __init__(self, *arguments: Any, batch_size: int | None, shard: Shard, drop_last: bool, pad: bool) -> None:
         super().__init__(*arguments, batched=batch_size is not None)
         self._wanted = (batch_size or 1) * shard.world
@@ -147,8 +178,9 @@ class StreamJob(_LoaderJob):
         self._drop_last = drop_last
         self._pad = pad
         self._reader: sources.Reader | None = None
+        self._describe(Code.USER, batch_size, shard, drop_last, pad, streaming=True)
 
-    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         self._reader = sources.Reader(self.source, state, resuming=resuming)
 
     def save(self) -> Any:

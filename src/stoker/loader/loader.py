@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from stoker.common.checks import check_count, check_flag
 from stoker.device import copies
-from stoker.engine import options as engine_options
+from stoker.engine.dispatcher import Delivery
+from stoker.engine.engine import settled
 from stoker.engine.job import Job
-from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start
-from stoker.engine.position import Position
+from stoker.engine.options import NAMES, AllOptions, Options, takes, with_defaults
 from stoker.engine.random import seeds
-from stoker.engine.task import Draw, Epoch
-from stoker.explain.report import Report
-from stoker.integrations import lightning
-from stoker.loader import bundles, ranks, state
+from stoker.engine.task import Draw, RunKey
+from stoker.integrations import grain, lightning
+from stoker.loader import bundles, ranks
+from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
-from stoker.loader.holder import session_of
-from stoker.loader.jobs import IndexedJob, SourceJob, StreamJob
+from stoker.loader.jobs import IndexedJob, SourceJob, SparseJob, StreamJob
 from stoker.loader.order import Steps
-from stoker.loader.session import Request, Session
 from stoker.loader.shuffle import Permutation
-from stoker.loader.sparse import SparseJob, is_sparse
+from stoker.loader.state import State, View
 from stoker.sources.base import Shuffle, Source, makes_batches
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-class Loader:
+
+class Loader(BaseLoader):
     """Load batches from ``source``, which has ``__len__`` and ``__getitem__``, or is iterable.
 
     Args:
@@ -48,6 +49,7 @@ class Loader:
     The other arguments are the engine options. All are attributes, read afresh by each ``iter()``.
     """
 
+    @takes(AllOptions)
     def __init__(
         self,
         source: Any,
@@ -62,16 +64,7 @@ class Loader:
         *,
         pad: bool = True,
         persistent_workers: bool = False,
-        workers: Count = "auto",
-        threads_per_worker: Count = "auto",
-        executor: Executor = "auto",
-        start: Start = "auto",
-        worker_gpus: bool = False,
-        memory_limit: int | str | None = None,
-        seeding: Seeding = "batch",
-        on_error: OnError = "raise",
-        retries: int = 2,
-        timeout: float | None = None,
+        **options: Unpack[AllOptions],
     ) -> None:
         self.source = source
         self.batch_size = batch_size
@@ -84,16 +77,7 @@ class Loader:
         self.device = device
         self.pad = pad
         self.persistent_workers = persistent_workers
-        self.workers = workers
-        self.threads_per_worker = threads_per_worker
-        self.executor = executor
-        self.start = start
-        self.worker_gpus = worker_gpus
-        self.memory_limit = memory_limit
-        self.seeding = seeding
-        self.on_error = on_error
-        self.retries = retries
-        self.timeout = timeout
+        vars(self).update(with_defaults(type(self).__name__, options))
         self._next_epoch = 0
         self._kept: Batches | None = None
         self._checked_options()
@@ -107,12 +91,8 @@ class Loader:
             and not _prefers_iteration(self.source)
         )
 
-    @property
-    def _session(self) -> Session:
-        return session_of(self, Session)
-
     def _checked_options(self) -> Options:
-        options = Options(**{name: getattr(self, name) for name in engine_options.NAMES})
+        options = Options(**{name: getattr(self, name) for name in NAMES})
         is_one_value = isinstance(self.source, (str, bytes)) or (
             type(self.source) is np.ndarray and not self.source.ndim
         )
@@ -178,32 +158,26 @@ class Loader:
 
     def _start(self) -> Batches:
         session = self._session
-        options = session.with_saved_streams(self._checked_options())
-        saved, number, seed = session.pending, self._next_epoch, int(self.seed)
+        options = session.with_saved_workers(self._checked_options())
+        number, seed, job = self._next_epoch, int(self.seed), self._job()
         persistent = self.persistent_workers and options.workers != 0
         # Under seeding="worker" nothing else tells a new worker which epoch it is in.
-        epoch = Epoch(number, seeds.digest(seed, number if options.seeding == "worker" and not persistent else 0))
+        key = RunKey(number, seeds.digest(seed, number if options.seeding == "worker" and not persistent else 0))
         shuffle = self._shuffle(seeds.digest(seed, number)) if self.shuffle else None
-        order = _Order(self._steps() if self._indexed else None, seed, shuffle, options, saved)
-        request = Request(self._job(), options, epoch, order, saved, persistent, finish=copies.mover_for(self.device))
-        self._bundle(request, order)
-        kept = session.reusable(self._kept if persistent else None)
-        if kept is not None and type(kept.crew.plan.job) is not type(request.job):
-            kept.close()  # An attribute has changed, and its workers would misread this epoch's tasks.
-            kept = None
-        batches = session.open(request, Batches, kept)
-        self._kept = batches if persistent else None
-        self._next_epoch = number + 1
+        order = _Order(self._steps() if self._indexed else None, seed, shuffle, options, session.pending)
+        if type(job) is SourceJob and self._may_bundle(settled(options, job)):
+            order.bundled = bundles.count_for(self.source, int(self.batch_size or 1))
+            job = bundles.BundleJob(self.source) if order.bundled else job
+        delivery = Delivery(finish=copies.mover_for(self.device), keeps_workers=persistent)
+        session.engine.announce(job, options)
+        batches = session.open(session.kept(self._kept) or Batches(), job, order, options, key, delivery)
+        self._kept, self._next_epoch = batches if persistent else None, number + 1
         return batches
 
-    def _bundle(self, request: Request, order: _Order) -> None:
+    def _may_bundle(self, options: Options) -> bool:
         """Every option that concerns single batches keeps them single tasks."""
-        options = request.options.settled(releases_gil=request.job.releases_gil)
         plain = options.executor == "thread" and options.on_error == "raise" and not options.timeout
-        if type(request.job) is SourceJob and plain and options.memory_limit is None and self.device is None:
-            order.bundled = bundles.count_for(self.source, int(self.batch_size or 1))
-        if order.bundled:
-            request.job, request.delivery = bundles.BundleJob(self.source), bundles.BundleDelivery
+        return plain and options.memory_limit is None and self.device is None
 
     def _shuffle(self, key: int) -> Shuffle:
         def permute(size: int, name: Any) -> Shuffle:
@@ -216,7 +190,7 @@ class Loader:
         parts = (self.source, self.transform, self.collate)
         if makes_batches(self.source) and self.batch_size and self.transform is None and self.collate is None:
             return SourceJob(self.source)
-        if is_sparse(self.source):
+        if grain.has_gaps(self.source):
             keeps_step = self.pad and ranks.resolve(self.shard).world > 1
             return SparseJob(*parts, batched=self.batch_size is not None, keeps_step=keeps_step)
         if self._indexed:
@@ -234,39 +208,17 @@ class Loader:
             "seeding": self.seeding,
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the latest ``iter()`` stands, counting the batches delivered."""
-        identity = self._identity()
-        saved = self._session.state(identity, **lightning.view_of(self))
-        saved = saved or state.State(identity, order={"seed": int(self.seed), "done": 0})
+    def _to_save(self, saved: State | None, view: View | None) -> State:
+        saved = saved or State({}, order={"seed": int(self.seed), "done": 0})
         epoch = self._next_epoch - 1 if saved.finished else saved.epoch  # set_epoch may have been called since.
         # An iterable is one stream at any count, but under seeding="worker" it draws otherwise when read inline.
         streams = saved.streams if self._indexed or self.seeding == "worker" else None
-        return state.encode(dataclasses.replace(saved, epoch=epoch, streams=streams))
+        return dataclasses.replace(saved, epoch=epoch, streams=streams)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
-        saved = state.decode(state_dict, self._identity())
-        self._session.load(saved)
+    def _take_over(self, saved: State | None) -> None:
         self._next_epoch = 0 if saved is None else saved.epoch + saved.finished
         if saved is not None:
             self.seed = saved.order["seed"]
-
-    def report(self) -> Report:
-        return self._session.report()
-
-    def close(self) -> None:
-        """Stop all workers. Batches stay valid, and the loader can be iterated again."""
-        self._session.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": None}
-
-    def __enter__(self) -> Loader:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _prefers_iteration(source: Any) -> bool:
@@ -280,11 +232,10 @@ class _Order:
     seed: int
     shuffle: Shuffle | None
     options: Options
-    saved: state.State | None
+    saved: State | None
     bundled: int = 0
-    at_will = True
 
-    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw] | None, Any]:
+    def draws(self) -> tuple[Iterator[Draw] | None, Any]:
         if self.steps is None:
             return None, None
         done = 0 if self.saved is None or self.saved.finished else self.saved.order["done"]
@@ -293,5 +244,5 @@ class _Order:
         spares = self.options.on_error == "skip" and self.steps.shard.world > 1 and self.steps.pad
         return self.steps.draws(done, self.shuffle, spares=spares), done
 
-    def save(self, saved: state.State) -> None:
+    def save(self, saved: State) -> None:
         saved.order = {"seed": self.seed, "done": saved.position.mark or 0}

@@ -74,7 +74,7 @@ class Steps:
                 yield Draw(own, after, tuple([each] for each in itertools.islice(indices, SPARES)) if spares else ())
 
     def bundles(self, done: int, permutation: Shuffle | None, count: int) -> Iterator[Draw]:
-        """The same steps, up to ``count`` to a draw: its indices have a row, and its mark an entry, for each."""
+        """The same steps, up to ``count`` to a draw: its indices have a row, and it has a mark, for each."""
         full = self.batch_size * self.shard.world
         own = np.arange(self.batch_size) + self.shard.rank * self.batch_size
         regular = range(done, self.length - 2 * full + 1, full)
@@ -84,6 +84,6 @@ class Steps:
             rows = (positions if permutation is None else permutation(positions)).reshape(len(block), -1)
             marks = range(block.start + full, block.stop + full, full)
             for at in range(0, len(block), count):
-                yield Draw(rows[at : at + count], marks[at : at + count])
+                yield Draw(rows[at : at + count], marks=marks[at : at + count])
         for draw in self.draws(done + len(regular) * full, permutation, spares=False):
-            yield Draw(np.array([draw.indices]), [draw.mark])
+            yield Draw(np.array([draw.indices]), marks=[draw.mark])

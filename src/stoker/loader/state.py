@@ -7,7 +7,6 @@ only JSON values and is covered by the checksum. ``user`` holds, untouched, what
 
 from __future__ import annotations
 
-import base64
 import copy
 import json
 import pickle
@@ -17,10 +16,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.engine.position import Position
-from stoker.engine.random.generators import Saved
+from stoker.engine.random import generators
 from stoker.engine.random.seeds import Roots
 from stoker.engine.task import Checkpoint
 from stoker.errors import StateError
+from stoker.integrations.lightning import View as View
 from stoker.transport import codec
 
 FORMAT_VERSION = 1
@@ -29,6 +29,8 @@ _VERSION_KEY = "stoker_state"
 
 @dataclass
 class State:
+    """Pickled loaders name this class and its fields."""
+
     identity: dict[str, Any]
     """What must be the same in the loader that resumes."""
     epoch: int = -1
@@ -37,7 +39,7 @@ class State:
     """If so, the next ``iter()`` begins the epoch after ``epoch``."""
     roots: Roots | None = None
     streams: int | None = None
-    """The worker count, where it is part of the data."""
+    """The worker count, if with another there would be other batches."""
     position: Position = field(default_factory=Position)
     opening: dict[int, Checkpoint] = field(default_factory=dict)
     order: dict[str, Any] = field(default_factory=dict)
@@ -48,8 +50,8 @@ class State:
 def encode(state: State) -> dict[str, Any]:
     user: dict[str, Any] = {} if state.sampler_state is None else {"sampler": copy.deepcopy(state.sampler_state)}
     position = state.position
-    resumable = {lane for lane, checkpoint in position.lanes.items() if not checkpoint.replay}
-    opening = {lane: checkpoint for lane, checkpoint in state.opening.items() if lane not in resumable}
+    resumable = {worker for worker, checkpoint in position.checkpoints.items() if not checkpoint.replay}
+    opening = {worker: checkpoint for worker, checkpoint in state.opening.items() if worker not in resumable}
     fields = {
         "identity": state.identity,
         "epoch": state.epoch,
@@ -61,8 +63,8 @@ def encode(state: State) -> dict[str, Any]:
         "batches": position.batches,
         "ahead": sorted(position.ahead),
         "turn": position.turn,
-        "opening": _encode_lanes("opening", opening, user),
-        "latest": _encode_lanes("latest", position.lanes, user),
+        "opening": _encode_checkpoints("opening", opening, user),
+        "latest": _encode_checkpoints("latest", position.checkpoints, user),
         "order": state.order,
         "user": sorted(user),
     }
@@ -85,7 +87,7 @@ def decode(stored: Any, identity: dict[str, Any]) -> State | None:
                 f"This state was saved with {name} {saved!r}, but this loader has {name} {value!r}. "
                 "Build the loader as it was, or start the epoch afresh without the state."
             )
-    lanes = _decode_lanes("latest", fields["latest"], user)
+    checkpoints = _decode_checkpoints("latest", fields["latest"], user)
     return State(
         identity=identity,
         epoch=fields["epoch"],
@@ -94,9 +96,9 @@ def decode(stored: Any, identity: dict[str, Any]) -> State | None:
         roots=fields["roots"] and tuple(fields["roots"]),
         streams=fields["streams"],
         position=Position(
-            fields["tasks"], fields["batches"], None, dict.fromkeys(fields["ahead"]), fields["turn"], lanes
+            fields["tasks"], fields["batches"], None, dict.fromkeys(fields["ahead"]), fields["turn"], checkpoints
         ),
-        opening=_decode_lanes("opening", fields["opening"], user),
+        opening=_decode_checkpoints("opening", fields["opening"], user),
         order=copy.deepcopy(fields["order"]),
         sampler_state=copy.deepcopy(user.get("sampler")),
     )
@@ -127,28 +129,20 @@ def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def _encode_lanes(name: str, lanes: dict[int, Checkpoint], user: dict[str, Any]) -> dict[str, Any]:
-    user.update({f"{name} {lane}": pickle.loads(each.state) for lane, each in lanes.items() if each.state})
+def _encode_checkpoints(name: str, checkpoints: dict[int, Checkpoint], user: dict[str, Any]) -> dict[str, Any]:
+    user.update({f"{name} {worker}": pickle.loads(each.state) for worker, each in checkpoints.items() if each.state})
     return {
-        str(lane): {"generators": encode_generators(each.generators), "replay": each.replay}
-        for lane, each in lanes.items()
+        str(worker): {"generators": generators.encode(each.generators), "replay": each.replay}
+        for worker, each in checkpoints.items()
     }
 
 
-def _decode_lanes(name: str, lanes: dict[str, Any], user: dict[str, Any]) -> dict[int, Checkpoint]:
+def _decode_checkpoints(name: str, checkpoints: dict[str, Any], user: dict[str, Any]) -> dict[int, Checkpoint]:
     return {
-        int(lane): Checkpoint(
-            decode_generators(each["generators"]),
-            codec.dumps(user[f"{name} {lane}"]) if f"{name} {lane}" in user else None,
+        int(worker): Checkpoint(
+            generators.decode(each["generators"]),
+            codec.dumps(user[f"{name} {worker}"]) if f"{name} {worker}" in user else None,
             each["replay"],
         )
-        for lane, each in lanes.items()
+        for worker, each in checkpoints.items()
     }
-
-
-def encode_generators(saved: Saved) -> dict[str, str]:
-    return {name: base64.b64encode(zlib.compress(data, 1)).decode() for name, data in saved.items()}
-
-
-def decode_generators(stored: dict[str, str]) -> Saved:
-    return {name: zlib.decompress(base64.b64decode(text)) for name, text in stored.items()}

@@ -7,17 +7,20 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from types import EllipsisType
-from typing import Any, Literal, ParamSpec, Protocol, cast
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, cast
 from urllib.parse import quote
 
 from stoker.common.checks import check_flag
-from stoker.engine.options import Count
+from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import StokerError, require
 from stoker.explain.report import Report
 from stoker.mapping import arguments, driver, sequences
 from stoker.mapping.arguments import Arguments
 from stoker.mapping.driver import Driver
 from stoker.mapping.sorting import SortBy
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 P = ParamSpec("P")
 
@@ -41,6 +44,7 @@ def _reporting(function: Callable[P, Any]) -> _Reporting[P]:
 
 
 @_reporting
+@takes(AllOptions)
 def map(
     dataset: Any,
     function: Callable[..., Any] | None = None,
@@ -71,7 +75,7 @@ def map(
     output: str | PathLike[str] | None = None,
     format: Literal["arrow", "parquet"] = "arrow",
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[AllOptions],
 ) -> Any:
     """``datasets.Dataset.map`` on stoker's workers, with the result that one process would give.
 
@@ -112,7 +116,7 @@ def map(
         output=arguments.local_path("output", output),
         parquet=format == "parquet",
     )
-    with Driver(arguments.engine_options(num_proc, options), desc, progress=progress) as runner:
+    with Driver(arguments.engine_options("map", num_proc, options), desc, progress=progress) as runner:
         if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
             return _map_sequence(runner, dataset, asked)
         if features is not None and not isinstance(features, datasets.Features):
@@ -164,6 +168,7 @@ def _map_sequence(runner: Driver, items: Any, asked: Arguments) -> Any:
     return stored.map_items(*work, asked.output, parquet=asked.parquet, name=asked.new_fingerprint, reuse=reuse)
 
 
+@takes(AllOptions)
 def imap(
     iterable: Iterable[Any],
     function: Callable[..., Any],
@@ -178,7 +183,7 @@ def imap(
     sort_by: SortBy | None = None,
     desc: str | None = None,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[AllOptions],
 ) -> sequences.Results:
     """Yield the function's results in the order of ``iterable``, which is read only a little ahead.
 
@@ -193,6 +198,6 @@ def imap(
     asked = Arguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
     if batched and asked.batch_size is None:
         raise ValueError(f"imap does not know the number of items, so batch_size must be positive, not {batch_size}.")
-    runner = Driver(arguments.engine_options(num_proc, options), desc, progress=progress)
+    runner = Driver(arguments.engine_options("imap", num_proc, options), desc, progress=progress)
     drop_last = batched and drop_last_batch
     return sequences.Results(runner, iterable, asked.call(0), asked.length(runner.options), drop_last=drop_last)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.common.checks import check_count, check_flag
-from stoker.engine.options import NAMES, Options
+from stoker.engine.options import Options, with_defaults
 from stoker.mapping.chunks import Grain
 from stoker.mapping.job import Call
 from stoker.mapping.sorting import Length, SortBy
@@ -125,9 +125,8 @@ class Arguments:
         )
 
 
-def engine_options(num_proc: Any, given: dict[str, Any]) -> Options:
-    if unknown := sorted(given.keys() - set(NAMES)):
-        raise TypeError(f"Unknown argument {unknown[0]!r}. The engine options are {', '.join(NAMES)}.")
+def engine_options(who: str, num_proc: Any, given: Mapping[str, Any]) -> Options:
+    with_defaults(who, given)
     check_count("num_proc", 0 if num_proc is None else num_proc, 0, auto=True)
     if "workers" in given and num_proc not in ("auto", given["workers"]):
         raise ValueError("num_proc and workers mean the same. Pass one of them.")

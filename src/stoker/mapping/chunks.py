@@ -1,29 +1,16 @@
-"""Cut a map into chunks, as pure arithmetic. The cuts follow the measured cost, and never show in the result."""
+"""A map's chunks: where it may be cut, what a worker gets and returns, and which rows are left."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stoker.engine.counters import Counters
-from stoker.engine.pacing import Pacing
-from stoker.engine.worker.failure import Failure
+from stoker.engine.worker.failure import Raised
 from stoker.transport.ranges import Ranges
 
 SORTED_BATCHES = 128
 """The window of ``sort_by``. It decides which rows share a batch, so it depends on nothing else."""
-_FIRST_SECONDS = 0.1
-"""Writing, committing and later merging a chunk takes about 3 ms, whatever its size."""
-_LONGEST_SECONDS = 30.0
-_SHARE_OF_ELAPSED = 1 / 64
-"""Of the time so far. It bounds what a crash loses and what the last chunk adds, and keeps the files few."""
-_SHORTEST_SECONDS = 0.005
-_LEAST_PATIENCE = 0.04
-_GROWTH = 8
-_TOLERANCE = 1.5
-_UNQUEUED_SECONDS = 0.05
 
 
 class Grain(NamedTuple):
@@ -84,48 +71,8 @@ class Done(NamedTuple):
     """Of the chunk. From ``stop`` on it was handed back."""
     seconds: float
     value: Any
-    failure: Failure | Exception | None = None
+    failure: Raised | None = None
     """What ended it early, where the results before it are wanted."""
-
-
-class Sizer:
-    """How many rows the next chunk gets."""
-
-    def __init__(self, unit: int, *, least: int = 1, most: int = 1 << 40, longest: float = math.inf) -> None:
-        """``least`` and ``most`` are in units."""
-        self._unit = unit
-        self._most = max(1, most)
-        self._least = self._units = self._shortest = min(least, self._most)
-        self._longest = min(longest, _LONGEST_SECONDS)
-        self._row_seconds = 0.0
-
-    def _seconds(self, elapsed: float) -> float:
-        return min(self._longest, _FIRST_SECONDS + elapsed * _SHARE_OF_ELAPSED)
-
-    def patience(self, rows: int, elapsed: float) -> float:
-        """How long a worker keeps a chunk. One that was meant to be short may be all that the others could have."""
-        least = _LEAST_PATIENCE + elapsed * _SHARE_OF_ELAPSED
-        return min(2 * self._seconds(elapsed), max(least, 2 * rows * self._row_seconds))
-
-    def observe(self, rows: int, seconds: float, elapsed: float) -> None:
-        units = max(1, rows // self._unit)
-        rate = units / max(seconds, 1e-6)
-        self._row_seconds = 1 / (rate * self._unit)
-        ideal = rate * self._seconds(elapsed)
-        # The tuner compares tasks a second, so the size holds still unless it is well off.
-        if ideal < self._units / _TOLERANCE:
-            self._units = int(ideal)
-        elif ideal > self._units * _TOLERANCE:
-            self._units = max(self._units, min(int(ideal), units * _GROWTH))
-        self._units = min(self._most, max(self._least, self._units))
-        self._shortest = max(self._least, int(rate * _SHORTEST_SECONDS))
-
-    def rows(self, left: int | None, workers: int) -> int:
-        """Chunks shrink towards the end, so that the workers finish together."""
-        if left is None:
-            return self._units * self._unit
-        fair = -(-left // (self._unit * 2 * max(1, workers)))
-        return min(self._units, max(self._shortest, fair)) * self._unit
 
 
 class Agenda:
@@ -156,13 +103,3 @@ class Agenda:
     def wait(self) -> Iterator[None]:
         """Ends once there is something to take, or everything is done. Yields while other ranks are at work."""
         return iter(())
-
-
-@dataclass
-class ChunkPacing(Pacing):
-    """A long chunk is never queued behind another: it waits for whichever worker comes free."""
-
-    def window(self, workers: int, counters: Counters, waited: float | None) -> tuple[int, int]:
-        depth, queue = super().window(workers, counters, waited)
-        long = not counters.tasks or max(counters.typical_wall, counters.last_wall) > _UNQUEUED_SECONDS
-        return depth, 1 if long else min(queue, 2)

@@ -8,24 +8,24 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any
 
-from stoker.engine.job import Job
+from stoker.engine.chunker import Chunker
+from stoker.engine.dispatcher import Delivery
+from stoker.engine.engine import Origin
 from stoker.engine.options import Options
-from stoker.engine.position import Position
 from stoker.engine.random import seeds
-from stoker.engine.task import Epoch
+from stoker.engine.run import Run
+from stoker.engine.task import Draw, RunKey
 from stoker.explain.report import Report
-from stoker.loader.batches import Batches
-from stoker.loader.session import AsGiven, Request, Session
-from stoker.loader.state import State
-from stoker.mapping.chunks import Agenda, Chunk, ChunkPacing, Done, Sizer
+from stoker.explain.reporting import ReportingEngine
+from stoker.explain.subject import Subject
+from stoker.mapping.chunks import Agenda, Chunk, Done
 from stoker.mapping.job import MapJob
 from stoker.mapping.progress import Bar
 from stoker.system.limits import local_world_size, usable_workers
 
 _AWAITED_UNITS = 1000
-_PINNED_CHUNKS = 256
+_ASSIGNED_CHUNKS = 256
 
 latest: Report | None = None
 """Of the map that ended last in this process."""
@@ -38,8 +38,8 @@ class Driver:
         self.options = options
         self.label = label or "Map"
         self.progress = progress
-        self._session = Session()
-        self._batches: Batches | None = None
+        self._engine = ReportingEngine()
+        self._run: Run | None = None
         self._passes = 0
 
     @property
@@ -52,36 +52,33 @@ class Driver:
     def __exit__(self, *exception: object) -> None:
         global latest
         try:
-            if self._session.pid == os.getpid():
+            if self._engine.pid == os.getpid():
                 latest = self.report()
         finally:
             self.close()
 
     def close(self) -> None:
-        self._session.close()
+        self._engine.close()
 
     def report(self) -> Report:
-        return self._session.report()
+        return self._engine.report()
 
     def stream(
-        self, job: Job, tasks: Iterator[Any], options: Options, *, ordered: bool, seed: int = 0, whole: bool = True
-    ) -> Batches:
-        """One pass over ``tasks``, on the workers of the pass before unless ``dismiss`` came between."""
-        epoch = Epoch(self._passes, seed)
-        # A whole pass fails if most of it is skipped, but the rest of a map may well be one bad row.
-        begun = None if whole else State({}, finished=False, position=Position(batches=1))
-        request = Request(
-            job, options, epoch, AsGiven(tasks), begun, True, ordered=ordered, pacing=ChunkPacing, collected=True
-        )
+        self, job: MapJob, chunks: Iterator[Chunk], options: Options, *, ordered: bool, partial: bool = False
+    ) -> Run:
+        """One pass over ``chunks``, on the workers of the pass before unless ``dismiss`` came between."""
+        origin = Origin(RunKey(self._passes, seeds.digest(job.roots)))
+        delivery = Delivery(ordered, long_tasks=True, keeps_workers=True, partial=partial)
         self._passes += 1
+        self._engine.announce(job, options, Subject(collected=True))
         with _serial_tokenizers():
-            self._batches = self._session.open(request, Batches, self._session.reusable(self._batches))
-        return self._batches
+            self._run = self._engine.run(job, map(Draw, chunks), options, origin, delivery, after=self._run)
+        return self._run
 
     def dismiss(self) -> None:
-        batches, self._batches = self._batches, None
-        if batches is not None:
-            batches.close()
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
 
     def options_for(self, units: int | None) -> Options:
         """No more workers than there is work for, and the cores divided among them."""
@@ -93,41 +90,40 @@ class Driver:
             threads = max(1, cores // int(workers))
         return dataclasses.replace(options, workers=workers, threads_per_worker=threads)
 
-    def sizer(self, job: MapJob, units: int | None, most: int, longest: float = math.inf) -> Sizer:
+    def chunker(self, job: MapJob, units: int | None, most: int, longest: float = math.inf) -> Chunker:
         options = self.options
         if options.seeding == "worker":  # Which worker gets which rows then decides the result.
-            fixed = min(most, max(1, (units or 0) // _PINNED_CHUNKS))
-            return Sizer(job.unit, least=fixed, most=fixed)
+            fixed = min(most, max(1, (units or 0) // _ASSIGNED_CHUNKS))
+            return Chunker(job.unit, least=fixed, most=fixed)
         least = 1
         if job.call.is_async:
             workers = own_cores() if options.workers == "auto" else max(1, options.workers)
             least = _AWAITED_UNITS if units is None else min(_AWAITED_UNITS, -(-units // workers))
-        return Sizer(job.unit, least=least, most=most, longest=min(longest, (options.timeout or math.inf) / 8))
+        return Chunker(job.unit, least=least, most=most, longest=min(longest, (options.timeout or math.inf) / 8))
 
     def run(
         self, job: MapJob, agenda: Agenda, cut: Callable[[range], Chunk], most: int = 1 << 40, note: str = ""
     ) -> Iterator[Done]:
         """Every chunk that this process finishes, as it does. ``most`` bounds the units of a chunk."""
         grain = agenda.grain
-        options, sizer = self.options_for(grain.units), self.sizer(job, grain.units, most)
+        options, chunker = self.options_for(grain.units), self.chunker(job, grain.units, most)
         job.has_ranks = options.workers not in (0, 1)
         began = perf_counter()
 
         def chunks() -> Iterator[Chunk]:
-            while taken := agenda.take(sizer.rows(agenda.left, self._workers(options) * agenda.ranks)):
+            while taken := agenda.take(chunker.size(left=agenda.left, workers=self._workers(options) * agenda.ranks)):
                 chunk = cut(taken)
                 if options.seeding == "batch":
-                    chunk.seconds = sizer.patience(len(chunk), perf_counter() - began)
+                    chunk.seconds = chunker.patience(len(chunk), perf_counter() - began)
                 yield chunk
 
         with Bar(self.label + note, grain.rows, agenda.done, shown=self.progress) as bar:
             try:
                 # Rows that are handed back after the last chunk went out, or that a dead rank had, need another pass.
                 while agenda.done < grain.rows:
-                    seed, whole = seeds.digest(job.roots), not agenda.done
-                    for done in self.stream(job, chunks(), options, ordered=False, seed=seed, whole=whole):
+                    for done in self.stream(job, chunks(), options, ordered=False, partial=bool(agenda.done)):
                         agenda.settle(done)
-                        sizer.observe(done.stop - done.start, done.seconds, perf_counter() - began)
+                        chunker.observe(done.stop - done.start, done.seconds, perf_counter() - began)
                         bar.show(agenda.done)
                         yield done
                     for _ in agenda.wait():
@@ -137,8 +133,8 @@ class Driver:
                 self.dismiss()
 
     def _workers(self, options: Options) -> int:
-        if self._batches is not None:
-            return self._batches.crew.size
+        if self._run is not None:
+            return self._run.pool.scheduler.roster.size
         return own_cores() if options.workers == "auto" else options.workers
 
 

@@ -11,15 +11,14 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from stoker.common.text import short
-from stoker.engine.job import Job, Place
+from stoker.engine.job import Job, WorkerInfo
 from stoker.engine.random.seeds import Roots
 from stoker.engine.task import Skipped
-from stoker.engine.worker.failure import Failure
+from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.errors import add_note
 from stoker.mapping.chunks import Chunk, Done
 from stoker.mapping.seeding import Seeder
-from stoker.transport import codec
 from stoker.transport.board import NO_SAMPLE
 
 Places = Sequence[int]
@@ -85,14 +84,14 @@ class MapJob(Job):
         """``datasets`` gives the rank as None unless there are several processes."""
         self.keeps_partial = False
         """Whether the results before an exception are wanted."""
-        self._place = Place(0, 0, 0, "inline")
+        self._worker = WorkerInfo(0, 0, 0, "inline")
         self._seeder: Seeder | None = None
         self._loop: Any = None
 
-    def start(self, place: Place) -> None:
-        self._place = place
+    def start(self, worker: WorkerInfo) -> None:
+        self._worker = worker
         self._seeder = Seeder(self.roots, {"function": self.call.function, "fn_kwargs": self.call.keywords})
-        if place.executor not in ("inline", "thread"):
+        if worker.kind == "process":
             # A tokenizer's pool does not survive a fork, and would take every core in each worker.
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
@@ -100,7 +99,7 @@ class MapJob(Job):
         began, batched, failure = perf_counter(), self.call.batch_size is not None, None
         reader = self.source.reader(chunk, batched=batched)
         writer = self.sink.writer(chunk, reader, batched=batched)
-        rank = self._place.worker if self.has_ranks else None
+        rank = self._worker.index if self.has_ranks else None
         work = _Work(self.call, rank, chunk, reader, writer, step)
         try:
             try:
@@ -108,8 +107,7 @@ class MapJob(Job):
             except Exception as error:
                 if not self.keeps_partial:
                     raise
-                local = self._place.executor in ("inline", "thread")
-                failure = error if local else Failure.of(error, self._place.worker, codec.dumps)
+                failure = Raised(error, self._worker.index)
             step.now_reading(NO_SAMPLE)
             step.fetched_at = perf_counter()
             value = writer.close(work.reached, len(step.skipped))
@@ -117,7 +115,7 @@ class MapJob(Job):
             writer.abort()
             raise
         finally:
-            if self._seeder is not None and self._place.executor == "inline" and step.seed is not None:
+            if self._seeder is not None and self._worker.kind == "inline" and step.seed is not None:
                 self._seeder.restore()
         return Done(chunk.start, chunk.start + work.reached, chunk.stop, perf_counter() - began, value, failure)
 

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from stoker.engine.job import Job
+from stoker.engine.dispatcher import Delivery
+from stoker.engine.engine import Engine
+from stoker.engine.job import Code, Description, Job
 from stoker.engine.options import Options
+from stoker.engine.task import Draw
 from stoker.engine.worker.step import Step
 from stoker.mapping import pieces, schemas, unify
 from stoker.mapping.columns import ROW, Typing
@@ -141,15 +144,15 @@ def _write(driver: Driver, job: _Rewrite, parts: list[_Part], size: int, *, cons
     else:
         alone = len(missing) == 1 or driver.options.workers == 0
         options = Options(workers=0 if alone else min(len(missing), own_cores()), executor="thread")
-    # A driver of its own, so that the report is about the user's function.
-    with contextlib.closing(Driver(options, None, progress=False)) as own:
-        for part in own.stream(job, iter(missing), options, ordered=False):
+    # An engine of its own, so that the report is about the user's function.
+    with contextlib.closing(Engine()) as engine:
+        for part in engine.run(job, map(Draw, missing), options, delivery=Delivery(ordered=False, long_tasks=True)):
             for name in itertools.chain(*part.sources) if consume else ():
                 (job.folder / name).unlink()
 
 
 class _Rewrite(Job):
-    pure = True
+    description = Description(Code.BUILT_IN)
 
     def __init__(self, folder: Path, schema: pa.Schema, restored: list[str], typing: Typing, rows: int | None) -> None:
         self.folder = folder

@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.random import seeds
-from stoker.engine.worker.failure import Failure
-from stoker.errors import show_notes
+from stoker.engine.chunker import Chunker
 from stoker.explain.report import Report
 from stoker.mapping import seeding, sorting
-from stoker.mapping.chunks import Agenda, Chunk, Grain, Sizer
+from stoker.mapping.chunks import Agenda, Chunk, Grain
 from stoker.mapping.driver import Driver
 from stoker.mapping.job import Call, MapJob, Places, Reader, name_rows
 from stoker.mapping.progress import Bar
@@ -184,14 +182,14 @@ class _Feed:
         self._length = length
         self._drop_last = drop_last
 
-    def chunks(self, sizer: Sizer) -> Iterator[Chunk]:
+    def chunks(self, chunker: Chunker) -> Iterator[Chunk]:
         start, window = 0, self.grain.window
-        while items := self._read(window or sizer.rows(None, 0), hurry=window is None):
+        while items := self._read(window or chunker.size(), hurry=window is None):
             if self._length is None:
                 yield Chunk(start, start + len(items), payload=items)
             else:
                 order, at = sorting.longest_first([self._length(item) for item in items], start), 0
-                while rows := order[at : at + sizer.rows(None, 0)]:
+                while rows := order[at : at + chunker.size()]:
                     yield Chunk(start + at, start + at + len(rows), rows, [items[row - start] for row in rows])
                     at += len(rows)
             start += len(items)
@@ -213,21 +211,22 @@ class _Feed:
 
 def _stream(driver: Driver, job: MapJob, feed: _Feed, total: int | None) -> Generator[Any, None, None]:
     units = None if total is None else max(1, -(-total // job.unit))
-    options, sizer = driver.options_for(units), driver.sizer(job, units, _STREAMED_ROWS // job.unit, _STREAMED_SECONDS)
+    options, chunker = (
+        driver.options_for(units),
+        driver.chunker(job, units, _STREAMED_ROWS // job.unit, _STREAMED_SECONDS),
+    )
     job.has_ranks, job.keeps_partial = options.workers not in (0, 1), True
     window, held = feed.grain.window, []
     with driver, Bar(driver.label, total, shown=driver.progress) as bar:
-        for done in driver.stream(job, feed.chunks(sizer), options, ordered=True, seed=seeds.digest(job.roots)):
-            sizer.observe(done.stop - done.start, done.seconds, 0.0)
+        for done in driver.stream(job, feed.chunks(chunker), options, ordered=True):
+            chunker.observe(done.stop - done.start, done.seconds)
             bar.show(done.stop)
             held.append(done.value)
             if window is None or (done.stop % window == 0 and done.failure is None):
                 yield from _in_order(held)
                 held.clear()
             if done.failure is not None:
-                error = done.failure.rebuild() if isinstance(done.failure, Failure) else done.failure
-                show_notes(error)
-                raise error
+                raise done.failure.exception()
         yield from _in_order(held)
         if feed.error is not None:
             raise feed.error

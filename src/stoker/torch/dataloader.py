@@ -4,41 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sized
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.utils import data
 
 from stoker.common.checks import check_count
-from stoker.engine import options as engine_options
-from stoker.engine.options import Count, Executor, OnError, Options, Seeding, Start
-from stoker.explain.report import Report
+from stoker.engine.options import Count, Options, SharedOptions, takes
 from stoker.integrations import lightning
-from stoker.loader import state
+from stoker.loader import ranks
+from stoker.loader.base import BaseLoader
 from stoker.loader.holder import session_of
+from stoker.loader.state import State, View
 from stoker.torch import epochs, internals
 from stoker.torch.count import WorkerCount
 from stoker.torch.order import SamplerOrder
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 T_co = TypeVar("T_co", covariant=True)
 
 _DEFAULTS = Options()
-_OWN_OPTIONS = tuple(name for name in engine_options.NAMES if name not in ("workers", "timeout"))
+_OWN_OPTIONS = tuple(SharedOptions.__annotations__)
 
 
-class DataLoader(data.DataLoader[T_co]):
+class DataLoader(BaseLoader, data.DataLoader[T_co]):
     """Takes torch's arguments, then the engine options. ``num_workers`` may be ``"auto"``, and is by default."""
 
-    threads_per_worker: Count
-    executor: Executor
-    start: Start
-    worker_gpus: bool
-    memory_limit: int | str | None
-    seeding: Seeding
-    on_error: OnError
-    retries: int
-
+    @takes(SharedOptions)
     def __init__(
         self,
         dataset: Any,
@@ -59,20 +54,11 @@ class DataLoader(data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        threads_per_worker: Count = "auto",
-        executor: Executor = "auto",
-        start: Start = "auto",
-        worker_gpus: bool = False,
-        memory_limit: int | str | None = None,
-        seeding: Seeding = "batch",
-        on_error: OnError = "raise",
-        retries: int = 2,
-        **kwargs: Any,
+        **kwargs: Unpack[SharedOptions],
     ) -> None:
-        given = (threads_per_worker, executor, start, worker_gpus, memory_limit, seeding, on_error, retries)
-        chosen: dict[str, Any] = {
-            name: value for name, value in zip(_OWN_OPTIONS, given, strict=True) if value != getattr(_DEFAULTS, name)
-        }
+        others: dict[str, Any] = dict(kwargs)  # A later torch may take more arguments.
+        given = {name: others.pop(name) for name in _OWN_OPTIONS if name in others}
+        chosen = {name: value for name, value in given.items() if value != getattr(_DEFAULTS, name)}
         options = dataclasses.replace(_carried_by(num_workers, _DEFAULTS), **chosen)
         for_workers = prefetch_factor is not None or persistent_workers or timeout or multiprocessing_context
         left_to_us = options.workers == "auto" and options.executor in ("auto", "process") and not options.worker_gpus
@@ -92,7 +78,7 @@ class DataLoader(data.DataLoader[T_co]):
                 raise TypeError(f"{name} must be an iterable of indices, not {order!r}.")
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be like torch.Generator().manual_seed(0), not {generator!r}.")
-        if "workers" in kwargs:
+        if "workers" in others:
             raise TypeError("This loader's worker count is called num_workers, as in torch, not workers.")
         super().__init__(
             dataset,
@@ -112,7 +98,7 @@ class DataLoader(data.DataLoader[T_co]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
-            **kwargs,
+            **others,
         )
         epochs.fitted(self, options)
 
@@ -140,37 +126,23 @@ class DataLoader(data.DataLoader[T_co]):
             "seeding": self.seeding,
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the latest ``iter()`` stands, counting the batches delivered. It starts nothing."""
-        identity = self._identity()
-        saved = session_of(self, epochs.TorchSession).state(identity, **lightning.view_of(self))
-        if saved is None:
-            saved = state.State(identity)
-            SamplerOrder(self).save(saved)
-        return state.encode(saved)
+    @property
+    def _session(self) -> epochs.TorchSession:
+        return session_of(self, epochs.TorchSession)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
-        saved = state.decode(state_dict, self._identity())
+    def _to_save(self, saved: State | None, view: View | None) -> State:
+        if saved is None:
+            saved = State({})
+            SamplerOrder(self).save(saved)
+        elif view is not None:
+            saved = dataclasses.replace(saved, order={**saved.order, "trainer": lightning.save_generators()})
+        return saved
+
+    def _take_over(self, saved: State | None) -> None:
         if saved is not None:
             SamplerOrder(self).take_over(saved)
-        session_of(self, epochs.TorchSession).load(saved)
-
-    def report(self) -> Report:
-        return session_of(self, epochs.TorchSession).report()
-
-    def close(self) -> None:
-        """Stop all workers. Batches stay valid, and the loader can be iterated again."""
-        session_of(self, epochs.TorchSession).close()
-
-    def __enter__(self) -> DataLoader[T_co]:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: None if isinstance(value, epochs.TorchBatches) else value for name, value in vars(self).items()}
+            if trainer := saved.order.pop("trainer", None):
+                lightning.restore_generators(trainer, same_rank=saved.order["rank"][0] == ranks.current().rank)
 
 
 def _check_dataset(dataset: Any, *, shuffled: bool) -> None:

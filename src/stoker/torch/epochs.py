@@ -9,18 +9,26 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from stoker.engine.dispatcher import Delivery
 from stoker.engine.options import Options
-from stoker.engine.random import generators, seeds
-from stoker.engine.task import Epoch
-from stoker.integrations import lightning
+from stoker.engine.random import seeds
+from stoker.engine.task import RunKey
+from stoker.explain.report import Report
+from stoker.explain.subject import Subject
+from stoker.integrations import accelerate, lightning
 from stoker.loader import ranks
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
-from stoker.loader.session import Request, Session
-from stoker.loader.state import State, decode_generators, encode_generators
-from stoker.torch import accelerate, internals, pinning
+from stoker.loader.session import Session
+from stoker.torch import internals, pinning
 from stoker.torch.jobs import job_for
-from stoker.torch.order import SamplerOrder
+from stoker.torch.order import SamplerOrder, chain_of
+
+_WAIT_WORTH_ADVICE = 0.2
+_MORE_STREAMS = (
+    "An iterable dataset is read as one stream, and the consumer waits for it. If the dataset "
+    "splits its work by get_worker_info(), more workers would help: set their number."
+)
 
 
 class TorchSession(Session):
@@ -30,21 +38,10 @@ class TorchSession(Session):
         self.accelerate_passes: dict[int, int] = {}
         self.iterations = 0
 
-    def state(self, identity: dict[str, Any], **view: Any) -> State | None:
-        """Later epochs are drawn from the global generators, which Lightning leaves out of its checkpoints."""
-        state = super().state(identity, **view)
-        if state is not None and view:
-            states = encode_generators(generators.save(generators.global_generators()))
-            state.order["trainer"] = {"seed": str(torch.initial_seed()), "generators": states}
-        return state
-
-    def load(self, state: State | None) -> None:
-        super().load(state)
-        if state is None or (trainer := state.order.pop("trainer", None)) is None or not lightning.is_resuming():
-            return
-        # Every rank gets the state of rank 0, and ranks that were seeded apart must stay so.
-        if state.order["rank"][0] == ranks.current().rank or trainer["seed"] == str(torch.initial_seed()):
-            generators.restore(generators.global_generators(), decode_generators(trainer["generators"]))
+    def report(self) -> Report:
+        counters, one_stream = self.engine.counters, self.engine.observer.subject.streams == 1
+        waits = self.engine.tuner.setting.workers and counters.waited > _WAIT_WORTH_ADVICE * counters.stepped
+        return self.engine.report([_MORE_STREAMS] if one_stream and waits else [])
 
 
 class TorchBatches(Batches):
@@ -91,44 +88,53 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
 
 def _start(loader: DataLoader[Any], options: Options) -> Batches:
     session = session_of(loader, TorchSession)
-    options = session.with_saved_streams(options)
-    fitted(loader, dataclasses.replace(options, workers=session.streams or options.workers))
-    saved, prepared = session.pending, accelerate.prepared(loader)
+    options = session.with_saved_workers(options)
+    count = session.saved_workers or options.workers
+    fitted(loader, dataclasses.replace(options, workers=count))
     persistent = loader.persistent_workers and options.workers != 0
-    kept = session.reusable(internals.kept_iterator(loader) if persistent else None)
-    finish = pinning.pinner_for(loader)
+    kept = session.kept(internals.kept_iterator(loader) if persistent else None)
+    finish, sampler = pinning.pinner_for(loader), internals.index_sampler(loader)
     order = SamplerOrder(loader, spares=options.on_error == "skip" and ranks.current().world > 1)
-    if saved is not None and not saved.finished:
-        order.resume(saved)
-        epoch = Epoch(saved.epoch, saved.seed)
-    elif kept is not None:
-        epoch = _later_epoch(loader, order, session, kept.crew.brief.epoch)
-    elif saved is not None and persistent and saved.epoch >= 0:
-        epoch = _later_epoch(loader, order, session, Epoch(saved.epoch, saved.seed))
-    else:
-        epoch = _first_epoch(loader, order, session, with_workers=options.workers != 0)
-    if prepared is not None and options.seeding == "batch":
-        epoch = _accelerate_epoch(loader, prepared, session, persistent=persistent)
-    request = Request(
-        job=job_for(loader, with_workers=options.workers != 0),
-        options=options,
-        epoch=epoch._replace(extra=order.shared_seed),
-        order=order,
-        saved=_for_this_rank(saved),
-        persistent=persistent,
-        prefetch_factor=loader.prefetch_factor or 2,
-        ordered=getattr(loader, "in_order", True),
-        finish=finish,
-        sampler=internals.index_sampler(loader),
+    key = _key(loader, options, order, session, kept)._replace(extra=order.shared_seed)
+    job, saved = job_for(loader, with_workers=options.workers != 0), session.pending
+    if saved is not None and saved.order["rank"][0] != ranks.current().rank:
+        saved.roots = None  # Lightning gives every rank the state of rank 0, whose init function left other roots.
+    ordered, resumed = getattr(loader, "in_order", True), saved is not None and not saved.finished
+    streams = (1 if count in ("auto", 0) else int(count)) if job.description.streaming and ordered else 0
+    init = loader.worker_init_fn if options.workers != 0 else None
+    session.engine.announce(job, options, Subject(init=init, sampler=sampler, streams=streams, resumed=resumed))
+    delivery = Delivery(
+        ordered, loader.prefetch_factor or 2, order.draws_freely, finish=finish, keeps_workers=persistent
     )
-    batches: Any = session.open(request, TorchBatches, kept)
-    batches.index_sampler = internals.index_sampler(loader)
+    batches = session.open(kept or TorchBatches(), job, order, options, key, delivery)
+    vars(batches)["index_sampler"] = sampler
     if persistent:
         internals.keep_iterator(loader, batches)
-    return batches  # type: ignore[no-any-return]
+    return batches
 
 
-def _first_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession, *, with_workers: bool) -> Epoch:
+def _key(
+    loader: DataLoader[Any], options: Options, order: SamplerOrder, session: TorchSession, kept: Batches | None
+) -> RunKey:
+    """Open the epoch's order, and find its number and seed."""
+    saved, persistent = session.pending, loader.persistent_workers and options.workers != 0
+    if saved is not None and not saved.finished:
+        order.resume(saved)
+        key = RunKey(saved.epoch, saved.seed)
+    elif kept is not None:
+        key = _later_epoch(loader, order, session, kept.cursor.plan.key)
+    elif saved is not None and persistent and saved.epoch >= 0:
+        key = _later_epoch(loader, order, session, RunKey(saved.epoch, saved.seed))
+    else:
+        key = _first_epoch(loader, order, session, with_workers=options.workers != 0)
+    prepared = accelerate.prepared(loader, [*chain_of(loader.batch_sampler), *chain_of(loader.sampler)])
+    if prepared is None or options.seeding != "batch":
+        return key
+    own = _accelerate_epoch(loader, prepared, session, persistent=persistent)
+    return own if kept is None else own._replace(seed=key.seed)
+
+
+def _first_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession, *, with_workers: bool) -> RunKey:
     """Draw from the generators exactly as torch does for a new iterator."""
     _share_seed(loader, order, session)
     order.open()
@@ -138,14 +144,14 @@ def _first_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSes
         first = order.shared_seed  # Workers get this one; torch draws a second and discards it.
         _share_seed(loader, order, session)
         order.shared_seed = first
-    return Epoch(0, seed)
+    return RunKey(0, seed)
 
 
-def _later_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession, last: Epoch) -> Epoch:
+def _later_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession, last: RunKey) -> RunKey:
     """Persistent workers keep their base seed."""
     order.open()
     _share_seed(loader, order, session)
-    return Epoch(last.number + 1, last.seed)
+    return RunKey(last.number + 1, last.seed)
 
 
 def _share_seed(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession) -> None:
@@ -157,18 +163,11 @@ def _share_seed(loader: DataLoader[Any], order: SamplerOrder, session: TorchSess
 
 def _accelerate_epoch(
     loader: DataLoader[Any], prepared: accelerate.Prepared, session: TorchSession, *, persistent: bool
-) -> Epoch:
+) -> RunKey:
     """A resumed Trainer restores its generators only after ``iter()``, so the base seed cannot be a draw."""
     # An epoch that was left early does not advance Accelerate's count, and must not repeat itself.
     passes = session.accelerate_passes.get(prepared.epoch, 0)
     session.accelerate_passes = {prepared.epoch: passes + 1}
     number = prepared.epoch + (passes << 32)
     seed = (loader.generator or torch.default_generator).initial_seed()
-    return Epoch(number, seeds.digest(seed, 0 if persistent else number), first_batch=prepared.skipped)
-
-
-def _for_this_rank(saved: State | None) -> State | None:
-    """Lightning gives every rank the state of rank 0, whose init function left other roots."""
-    if saved is not None and saved.order["rank"][0] != ranks.current().rank:
-        return dataclasses.replace(saved, roots=None)
-    return saved
+    return RunKey(number, seeds.digest(seed, 0 if persistent else number), first_batch=prepared.skipped)

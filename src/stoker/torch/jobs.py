@@ -22,8 +22,8 @@ from torch.utils.data import (
     graph_settings,
 )
 
-from stoker.engine.job import Job, Place
-from stoker.engine.task import Epoch
+from stoker.engine.job import Code, Description, Job, WorkerInfo
+from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.loader import ranks, sources
 from stoker.loader.jobs import SourceJob, is_plain_data
@@ -48,31 +48,38 @@ class _TorchJob(Job):
         self.dataset: Any = loader.dataset
         self.collate_fn: Callable[[Any], Any] = loader.collate_fn
         self.worker_init_fn = loader.worker_init_fn if with_workers else None
-        self.has_init = self.worker_init_fn is not None
-        self.stateful = sources.has_state(self.dataset)
-        self._batched = self.copies = loader.batch_sampler is not None
+        self._batched = loader.batch_sampler is not None
         self._with_workers = with_workers
         self._shard = ranks.current()
         self._collate = self.collate_fn
 
+    def _describe(self, code: Code, *, streaming: bool = False) -> None:
+        """torch refuses to change the other attributes that a job reads, once the loader is made."""
+        has_init = self.worker_init_fn is not None
+        contents = (id(self.dataset), id(self.collate_fn), id(self.worker_init_fn))
+        stateful = sources.has_state(self.dataset)
+        self.description = Description(
+            Code.USER if has_init else code, streaming, stateful, has_init, self._batched, contents
+        )
+
     def user_objects(self) -> dict[str, Any]:
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
-    def seed_worker(self, place: Place) -> None:
-        internals.seed_like_a_worker(place.seed, place.worker)
+    def seed_worker(self, worker: WorkerInfo) -> None:
+        internals.seed_like_a_worker(worker.seed, worker.index)
         # Inline, the devices' generators are the trainer's. Visiting hidden ones would delay the first batch.
-        if place.executor == "process" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            torch.manual_seed(place.seed + place.worker)
+        if worker.kind == "process" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            torch.manual_seed(worker.seed + worker.index)
 
-    def start(self, place: Place) -> None:
-        in_process = place.executor == "process"
+    def start(self, worker: WorkerInfo) -> None:
+        in_process = worker.kind == "process"
         if in_process:
-            internals.set_worker_info(place.worker, place.workers, place.seed + place.worker, self.dataset)
+            internals.set_worker_info(worker.index, worker.workers, worker.seed + worker.index, self.dataset)
         if isinstance(self.dataset, (IterDataPipe, MapDataPipe)):
             rank, world = self._shard
-            graph_settings.apply_sharding(self.dataset, max(1, place.workers) * world, place.worker * world + rank)
+            graph_settings.apply_sharding(self.dataset, max(1, worker.workers) * world, worker.index * world + rank)
         if self.worker_init_fn is not None:
-            self.worker_init_fn(place.worker)
+            self.worker_init_fn(worker.index)
         faster = collate.faster_entries(internals.collate_map, as_worker=self._with_workers)
         if in_process:
             internals.collate_map.update(faster)  # This way a user's collate_fn that calls torch's gains too.
@@ -87,12 +94,13 @@ class _IndexedJob(_TorchJob):
 
     def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
         super().__init__(loader, with_workers=with_workers)
-        stock = not self.has_init and self.collate_fn in (default_collate, default_convert)
+        stock = self.worker_init_fn is None and self.collate_fn in (default_collate, default_convert)
         stock = stock and collate.is_stock(internals.collate_map)
         self._gathers = stock and type(self.dataset) is TensorDataset and collate.can_gather(self.dataset.tensors)
-        self.pure = self._gathers or (stock and is_plain_data(self.dataset, (torch.Tensor,)))
+        pure = self._gathers or (stock and is_plain_data(self.dataset, (torch.Tensor,)))
+        self._describe(Code.BUILT_IN if pure else Code.USER)
 
-    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         sources.load_indexed_state(self.dataset, state)
 
     def save(self) -> Any:
@@ -117,11 +125,11 @@ class _SourceJob(_TorchJob):
         super().__init__(loader, with_workers=with_workers)
         self._inner = SourceJob(source)
         self._subsets = subsets
-        self.pure = self.releases_gil = self._inner.pure and not self.has_init
+        self._describe(self._inner.description.code)
 
-    def start(self, place: Place) -> None:
-        super().start(place)
-        self._inner.start(place)
+    def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
+        self._inner.start(worker)
 
     def run(self, indices: Any, step: Step) -> Any:
         for subset in self._subsets:
@@ -132,17 +140,16 @@ class _SourceJob(_TorchJob):
 class _StreamJob(_TorchJob):
     """``progress`` counts batches, since a replay must collate too: that may draw random numbers."""
 
-    streaming = True
-
     def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
         super().__init__(loader, with_workers=with_workers)
         self._batch_size = loader.batch_size or 1
         self._drop_last = loader.drop_last
         self._reader: sources.Reader | None = None
+        self._describe(Code.USER, streaming=True)
 
-    def begin(self, epoch: Epoch, state: Any, *, resuming: bool) -> None:
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         if isinstance(self.dataset, IterDataPipe):
-            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(epoch.extra))
+            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(key.extra))
         self.progress = 0
         self._reader = sources.Reader(self.dataset, state, resuming=resuming)
 

@@ -12,12 +12,11 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.engine.position import Position
 from stoker.engine.random import generators, seeds
 from stoker.engine.task import Draw
 from stoker.errors import StateError, warn
 from stoker.loader import ranks
-from stoker.loader.state import State, decode_generators, encode_generators
+from stoker.loader.state import State
 from stoker.torch import internals
 from stoker.torch.rewind import Rewinder
 from stoker.torch.sampling import Mark, SamplerReader, with_spares
@@ -40,7 +39,7 @@ class SamplerOrder:
         """The generators as the first draw found them."""
         self._saved: State | None = None
         self.shared_seed: int | None = None
-        self.at_will = not self._streaming and self._reader.is_stock
+        self.draws_freely = not self._streaming and self._reader.is_stock
 
     def open(self) -> None:
         """Call the sampler's ``__iter__``, as torch does once or twice for each epoch."""
@@ -52,13 +51,13 @@ class SamplerOrder:
     def resume(self, saved: State) -> None:
         """In place of ``open``."""
         self._saved = saved
-        self._opens = [decode_generators(each) for each in saved.order["opens"]]
-        self._first = None if saved.order["first"] is None else decode_generators(saved.order["first"])
+        self._opens = [generators.decode(each) for each in saved.order["opens"]]
+        self._first = None if saved.order["first"] is None else generators.decode(saved.order["first"])
         self._epochs, self.shared_seed = saved.order["epochs"], saved.order["shared_seed"]
         self._set_epochs(self._epochs)
-        self._rewinder.restore(decode_generators(saved.order["generators"]))
+        self._rewinder.restore(generators.decode(saved.order["generators"]))
 
-    def draws(self, start: Position, read_ahead: int) -> tuple[Iterator[Draw] | None, Any]:
+    def draws(self) -> tuple[Iterator[Draw] | None, Any]:
         if self._streaming:
             return None, self._opening
         if self._saved is None:
@@ -113,16 +112,16 @@ class SamplerOrder:
         replayed = not state.finished or bool(mark.states)
         state.sampler_state = mark.states or None
         state.order = {
-            "opens": [encode_generators(each) for each in self._opens] if replayed else [],
-            "first": encode_generators(self._first) if replayed and self._first is not None else None,
-            "generators": encode_generators(self._rewinder.save_own() if state.finished or self._first is None else {}),
+            "opens": [generators.encode(each) for each in self._opens] if replayed else [],
+            "first": generators.encode(self._first) if replayed and self._first is not None else None,
+            "generators": generators.encode(self._rewinder.save_own() if state.finished or self._first is None else {}),
             "epochs": self._epochs,
             "later_epochs": [
                 None if each.epoch == was else each.epoch for each, was in zip(self._chain, self._epochs, strict=False)
             ],
             "redo": mark.redo,
             # How far a stock sampler has been read depends on timing, and only its first draw matters.
-            "asked": 1 if self.at_will else self._reader.asked,
+            "asked": 1 if self.draws_freely else self._reader.asked,
             "last": seeds.digest(mark.indices),
             "rank": list(ranks.current()),
             "shared_seed": self.shared_seed,
@@ -150,7 +149,7 @@ class SamplerOrder:
             if "sampler" not in saved.sampler_state:
                 self._set_epochs(epochs)
         self._set_epochs(saved.order["later_epochs"])
-        self._rewinder.restore(decode_generators(saved.order["generators"]))
+        self._rewinder.restore(generators.decode(saved.order["generators"]))
 
 
 def _check_repeated(saved: State, mark: Mark) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import ctypes
 import dis
@@ -12,6 +13,7 @@ import random
 import struct
 import sys
 import types
+import zlib
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -85,6 +87,15 @@ def restore(generators: dict[str, Any], saved: Saved) -> None:
     for name, state in saved.items():
         if name in generators:
             _set(generators[name], state)
+
+
+def encode(saved: Saved) -> dict[str, str]:
+    """As JSON values."""
+    return {name: base64.b64encode(zlib.compress(data, 1)).decode() for name, data in saved.items()}
+
+
+def decode(stored: dict[str, str]) -> Saved:
+    return {name: zlib.decompress(base64.b64decode(text)) for name, text in stored.items()}
 
 
 def _get(generator: Any) -> bytes:

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stoker.errors import add_note
-from stoker.transport import parcel
+from stoker.errors import add_note, show_notes
+from stoker.transport import codec, parcel
 from stoker.workers import gpus
 
 
@@ -75,6 +75,24 @@ class Failure(NamedTuple):
             return self.message in str(error)
         except Exception:
             return False
+
+
+class Raised:
+    """An exception in the place of one of a task's many results, so that the others are still delivered."""
+
+    def __init__(self, error: BaseException | Failure, worker: int = 0) -> None:
+        self._error = error
+        self._worker = worker
+
+    def exception(self) -> BaseException:
+        error = self._error.rebuild() if isinstance(self._error, Failure) else self._error
+        show_notes(error)
+        return error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(self._error, Failure):
+            self._error = Failure.of(self._error, self._worker, codec.dumps)
+        return Raised, (self._error,)
 
 
 def _nearest_kind(kind: type, dumps: Callable[[Any], bytes]) -> bytes:

@@ -2,7 +2,7 @@
 
 ::
 
-    consumer: Begin, then Work ... Work, Begin, Work ...     Threads at any time
+    consumer: Work, Work ...     Threads at any time
     worker:   Ready, then one Done for each task, in order
 """
 
@@ -16,14 +16,14 @@ import socket
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from stoker.engine.job import Job, Place
-from stoker.engine.options import Options
+from stoker.engine.job import Job
+from stoker.engine.protocol import Begin, Order, Start
 from stoker.engine.random import generators
 from stoker.engine.task import Kind, Outcome
 from stoker.engine.worker.failure import Failure
-from stoker.engine.worker.runner import Order, Runner
+from stoker.engine.worker.runner import Runner
 from stoker.system import proc
 from stoker.system.imports import when_imported
 from stoker.transport import arena, board, codec, parcel
@@ -36,25 +36,17 @@ from stoker.workers.settings import Settings
 class Tag(enum.IntEnum):
     """The first item of each message. Plain tuples of plain ints pickle several times faster than classes."""
 
-    BEGIN = 0
-    """Then a ``Begin``."""
     WORK = 1
-    """Then (ticket, pickled ``Order`` fields) for each task, and the extents that are free again."""
+    """Then (ticket, ``Begin`` or None, pickled ``Order`` fields) for each task, and the extents that are free again."""
     THREADS = 2
     """Then the new size of the thread pools."""
     READY = 3
     """Then a ``Ready``."""
     DONE = 4
-    """Then the kind, the pickle or ``Failure``, extents, ``Timing`` fields, checkpoint and skipped samples."""
+    """Then the ticket, kind, pickle or ``Failure``, extents, ``Timing`` fields, checkpoint and skipped samples."""
 
 
 _DONE = int(Tag.DONE)
-
-
-class Setup(NamedTuple):
-    place: Place
-    options: Options
-    threads: int
 
 
 def main_of(job: Job) -> Main:
@@ -73,31 +65,32 @@ def open_job(settings: Settings, contents: Iterator[Any]) -> Main:
     return functools.partial(_open_and_serve, job) if isinstance(job, parcel.Unopened) else main_of(job)
 
 
-def _open_and_serve(job: parcel.Unopened, setup: Setup, fds: list[int]) -> None:
-    _serve(job.open(), setup, fds)
+def _open_and_serve(job: parcel.Unopened, start: Start, fds: list[int]) -> None:
+    _serve(job.open(), start, fds)
 
 
-def _serve(job: Job, setup: Setup, fds: list[int]) -> None:
+def _serve(job: Job, start: Start, fds: list[int]) -> None:
     for fd in fds:
         os.set_inheritable(fd, False)
     stacks.record_to(fds[1])
     try:
-        _Loop(job, setup, *fds).run()
+        _Loop(job, start, *fds).run()
     except SystemExit as error:
         stacks.record_exception(fds[1], error)
         raise
 
 
 class _Loop:
-    def __init__(self, job: Job, setup: Setup, connection: int, memory: int) -> None:
-        self._worker = setup.place.worker
+    def __init__(self, job: Job, start: Start, connection: int, memory: int) -> None:
+        self._id, setup = start.worker, start.setup
+        self._worker = setup.index
         self._pid = os.getpid()
         self._channel = Channel(socket.socket(fileno=connection))
         self._cells = board.Board(memory).cells
         self._cells[board.LISTENING] = 1
         self._arena = arena.Arena(memory, functools.partial(self._read, wait=False))
         self._encoder = codec.Encoder(self._arena)
-        self._runner = Runner(job, setup.place, setup.options, self._cells)
+        self._runner = Runner(job, setup, "process", self._cells)
         self._inbox: deque[tuple[int, Any]] = deque()
         self._runqueue = proc.RunQueueClock()
         self._clocks: tuple[float, float] | None = None
@@ -108,7 +101,7 @@ class _Loop:
         when_imported("torch", lambda torch: torch.default_generator.manual_seed(generators.last_torch_seed))
 
     def run(self) -> None:
-        self._channel.send((Tag.READY, self._runner.start()), wait=True)
+        self._channel.send((Tag.READY, self._runner.start(self._id, self._pid)), wait=True)
         while not self._channel.ended:
             if not self._inbox:
                 self._clocks = None
@@ -117,8 +110,6 @@ class _Loop:
             tag, body = self._inbox.popleft()
             if tag == Tag.WORK:
                 self._work(*body)
-            elif tag == Tag.BEGIN:
-                self._runner.begin(body)
             elif threads.pool_size() in (None, self._threads):  # Else the user's own choice stands.
                 self._threads = body
                 threads.size_pools(body)
@@ -131,10 +122,14 @@ class _Loop:
             else:
                 self._inbox.append(message)
 
-    def _work(self, ticket: int, order: bytes) -> None:
+    def _work(self, ticket: int, begin: Begin | None, order: bytes | None) -> None:
+        if begin is not None:
+            self._runner.begin(begin)
+        if order is None:
+            return  # It could not be pickled, and has failed already.
         before = self._clocks or (time.process_time(), self._runqueue.read())
         try:
-            outcome = self._runner.run(Order(ticket, *pickle.loads(order)))
+            outcome = self._runner.run(ticket, Order(*pickle.loads(order)))
         except Exception as error:
             outcome = Outcome(Kind.FAILED, error)
         if os.getpid() != self._pid:
@@ -145,7 +140,8 @@ class _Loop:
         self._clocks = after = (time.process_time(), self._runqueue.read())
         cpu, runqueue = after[0] - before[0], after[1] - before[1]
         fields = (timing.wall + sending, cpu, runqueue, timing.fetch, sending, *timing[5:])
-        self._channel.send((_DONE, int(kind), payload, extents, fields, outcome.checkpoint, outcome.skipped), wait=True)
+        done = (_DONE, ticket, int(kind), payload, extents, fields, outcome.checkpoint, outcome.skipped)
+        self._channel.send(done, wait=True)
         self._cells[board.TASK] = 0
         self._arena.after_task()
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from stoker.engine import ray_internals
+from stoker.engine.executors.ray import internals
 from stoker.errors import StokerError, require
 from stoker.system import limits
 
@@ -31,18 +31,18 @@ def connect() -> Any:
     with _connecting:
         if not ray.is_initialized():
             with _sigterm_kept():
-                _initialize(ray, ray_internals.given_address())
+                _initialize(ray, internals.given_address())
     return ray
 
 
 def _initialize(ray: Any, address: str | None) -> None:
     if address is None:
-        with ray_internals.on_loopback():
+        with internals.on_loopback():
             cpus = max(1, round(limits.usable_cores()))
             ray.init("local", num_cpus=cpus, resources=NO_TPU, include_dashboard=False, logging_level=logging.WARNING)
         return
     try:
-        with ray_internals.on_loopback() if address.startswith(_LOOPBACK) else contextlib.nullcontext():
+        with internals.on_loopback() if address.startswith(_LOOPBACK) else contextlib.nullcontext():
             ray.init(address, logging_level=logging.WARNING)
     except (ConnectionError, ValueError) as error:
         raise StokerError(

@@ -8,10 +8,10 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-from stoker.engine import ray_cluster, ray_internals
+from stoker.engine.executors.ray import cluster, internals
+from stoker.engine.executors.ray.link import Fleet, Link
 from stoker.engine.job import Job
 from stoker.engine.options import Options
-from stoker.engine.ray_link import Fleet, Link
 from stoker.errors import StokerError
 from stoker.system import shm
 from stoker.transport import parcel
@@ -23,7 +23,7 @@ _SHUNNED_SECONDS = 60.0
 """Ray lists a node that has died as alive until several health checks have failed."""
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     link: Link
     cpus: int
     reservation: Any
@@ -34,7 +34,7 @@ class Nodes:
         self.fleet = fleet
         self.token = next(fleet.tokens)
         self._options = options
-        self._free = ray_internals.free_cpus() if options.workers != "auto" else {}
+        self._free = internals.free_cpus() if options.workers != "auto" else {}
         self._used: collections.Counter[str] = collections.Counter()
         self._shunned: dict[str, float] = {}
         self._survey()
@@ -42,13 +42,13 @@ class Nodes:
         self._job = _store(fleet.ray, job, options)
 
     def _survey(self) -> None:
-        self._surveyed, cluster = time.monotonic(), ray_cluster.nodes(self.fleet.ray)
-        trusted = {name: node for name, node in cluster.items() if self._shunned.get(name, 0) < self._surveyed}
-        self._cluster = trusted if any(node.cpus for node in trusted.values()) else cluster
+        self._surveyed, live = time.monotonic(), cluster.nodes(self.fleet.ray)
+        trusted = {name: node for name, node in live.items() if self._shunned.get(name, 0) < self._surveyed}
+        self._cluster = trusted if any(node.cpus for node in trusted.values()) else live
 
     def _check_room(self) -> None:
         wanted = 1 if self._options.workers == "auto" else self._options.workers
-        gpus = ray_cluster.capacity(self._cluster, 1, gpus=True)
+        gpus = cluster.capacity(self._cluster, 1, gpus=True)
         if self._options.worker_gpus and wanted > gpus:
             raise StokerError(
                 f"worker_gpus=True gives each worker a GPU of its own, but the Ray cluster has {gpus} for {wanted} "
@@ -58,14 +58,14 @@ class Nodes:
     def capacity(self, threads: int) -> int:
         if time.monotonic() - self._surveyed > _SURVEY_SECONDS:
             self._survey()
-        return max(1, ray_cluster.capacity(self._cluster, threads, gpus=self._options.worker_gpus))
+        return max(1, cluster.capacity(self._cluster, threads, gpus=self._options.worker_gpus))
 
-    def seat(self, threads: int) -> Seat:
+    def place(self, threads: int) -> Placement:
         if self._options.worker_gpus:
-            return Seat(self._loaded(self.fleet.add(None), threads), 0, None)
+            return Placement(self._loaded(self.fleet.add(None), threads), 0, None)
         if not any(node.cpus for node in self._cluster.values()):
             raise StokerError("The Ray cluster has no live node with CPUs. Add one, then run this again.")
-        node = ray_cluster.choose(self._cluster, self._free, self._used, threads)
+        node = cluster.choose(self._cluster, self._free, self._used, threads)
         link = next((each for each in self.fleet.links if each.node == node), None) or self.fleet.add(node)
         self._used[node] += threads
         reservation = None
@@ -73,21 +73,21 @@ class Nodes:
             # Nobody waits for it: two ranks that both saw these CPUs free must not block each other.
             selector = [{"ray.io/node-id": node}]
             reservation = self.fleet.ray.util.placement_group([{"CPU": threads}], bundle_label_selector=selector)
-        return Seat(self._loaded(link, threads), threads, reservation)
+        return Placement(self._loaded(link, threads), threads, reservation)
 
     def _loaded(self, link: Link, threads: int) -> Link:
         if link.load != self.token:
             link.load, link.job, link.loaded, link.born = self.token, self._job, False, time.monotonic()
-            link.commands.append(("load", self.token, _own_path(), threads, self._options.worker_gpus))
+            link.calls.append(("load", self.token, _own_path(), threads, self._options.worker_gpus))
         return link
 
-    def vacate(self, seat: Seat) -> None:
-        if seat.link.node is not None:
-            self._used[seat.link.node] -= seat.cpus
-        elif seat.link in self.fleet.links:
-            self.fleet.drop(seat.link)
-        if seat.reservation is not None and self.fleet.connected:
-            self.fleet.ray.util.remove_placement_group(seat.reservation)
+    def vacate(self, placement: Placement) -> None:
+        if placement.link.node is not None:
+            self._used[placement.link.node] -= placement.cpus
+        elif placement.link in self.fleet.links:
+            self.fleet.drop(placement.link)
+        if placement.reservation is not None and self.fleet.connected:
+            self.fleet.ray.util.remove_placement_group(placement.reservation)
 
     def lose(self, link: Link) -> None:
         self.fleet.drop(link)
@@ -100,7 +100,7 @@ class Nodes:
         for link in self.fleet.links:
             if link.load == self.token and self.fleet.connected:
                 link.load = None
-                link.commands.append(("unload",))
+                link.calls.append(("unload",))
                 link.flush(0)
 
 

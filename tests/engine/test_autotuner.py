@@ -54,7 +54,7 @@ def scripted(monkeypatch, counts):
         return self.current
 
     monkeypatch.setattr(Controller, "observe", observe)
-    monkeypatch.setattr("stoker.engine.stream.TICK_SECONDS", 0.01)
+    monkeypatch.setattr("stoker.engine.dispatcher.TICK_SECONDS", 0.01)
 
 
 def test_waiting_on_io_grows_the_pool_in_mid_epoch_and_the_next_epoch_starts_there():
@@ -190,7 +190,7 @@ def test_it_stays_out_of_the_consumer_where_inline_batches_would_differ(monkeypa
 def test_a_trainer_that_takes_batches_in_bursts_is_still_tuned():
     loader = stoker.Loader(Waiting(seconds=0.001), 1)
     batches, windows = iter(loader), []
-    observe = (controller := loader._session._pilot._controller).observe
+    observe = (controller := loader._session.engine.tuner._controller).observe
     controller.observe = lambda window, limits: windows.append(window) or observe(window, limits)
     for _ in range(4):
         assert len([next(batches) for _ in range(25)]) == 25

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
-from stoker.engine import ray_cluster, ray_host
+from stoker.engine.executors.ray import cluster, host
 
 _STACK_SECONDS = 3.0
 
@@ -27,8 +27,8 @@ class Link:
         """The token of the job that it was given."""
         self.loaded = False
         self.job: Any = None
-        """The job's reference, until it goes out with the commands."""
-        self.commands: list[tuple[Any, ...]] = []
+        """The job's reference, until it goes out with the calls."""
+        self.calls: list[tuple[Any, ...]] = []
         self.born = time.monotonic()
         self.skew = math.inf
         """What to add to the node's clock to get ours, judged by the quickest answer."""
@@ -36,25 +36,28 @@ class Link:
         """When it last told what its workers are doing. None while it is being asked."""
         self._fleet = fleet
         self._sent = self._read = 0
-        self._early: dict[int, list[tuple[Any, ...]]] = {}
+        self._early: dict[int, list[tuple[int, host.News]]] = {}
         ray = fleet.ray
         if node is None:
             place = {"num_gpus": 1, "scheduling_strategy": "DEFAULT"}
         else:
             affinity = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
             place = {"scheduling_strategy": affinity}
-        self._actor = fleet.host.options(num_cpus=0, **place).remote(ray_host.version())
+        self._actor = fleet.host.options(num_cpus=0, **place).remote(host.version())
+
+    def __str__(self) -> str:
+        return "a Ray node with a GPU" if self.node is None else f"Ray node {self.node[:8]}"
 
     def flush(self, expected: int) -> None:
-        """Send the commands, and leave calls waiting for that many answers."""
-        while self.commands or self._sent - self._read < min(expected, ray_host.MOST_WAITING):
-            commands, self.commands = self.commands, []
+        """Send the calls, and leave exchanges waiting for that many answers."""
+        while self.calls or self._sent - self._read < min(expected, host.MOST_WAITING):
+            calls, self.calls = self.calls, []
             job, self.job = self.job, None
-            future = self._actor.exchange.remote(self._sent, commands, job).future()
+            future = self._actor.exchange.remote(self._sent, calls, job).future()
             self._sent += 1
             future.add_done_callback(functools.partial(_arrive, self._fleet.answers, self))
 
-    def read(self, answer: ray_host.Answer) -> list[tuple[Any, ...]]:
+    def read(self, answer: host.Answer) -> list[tuple[int, host.News]]:
         """The news that is due once this answer is in."""
         self._early[answer.number] = answer.news
         self.skew = min(self.skew, time.perf_counter() - answer.clock)
@@ -64,9 +67,9 @@ class Link:
             self._read += 1
         return due
 
-    def stack(self, token: int) -> str:
+    def stack(self, worker: int) -> str:
         with contextlib.suppress(self._fleet.ray.exceptions.RayError):
-            return str(self._fleet.ray.get(self._actor.stack.remote(token), timeout=_STACK_SECONDS))
+            return str(self._fleet.ray.get(self._actor.stack.remote(worker), timeout=_STACK_SECONDS))
         return ""
 
     def close(self) -> None:
@@ -80,22 +83,22 @@ def _arrive(answers: queue.SimpleQueue[Any], link: Link, future: Future[Any]) ->
 
 
 class Fleet:
-    """One loader's hosts. They stay up between epochs, so that imports are paid once."""
+    """One engine's hosts. They stay up between runs, so that imports are paid once."""
 
     def __init__(self) -> None:
-        self.ray = ray_cluster.connect()
-        self.host = self.ray.remote(ray_host.Host)
+        self.ray = cluster.connect()
+        self.host = self.ray.remote(host.Host)
         self.links: list[Link] = []
-        self.answers: queue.SimpleQueue[tuple[Link, Future[Any]]] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[tuple[Link, Future[Any]] | None] = queue.SimpleQueue()
         self.tokens = itertools.count()
-        self._identity = ray_cluster.identity(self.ray)
+        self._identity = cluster.identity(self.ray)
         self._pid = os.getpid()
 
     @property
     def connected(self) -> bool:
         if sys.is_finalizing() or self._pid != os.getpid():
             return False
-        return ray_cluster.identity(self.ray) == self._identity
+        return cluster.identity(self.ray) == self._identity
 
     def add(self, node: str | None) -> Link:
         self.links.append(Link(self, node))

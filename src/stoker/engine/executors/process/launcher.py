@@ -1,21 +1,21 @@
-"""Choose between a fork and a clean start, and keep a clean template between epochs."""
+"""Choose between a fork and a clean start, and keep a clean template between runs."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from stoker.engine.job import Job
 from stoker.engine.options import Options
-from stoker.engine.worker import loop as worker
+from stoker.engine.worker import loop
 from stoker.system import shm
 from stoker.transport import parcel
 from stoker.workers import gpus, threads
+from stoker.workers.control import Main
 from stoker.workers.settings import Settings
 from stoker.workers.template import Template
 
-if TYPE_CHECKING:
-    from stoker.engine.ray_link import Fleet
+_DEADLOCKED = "a forked worker deadlocked on something that it inherited"
 
 
 def clean_environment(thread_count: int, *, sees_gpus: bool) -> dict[str, str]:
@@ -28,29 +28,31 @@ def clean_environment(thread_count: int, *, sees_gpus: bool) -> dict[str, str]:
     }
 
 
-class Starter:
+class Launcher:
     def __init__(self) -> None:
-        self.how = ""
-        self.why = ""
-        self.fork_deadlocked = False
+        self.how = self.why = ""
+        """``"fork"`` or ``"clean"``, and the reason, for the latest template."""
+        self._deadlocked = False
         self._spare: Template | None = None
         self._spare_sees_gpus = False
         self._clean: dict[Template, bool] = {}
-        self.fleet: Fleet | None = None
-        """Hosts on Ray nodes, kept between epochs as a clean template is."""
+        """The clean templates that are in use, and whether each sees the GPUs."""
 
     def start(self, job: Job, options: Options, thread_count: int) -> Template:
         how, why = self._choose(options)
         if how == "clean":
-            template = self.start_clean(job, options, thread_count, why, renew_locks=self.fork_deadlocked)
+            template = self.start_clean(job, options, thread_count, after_deadlock=self._deadlocked)
         else:
-            template = Template.snapshot(worker.main_of(job), thread_count)
-        self._record(how, why if template.forks else f"{why}; loading the job starts threads, so no worker is forked")
+            template = Template.snapshot(loop.main_of(job), thread_count)
+        self.how = how
+        self.why = why if template.forks else f"{why}; loading the job starts threads, so no worker is forked"
+        if not shm.has_memfd():
+            self.why += "; without memfd, arenas are temporary files"
         return template
 
     def _choose(self, options: Options) -> tuple[str, str]:
-        if self.fork_deadlocked:
-            return "clean", DEADLOCKED
+        if self._deadlocked:
+            return "clean", _DEADLOCKED
         if options.start != "auto":
             return options.start, f'start="{options.start}" was asked for'
         if options.worker_gpus:
@@ -59,32 +61,40 @@ class Starter:
             return "clean", f"{runtime} is running, which does not survive a fork"
         return "fork", "nothing is running that a fork would break"
 
-    def _record(self, how: str, why: str) -> None:
-        self.how = how
-        self.why = why if shm.has_memfd() else f"{why}; without memfd, arenas are temporary files"
+    def start_clean(self, job: Job, options: Options, thread_count: int, *, after_deadlock: bool) -> Template:
+        settings = Settings.capture(clean_environment(thread_count, sees_gpus=options.worker_gpus))
+        why = _DEADLOCKED if after_deadlock else self._choose(options)[1]
+        return self.load(
+            loop.open_parcel,
+            lambda: parcel.pack(settings, job, why, renew_locks=after_deadlock, gpus=options.worker_gpus),
+            thread_count,
+            sees_gpus=options.worker_gpus,
+        )
 
-    def start_clean(self, job: Job, options: Options, thread_count: int, why: str, *, renew_locks: bool) -> Template:
-        environment = clean_environment(thread_count, sees_gpus=options.worker_gpus)
+    def load(
+        self, opener: Callable[[int], Main], pack: Callable[[], int], thread_count: int, *, sees_gpus: bool
+    ) -> Template:
+        """A clean template that has called ``opener`` on the file that ``pack`` gives. It boots meanwhile."""
         if self._spare is not None:
-            self._spare.receive()
-            if not self._spare.alive or self._spare_sees_gpus != options.worker_gpus:
+            self._spare.receive()  # Nobody listens to it between runs.
+            if not self._spare.alive or self._spare_sees_gpus != sees_gpus:
                 self.close()
-        template, self._spare = self._spare or Template.clean(environment), None
+        template = self._spare or Template.clean(clean_environment(thread_count, sees_gpus=sees_gpus))
+        self._spare = None
         try:
-            fd = parcel.pack(Settings.capture(environment), job, why, renew_locks=renew_locks, gpus=options.worker_gpus)
+            fd = pack()
             try:
-                template.load(worker.open_parcel, fd, thread_count)
+                template.load(opener, fd, thread_count)
             finally:
                 os.close(fd)
         except BaseException:
             template.close(gently=False)
             raise
-        self._clean[template] = options.worker_gpus
+        self._clean[template] = sees_gpus
         return template
 
-    def give_up_forking(self) -> None:
-        self.fork_deadlocked = True
-        self._record("clean", DEADLOCKED)
+    def stop_forking(self) -> None:
+        self._deadlocked = True
 
     def is_clean(self, template: Template) -> bool:
         return template in self._clean
@@ -102,9 +112,3 @@ class Starter:
         spare, self._spare = self._spare, None
         if spare is not None:
             spare.close()
-        fleet, self.fleet = self.fleet, None
-        if fleet is not None:
-            fleet.close()
-
-
-DEADLOCKED = "a forked worker deadlocked on something that it inherited"

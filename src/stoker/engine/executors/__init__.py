@@ -1,0 +1,1 @@
+"""The places where workers run, all behind the protocol in ``base``."""

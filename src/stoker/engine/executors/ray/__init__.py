@@ -1,0 +1,1 @@
+"""Workers as processes on the nodes of a Ray cluster."""

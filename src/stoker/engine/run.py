@@ -1,0 +1,178 @@
+"""One run's results, as an iterator. It owns the workers: when it goes, they go."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any, NoReturn, Protocol
+
+from stoker.engine.dispatcher import Delivery, Dispatcher
+from stoker.engine.finisher import finished, value_of
+from stoker.engine.pool import WorkerPool
+from stoker.engine.position import Position
+from stoker.engine.skips import SkipGuard
+from stoker.engine.task import Kind, Outcome, Task
+from stoker.engine.worker.failure import Raised
+from stoker.errors import StokerError, show_notes
+
+_CLOSE_SECONDS = 2.0
+
+
+class Owner(Protocol):
+    """The engine, which lives for as long as any of its runs."""
+
+    def delivered(self, run: Run, kind: Kind, value: Any, asked_at: float) -> None: ...
+
+
+class Run:
+    def __init__(
+        self, owner: Owner, pool: WorkerPool, dispatcher: Dispatcher, delivery: Delivery, position: Position
+    ) -> None:
+        self.owner = owner
+        self.pool = pool
+        self.position = position
+        """Past all that has been delivered, failures included."""
+        self.closed = False
+        """True once its workers have gone, or have gone on to another run."""
+        self._dispatcher: Dispatcher | None = dispatcher
+        self._delivery = delivery
+        self._counters = pool.counters
+        partial = delivery.partial or position.batches > 0
+        self._guard = SkipGuard(pool.counters, partial=partial) if pool.options.on_error == "skip" else None
+        self._bundle: Iterator[tuple[Any, Any]] = iter(())
+        """The batches that are left of a task with several, each with its mark."""
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._exhausted = self._advancing = False
+        self._left_at = 0.0
+
+    def __iter__(self) -> Run:
+        return self
+
+    def __next__(self) -> Any:
+        kind, value = self.advance()
+        if kind is Kind.BATCH:
+            return value
+        try:
+            raise StopIteration if kind is Kind.END else raisable(value)
+        finally:
+            del self, value  # A traceback that is kept must not keep the workers.
+
+    def advance(self) -> tuple[Kind, Any]:
+        """``BATCH`` with the batch, ``FAILED`` with its exception, or ``END``. It raises only if the run broke."""
+        if self._pid != os.getpid():
+            raise StokerError("This iterator belongs to the process that made it. Call iter(loader) here.")
+        with self._lock:
+            dispatcher, counters = self._dispatcher, self._counters
+            if dispatcher is None:
+                return (Kind.END, None) if self._exhausted else _refuse()
+            entered, waited = perf_counter(), counters.waited
+            counters.stepped += entered - (self._left_at or entered)
+            try:
+                self._advancing = True
+                kind, value = self._next(dispatcher)
+            except BaseException:
+                self._advancing = False
+                self.close()  # Ctrl-C can land anywhere, so nothing in flight can be trusted.
+                raise
+            finally:
+                self._advancing = False
+                if self.closed:
+                    self._end(keep_workers=False, gently=False)
+            counters.batches += kind is Kind.BATCH
+            self.owner.delivered(self, kind, value, entered)
+            self._left_at = perf_counter()
+            counters.overhead += self._left_at - entered - (counters.waited - waited)
+            if kind is Kind.END:
+                self._exhausted = True
+                self._end(keep_workers=True) if self._delivery.keeps_workers else self.close()
+            return kind, value
+
+    def _next(self, dispatcher: Dispatcher) -> tuple[Kind, Any]:
+        while (item := next(self._bundle, None)) is None:
+            if (task := dispatcher.take()) is None:
+                guard, self._guard = self._guard, None
+                return (Kind.FAILED, error) if guard is not None and (error := guard.at_end()) else (Kind.END, None)
+            assert task.outcome is not None
+            kind, value = self._open(task, task.outcome)
+            self._counters.results += kind is Kind.BATCH
+            if marks := task.draw.marks:
+                self._bundle = zip(value if kind is Kind.BATCH else [Raised(value)] * len(marks), marks, strict=True)
+                continue
+            self.position = self.position.after(task, self.pool.scheduler.plan.assignment, counts=kind is Kind.BATCH)
+            if kind is Kind.BATCH or kind is Kind.FAILED:
+                return kind, value
+        value, mark = item
+        self.position = self.position.after_one(mark, counts=type(value) is not Raised)
+        return (Kind.FAILED, value.exception()) if type(value) is Raised else (Kind.BATCH, value)
+
+    def _open(self, task: Task, outcome: Outcome) -> tuple[Kind, Any]:
+        if self._guard is not None and (error := self._guard.add(outcome.timing.samples, outcome.skipped)):
+            return Kind.FAILED, error
+        if outcome.kind != Kind.BATCH:
+            return Kind(outcome.kind), value_of(outcome)
+        finish = None if task.finished else self._delivery.finish
+        try:
+            return Kind.BATCH, value_of(outcome) if finish is None else finished(outcome, finish, self._counters)
+        except Exception as error:
+            return Kind.FAILED, error
+
+    def hand_over(self) -> WorkerPool:
+        """End this run, and give up its workers for another."""
+        with self._lock:
+            try:
+                if self._dispatcher is not None and self.pool.scheduler.plan.assignment.carries_state:
+                    self._dispatcher.drain()
+                self._end(keep_workers=True)
+            except BaseException:
+                self.close()
+                raise
+            self.closed = True
+            return self.pool
+
+    def close(self) -> None:
+        """Stop the workers. Batches that were delivered stay valid."""
+        if self.closed or self._pid != os.getpid():
+            return
+        self.closed = True
+        if (dispatcher := self._dispatcher) is not None:
+            dispatcher.stopping = True  # Another thread may be waiting for a batch.
+        locked = self._lock.acquire(timeout=_CLOSE_SECONDS)
+        try:
+            # A signal handler may have interrupted this very thread's wait, which then closes on its way out.
+            if not (locked and self._advancing):
+                self._end(keep_workers=False)
+        finally:
+            if locked:
+                self._lock.release()
+
+    def _end(self, *, keep_workers: bool, gently: bool = True) -> None:
+        dispatcher, self._dispatcher, self._bundle = self._dispatcher, None, iter(())
+        if dispatcher is not None:
+            dispatcher.close(keep_workers=keep_workers, gently=gently)
+        elif not keep_workers:
+            self.pool.close(gently=gently)
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():
+            self.close()
+
+
+def raisable(error: BaseException) -> BaseException:
+    """A task's exception as an iterator may raise it."""
+    if isinstance(error, StopIteration):
+        cause = error
+        error = RuntimeError(f"The source raised StopIteration, which would have ended the epoch early.\n{cause}")
+        error.__cause__ = cause
+    show_notes(error)
+    return error
+
+
+def _refuse() -> NoReturn:
+    raise StokerError(
+        "This iterator was closed or interrupted in mid-epoch. Call iter(loader) for a new epoch, "
+        "after loader.load_state_dict(loader.state_dict()) to finish this one instead."
+    )

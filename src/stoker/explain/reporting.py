@@ -1,0 +1,64 @@
+"""The engine as front doors use it: with an observer that watches its runs, and a report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.engine.engine import Engine, settled
+from stoker.engine.job import Job
+from stoker.engine.options import Options
+from stoker.engine.run import Run
+from stoker.engine.task import Kind
+from stoker.explain.diagnosis import Examiner
+from stoker.explain.observer import Observer
+from stoker.explain.report import Report
+from stoker.explain.subject import Subject, Workers
+
+
+class ReportingEngine(Engine):
+    def __init__(self) -> None:
+        super().__init__()
+        self.observer = Observer(self.counters, self.tuner.gauge)
+        self._examiner = Examiner(self.observer)
+
+    def announce(self, job: Job, options: Options, known: Subject = Subject()) -> None:  # noqa: B008
+        """Call it before each run, with what only the front door knows of it."""
+        objects, options = job.user_objects(), settled(options, job)
+        collate = objects.get("collate", objects.get("collate_fn", ...))
+        stacks = job.description.pure or collate is None or getattr(collate, "__name__", "") == "default_collate"
+        subject = dataclasses.replace(
+            known,
+            objects=objects,
+            threaded=options.executor == "thread",
+            remote=options.executor == "ray",
+            worker_gpus=options.worker_gpus,
+            fresh_batches=job.description.copies and stacks,
+        )
+        self.observer.begin(subject)
+
+    def delivered(self, run: Run, kind: Kind, value: Any, asked_at: float) -> None:
+        if self.observer.delivered(asked_at) or kind is Kind.END:
+            self.observer.look(_workers_of(run), value if kind is Kind.BATCH else None, ending=kind is Kind.END)
+
+    def report(self, advice: Sequence[str] = ()) -> Report:
+        setting, launcher, course = self.tuner.setting, self.launcher, self.observer.course()
+        live = (_workers_of(run) for run in list(self.runs) if not run.closed)
+        workers = next((each for each in live if each.size), Workers())._replace(size=setting.workers)
+        return Report.of(
+            self.counters,
+            self._examiner.diagnose(workers, course, threads=setting.threads, start=launcher.how),
+            course,
+            workers=setting.workers,
+            threads=setting.threads,
+            start=launcher.how,
+            why=launcher.why,
+            advice=[*advice, *filter(None, [self.tuner.ledger.problem])],
+        )
+
+
+def _workers_of(run: Run) -> Workers:
+    scheduler = run.pool.scheduler
+    processes = [worker for worker in list(scheduler.roster.workers.values()) if worker.pid]
+    return Workers(scheduler.roster.size, processes, scheduler.pacing.budget)

@@ -1,0 +1,71 @@
+"""What every loader class has: saved states, a report, and one way to close."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from stoker.explain.report import Report
+from stoker.integrations import lightning
+from stoker.loader import state
+from stoker.loader.batches import Batches
+from stoker.loader.holder import session_of
+from stoker.loader.session import Session
+from stoker.loader.state import State, View
+
+L = TypeVar("L", bound="BaseLoader")
+
+
+class BaseLoader:
+    @property
+    def _session(self) -> Session:
+        return session_of(self, Session)
+
+    def _identity(self) -> dict[str, Any]:
+        """What must be the same in a loader that resumes from this one's state."""
+        raise NotImplementedError
+
+    def _to_save(self, saved: State | None, view: View | None) -> State:
+        """Complete the session's state, which is None before the first epoch. ``saved`` must stay as it is."""
+        raise NotImplementedError
+
+    def _take_over(self, saved: State | None) -> None:
+        """Check a state that is being loaded, and set what the loader itself keeps of it."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest ``iter()`` stands, counting the batches delivered. It starts nothing."""
+        view = lightning.view_of(self)
+        saved = self._to_save(self._session.state(view), view)
+        return state.encode(dataclasses.replace(saved, identity=self._identity()))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
+        saved = state.decode(state_dict, self._identity())
+        self._take_over(saved)
+        self._session.load(saved)
+
+    def report(self) -> Report:
+        return self._session.report()
+
+    def close(self) -> None:
+        """Stop all workers. Batches stay valid, and the loader can be iterated again."""
+        self._session.close()
+
+    def __enter__(self: L) -> L:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {name: None if isinstance(value, Batches) else value for name, value in vars(self).items()}
+        return {**fields, "_stoker": copy.copy(fields.get("_stoker"))}
+
+    if TYPE_CHECKING:  # Each engine option is an attribute.
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
