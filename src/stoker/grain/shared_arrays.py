@@ -63,7 +63,6 @@ class _Segment(SharedMemory):
         self._patches = patches()
         self._label = f"stoker-nameless-{os.getpid()}-{next(_serials)}"
         self._copy: SharedMemory | None = None
-        self._owner = 0
 
     @property
     def buf(self) -> Any:
@@ -82,7 +81,8 @@ class _Segment(SharedMemory):
             _note_metadata()
             return name
         if self._copy is None:
-            self._copy, self._owner = SharedMemory(create=True, size=max(1, self.size)), os.getpid()
+            self._copy = SharedMemory(create=True, size=max(1, self.size))
+            self._unlink_copy = weakref.finalize(self, _unlink, self._copy, os.getpid())
             self._copy.buf[: self.size] = self.buf  # type: ignore[index]
         return self._copy.name
 
@@ -90,16 +90,18 @@ class _Segment(SharedMemory):
         pass
 
     def unlink(self) -> None:
-        copy, self._copy = self._copy, None
-        if copy is not None and self._owner == os.getpid():
-            with contextlib.suppress(FileNotFoundError):
-                copy.unlink()
-
-    def __del__(self) -> None:
-        self.unlink()
+        if self._copy is not None:
+            self._copy = None
+            self._unlink_copy()
 
     def __reduce__(self) -> Any:
         return _Segment, (self._memory,)
+
+
+def _unlink(copy: SharedMemory, owner: int) -> None:
+    if owner == os.getpid():
+        with contextlib.suppress(FileNotFoundError):
+            copy.unlink()
 
 
 def as_shared(array: NDArray[Any], kind: Any = SharedMemoryArray) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,6 @@ class Loop:
         running.popleft()
         return item, result, error
 
-    def __del__(self) -> None:
-        if self._pid == os.getpid() and not self._loop.is_running():
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and self._pid == os.getpid() and not self._loop.is_running():
             self._loop.close()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -30,8 +32,9 @@ class _Lease:
         self.address = address
         self.born = witness.clock
 
-    def __del__(self) -> None:
-        self.reader.release(self)
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():  # At exit the pages go with the process, and any module's names may be None.
+            self.reader.release(self)
 
 
 class ArenaReader:
@@ -53,7 +56,6 @@ class ArenaReader:
         self._quarantine: deque[tuple[Extent, int, int]] = deque()
         self._quarantine_checked = 0.0
         self._inherited = False
-        self._witness = witness
         witness.acquire()
         forks.keep_from_children(self)
 
@@ -68,9 +70,9 @@ class ArenaReader:
         return views
 
     def release(self, lease: _Lease) -> None:
-        if self._inherited or (shm is None or whole_pages is None):  # The latter at interpreter exit.
+        if self._inherited:
             return
-        now = self._witness.clock
+        now = witness.clock
         if now != lease.born or now % 2:
             # A child forked meanwhile sees these very pages, not a copy of them.
             self._quarantine.append((lease.extent, lease.born, now))
