@@ -31,7 +31,7 @@ def use_core():
     for options in ({"start": "fork"}, {"start": "clean"}, {"executor": "thread"}):
         with stoker.Loader(NUMBERS, 4, transform=lambda number: +number, workers=1, **options) as loader:
             assert listed(loader) == BATCHES
-            assert str(loader.report())
+            assert "without memfd" not in str(loader.report())
     return ["numpy"]
 
 

@@ -184,16 +184,25 @@ def test_a_child_forked_after_close_keeps_batches_that_the_parent_has_dropped():
 
 
 @pytest.mark.parametrize("start", ["fork", "clean"])
-@pytest.mark.parametrize("lack", ["python", "kernel"])
-def test_without_memfd_arenas_are_nameless_files_and_the_report_says_so(start, lack, monkeypatch, tmp_path):
+def test_without_memfd_arenas_are_nameless_files_and_the_report_says_so(start, monkeypatch, tmp_path):
     def refuse(_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.delattr(os, "memfd_create") if lack == "python" else monkeypatch.setattr(os, "memfd_create", refuse)
+    monkeypatch.setattr(libc, "memfd_create", refuse)
     with loader_of(lambda index: np.full(10_000, index), 20, start=start) as loader:
         batches = list(loader)
         assert "without memfd" in loader.report().start_reason
     assert intact(batches)
     assert mapping_of(batches[0])[1].startswith(str(tmp_path))
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_python_that_was_built_without_memfd_and_pidfd_still_uses_them(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    with loader_of(filled, 20, persistent_workers=True) as loader:
+        batches = list(loader)
+        assert any("pidfd" in target for target in descriptors().values())
+        assert "memfd" not in loader.report().start_reason
+    assert mapping_of(batches[0])[1].startswith("/memfd:stoker-arena")

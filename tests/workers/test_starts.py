@@ -179,9 +179,10 @@ def test_workers_run_and_end_with_the_consumer_where_there_is_no_pidfd(tmp_path)
         tmp_path,
         """
         import os, time
-        del os.pidfd_open
         import stoker
+        from stoker.system import libc
 
+        libc.pidfd_open = lambda pid: None
         loader = stoker.Loader(range(9), None, transform=lambda _: os.getpid(), workers=1, persistent_workers=True)
         (worker,) = set(loader)
         print(worker, flush=True)

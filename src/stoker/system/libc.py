@@ -1,15 +1,22 @@
-"""The calls into libc that Python lacks. Each is a no-op where the platform lacks it too."""
+"""The calls into libc that Python lacks, or that some builds of it lack, as conda-forge's do.
+
+Where the platform lacks one too, it fails with ``ENOSYS``.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import signal
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+import sys
+from ctypes import c_int, c_int64, c_long, c_size_t, c_void_p
 from typing import Any
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434  # On every architecture. glibc has a function for it only since 2.36.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -19,15 +26,22 @@ _LARGEST_MMAP_THRESHOLD = 32 << 20
 def _function(name: str, result: Any, *arguments: Any) -> Any:
     function = getattr(_libc, name, None)
     if function is None:
-        return lambda *_: -1
+        return _missing
     function.restype, function.argtypes = result, arguments
     return function
+
+
+def _missing(*_: Any) -> int:
+    ctypes.set_errno(errno.ENOSYS)
+    return -1
 
 
 _mmap = _function("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
 munmap = _function("munmap", c_int, c_void_p, c_size_t)
 madvise = _function("madvise", c_int, c_void_p, c_size_t, c_int)
 fallocate = _function("fallocate", c_int, c_int, c_int, c_int64, c_int64)
+_memfd_create = _function("memfd_create", c_int, ctypes.c_char_p, c_int)
+_syscall = _function("syscall", c_long, c_long, c_long, c_long) if sys.platform == "linux" else _missing
 _mincore = _function("mincore", c_int, c_void_p, c_size_t, c_void_p)
 _prctl = _function("prctl", c_int, c_int, ctypes.c_ulong)
 _mallopt = _function("mallopt", c_int, c_int, c_int)
@@ -42,6 +56,19 @@ def mmap(size: int, protection: int, flags: int, fd: int, offset: int, at: int |
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
     return address
+
+
+def memfd_create(name: str) -> int:
+    fd: int = _memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def pidfd_open(pid: int) -> int | None:
+    """A descriptor that becomes readable when the process dies, or None if the kernel gives none."""
+    fd: int = _syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return None if fd < 0 else fd
 
 
 def is_resident(page_address: int) -> bool:

@@ -30,14 +30,6 @@ def spare_descriptors() -> int:
     return limit
 
 
-def open_pidfd(pid: int) -> int | None:
-    """A descriptor that becomes readable when the process dies, where the kernel has them."""
-    try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
-        return None
-
-
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory since boot, for cgroup limits too."""
     return read_counters(VMSTAT).get("oom_kill", 0)

@@ -22,11 +22,9 @@ _MADV_POPULATE_WRITE = 23
 
 
 def has_memfd() -> bool:
-    """Python may have the call where the kernel lacks it, or where a sandbox forbids it."""
+    """False if the kernel lacks the call, or a sandbox forbids it."""
     try:
-        os.close(os.memfd_create(PREFIX + "probe"))
-    except AttributeError:
-        return False
+        os.close(libc.memfd_create(PREFIX + "probe"))
     except OSError as error:
         return error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES)
     return True
@@ -35,7 +33,7 @@ def has_memfd() -> bool:
 def create(purpose: str) -> int:
     """A new empty file that lives in memory, has no name to leak, and is not limited by /dev/shm."""
     if has_memfd():
-        return os.memfd_create(PREFIX + purpose)
+        return libc.memfd_create(PREFIX + purpose)
     import tempfile
 
     fd, path = tempfile.mkstemp(prefix=PREFIX + purpose)

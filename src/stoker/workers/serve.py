@@ -14,7 +14,7 @@ import traceback
 from collections import deque
 from typing import Any
 
-from stoker.system import files, proc
+from stoker.system import files, libc, proc
 from stoker.workers import child, control, gpus, launch, threads
 from stoker.workers.control import Exited, Finish, Finished, Kill, Load, Loaded, Main, Spawn, Started
 
@@ -49,7 +49,7 @@ class _Server:
         self._tokens: dict[int, int] = {}
         self._replies: deque[tuple[Any, ...]] = deque()
         self._running = True
-        self._consumer_fd = proc.open_pidfd(consumer)
+        self._consumer_fd = libc.pidfd_open(consumer)
         self._woken, self._wake = os.pipe()
         connection.setblocking(False)
         os.set_blocking(self._wake, False)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stoker.errors import WorkerCrashed, warn
-from stoker.system import files, forks, proc
+from stoker.system import files, forks, libc, proc
 from stoker.workers import control, launch, serve, threads
 from stoker.workers.control import Exited, Finish, Finished, Kill, Load, Loaded, Main, Spawn, Started
 
@@ -40,7 +40,7 @@ class Template:
                 self.disown()
                 raise
         self._connection.settimeout(_SEND_SECONDS)
-        self._pidfd = proc.open_pidfd(self.pid)
+        self._pidfd = libc.pidfd_open(self.pid)
         self.fds = [self._connection.fileno()] + ([] if self._pidfd is None else [self._pidfd])
         self._poll = select.poll()
         for fd in self.fds:
