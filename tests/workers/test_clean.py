@@ -104,6 +104,15 @@ def test_memory_mapped_arrays_go_by_reference(tmp_path):
         np.testing.assert_array_equal(copy, view)
 
 
+def test_a_read_only_file_may_be_larger_than_memory(tmp_path):
+    with open(tmp_path / "rows", "wb") as file:
+        file.seek(200 * 10**9 - 1)
+        file.write(b"\7")
+    rows = np.memmap(tmp_path / "rows", np.uint8, "r", shape=(2 * 10**8, 1000))
+    # The kernel reserves no memory for a read-only mapping, whatever its overcommit setting.
+    assert clean(lambda: (rows[-1, -1], mapping_of(rows)[0])) == (7, "r--s")
+
+
 def test_many_views_of_one_file_share_one_mapping(tmp_path):
     np.arange(30_000).tofile(tmp_path / "tokens")
     documents = list(np.asarray(np.memmap(tmp_path / "tokens", np.int64, "r")).reshape(-1, 10))

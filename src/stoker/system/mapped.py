@@ -16,28 +16,16 @@ _ADVICE_BYTES = 128 << 10
 """Linux cuts a longer request down to the device's read-ahead window, of which this is the usual least."""
 
 
-class _Range:
-    address = 0
-
-    def __init__(self, size: int, flags: int, fd: int) -> None:
-        self.size = size
-        self._unmap = libc.munmap  # Module globals may be gone by the time this is collected.
-        self.address = libc.mmap(size, mmap.PROT_READ, flags, fd, 0)
-
-    def __del__(self) -> None:
-        if self.address:
-            self._unmap(self.address, self.size)
-
-    def view(self) -> shm.Bytes:
-        array = np.asarray(shm.Window(self.address, self.size, self))
-        array.flags.writeable = False
-        return array
+def _read_only_view(fd: int | None, size: int) -> shm.Bytes:
+    array = shm.Mapping(fd, 0, size, shared=fd is not None, writable=False).view(0, size)
+    array.flags.writeable = False
+    return array
 
 
 def map_file(path: str | os.PathLike[str]) -> shm.Bytes:
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        return _Range(size, mmap.MAP_SHARED, file.fileno()).view() if size else np.empty(0, np.uint8)
+        return _read_only_view(file.fileno(), size) if size else np.empty(0, np.uint8)
 
 
 class Shelf:
@@ -47,12 +35,11 @@ class Shelf:
         self._sizes = sizes
         spans = np.array([-(-size // shm.PAGE) * shm.PAGE for size in sizes], np.int64)
         self.offsets: NDArray[np.int64] = np.cumsum(spans) - spans
-        self._range = _Range(max(shm.PAGE, int(spans.sum())), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        self.bytes = self._range.view()
+        self.bytes = _read_only_view(None, max(shm.PAGE, int(spans.sum())))
 
     def place(self, number: int, fd: int) -> None:
         if size := self._sizes[number]:
-            address = self._range.address + int(self.offsets[number])
+            address = shm.address_of(self.bytes) + int(self.offsets[number])
             libc.mmap(size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd, 0, address)
 
 

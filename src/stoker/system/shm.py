@@ -48,18 +48,21 @@ def punch(fd: int, start: int, end: int) -> None:
 
 
 class Mapping:
-    """A mapped range of a file, unmapped when collected.
+    """A mapped range of a file, or of no file if ``fd`` is None. It is unmapped when collected.
 
     Python's own ``mmap`` keeps a duplicate of the descriptor, and batches may outlive every descriptor.
+    The kernel counts a private writable mapping as memory in use, and refuses one that is larger than it has.
     """
 
     address = 0
 
-    def __init__(self, fd: int, offset: int, size: int, *, shared: bool = True) -> None:
-        flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+    def __init__(self, fd: int | None, offset: int, size: int, *, shared: bool = True, writable: bool = True) -> None:
+        flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
+        if fd is None:
+            fd, flags = -1, flags | mmap.MAP_ANONYMOUS
         self.size = size
         self._unmap = libc.munmap  # Module globals may be gone by the time this is collected.
-        self.address = libc.mmap(size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+        self.address = libc.mmap(size, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0), flags, fd, offset)
 
     def __del__(self) -> None:
         if self.address:

@@ -148,7 +148,7 @@ class _Region:
 
 def _map_region(source: files.FileRange) -> shm.Bytes:
     with open(source.path, "r+b" if source.writable else "rb", buffering=0) as file:
-        return shm.Mapping(file.fileno(), source.offset, source.size, shared=source.writable).view(0, source.size)
+        return shm.Mapping(file.fileno(), source.offset, source.size, writable=source.writable).view(0, source.size)
 
 
 def _open_mmap(source: files.FileRange, position: int) -> mmap.mmap:
