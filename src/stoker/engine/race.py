@@ -45,9 +45,9 @@ class Race:
         since, then = earlier.get(task, (now, activity))
         if activity.cpu_seconds - then.cpu_seconds > _IDLE_CPU_SECONDS or activity.io_bytes != then.io_bytes:
             since, then = now, activity
-        if activity.on_futex or task in earlier:
+        if activity.may_be_locked or task in earlier:
             self._frozen[task] = (since, then)
-        return activity.on_futex and now - since >= FROZEN_SECONDS
+        return activity.may_be_locked and now - since >= FROZEN_SECONDS
 
     def _start(self, worker: Worker, task: Task, status: Status) -> None:
         executor, scheduler, self._task = self._pool.executor, self._pool.scheduler, task

@@ -6,6 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from stoker.system.proc import read_counters, read_text
+
 
 def cpu_quotas(root: str = "/") -> Iterator[tuple[float, str]]:
     """Yield ``(cores, directory)`` for each cgroup whose quota binds this process."""
@@ -30,21 +32,6 @@ def memory_limits(below: int, root: str = "/") -> Iterator[tuple[int, int]]:
         limit = min((limit for limit in limits if limit is not None), default=below)
         if limit < below:
             yield limit, _memory_used(directory, stat)
-
-
-def read_text(*parts: str) -> str:
-    """The content of a kernel file, or nothing where it is missing or forbidden."""
-    try:
-        with open(os.path.join(*parts), "rb", buffering=0) as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""
-
-
-def read_counters(*parts: str) -> dict[str, int]:
-    """The ``name value`` lines of a kernel file."""
-    rows = (line.split() for line in read_text(*parts).splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
 def _memory_used(directory: str, stat: dict[str, int]) -> int:

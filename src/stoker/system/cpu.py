@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stoker.system.cgroups import read_text
 from stoker.system.limits import allowed_cpus
+from stoker.system.proc import read_text
 
 
 class CpuTicks(NamedTuple):

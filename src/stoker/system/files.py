@@ -10,7 +10,7 @@ import os
 import stat
 from typing import NamedTuple
 
-from stoker.system import shm
+from stoker.system import proc, shm
 
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg")
 IN_MEMORY = ("/proc/", "/dev/shm/")
@@ -24,24 +24,14 @@ class OpenFile(NamedTuple):
     offset: int
 
 
-def _descriptors() -> list[tuple[int, os.stat_result]]:
-    found = []
-    with contextlib.suppress(OSError):
-        for name in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                found.append((int(name), os.fstat(int(name))))
-    return found
-
-
 def read_only_files() -> list[OpenFile]:
     """Regular files open for reading alone, with their offsets at this moment."""
     found = []
-    for fd, info in _descriptors():
-        if stat.S_ISREG(info.st_mode):
-            with contextlib.suppress(OSError):
-                flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-                if flags & os.O_ACCMODE == os.O_RDONLY:
-                    found.append(OpenFile(fd, (info.st_dev, info.st_ino), flags, os.lseek(fd, 0, os.SEEK_CUR)))
+    for fd in map(int, proc.list_folder("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            info, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+            if stat.S_ISREG(info.st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+                found.append(OpenFile(fd, (info.st_dev, info.st_ino), flags, os.lseek(fd, 0, os.SEEK_CUR)))
     return found
 
 
@@ -66,9 +56,9 @@ def blank(fd: int) -> None:
 
 
 def drop_gpu_devices() -> None:
-    for fd, info in _descriptors():
+    for fd, path in proc.descriptors():
         with contextlib.suppress(OSError):
-            if stat.S_ISCHR(info.st_mode) and os.readlink(f"/proc/self/fd/{fd}").startswith(GPU_DEVICES):
+            if path.startswith(GPU_DEVICES) and stat.S_ISCHR(os.fstat(fd).st_mode):
                 blank(fd)
 
 
@@ -121,9 +111,8 @@ def _path_to_inode(holder: int, name: str, inode: int) -> str | None:
     with contextlib.suppress(OSError):
         if os.stat(name).st_ino == inode:
             return name
-    with contextlib.suppress(OSError):
-        for fd in os.listdir(f"/proc/{holder}/fd"):
-            with contextlib.suppress(OSError):
-                if os.readlink(path := f"/proc/{holder}/fd/{fd}") == name and os.stat(path).st_ino == inode:
-                    return path
+    for fd, target in proc.descriptors(holder):
+        with contextlib.suppress(OSError):
+            if target == name and os.stat(path := f"/proc/{holder}/fd/{fd}").st_ino == inode:
+                return path
     return None

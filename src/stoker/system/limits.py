@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from stoker.system import cgroups
+from stoker.system import cgroups, proc
 
 
 class MemoryBudget(NamedTuple):
@@ -49,7 +49,7 @@ def memory_budget(root: str = "/") -> MemoryBudget:
 
 
 def _machine_memory(root: str) -> tuple[int, int]:
-    kilobytes = cgroups.read_counters(root, "proc/meminfo")
+    kilobytes = proc.read_counters(root, "proc/meminfo")
     if "MemTotal" in kilobytes and "MemAvailable" in kilobytes:
         return kilobytes["MemTotal"] * 1024, kilobytes["MemAvailable"] * 1024
     import psutil  # Slow to import, and needed only where there is no /proc.

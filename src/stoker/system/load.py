@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import NamedTuple
 
 from stoker.system import cgroups
-from stoker.system.cgroups import read_text
-from stoker.system.proc import stat_fields
+from stoker.system.proc import descriptors, list_folder, read_counters, read_text, stat_fields
 
 NVIDIA_DEVICES = "/dev/nvidia"
 
@@ -53,24 +51,20 @@ def thread_times(folder: str = "/proc/thread-self") -> tuple[float, float]:
 
 def busy_threads(pid: int) -> int:
     """How many of a process's threads have done a real part of its work."""
-    times = [thread_times(f"/proc/{pid}/task/{name}")[0] for name in _listing(f"/proc/{pid}/task")]
+    times = [thread_times(f"/proc/{pid}/task/{name}")[0] for name in list_folder(f"/proc/{pid}/task")]
     least = _BUSY_SHARE * max(times, default=0)
     return sum(each > least for each in times)
 
 
 def has_gpu_open(pid: int) -> bool:
     """A process cannot hold a GPU context without this, and asking NVML costs far more."""
-    for name in _listing(f"/proc/{pid}/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/{pid}/fd/{name}").startswith(NVIDIA_DEVICES):
-                return True
-    return False
+    return any(path.startswith(NVIDIA_DEVICES) for _, path in descriptors(pid))
 
 
 def throttling(root: str = "/") -> Throttling | None:
     """Of the cgroup with the tightest quota, since it was made."""
     quota, directory = min(cgroups.cpu_quotas(root), default=(0.0, ""))
-    counts = cgroups.read_counters(directory, "cpu.stat") if directory else {}
+    counts = read_counters(directory, "cpu.stat") if directory else {}
     return Throttling(quota, counts["nr_periods"], counts.get("nr_throttled", 0)) if "nr_periods" in counts else None
 
 
@@ -90,10 +84,3 @@ def shared_memory_space(root: str = "/") -> tuple[int, int] | None:
     except OSError:
         return None
     return info.f_blocks * info.f_frsize, info.f_bavail * info.f_frsize
-
-
-def _listing(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []

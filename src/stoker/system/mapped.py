@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.system import cgroups, libc, shm
+from stoker.system import libc, proc, shm
 
 _MAP_FIXED = 0x10
 _ADVICE_BYTES = 128 << 10
@@ -44,7 +44,7 @@ class Shelf:
 
 
 def most_mappings() -> int:
-    text = cgroups.read_text("/", "proc/sys/vm/max_map_count").strip()
+    text = proc.read_text("/proc/sys/vm/max_map_count").strip()
     return int(text) if text.isdigit() else 65_530
 
 

@@ -8,8 +8,9 @@ import importlib
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+from stoker.system.proc import read_text
 
 PROC = "/proc"
 
@@ -68,7 +69,7 @@ def memory_by_pid() -> dict[int, int]:
 
 def has_context(pid: int) -> bool:
     """Whether the process maps CUDA's memory driver, as a context does and NVML does not."""
-    return "/dev/nvidia-uvm" in _read(f"{pid}/maps")
+    return "/dev/nvidia-uvm" in read_text(PROC, f"{pid}/maps")
 
 
 @functools.cache
@@ -167,12 +168,5 @@ def _in_container() -> bool:
 
 def _outer_pid(pid: int) -> int:
     """Kernels before 4.14 show the host's pid here, and later ones the container's."""
-    shown = re.search(r"\((\d+), #threads", _read(f"{pid}/sched"))
+    shown = re.search(r"\((\d+), #threads", read_text(PROC, f"{pid}/sched"))
     return int(shown[1]) if shown else pid
-
-
-def _read(name: str) -> str:
-    try:
-        return Path(PROC, name).read_text(errors="replace")
-    except OSError:
-        return ""
