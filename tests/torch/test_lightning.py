@@ -124,6 +124,10 @@ warnings.simplefilter("ignore", stoker.StokerWarning)
 results["skipping"] = fit(Model(lambda: made_outside), max_epochs=1, **ddp).seen
 plain = lambda: data.DataLoader(Rows(4), 2, num_workers=1)
 results["plain"] = fit(Model(plain), max_epochs=1, **ddp).seen
+from stoker.system import limits
+limits.usable_workers = lambda: 4
+automatic = loader(Rows(16), num_workers="auto", seeding="worker")
+results["workers"] = fit(Model(automatic), max_epochs=1, **ddp).trainer.train_dataloader.report().workers
 json.dump(results, open(f"{torch.distributed.get_rank()}.json", "w"))
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
@@ -211,3 +215,7 @@ def test_a_loader_rebuilt_for_ddp_keeps_its_options(ranks):
 
 def test_stoker_run_reaches_the_rank_that_lightning_launches(ranks):
     assert [column(rank["plain"], 0) for rank in ranks] == [["StokerWorker"] * 2] * 2
+
+
+def test_the_ranks_that_lightning_launches_divide_the_cores(ranks):
+    assert [rank["workers"] for rank in ranks] == [2, 2]

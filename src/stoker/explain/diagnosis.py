@@ -107,7 +107,7 @@ def _of_the_data(observer: Observer, workers: list[Process], processes: int, sta
 
 
 def _of_the_machine(observer: Observer, work: speed.Work, setting: speed.Setting) -> Iterator[Finding]:
-    yield from speed.too_many_workers(work, setting, machine.local_ranks())
+    yield from speed.too_many_workers(work, setting, limits.local_world_size())
     if observer.pressure is not None:
         yield from machine.throttled(machine.Pressure.read().since(observer.pressure).throttling)
     yield from machine.power_saving(machine.governor())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from stoker.system.limits import MemoryBudget
 ROOT = "/"
 """Where ``proc``, ``sys`` and ``dev`` are."""
 
-_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _THROTTLED_SHARE, _ENOUGH_PERIODS = 0.1, 10
 _KERNEL_SHARE, _ENOUGH_CPU_SECONDS = 0.3, 0.5
 _DEEP_QUEUE, _SLOW_READ_SECONDS = 4, 0.01
@@ -41,12 +39,6 @@ class Pressure(NamedTuple):
             if name in earlier.disks
         }
         return Pressure(now, disks)
-
-
-def local_ranks() -> int:
-    """How many ranks the launcher started on this machine."""
-    counts = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
 
 
 def throttled(counts: load.Throttling | None) -> Iterator[Finding]:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
+import sys
 from typing import NamedTuple
 
 from stoker.system import cgroups, proc
+
+_MPI_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
 
 
 class MemoryBudget(NamedTuple):
@@ -16,10 +21,10 @@ class MemoryBudget(NamedTuple):
     """What can still be allocated without swapping. File cache counts as free, shared memory as used."""
 
 
-def allowed_cpus() -> frozenset[int]:
-    """The numbers of the CPUs on which the calling thread may run."""
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
+def allowed_cpus(pid: int = 0) -> frozenset[int]:
+    """The numbers of the CPUs on which a process may run; by default the calling thread."""
+    with contextlib.suppress(AttributeError, PermissionError):
+        return frozenset(os.sched_getaffinity(pid))
     return frozenset(range(os.cpu_count() or 1))
 
 
@@ -33,9 +38,38 @@ def usable_workers() -> int:
 
 
 def local_world_size() -> int:
-    """As torchrun sets it."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(ranks)) if ranks.isdecimal() else 1
+    """How many ranks of this job, this one included, share the cores that this process may use."""
+    if ranks := _variable("LOCAL_WORLD_SIZE"):
+        return ranks
+    ranks = next(filter(None, map(_variable, _MPI_VARIABLES)), 0) or _slurm_tasks()
+    if ranks <= 1:  # One task may have started ranks of its own, as Lightning does.
+        return _torch_ranks()
+    # Slurm and MPI often bind each rank to a part of the job's CPUs. Process 1 has all those of a container.
+    job_cpus = _variable("SLURM_CPUS_ON_NODE") or len(allowed_cpus(1))
+    return max(1, min(ranks, round(ranks * len(allowed_cpus()) / job_cpus)))
+
+
+def _variable(name: str) -> int:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _slurm_tasks() -> int:
+    """The tasks that srun started on this node. "2(x3),1" means 2 on each of three nodes, and 1 on the fourth."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return dict(enumerate(by_node)).get(_variable("SLURM_NODEID"), 0)
+
+
+def _torch_ranks() -> int:
+    """Lightning and ``torch.multiprocessing.spawn`` set no local count. Across machines, each GPU has one rank."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return 1
+    world: int = distributed.get_world_size()
+    if os.environ.get("MASTER_ADDR", "").startswith(("127.", "localhost", "::1")):
+        return world
+    return max(1, min(world, int(sys.modules["torch.cuda"].device_count())))
 
 
 def memory_budget(root: str = "/") -> MemoryBudget:
