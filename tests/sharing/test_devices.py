@@ -6,7 +6,7 @@ import torch
 
 import stoker
 import stoker.torch
-from stoker.sharing import trees
+from stoker.sharing import arrays
 from tests.support import run_script
 
 CURE = r"model = stoker\.share\(model\)"
@@ -73,7 +73,7 @@ def test_the_model_runs_on_the_gpu_that_its_rank_had_chosen(monkeypatch):
 
 def test_every_tensor_among_the_arguments_is_moved_and_the_callers_stay():
     inputs = collections.UserDict(ids=torch.zeros(2), names=["a", "b"])
-    (moved, pair), named = trees.to_device(((inputs, (torch.zeros(1), 3)), {"mask": torch.ones(2)}), "meta")
+    (moved, pair), named = arrays.to_device(((inputs, (torch.zeros(1), 3)), {"mask": torch.ones(2)}), "meta")
     assert moved["ids"].is_meta and pair[0].is_meta and named["mask"].is_meta
     assert (type(moved), moved["names"], pair[1], inputs["ids"].is_cpu) == (collections.UserDict, ["a", "b"], 3, True)
 

@@ -15,15 +15,16 @@ from pyarrow import feather
 from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
 
 import stoker
+from stoker.common import dtypes
 from stoker.errors import StateError
-from stoker.sources import Table, table_columns, table_dtypes, table_gather
+from stoker.sources import Table, table_columns, table_gather
 from stoker.system import limits, mapped
 from stoker.torch import DataLoader
 from tests.support import descriptors
 
 ROWS = 600
 PICKS = [[], [5], [599, 0, 7, 7, -1], list(range(100, 400)), [*range(300, 600), *range(250)], list(range(599, 0, -2))]
-DTYPES = [name for name in [*sorted(table_dtypes._SHARED), *table_dtypes._BYTES] if hasattr(torch, name)]
+DTYPES = [name for name in [*sorted(dtypes._SHARED), *dtypes._BYTES] if hasattr(torch, name)]
 
 
 def arrays(rows=ROWS):
@@ -159,7 +160,7 @@ def test_every_dtype_that_tensordict_stores_comes_back_bit_for_bit(tmp_path):
 
 def test_without_ml_dtypes_bfloat16_cannot_pass_for_integers(monkeypatch):
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
-    monkeypatch.setattr(table_dtypes, "from_torch", table_dtypes.from_torch.__wrapped__)
+    monkeypatch.setattr(dtypes, "from_torch", dtypes.from_torch.__wrapped__)
     table = Table({"x": torch.tensor([1.5, 2], dtype=torch.bfloat16)})
     assert table[:]["x"].dtype.names == ("bfloat16",)
     assert table.as_torch(table[:])["x"].tolist() == [1.5, 2]

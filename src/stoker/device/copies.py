@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from stoker.common import dtypes, trees
 from stoker.errors import require
-from stoker.loader.collate import is_tensordict, rebuild
 from stoker.transport.tensors import is_tensor
 
 Mover = Callable[[Any], Any]
@@ -32,7 +31,7 @@ def mover_for(device: Any) -> Mover | None:
         raise ValueError(f"device={device!r} cannot be used: {error}") from None
     if target.type == "cuda":
         return _cuda_mover(torch, target)
-    return lambda batch: _map_arrays(batch, lambda array: as_tensor(torch, array).to(target))
+    return lambda batch: _map_arrays(batch, lambda array: dtypes.as_tensor(array).to(target))
 
 
 def _cuda_mover(torch: Any, device: Any) -> Mover:
@@ -40,7 +39,7 @@ def _cuda_mover(torch: Any, device: Any) -> Mover:
     side, consumer = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def move_one(array: Any) -> Any:
-        tensor = as_tensor(torch, array)
+        tensor = dtypes.as_tensor(array)
         moved = (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
         moved.record_stream(consumer)
         return moved
@@ -54,21 +53,9 @@ def _cuda_mover(torch: Any, device: Any) -> Mover:
     return move
 
 
-def as_tensor(torch: Any, array: Any) -> Any:
-    if isinstance(array, torch.Tensor):
-        return array
-    array = np.require(array, array.dtype.newbyteorder("="), ("C", "W"))
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
 def _to_jax(jax: Any, array: Any, device: Any) -> Any:
-    if not isinstance(array, (np.ndarray, np.generic)):
-        is_bfloat16 = str(array.dtype) == "torch.bfloat16"
-        array = (
-            array.view(sys.modules["torch"].int16).numpy().view(jax.numpy.bfloat16) if is_bfloat16 else array.numpy()
-        )
+    if is_tensor(array):
+        array = dtypes.to_array(array)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     try:
@@ -82,19 +69,12 @@ def _to_jax(jax: Any, array: Any, device: Any) -> Any:
         ) from error
 
 
-def _map_arrays(value: Any, function: Callable[[Any], Any]) -> Any:
+def _map_arrays(batch: Any, function: Callable[[Any], Any]) -> Any:
+    return trees.map_leaves(lambda leaf: function(leaf) if _is_numeric(leaf) else leaf, batch)
+
+
+def _is_numeric(leaf: Any) -> bool:
     """Strings, dates and other objects have no place on a device and stay as they are."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        return function(value) if value.dtype.kind in "biufc" or value.dtype.name == "bfloat16" else value
-    if is_tensor(value):
-        return function(value)
-    if is_tensordict(value):
-        return value.apply(function, device=None)
-    if isinstance(value, Mapping):
-        return rebuild(value, {key: _map_arrays(part, function) for key, part in value.items()})
-    if isinstance(value, (list, tuple)):
-        return rebuild(value, [_map_arrays(part, function) for part in value])
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value)]
-        return rebuild(value, {name: _map_arrays(getattr(value, name), function) for name in names})
-    return value
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf.dtype.kind in "biufc" or leaf.dtype.name == "bfloat16"
+    return is_tensor(leaf)

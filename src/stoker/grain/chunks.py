@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-from grain.multiprocessing import SharedMemoryArray
-
 from stoker.engine.chunker import Chunker
 from stoker.engine.counters import Counters
-from stoker.grain import columns, shared_arrays
-from stoker.transport import arena
+from stoker.grain import columns
 
 _SECONDS = 0.004
 """Some forty times what the engine spends on a task."""
 _BYTES = 1 << 20
 _MOST = 512
-_ARRAYS = frozenset({np.ndarray, np.memmap})
-_UNCHANGING = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Portion:
@@ -72,30 +64,3 @@ class Portions:
             record_bytes = self._counters.moved_bytes / max(1, self._counters.samples)
             self._chunker.observe(chunk.asked, chunk.seconds)
             self.count = self._chunker.size(item_bytes=record_bytes * self._records / self._asked)
-
-
-def snapshot(value: Any) -> Any:
-    """A copy that the pipeline cannot change while it makes the next element: it may reuse one buffer for all."""
-    kind = type(value)
-    if kind is dict:
-        return dict(zip(value, map(snapshot, value.values())))  # noqa: B905  # A keyword doubles the cost of zip.
-    if kind in _UNCHANGING:
-        return value
-    if kind in _ARRAYS and not value.dtype.hasobject:
-        if value.nbytes < arena.SMALL or value.flags.fnc:
-            return np.array(value)
-        duplicate = arena.empty(value.shape, value.dtype)
-        duplicate[...] = value
-        return duplicate
-    if kind is SharedMemoryArray and not value.dtype.hasobject:
-        return shared_arrays.as_shared(snapshot(value.view(np.ndarray)))
-    if kind is list or kind is tuple:
-        return kind(value if _UNCHANGING.issuperset(map(type, value)) else map(snapshot, value))
-    if isinstance(value, (np.number, np.bool_)) or kind.__module__.startswith("jax"):
-        return value
-    if (torch := sys.modules.get("torch")) is not None and kind is torch.Tensor:
-        return value.clone()  # A deep copy of a row would take its whole storage along.
-    try:
-        return copy.deepcopy(value)
-    except Exception:
-        return value  # The transport names the part that cannot be pickled.

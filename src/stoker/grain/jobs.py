@@ -16,10 +16,11 @@ from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.grain import internals, operations, shared_arrays, stages
 from stoker.grain.batching import make_batch
-from stoker.grain.chunks import Chunk, Portion, snapshot
+from stoker.grain.chunks import Chunk, Portion
 from stoker.grain.monitor import Monitor
 from stoker.grain.operations import Kind, Operation, Pipeline
 from stoker.grain.records import Record, Records
+from stoker.grain.snapshot import snapshot
 from stoker.loader.sources import too_short
 
 

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from stoker.device.copies import as_tensor
+from stoker.common.dtypes import as_tensor
 from stoker.errors import require
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample
@@ -88,10 +85,7 @@ class Block:
 
 
 def _tensor(array: Any) -> Any:
-    torch = sys.modules.get("torch") or require("torch", "torch")
-    if array is None or isinstance(array, torch.Tensor):
-        return array
-    return as_tensor(torch, np.asarray(array))
+    return None if array is None else as_tensor(array)
 
 
 def cutter(recipe: Recipe) -> Callable[[Sample], tuple[Any, Any, list[Block]]]:

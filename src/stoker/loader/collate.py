@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common import trees
 from stoker.transport import arena, tensors
 
 _SCALARS = (bool, int, float, complex, np.generic)
@@ -20,54 +19,17 @@ def collate(samples: Sequence[Any], path: str = "") -> Any:
     first = samples[0]
     if type(first) is np.ndarray:
         return stack(samples)
+    if type(first) in (dict, tuple):  # The commonest, ahead of the slower tests.
+        return trees.join(collate, samples, path)
     if isinstance(first, (str, bytes)):
         return list(samples)
     if isinstance(first, _SCALARS):
         return _numbers(samples)
-    if is_tensordict(first):
+    if not trees.is_container(first):
+        return _other(samples, path)
+    if trees.is_tensordict(first):
         return sys.modules["torch"].stack(list(samples))
-    if isinstance(first, Mapping):
-        _require_alike(samples, len)
-        return rebuild(first, {key: collate([each[key] for each in samples], f"{path}[{key!r}]") for key in first})
-    if isinstance(first, (list, tuple)):
-        _require_alike(samples, len)
-        columns = enumerate(zip(*samples, strict=True))
-        return rebuild(first, [collate(column, f"{path}[{at}]") for at, column in columns])
-    if dataclasses.is_dataclass(first):
-        names = [field.name for field in dataclasses.fields(first)]
-        return rebuild(
-            first,
-            {name: collate([getattr(each, name) for each in samples], f"{path}.{name}") for name in names},
-        )
-    return _other(samples, path)
-
-
-def is_tensordict(value: Any) -> bool:
-    """Rebuilt as any other mapping, it would lose its batch size."""
-    return type(value) is getattr(sys.modules.get("tensordict"), "TensorDict", None)
-
-
-def rebuild(model: Any, parts: Any) -> Any:
-    """A container of the same type as ``model`` that holds ``parts``."""
-    if type(model) in (dict, list):
-        return parts
-    if isinstance(model, (list, tuple)):
-        try:
-            return type(model)(*parts) if hasattr(model, "_fields") else type(model)(parts)
-        except TypeError:  # torch.Size holds only integers.
-            return tuple(parts) if isinstance(model, tuple) else parts
-    if isinstance(model, Mapping) and not isinstance(model, dict):
-        try:
-            return type(model)(parts)  # type: ignore[call-arg]
-        except TypeError:
-            return parts
-    clone = copy.copy(model)
-    for name, part in parts.items():
-        if isinstance(clone, dict):
-            clone[name] = part
-        else:
-            object.__setattr__(clone, name, part)  # It may be frozen, and __post_init__ expects one sample.
-    return clone
+    return trees.join(collate, samples, path)
 
 
 def stack(arrays: Sequence[Any]) -> NDArray[Any]:
@@ -98,15 +60,11 @@ def _numbers(samples: Sequence[Any]) -> NDArray[Any]:
     return batch
 
 
-def _require_alike(samples: Sequence[Any], measure: Any) -> None:
-    if len(set(map(measure, samples))) > 1:
-        raise ValueError("The samples of a batch must have the same structure.")
-
-
 def _other(samples: Sequence[Any], path: str) -> Any:
     first, torch = samples[0], sys.modules.get("torch")
     if first is None:
-        _require_alike(samples, type)
+        if len(set(map(type, samples))) > 1:
+            raise ValueError("The samples of a batch must have the same structure.")
         return None
     if torch is not None and isinstance(first, torch.Tensor):
         if first.is_cpu and all(each.dtype == first.dtype and not each.requires_grad for each in samples):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.errors import warn
-from stoker.sharing import merging, modules, trees
+from stoker.sharing import arrays, merging, modules
 from stoker.sharing.merging import Arguments
 from stoker.sharing.modules import Part, Path
 
@@ -63,7 +63,7 @@ class Desk:
 
         def reply(result: Any, error: Exception | None) -> None:
             # Another thread's call may overwrite the model's output while this one still reads it.
-            answers.append((result if arguments is None else trees.copied(result), error))
+            answers.append((result if arguments is None else arrays.copied(result), error))
 
         call = Call(path, arguments, reply)
         self.enqueue(call, self._local)
@@ -149,15 +149,15 @@ class Desk:
         if modules.is_module(holder) and (answer := modules.call(holder, path, arguments)) is not None:
             return answer
         if (device := modules.device_of(target) or modules.device_of(self.model)) is not None:
-            arguments = trees.to_device(arguments, device)
+            arguments = arrays.to_device(arguments, device)
         with modules.inference(self._gpu):
             result = target(*arguments[0], **arguments[1])
         if result is self.model or (holder is not None and result is holder):
             return Part(() if result is self.model else path[:-1])  # As from eval() or to().
-        return modules.part_of(self.model, result) or trees.to_host(result)
+        return modules.part_of(self.model, result) or arrays.to_host(result)
 
     def _read(self, path: Path) -> Any:
         if path[-1] == "device" and (device := modules.callers_device(self.find(path[:-1]))) is not None:
             return device
         value = self.find(path)
-        return Part(path) if callable(value) else trees.to_host(value)
+        return Part(path) if callable(value) else arrays.to_host(value)

@@ -26,7 +26,7 @@ import cloudpickle
 
 from stoker.engine.worker.failure import Failure
 from stoker.errors import NotPicklable, add_note
-from stoker.sharing import trees
+from stoker.sharing import arrays
 from stoker.system import forks
 from stoker.transport import blame, classes, codec
 from stoker.transport.arena import Arena
@@ -66,7 +66,7 @@ class AnswerPickler(pickle.Pickler):
                     _class_pickles[obj] = cloudpickle.dumps(obj)
             return _owners_class, (id(obj), obj.__name__, _class_pickles[obj])
         # An array inside an object that is no container.
-        return NotImplemented if (moved := trees.leaf_to_host(obj)) is obj else (_same, (moved,))
+        return NotImplemented if (moved := arrays.leaf_to_host(obj)) is obj else (_same, (moved,))
 
 
 def _same(value: Any) -> Any:

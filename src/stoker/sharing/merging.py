@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.sharing import trees
+from stoker.common import trees
+from stoker.sharing import arrays
 from stoker.transport.tensors import is_tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -43,7 +45,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def _holds_arrays(node: Any) -> bool:
-    return _has_rows(node) or any(map(_holds_arrays, (trees.parts_of(node) or {}).values()))
+    return _has_rows(node) or any(_holds_arrays(child) for _, child in trees.items(node))
 
 
 def shape_of(arguments: Arguments) -> Shape | None:
@@ -69,9 +71,9 @@ def _key(node: Any, counts: set[int]) -> tuple[Any, ...]:
         return type(node), node
     if type(node) is list and _holds_arrays(node):
         raise _Unmergeable  # Each may be one row, whose first axis is its tokens or channels.
-    if (parts := trees.parts_of(node)) is None:
+    if not arrays.is_container(node):
         raise _Unmergeable
-    return type(node), tuple((key, _key(part, counts)) for key, part in parts.items())
+    return type(node), tuple((key, _key(part, counts)) for key, part in trees.items(node))
 
 
 def join(calls: Sequence[Arguments], shape: Shape) -> Arguments:
@@ -82,22 +84,19 @@ def join(calls: Sequence[Arguments], shape: Shape) -> Arguments:
     return joined
 
 
-def _join(nodes: Sequence[Any]) -> Any:
+def _join(nodes: Sequence[Any], path: str = "") -> Any:
     first = nodes[0]
     if _has_rows(first):
         return np.concatenate(nodes) if type(first) is np.ndarray else sys.modules["torch"].cat(list(nodes))
-    if (parts := trees.parts_of(first)) is None:
-        return first
-    columns = zip(*((trees.parts_of(node) or {}).values() for node in nodes), strict=True)
-    return trees.rebuilt(first, list(parts), [_join(column) for column in columns])
+    return trees.join(_join, nodes, path) if arrays.is_container(first) else first
 
 
 def divide(result: Any, counts: Sequence[int]) -> list[Any]:
     bounds = [0, *itertools.accumulate(counts)]
-    return _divide(result, [slice(*pair) for pair in itertools.pairwise(bounds)], "the result")
+    return _divide([slice(*pair) for pair in itertools.pairwise(bounds)], result, "the result")
 
 
-def _divide(node: Any, cuts: list[slice], path: str) -> list[Any]:
+def _divide(cuts: list[slice], node: Any, path: str) -> list[Any]:
     total = cuts[-1].stop
     if node is None:
         return [None] * len(cuts)
@@ -107,18 +106,17 @@ def _divide(node: Any, cuts: list[slice], path: str) -> list[Any]:
         return [node[cut] for cut in cuts]
     if _has_rows(node) and len(node) == total:
         return [node[cut] for cut in cuts]
-    if (parts := trees.parts_of(node)) is None:
+    if not arrays.is_container(node):
         raise Indivisible(path)
     if type(node) is list and node and all(part is None for part in node):
         raise Ambiguous
-    columns = [_divide(part, cuts, f"{path}[{key!r}]") for key, part in parts.items()]
-    return [trees.rebuilt(node, list(parts), [column[at] for column in columns]) for at in range(len(cuts))]
+    return trees.split(functools.partial(_divide, cuts), node, len(cuts), path)
 
 
 def _holds_rows(items: list[Any], cuts: list[slice]) -> bool:
     try:
         for item in items:
-            _divide(item, cuts, "")
+            _divide(cuts, item, "")
     except Indivisible:
         return False
     return True

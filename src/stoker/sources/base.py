@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common import dtypes, trees
 from stoker.common.text import short
 from stoker.engine.task import Skipped
 from stoker.engine.worker.step import NothingLeft, Step
@@ -92,7 +93,7 @@ class Source(abc.ABC):
 
     def sample(self, row: int) -> Any:
         rows = np.array([row], np.int64)
-        return _first(self.batch(rows, Reading(rows)))
+        return _first_row(self.batch(rows, Reading(rows)))
 
     def prepare(self) -> None:  # noqa: B027
         """Load what every worker needs. It is called in the consumer, before they start."""
@@ -111,13 +112,10 @@ class Source(abc.ABC):
 
     def as_torch(self, batch: Any) -> Any:
         """What torch's default collate would have made of the samples."""
-        import torch
-
-        if isinstance(batch, dict):
-            return {key: self.as_torch(value) for key, value in batch.items()}
-        if type(batch) is tuple:
-            return [self.as_torch(value) for value in batch]
-        return torch.from_numpy(batch) if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc" else batch
+        if not has_fields(batch):
+            return dtypes.column_to_torch(batch)
+        fields = [self.as_torch(field) for _, field in trees.items(batch)]
+        return fields if type(batch) is tuple else trees.rebuild(batch, fields)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -158,7 +156,14 @@ def makes_batches(source: Any) -> TypeGuard[Source]:
     return isinstance(source, Source) and source.whole_batches and type(source).__getitem__ is Source.__getitem__
 
 
-def _first(batch: Any) -> Any:
-    if isinstance(batch, dict):
-        return {key: _first(value) for key, value in batch.items()}
-    return tuple(map(_first, batch)) if type(batch) is tuple else batch[0]
+def has_fields(batch: Any) -> bool:
+    """Whether this part of a source's batch is nesting. A list or a TensorDict is not: it holds the rows."""
+    if isinstance(batch, (np.ndarray, list)):
+        return False
+    return isinstance(batch, (dict, tuple)) or (trees.is_container(batch) and not trees.is_tensordict(batch))
+
+
+def _first_row(batch: Any) -> Any:
+    if not has_fields(batch):
+        return batch[0]
+    return trees.rebuild(batch, [_first_row(field) for _, field in trees.items(batch)])

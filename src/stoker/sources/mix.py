@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import sys
@@ -11,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common import trees
 from stoker.common.checks import check_count
 from stoker.engine.random import seeds
 from stoker.sources import mix_order
-from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
+from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, has_fields, makes_batches
 from stoker.transport import arena
 
 _MOST_ROWS = 1 << 48
@@ -83,7 +85,7 @@ class Mix(Source):
         if sum(map(len, places)) < len(rows):
             remaining = np.sort(np.concatenate(places))
             places = [remaining.searchsorted(each) for each in places]
-        return _merge(parts, places, numbers)
+        return _merge(places, numbers, parts)
 
     def prepare(self) -> None:
         for source in self._used:
@@ -167,7 +169,8 @@ class _Part(Reading):
         return np.delete(self._positions, self._lost) if self._lost else self._positions
 
 
-def _merge(parts: list[Any], places: list[Rows], numbers: list[int], path: str = "") -> Any:
+def _merge(places: list[Rows], numbers: list[int], parts: Sequence[Any], path: str = "") -> Any:
+    """One batch from the ``parts`` that the sources with these ``numbers`` made, with their rows at ``places``."""
     first, size = parts[0], sum(map(len, places))
     for number, part in zip(numbers[1:], parts[1:], strict=True):
         if _form(part) != _form(first):
@@ -180,11 +183,8 @@ def _merge(parts: list[Any], places: list[Rows], numbers: list[int], path: str =
         for part, where in zip(parts, places, strict=True):
             merged[where] = part
         return merged
-    if isinstance(first, dict):
-        return {key: _merge([part[key] for part in parts], places, numbers, f"{path}[{key!r}]") for key in first}
-    if isinstance(first, tuple):
-        columns = enumerate(zip(*parts, strict=True))
-        return tuple(_merge(list(column), places, numbers, f"{path}[{at}]") for at, column in columns)
+    if has_fields(first):
+        return trees.join(functools.partial(_merge, places, numbers), parts, path)
     order = np.argsort(np.concatenate(places))
     if isinstance(first, list):
         joined = [sample for part in parts for sample in part]
@@ -195,7 +195,7 @@ def _merge(parts: list[Any], places: list[Rows], numbers: list[int], path: str =
 def _form(part: Any) -> Any:
     if isinstance(part, np.ndarray):
         return np.ndarray, part.shape[1:]
-    return type(part), part.keys() if isinstance(part, dict) else len(part) if isinstance(part, tuple) else None
+    return type(part), has_fields(part) and dict(trees.items(part)).keys()
 
 
 def _describe(part: Any) -> str:

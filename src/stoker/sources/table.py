@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from stoker.common import dtypes
 from stoker.common.checks import check_count, check_flag
 from stoker.errors import require
-from stoker.sources import table_arrow, table_dtypes, table_layout, table_tensordict
+from stoker.sources import table_arrow, table_layout, table_tensordict
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
 from stoker.sources.table_blocks import BlockShuffle
 from stoker.sources.table_columns import Arrays, Column
@@ -151,9 +152,9 @@ class Table(Source):
         """For torch's own loader, whose collate takes types such as bfloat16 only as tensors."""
         samples = [self[index] for index in indices]
         if makes_batches(self) and not self._tensordict:
-            for key in (key for key, column in self._arrays.items() if table_dtypes.torch_only(column.dtype)):
+            for key in (key for key, column in self._arrays.items() if dtypes.torch_only(column.dtype)):
                 for group in (functools.reduce(dict.__getitem__, key[:-1], sample) for sample in samples):
-                    group[key[-1]] = table_dtypes.to_tensor(group[key[-1]])
+                    group[key[-1]] = dtypes.column_to_torch(group[key[-1]])
         return samples
 
     def _nested(self, values: list[Any], rows: tuple[int, ...]) -> Any:
@@ -164,11 +165,6 @@ class Table(Source):
                 group = group.setdefault(name, {})
             group[key[-1]] = value
         return table_tensordict.build(root, rows, self._groups) if self._tensordict else root
-
-    def as_torch(self, batch: Any) -> Any:
-        if type(batch) is dict:
-            return {name: self.as_torch(value) for name, value in batch.items()}
-        return table_dtypes.to_tensor(batch)
 
     @property
     def shuffle_name(self) -> str | None:

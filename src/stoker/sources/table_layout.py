@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.sources import npy, table_dtypes
+from stoker.common import dtypes
+from stoker.sources import npy
 from stoker.sources.table_columns import Column, Dense, Objects
 from stoker.system import mapped
 from stoker.transport.tensors import is_tensor
@@ -75,8 +76,8 @@ def column_of(key: Key, value: Any) -> Column:
     try:
         if is_tensor(value):
             if value.is_nested:
-                return _objects([table_dtypes.to_array(row) for row in value.unbind()])
-            value = table_dtypes.to_array(value)
+                return _objects([dtypes.to_array(row) for row in value.unbind()])
+            value = dtypes.to_array(value)
         if isinstance(value, (list, tuple, range)) and not _are_numbers(value):
             return _objects(value)
         if not (array := np.asarray(value)).ndim:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common import dtypes
 from stoker.errors import require
-from stoker.sources import table_dtypes
 from stoker.sources.table_columns import Column, Dense, Objects
 from stoker.sources.table_layout import Key, Layout
 from stoker.system import mapped
@@ -72,7 +72,7 @@ def _path(folder: str, name: str, suffix: str) -> str:
 
 
 def _tensor(path: str, entry: dict[str, Any]) -> Column:
-    dtype, shape = table_dtypes.from_torch(entry["dtype"]), tuple(entry["shape"])
+    dtype, shape = dtypes.from_torch(entry["dtype"]), tuple(entry["shape"])
     if dtype is None:
         raise ValueError(f"{path} holds {entry['dtype']}, which this stoker does not know. Leave it out with columns=.")
     if not shape:
@@ -117,7 +117,7 @@ def build(values: dict[Any, Any], rows: tuple[int, ...], batch_shapes: dict[Key,
     for name, value in values.items():
         if isinstance(value, dict) and (*at, name) in batch_shapes:
             entries[name] = build(value, rows, batch_shapes, (*at, name))
-        elif hasattr(value := table_dtypes.to_tensor(value), "is_cpu"):
+        elif hasattr(value := dtypes.column_to_torch(value), "is_cpu"):
             entries[name] = value
         elif rows:
             entries[name] = _stack(tensordict, list(value), len(batch_shapes[at]))

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from stoker.common import trees
 from stoker.transport import classes
 
 
@@ -38,11 +39,10 @@ def _fails(value: Any, dumps: Callable[[Any], object]) -> bool:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        yield from ((f"[{key!r}]", part) for key, part in value.items())
-    elif isinstance(value, (list, tuple, set, frozenset)):
-        names = getattr(value, "_fields", None)
-        yield from ((f".{names[at]}" if names else f"[{at}]", part) for at, part in enumerate(value))
+    if isinstance(value, (Mapping, list, tuple)):  # A dataclass pickles all its attributes, as any object does.
+        yield from ((trees.label(value, key), part) for key, part in trees.items(value))
+    elif isinstance(value, (set, frozenset)):
+        yield from _parts(list(value))
     elif isinstance(value, functools.partial):
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif isinstance(value, types.MethodType):

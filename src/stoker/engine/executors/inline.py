@@ -10,7 +10,7 @@ from stoker.engine.executors.base import Executor
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.protocol import Done, Event, Offer, Setup
-from stoker.engine.sizes import size_of
+from stoker.common.trees import size_of
 from stoker.engine.task import Timing
 from stoker.engine.worker.runner import Runner
 from stoker.transport import arena, board

@@ -15,7 +15,7 @@ from stoker.engine.executors.base import Executor, Status, drain
 from stoker.engine.job import Job
 from stoker.engine.protocol import Cancel, Done, Event, Offer, Start, Stop
 from stoker.engine.random import generators
-from stoker.engine.sizes import size_of
+from stoker.common.trees import size_of
 from stoker.engine.task import Kind, Outcome
 from stoker.engine.worker.runner import Runner
 from stoker.system import proc

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stoker.common import trees
 from stoker.common.text import short
 
 _FIELDS_SEARCHED = 10_000
@@ -58,14 +58,10 @@ def _compare(first: Any, other: Any, path: str, strict: bool) -> tuple[str, str,
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, Mapping):
-        return {f"[{key!r}]": part for key, part in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {f".{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)}
-    if _is_sequence(value):
-        names = getattr(value, "_fields", None)
-        return {f".{names[at]}" if names else f"[{at}]": part for at, part in enumerate(value)}
-    return None
+    """By label. torch's collate opens any sequence, such as a deque."""
+    if trees.is_container(value):
+        return {trees.label(value, key): part for key, part in trees.items(value)}
+    return _fields(list(value)) if _is_sequence(value) else None
 
 
 def _is_sequence(value: Any) -> bool:

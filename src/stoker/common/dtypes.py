@@ -1,4 +1,4 @@
-"""torch's types in NumPy, and back, with no copy.
+"""Convert between torch's tensors and NumPy's arrays without a copy, whatever their type.
 
 NumPy lacks bfloat16 and the 8-bit floats, which come from ``ml_dtypes`` where that is installed. Any other is a
 record whose one field has the type's name and its bits, so that nothing computes with it by mistake.
@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stoker.errors import require
 
 _SHARED = {
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -54,7 +57,7 @@ def to_array(tensor: Any) -> NDArray[Any]:
 
     dtype = from_torch(str(tensor.dtype))
     if dtype is None or tensor.is_quantized or tensor.layout is not torch.strided or not tensor.is_cpu:
-        raise TypeError(f"it is a {tensor.dtype} tensor on {tensor.device} that is not plain, dense CPU memory")
+        raise TypeError(f"a {tensor.dtype} tensor on {tensor.device} is not plain, dense CPU memory")
     tensor = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
     if torch_only(dtype):
         tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
@@ -62,17 +65,30 @@ def to_array(tensor: Any) -> NDArray[Any]:
     return array
 
 
-def to_tensor(value: Any) -> Any:
-    """Strings become a list, as under torch's collate. What else torch has no type for stays as it is."""
+def as_tensor(array: Any) -> Any:
+    """A tensor as it is, or an array of numbers as a contiguous tensor. It is copied only if it has to be."""
+    torch = sys.modules.get("torch") or require("torch", "torch")
+    if isinstance(array, torch.Tensor):
+        return array
+    array = np.asarray(array)
+    return _from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
+
+
+def column_to_torch(column: Any) -> Any:
+    """Numbers become a tensor and strings a list, as under torch's collate. Anything else stays as it is."""
+    if isinstance(column, list):
+        return [column_to_torch(each) if isinstance(each, np.ndarray) else each for each in column]
+    if not isinstance(column, (np.ndarray, np.generic)):
+        return column
+    array = np.asarray(column)
+    if array.dtype.kind in "biufc" or torch_only(array.dtype):
+        return _from_numpy(array)
+    return array.tolist() if array.dtype.kind in "US" else column
+
+
+def _from_numpy(array: NDArray[Any]) -> Any:
     import torch
 
-    if isinstance(value, list):
-        return [to_tensor(each) if isinstance(each, np.ndarray) else each for each in value]
-    if not isinstance(value, (np.ndarray, np.generic)):
-        return value
-    array = np.asarray(value)
     if name := torch_only(array.dtype):
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
-    if array.dtype.kind in "US":
-        return array.tolist()
-    return torch.from_numpy(array) if array.dtype.kind in "biufc" else value
+    return torch.from_numpy(array)

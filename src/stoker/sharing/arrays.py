@@ -1,0 +1,57 @@
+"""Copy the arrays in a call's arguments or result, or move them between the host and a device."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker.common import trees
+from stoker.transport.tensors import is_tensor
+
+
+def is_container(node: Any) -> bool:
+    """A caller must get the very types that the model returns, so a container of a type that ``trees.rebuild``
+    might not be able to make again is a leaf here."""
+    if isinstance(node, (list, tuple, Mapping)):
+        return type(node) in (list, tuple) or isinstance(node, (dict, UserDict)) or hasattr(node, "_make")
+    return trees.is_container(node)
+
+
+def _map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """Containers in which nothing changes are kept."""
+    if not is_container(node):
+        return function(node)
+    old = [child for _, child in trees.items(node)]
+    new = [_map_leaves(function, child) for child in old]
+    return node if all(map(operator.is_, new, old)) else trees.rebuild(node, new)
+
+
+def to_device(tree: Any, device: Any) -> Any:
+    return _map_leaves(lambda leaf: leaf.to(device) if callable(getattr(type(leaf), "to", None)) else leaf, tree)
+
+
+def copied(tree: Any) -> Any:
+    return _map_leaves(_copied_leaf, tree)
+
+
+def _copied_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy(order="K")
+    return leaf.clone() if is_tensor(leaf) else leaf
+
+
+def to_host(tree: Any) -> Any:
+    return _map_leaves(leaf_to_host, tree)
+
+
+def leaf_to_host(leaf: Any) -> Any:
+    if is_tensor(leaf):
+        return leaf if leaf.is_cpu and not leaf.requires_grad else leaf.detach().cpu()
+    if isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ())):
+        return np.array(leaf)  # Unpickling it would start a backend in the worker.
+    return leaf
