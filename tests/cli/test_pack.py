@@ -106,7 +106,7 @@ def test_a_pack_that_is_stopped_leaves_nothing_that_looks_whole(tmp_path, number
     command = [sys.executable, "-m", "stoker", "pack", "source", "packed", "--labels", "labels", "--workers", "1"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
         try:
-            wait_until(lambda: [each for each in tmp_path.glob(".packed.*/packed/data.mdb") if each.stat().st_size], 60)
+            wait_until(lambda: [each for each in tmp_path.glob(".packed.*/data.mdb") if each.stat().st_size], 60)
         finally:
             process.send_signal(number)
     assert not (tmp_path / "packed").exists()

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import json
 import mmap
-import os
 import re
 import secrets
 import tokenize
@@ -17,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.files import create_synced, replacing
 from stoker.errors import StokerError
 from stoker.graph import adjacency, arrays
 from stoker.graph.adjacency import Adjacency
@@ -37,31 +37,28 @@ def save(folder: Path, edges: Adjacency, node_data: dict[str, Array], edge_data:
     groups = ({name: getattr(edges, name) for name in _STRUCTURE}, node_data, edge_data)
     manifest: dict[str, Any] = {_VERSION_KEY: FORMAT_VERSION, **{group: {} for group in _GROUPS}}
     prefix, written = secrets.token_hex(4), list[Path]()
-    try:
-        for group, members in zip(_GROUPS, groups, strict=True):
-            for name, array in members.items():
-                written.append(folder / f"{prefix}-{len(written)}.npy")
-                manifest[group][name] = {"file": written[-1].name, "dtype": array.dtype.name}
-                _write(written[-1], array.view(np.uint16) if array.dtype.name == "bfloat16" else array)
-        written.append(folder / f"{prefix}.json")
-        _write(written[-1], json.dumps(manifest, indent=1).encode())
-    except BaseException:
-        for path in written:
-            path.unlink(missing_ok=True)
-        raise
-    written[-1].replace(folder / MANIFEST)
+    with replacing(folder / MANIFEST) as draft:
+        try:
+            for group, members in zip(_GROUPS, groups, strict=True):
+                for name, array in members.items():
+                    written.append(folder / f"{prefix}-{len(written)}.npy")
+                    manifest[group][name] = {"file": written[-1].name, "dtype": array.dtype.name}
+                    _write(written[-1], array.view(np.uint16) if array.dtype.name == "bfloat16" else array)
+            _write(draft, json.dumps(manifest, indent=1).encode())
+        except BaseException:
+            for path in written:
+                path.unlink(missing_ok=True)
+            raise
     for name in old:
         (folder / name).unlink(missing_ok=True)
 
 
 def _write(path: Path, content: Array | bytes) -> None:
-    with path.open("xb") as file:
+    with create_synced(path) as file:
         if isinstance(content, bytes):
             file.write(content)
         else:
             np.save(file, content, allow_pickle=False)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def load(folder: Path) -> tuple[Adjacency, dict[str, Array], dict[str, Array]]:

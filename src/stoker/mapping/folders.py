@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from stoker.common.files import replacing
+
 HIDDEN = ".stoker"
 """Readers of Arrow and Parquet folders pass over names that start with a dot."""
 _PRIVATE = "private-"
@@ -37,13 +39,11 @@ def link(source: Path, target: Path) -> None:
     """Make ``target`` the same file, in one step."""
     if target.exists() and target.samefile(source):
         return
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
-    try:
-        os.link(source, scratch)
-    except OSError:  # Some file systems have no hard links.
-        shutil.copyfile(source, scratch)
-    scratch.replace(target)
-    scratch.unlink(missing_ok=True)  # It stays if another rank has just made the same link.
+    with replacing(target) as draft:
+        try:
+            os.link(source, draft)
+        except OSError:  # Some file systems have no hard links.
+            shutil.copyfile(source, draft)
 
 
 def check_replaceable(output: Path, key: str) -> None:

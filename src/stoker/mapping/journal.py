@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stoker.common.files import replacing, target_of
 from stoker.engine.random.seeds import Roots
 from stoker.errors import StateError, StokerError
 from stoker.mapping.chunks import Agenda, Done, Grain
@@ -154,7 +155,7 @@ class Journal(Agenda):
     def keep_only(self, names: set[str]) -> None:
         """``datasets`` caches what is made from the result beside it, so other files stay while the result does."""
         for name in os.listdir(self.path):
-            if name.startswith(("chunk-", "part-", _JOURNAL)) and name not in names:
+            if target_of(name) or (name.startswith(("chunk-", "part-", _JOURNAL)) and name not in names):
                 (self.path / name).unlink(missing_ok=True)
 
     def _clear(self) -> None:
@@ -221,9 +222,8 @@ class Journal(Agenda):
         return content
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        scratch = self.path / f"{name}.new"
-        scratch.write_text(json.dumps({**content, "format": FORMAT}))
-        scratch.replace(self.path / name)
+        with replacing(self.path / name) as draft:
+            draft.write_text(json.dumps({**content, "format": FORMAT}))
 
     def _try_lock(self, byte: int) -> bool:
         try:

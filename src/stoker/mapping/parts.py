@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import contextlib
 import itertools
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from stoker.common.files import replacing
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import Engine
 from stoker.engine.job import Code, Description, Job
@@ -165,18 +165,16 @@ class _Rewrite(Job):
 
     def run(self, part: _Part, step: Step) -> _Part:
         parquet = part.name.endswith(".parquet")
-        scratch = self.folder / f"{part.name}.{secrets.token_hex(4)}"
-        spool = Spool(scratch, self._schema, None if parquet else self._batch_rows, parquet=parquet)
-        try:
-            for names in part.sources:
-                for table in self._tables(names):
+        with replacing(self.folder / part.name) as draft:
+            spool = Spool(draft, self._schema, None if parquet else self._batch_rows, parquet=parquet)
+            try:
+                for table in itertools.chain.from_iterable(map(self._tables, part.sources)):
                     step.check_cancelled()
                     spool.add(table)
-            spool.close(sync=self.syncs)
-            scratch.replace(self.folder / part.name)
-        except BaseException:
-            spool.abort()
-            raise
+                spool.close(sync=self.syncs)
+            except BaseException:
+                spool.abort()
+                raise
         return part
 
     def _tables(self, names: list[str]) -> Iterator[pa.Table]:

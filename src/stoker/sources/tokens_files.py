@@ -8,12 +8,13 @@ import itertools
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common.files import create_synced, replacing
 from stoker.sources import npy
 
 HEADER_BYTES = 1024
@@ -171,7 +172,7 @@ def write_tokens(path: PathLike, tokens: Any, dtype: Any = None) -> None:
         raise ValueError(f'A shard holds "uint16" or "uint32", not {stored}.')
     if low < 0 or high > np.iinfo(stored).max:
         raise ValueError(f"The token {low if low < 0 else high} does not fit {stored}, so {path} was not written.")
-    with replacing(os.path.expanduser(os.fspath(path))) as file:
+    with replacing(os.path.realpath(os.path.expanduser(path))) as draft, create_synced(draft) as file:
         file.write(struct.pack("<3i", magic, _FORMATS[magic][0], len(flat)).ljust(HEADER_BYTES, b"\0"))
         for start in range(0, len(flat), _WRITTEN_AT_ONCE):
             file.write(flat[start : start + _WRITTEN_AT_ONCE].astype(stored).data)
@@ -188,20 +189,3 @@ def _flatten(tokens: Any) -> NDArray[Any]:
     if wrong := [part.dtype for part in parts if part.dtype.kind not in "iu"]:
         raise TypeError(f"tokens must be integers, not {wrong[0]}. Tokenize the text first.")
     return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.uint16)])
-
-
-@contextlib.contextmanager
-def replacing(path: str, publish: Callable[[str, str], None] = os.replace) -> Iterator[BinaryIO]:
-    """Written aside and renamed: a process that has the old file mapped would crash if it shrank."""
-    folder, name = os.path.split(os.path.realpath(path))
-    os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        publish(partial, os.path.join(folder, name))
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)

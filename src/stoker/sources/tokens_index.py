@@ -14,15 +14,17 @@ import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common.files import create_synced, replacing
 from stoker.engine.random import seeds
 from stoker.errors import warn
 from stoker.sources import tokens_packing
-from stoker.sources.tokens_files import PathLike, Shard, replacing
+from stoker.sources.tokens_files import PathLike, Shard
 from stoker.sources.tokens_packing import Positions
 from stoker.system import limits, mapped, shm
 
@@ -127,26 +129,26 @@ def _cached(path: str, shard: Shard) -> _Trailer | None:
 
 def _build(path: str, shard: Shard, tokens: NDArray[Any], recipe: Recipe) -> _Trailer:
     write = _write_bos if recipe.packing == "bos" else _write_best_fit
-    with replacing(path, _publish) as file:
+    with replacing(path, publish=_publish) as draft, create_synced(draft) as file:
         counts = write(file, _documents(shard, tokens, recipe.bos_id), shard.tokens, recipe.width)
         trailer = _Trailer(_MAGIC, VERSION, _digest(shard), file.tell() + _TRAILER.size, *counts)
         file.write(_TRAILER.pack(*trailer))
     return trailer
 
 
-def _publish(partial: str, path: str) -> None:
+def _publish(draft: Path, path: Path) -> None:
     """An index with the same rows stays, with the new trailer: on NFS, replacing it would crash those who map it."""
     with contextlib.suppress(OSError):
-        os.link(partial, path)
+        os.link(draft, path)
         return
-    with contextlib.suppress(OSError), open(partial, "rb") as new, open(path, "r+b") as old:
+    with contextlib.suppress(OSError), open(draft, "rb") as new, open(path, "r+b") as old:
         size = os.fstat(new.fileno()).st_size
         body = size - _TRAILER.size
         parts = (min(_COMPARED_AT_ONCE, body - start) for start in range(0, body, _COMPARED_AT_ONCE))
         if os.fstat(old.fileno()).st_size == size and all(new.read(part) == old.read(part) for part in parts):
             os.pwrite(old.fileno(), new.read(), body)
             return
-    os.replace(partial, path)
+    os.replace(draft, path)
 
 
 def _documents(shard: Shard, tokens: NDArray[Any], bos_id: int) -> Iterator[Positions]:

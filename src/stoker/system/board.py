@@ -10,6 +10,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from stoker.common.files import replacing, target_of
 from stoker.system.proc import stat_fields
 
 DIRECTORY_VARIABLE = "STOKER_LEDGER_DIR"
@@ -33,8 +34,8 @@ class Board:
             os.mkdir(self.directory, 0o700)
         with self._open() as directory:
             _write(directory, name, note)
-            others = [other for other in os.listdir(directory) if other.startswith(_PREFIX) and other != name]
-            return [note for other in others if (note := _read_or_clear(directory, other))]
+            posted = [each for each in os.listdir(directory) if (target_of(each) or each).startswith(_PREFIX)]
+            return [note for other in posted if other != name and (note := _read_or_clear(directory, other))]
 
     def withdraw(self, name: str) -> None:
         with self._open() as directory:
@@ -66,23 +67,16 @@ def new_name() -> str:
 
 
 def _write(directory: int, name: str, note: bytes) -> None:
-    draft = f"{name}.draft"
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
-    try:
-        with open(os.open(draft, flags, 0o600, dir_fd=directory), "wb") as file:
-            file.write(note)
-        os.replace(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(draft, dir_fd=directory)
-        raise
+    with replacing(name, dir_fd=directory) as draft, open(os.open(draft, flags, 0o600, dir_fd=directory), "wb") as file:
+        file.write(note)
 
 
 def _read_or_clear(directory: int, name: str) -> bytes:
     with contextlib.suppress(OSError):  # Its author may withdraw it at any moment.
         if _author_is_dead(name):
             os.unlink(name, dir_fd=directory)
-        elif not name.endswith(".draft"):
+        elif "." not in name:  # Otherwise it is a draft.
             descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
             try:
                 return os.read(descriptor, _MAX_NOTE_BYTES)

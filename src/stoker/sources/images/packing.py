@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import io
 import os
-import shutil
-import tempfile
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stoker.common.files import replacing
 from stoker.errors import require
 from stoker.sources.images import database
 from stoker.sources.images.collection import Collection
@@ -35,12 +35,12 @@ class Packing:
 
 def pack(images: Collection, target: str, how: Packing, report: Callable[[Exception | None], None]) -> int:
     """``report`` hears of each image in turn. One with an error is left out, unless that raises. Returns the count."""
-    lmdb = require("lmdb", "images")
     labels: list[int] = []
     keys: list[bytes] = []
+    _check_target(target)
     with (
-        _built_aside(target) as folder,
-        lmdb.open(folder, lock=False, sync=False) as environment,
+        replacing(target) as folder,
+        _create(folder) as environment,
         closing(_in_order(images, how)) as results,
     ):
         pending: list[tuple[bytes, bytes]] = []
@@ -65,22 +65,17 @@ def pack(images: Collection, target: str, how: Packing, report: Callable[[Except
     return len(keys)
 
 
-@contextmanager
-def _built_aside(target: str) -> Iterator[str]:
-    """``target`` appears whole, by a rename, or not at all."""
+def _check_target(target: str) -> None:
     if os.path.lexists(target) and (os.path.islink(target) or not os.path.isdir(target) or os.listdir(target)):
         raise FileExistsError(f"{target} exists already. Remove it, or choose another name.")
     if os.path.ismount(target):  # The rename would fail, after all the work.
         raise FileExistsError(f"{target} is a mount point. Name a new folder inside it.")
-    parent, name = os.path.split(target)
-    os.makedirs(parent, exist_ok=True)
-    scratch = tempfile.mkdtemp(prefix=f".{name}.", suffix=".partial", dir=parent)
-    try:
-        # A folder inside it has the user's usual permissions, where mkdtemp's own is private.
-        yield os.path.join(scratch, name)
-        os.rename(os.path.join(scratch, name), target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _create(folder: Path) -> Any:
+    lmdb = require("lmdb", "images")
+    folder.mkdir(0o755, parents=True)  # lmdb would too, but its failure is no OSError.
+    return lmdb.open(str(folder), lock=False, sync=False)
 
 
 def _commit(environment: Any, records: list[tuple[bytes, bytes]]) -> None:
