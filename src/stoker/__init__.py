@@ -6,8 +6,10 @@ Names load on first use, so that importing the package costs nothing and imports
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from stoker.common import moved as _moved
 from stoker.errors import (
     LoaderTimeout,
     MissingExtra,
@@ -52,6 +54,8 @@ _HOMES = {
     "Report": "stoker.explain.report",
 }
 _MODULES = ("dgl", "explain", "grain", "graph", "pyg", "sources", "torch")
+
+sys.meta_path.append(_moved.OldModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -113,9 +113,8 @@ def test_a_pack_that_is_stopped_leaves_nothing_that_looks_whole(tmp_path, number
     left = list(tmp_path.glob(".packed.*"))
     assert len(left) == (number == signal.SIGKILL)
     for partial in left:
-        for path in (partial, partial / "packed"):
-            with pytest.raises((ValueError, FileNotFoundError), match=r"not a finished work|holds no images"):
-                Images(path)
+        with pytest.raises(ValueError, match="not a finished work"):
+            Images(partial)
 
 
 def test_format_1_stays_readable_and_a_later_one_is_refused_by_name(tmp_path):

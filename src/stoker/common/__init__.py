@@ -1,1 +1,1 @@
-"""Small routines that any layer may need: checks of arguments, nested batches, files, units and text."""
+"""Small routines that any layer may need: checks of arguments, nested batches, dtypes, files, units and text."""

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from stoker.common import moved
 from stoker.engine.random.generators import global_generators
 
 _BOOKKEEPING = frozenset(
@@ -171,7 +172,7 @@ def chooses_its_state(kind: type) -> bool:
 
 
 def _named(value: Any) -> list[Any]:
-    return [value.__module__, value.__qualname__, _version(value.__module__)]
+    return [*moved.released_name(value.__module__, value.__qualname__), _version(value.__module__)]
 
 
 def _is_named(function: Any) -> bool:

@@ -12,12 +12,12 @@ import numpy as np
 from stoker.common import dtypes
 from stoker.common.checks import check_count, check_flag
 from stoker.errors import require
-from stoker.sources import table_arrow, table_layout, table_tensordict
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
-from stoker.sources.table_blocks import BlockShuffle
-from stoker.sources.table_columns import Arrays, Column
-from stoker.sources.table_gather import gather
-from stoker.sources.table_layout import Key, Layout, name_of
+from stoker.sources.table import arrow, catalog, tensordicts
+from stoker.sources.table.blocks import BlockShuffle
+from stoker.sources.table.catalog import Catalog, Key, name_of
+from stoker.sources.table.columns import ArrayColumn, Column
+from stoker.sources.table.gather import gather
 from stoker.system import files, limits, mapped
 from stoker.transport import arena
 
@@ -59,8 +59,8 @@ class Table(Source):
         self._origin: str | dict[Key, Any]
         if isinstance(path_or_arrays, (str, os.PathLike)):
             self._origin = os.path.abspath(os.path.expanduser(path_or_arrays))
-        elif table_layout.is_group(path_or_arrays):
-            leaves = table_layout.leaves_of(path_or_arrays, Layout(batch_shapes=self._batch_shapes))
+        elif catalog.is_group(path_or_arrays):
+            leaves = catalog.leaves_of(path_or_arrays, Catalog(batch_shapes=self._batch_shapes))
             self._origin = {key: leaves[key] for key in self._choose(list(leaves))}
         else:
             raise TypeError(
@@ -75,24 +75,24 @@ class Table(Source):
             self.row_bytes = self._row_bytes
 
     def _choose(self, keys: list[Key]) -> list[Key]:
-        return keys if self._wanted is None else table_layout.choose(keys, self._wanted)
+        return keys if self._wanted is None else catalog.choose(keys, self._wanted)
 
-    def _layout(self) -> Layout:
-        origin, layout = self._origin, Layout(batch_shapes=self._batch_shapes)
+    def _find_columns(self) -> Catalog:
+        origin, found = self._origin, Catalog(batch_shapes=self._batch_shapes)
         if isinstance(origin, dict):
-            layout.columns = {key: functools.partial(table_layout.column_of, key, origin[key]) for key in origin}
+            found.columns = {key: functools.partial(catalog.column_of, key, origin[key]) for key in origin}
         elif not os.path.isdir(origin):
-            table_arrow.read(origin, layout, self._choose)
-        elif table_tensordict.is_saved_in(origin):
-            table_tensordict.read(origin, layout)
+            arrow.read(origin, found, self._choose)
+        elif tensordicts.is_saved_in(origin):
+            tensordicts.read(origin, found)
         else:
-            table_layout.npy_folder(origin, layout)
-            if not layout.columns:
+            catalog.npy_folder(origin, found)
+            if not found.columns:
                 raise ValueError(f"{origin} holds no .npy file and no TensorDict. For Arrow, pass the file itself.")
-        return layout
+        return found
 
     def _open(self) -> None:
-        found = self._layout().columns
+        found = self._find_columns().columns
         self._columns: dict[Key, Column] = {key: found[key]() for key in self._choose(list(found))}
         if not self._columns:
             raise ValueError("The table has no columns. Pass at least one.")
@@ -104,12 +104,12 @@ class Table(Source):
                     f"{model.length:,}. All need as many; leave the others out with columns=."
                 )
         self._length = model.length
-        self._arrays = {key: column for key, column in self._columns.items() if isinstance(column, Arrays)}
+        self._arrays = {key: column for key, column in self._columns.items() if isinstance(column, ArrayColumn)}
         self._row_bytes = sum(column.row_bytes for column in self._arrays.values())
         self._too_large = self._beyond_memory()
         self._groups = {key[:end]: self._batch_shape(key[:end]) for key in self._columns for end in range(len(key))}
 
-    def _beyond_memory(self) -> list[Arrays]:
+    def _beyond_memory(self) -> list[ArrayColumn]:
         """The columns that are on disk, if together they do not fit the page cache."""
         room = limits.memory_budget().available
         if self._length * self._row_bytes <= room:
@@ -164,7 +164,7 @@ class Table(Source):
             for name in key[:-1]:
                 group = group.setdefault(name, {})
             group[key[-1]] = value
-        return table_tensordict.build(root, rows, self._groups) if self._tensordict else root
+        return tensordicts.build(root, rows, self._groups) if self._tensordict else root
 
     @property
     def shuffle_name(self) -> str | None:

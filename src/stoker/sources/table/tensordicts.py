@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from stoker.common import dtypes
 from stoker.errors import require
-from stoker.sources.table_columns import Column, Dense, Objects
-from stoker.sources.table_layout import Key, Layout
+from stoker.sources.table.catalog import Catalog, Key
+from stoker.sources.table.columns import Column, DenseColumn, ObjectColumn
 from stoker.system import mapped
 
 _FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ def is_saved_in(folder: str) -> bool:
         return False
 
 
-def read(folder: str, layout: Layout, prefix: Key = (), length: int = 0) -> None:
+def read(folder: str, catalog: Catalog, prefix: Key = (), length: int = 0) -> None:
     meta = _meta(folder)
     if isinstance(version := meta.get("_format_version", 0), int) and version > _FORMAT_VERSION:
         raise ValueError(
@@ -43,16 +43,16 @@ def read(folder: str, layout: Layout, prefix: Key = (), length: int = 0) -> None
         )
     if not isinstance(meta.get("shape"), list):
         if os.path.isdir(inner := os.path.join(folder, "_tensordict")):  # A tensorclass.
-            read(inner, layout, prefix, length)
+            read(inner, catalog, prefix, length)
         else:
-            layout.columns[prefix] = functools.partial(_non_tensor, folder, meta, length)
+            catalog.columns[prefix] = functools.partial(_non_tensor, folder, meta, length)
         return
-    layout.batch_shapes[prefix] = tuple(meta["shape"][1:])
+    catalog.batch_shapes[prefix] = tuple(meta["shape"][1:])
     for name, entry in meta.items():
         if isinstance(entry, dict) and "type" in entry:
-            read(_path(folder, name, ""), layout, (*prefix, name), meta["shape"][0] if meta["shape"] else length)
+            read(_path(folder, name, ""), catalog, (*prefix, name), meta["shape"][0] if meta["shape"] else length)
         elif isinstance(entry, dict) and "dtype" in entry:
-            layout.columns[(*prefix, name)] = functools.partial(_tensor, _path(folder, name, ".memmap"), entry)
+            catalog.columns[(*prefix, name)] = functools.partial(_tensor, _path(folder, name, ".memmap"), entry)
 
 
 def _meta(folder: str) -> dict[str, Any]:
@@ -78,11 +78,11 @@ def _tensor(path: str, entry: dict[str, Any]) -> Column:
     if not shape:
         raise ValueError(f"{path} holds a single value, which has no rows. Leave it out with columns=.")
     if not entry.get("is_nested"):
-        return Dense(_map(path, shape, dtype))
+        return DenseColumn(_map(path, shape, dtype))
     shapes = _map(path.removesuffix(".memmap") + ".shape.memmap", shape, np.dtype(np.int64))
     edges = np.concatenate([[0], shapes.prod(axis=1).cumsum()])
     values = _map(path, (int(edges[-1]),), dtype)
-    return Objects(len(shapes), lambda row: values[edges[row] : edges[row + 1]].reshape(shapes[row]).copy())
+    return ObjectColumn(len(shapes), lambda row: values[edges[row] : edges[row + 1]].reshape(shapes[row]).copy())
 
 
 def _map(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -101,9 +101,9 @@ def _map(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any
 def _non_tensor(folder: str, meta: dict[str, Any], length: int) -> Column:
     data = meta.get("data")
     if "stack_dim" in meta and isinstance(data, list):
-        return Objects(len(data), lambda row: copy.deepcopy(data[row]))
+        return ObjectColumn(len(data), lambda row: copy.deepcopy(data[row]))
     if "stack_dim" not in meta and "data" in meta:
-        return Objects(length, lambda _: copy.deepcopy(data))
+        return ObjectColumn(length, lambda _: copy.deepcopy(data))
     raise ValueError(
         f"{folder} holds pickled objects or a lazy stack, which Table does not read from a folder. "
         "Leave it out with columns=, or pass TensorDict.load_memmap(folder) in place of the folder."

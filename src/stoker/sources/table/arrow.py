@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import require
-from stoker.sources.table_columns import Chunked, Column, Dense, Objects
-from stoker.sources.table_layout import Key, Layout
+from stoker.sources.table.catalog import Catalog, Key
+from stoker.sources.table.columns import ChunkedColumn, Column, DenseColumn, ObjectColumn
 from stoker.system import mapped, shm
 
 _FILE_MAGIC = b"ARROW1"
 _STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 
-def read(path: str, layout: Layout, choose: Callable[[list[Key]], list[Key]]) -> None:
+def read(path: str, catalog: Catalog, choose: Callable[[list[Key]], list[Key]]) -> None:
     """Only the columns that ``choose`` keeps are decompressed."""
     file = mapped.map_file(path)
     head = file[:8].tobytes()
@@ -51,7 +51,7 @@ def read(path: str, layout: Layout, choose: Callable[[list[Key]], list[Key]]) ->
     if len(set(table.column_names)) < table.num_columns:
         raise ValueError(f"{path} has several columns of one name. Rename them, or leave them out with columns=.")
     for key in keys:
-        layout.columns[key] = functools.partial(_column, arrow, file, table, key)
+        catalog.columns[key] = functools.partial(_column, arrow, file, table, key)
 
 
 def _is_compressed(file: shm.Bytes, reader: Any) -> bool:
@@ -82,13 +82,13 @@ def _are_alike(arrays: list[Any], count: int) -> bool:
 
 def _joined(file: shm.Bytes, arrays: list[Any]) -> Column:
     if len(arrays) == 1:
-        return Dense(arrays[0])
+        return DenseColumn(arrays[0])
     start = shm.address_of(file)
     if all(
         each.nbytes and each.flags.c_contiguous and 0 <= shm.address_of(each) - start < len(file) for each in arrays
     ):
-        return Chunked(file, arrays)
-    return Dense(np.concatenate(arrays))
+        return ChunkedColumn(file, arrays)
+    return DenseColumn(np.concatenate(arrays))
 
 
 def _array(arrow: Any, chunk: Any) -> NDArray[Any] | None:
@@ -121,7 +121,7 @@ def _as_tensors(array: NDArray[Any], kind: Any) -> NDArray[Any]:
     return array.transpose(0, *(axis + 1 for axis in kind.permutation)) if kind.permutation else array
 
 
-def _objects(arrow: Any, chunks: list[Any]) -> Objects:
+def _objects(arrow: Any, chunks: list[Any]) -> ObjectColumn:
     starts = [0, *itertools.accumulate(map(len, chunks))]
 
     def sample(row: int) -> Any:
@@ -135,4 +135,4 @@ def _objects(arrow: Any, chunks: list[Any]) -> Objects:
             return array.copy()
         return value.as_py()
 
-    return Objects(starts[-1], sample)
+    return ObjectColumn(starts[-1], sample)

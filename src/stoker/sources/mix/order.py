@@ -23,21 +23,21 @@ def divide(values: Rows, factor: int, addend: int, divisor: int) -> tuple[Rows, 
     return estimate + more, remainder
 
 
-class _Fork(NamedTuple):
+class _Branch(NamedTuple):
     """Of the first ``n`` of its ``total`` turns, ``(n * share + phase) // total`` go left: never a whole one off."""
 
-    left: _Fork | int
-    right: _Fork | int
+    left: _Branch | int
+    right: _Branch | int
     share: int
     total: int
     phase: int
 
 
-class Pattern:
+class Interleaving:
     """A Huffman tree of forks, whose shares fall so fast with depth that the forks' errors add up to under 4."""
 
     def __init__(self, counts: Sequence[int], key: int) -> None:
-        heap: list[tuple[int, int, _Fork | int]] = sorted((count, at, at) for at, count in enumerate(counts) if count)
+        heap: list[tuple[int, int, _Branch | int]] = sorted((count, at, at) for at, count in enumerate(counts) if count)
         self._paths: dict[int, list[tuple[int, int, int]]] = {at: [] for _, at, _ in heap}
         members = {at: [at] for at in self._paths}
         while len(heap) > 1:
@@ -49,13 +49,13 @@ class Pattern:
             for at in members[other]:
                 self._paths[at].append((rest, total, total - 1 - phase))
             members[name] += members.pop(other)
-            heapq.heappush(heap, (total, name, _Fork(left, right, share, total, phase)))
+            heapq.heappush(heap, (total, name, _Branch(left, right, share, total, phase)))
         self._root = heap[0][2]
 
     def turn_at(self, row: int) -> tuple[int, int]:
         """The source, and how many turns it has had before."""
         node = self._root
-        while isinstance(node, _Fork):
+        while isinstance(node, _Branch):
             went_left, remainder = divmod(row * node.share + node.phase, node.total)
             node, row = (
                 (node.left, went_left) if remainder + node.share >= node.total else (node.right, row - went_left)
@@ -69,7 +69,7 @@ class Pattern:
             node, positions, turns = pending.pop()
             if not len(turns):
                 continue
-            if not isinstance(node, _Fork):
+            if not isinstance(node, _Branch):
                 yield node, positions, turns
                 continue
             went_left, remainder = divide(turns, node.share, node.phase, node.total)
@@ -84,7 +84,7 @@ class Pattern:
         return turns
 
 
-class Walk:
+class RowCycle:
     """Visits all of a source's rows before any again. Its stride spreads a part of a pass over the whole source."""
 
     def __init__(self, size: int, key: int) -> None:
@@ -113,9 +113,9 @@ def _largest_quotient(stride: int, size: int) -> int:
 class MixShuffle:
     """Each source's rows trade places among themselves, so every stretch keeps its proportions."""
 
-    def __init__(self, pattern: Pattern, counts: Sequence[int], permute: Permute) -> None:
+    def __init__(self, pattern: Interleaving, counts: Sequence[int], permute: Permute) -> None:
         self._pattern = pattern
-        self._epoch_pattern = Pattern(counts, int(permute(1 << 32, "pattern")(np.zeros(1, np.int64))[0]))
+        self._epoch_pattern = Interleaving(counts, int(permute(1 << 32, "pattern")(np.zeros(1, np.int64))[0]))
         self._permutations = {at: permute(count, at) for at, count in enumerate(counts) if count}
 
     def __call__(self, positions: Rows) -> Rows:

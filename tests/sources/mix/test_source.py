@@ -9,7 +9,8 @@ from PIL import Image
 
 import stoker
 from stoker.errors import StateError
-from stoker.sources import Images, Mix, Table, mix_order
+from stoker.sources import Images, Mix, Table
+from stoker.sources.mix.order import Interleaving, RowCycle
 from stoker.torch import DataLoader
 from tests.sources.test_base import Noisy
 
@@ -94,7 +95,7 @@ def test_the_seed_decides_the_rows_and_they_stay_the_same_for_saved_states():
 
 def test_trillions_of_rows_need_no_table_and_lose_no_precision():
     counts = [10**13 + 7, 3 * 10**12 + 1, 999_999_999_989]
-    pattern, walk = mix_order.Pattern(counts, 1), mix_order.Walk(10**14 + 31, 1)
+    pattern, walk = Interleaving(counts, 1), RowCycle(10**14 + 31, 1)
     rows = np.r_[np.random.default_rng(0).integers(sum(counts), size=500), 0, sum(counts) - 1]
     for source, positions, turns in pattern.split(rows):
         assert [pattern.turn_at(row) for row in rows[positions].tolist()] == [(source, turn) for turn in turns]

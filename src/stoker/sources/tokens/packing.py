@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Positions = NDArray[np.int64]
-Piece = tuple[int, int]
+Segment = tuple[int, int]
 """A start and a length. Its first token is read as BOS, whatever the shard has there."""
 
 _WINDOW = 16_384
@@ -23,7 +23,7 @@ _MOST_DROPPED = 0.019
 
 
 class Packed(NamedTuple):
-    rows: list[list[Piece]]
+    rows: list[list[Segment]]
     kept: int
     """Tokens of the shard that are in these rows."""
 
@@ -45,7 +45,7 @@ def bos_rows(documents: Iterable[Positions], tokens: int, width: int) -> Iterato
 
 def best_fit_rows(documents: Iterable[Positions], tokens: int, width: int) -> Iterator[Packed]:
     """A document that is cut to fill a row loses its end, unless too much would be lost that way."""
-    carried: list[Piece] = []
+    carried: list[Segment] = []
     rests: set[int] = set()
     allowance = 0.0
     for window, last in _windows(documents, tokens):
@@ -64,7 +64,7 @@ def best_fit_rows(documents: Iterable[Positions], tokens: int, width: int) -> It
         yield Packed(rows, len(rows) * width - (len(fit.rests) + waiting - len(rests)))
 
 
-def _windows(documents: Iterable[Positions], tokens: int) -> Iterator[tuple[list[Piece], bool]]:
+def _windows(documents: Iterable[Positions], tokens: int) -> Iterator[tuple[list[Segment], bool]]:
     edges = itertools.chain(itertools.chain.from_iterable(starts.tolist() for starts in documents), [tokens])
     pieces = ((start, end - start) for start, end in itertools.pairwise(edges))
     window = list(itertools.islice(pieces, _WINDOW))
@@ -75,8 +75,8 @@ def _windows(documents: Iterable[Positions], tokens: int) -> Iterator[tuple[list
 
 
 class _Fit(NamedTuple):
-    rows: list[list[Piece]]
-    left: list[Piece]
+    rows: list[list[Segment]]
+    left: list[Segment]
     """What did not make a whole row."""
     cut: int
     rests: list[int]
@@ -86,10 +86,10 @@ class _Fit(NamedTuple):
         return self.cut + (sum(length for _, length in self.left) if last else 0)
 
 
-class _Pool:
+class _ByLength:
     """Documents by length."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
+    def __init__(self, pieces: list[Segment]) -> None:
         self._starts: dict[int, list[int]] = {}
         for start, length in reversed(pieces):
             self._starts.setdefault(length, []).append(start)
@@ -100,7 +100,7 @@ class _Pool:
             bisect.insort(self.lengths, length)
         self._starts.setdefault(length, []).append(start)
 
-    def take(self, at: int) -> Piece:
+    def take(self, at: int) -> Segment:
         length = self.lengths[at]
         starts = self._starts[length]
         if len(starts) == 1:
@@ -118,10 +118,10 @@ class _Pool:
         return at if at < len(lengths) and lengths[at] <= 2 * lengths[0] else 0
 
 
-def _fill(pieces: list[Piece], width: int, *, go_on: bool) -> _Fit:
+def _fill(pieces: list[Segment], width: int, *, go_on: bool) -> _Fit:
     """With ``go_on``, the rest of a cut document becomes a document itself."""
-    pool, rows, cut, rests = _Pool(pieces), [], 0, []
-    row: list[Piece] = []
+    pool, rows, cut, rests = _ByLength(pieces), [], 0, []
+    row: list[Segment] = []
     room = width
     while pool.lengths:
         start, length = pool.take(pool.best_for(room) if row else -1)  # The longest is the hardest to place.

@@ -15,7 +15,7 @@ import numpy as np
 
 from stoker.common import dtypes
 from stoker.sources import npy
-from stoker.sources.table_columns import Column, Dense, Objects
+from stoker.sources.table.columns import Column, DenseColumn, ObjectColumn
 from stoker.system import mapped
 from stoker.transport.tensors import is_tensor
 
@@ -24,7 +24,7 @@ _NAMES_SHOWN = 40
 
 
 @dataclass
-class Layout:
+class Catalog:
     columns: dict[Key, Callable[[], Column]] = field(default_factory=dict)
     batch_shapes: dict[Key, tuple[int, ...]] = field(default_factory=dict)
     """For each group that is a TensorDict: its batch size after the first dimension."""
@@ -52,15 +52,15 @@ def _is_called(key: Key, name: Any) -> bool:
     return any(name == mark.join(parts[:end]) for mark in "./" for end in range(1, len(key) + 1))
 
 
-def leaves_of(data: Any, layout: Layout, prefix: Key = ()) -> dict[Key, Any]:
+def leaves_of(data: Any, catalog: Catalog, prefix: Key = ()) -> dict[Key, Any]:
     """The arrays, tensors and lists in a nested dict or a TensorDict."""
     if _is_tensordict(data):
-        layout.batch_shapes[prefix] = tuple(data.batch_size[1:])
+        catalog.batch_shapes[prefix] = tuple(data.batch_size[1:])
     leaves: dict[Key, Any] = {}
     for name, value in data.items():
         if _is_tensordict(value) and sys.modules["tensordict"].utils.is_non_tensor(value):
             value = value.tolist()
-        leaves.update(leaves_of(value, layout, (*prefix, name)) if is_group(value) else {(*prefix, name): value})
+        leaves.update(leaves_of(value, catalog, (*prefix, name)) if is_group(value) else {(*prefix, name): value})
     return leaves
 
 
@@ -84,11 +84,11 @@ def column_of(key: Key, value: Any) -> Column:
             raise TypeError(f"it is a single {type(value).__name__}, which has no rows")
     except TypeError as error:
         raise TypeError(f"The column {name_of(key)} cannot be read: {error}. Leave it out with columns=.") from None
-    return _objects(array) if array.dtype.hasobject or array.dtype.kind == "T" else Dense(array)
+    return _objects(array) if array.dtype.hasobject or array.dtype.kind == "T" else DenseColumn(array)
 
 
-def _objects(values: Any) -> Objects:
-    return Objects(len(values), lambda row: copy.deepcopy(values[row]))  # A batch is the user's to change.
+def _objects(values: Any) -> ObjectColumn:
+    return ObjectColumn(len(values), lambda row: copy.deepcopy(values[row]))  # A batch is the user's to change.
 
 
 def _are_numbers(values: Any) -> bool:
@@ -104,14 +104,14 @@ def _are_numbers(values: Any) -> bool:
         return False
 
 
-def npy_folder(folder: str, layout: Layout, prefix: Key = ()) -> None:
+def npy_folder(folder: str, catalog: Catalog, prefix: Key = ()) -> None:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith("."):
             continue
         if entry.is_dir():
-            npy_folder(entry.path, layout, (*prefix, entry.name))
+            npy_folder(entry.path, catalog, (*prefix, entry.name))
         elif entry.name.lower().endswith(".npy"):
-            layout.columns[(*prefix, entry.name[:-4])] = functools.partial(_npy_column, entry.path)
+            catalog.columns[(*prefix, entry.name[:-4])] = functools.partial(_npy_column, entry.path)
 
 
 def _npy_column(path: str) -> Column:
@@ -119,4 +119,4 @@ def _npy_column(path: str) -> Column:
         shape, fortran_order, dtype, offset = npy.read_header(file, path)
     if not shape:
         raise ValueError(f"{path} holds a single value, which has no rows. Leave it out with columns=.")
-    return Dense(np.ndarray(shape, dtype, mapped.map_file(path), offset, order="F" if fortran_order else "C"))
+    return DenseColumn(np.ndarray(shape, dtype, mapped.map_file(path), offset, order="F" if fortran_order else "C"))

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.sources import tokens_index
 from stoker.sources.base import Rows
-from stoker.sources.tokens_files import PathLike, Shard, stamp_of
-from stoker.sources.tokens_index import Recipe
+from stoker.sources.tokens import index
+from stoker.sources.tokens.files import PathLike, Shard, stamp_of
+from stoker.sources.tokens.index import RowFormat
 from stoker.system import mapped
 
 _SPARE_MAPPINGS = 5_000
 
 
-def check_count(shards: int) -> None:
+def check_shard_count(shards: int) -> None:
     """Each shard and each index is a mapping."""
     if shards > (most := (mapped.most_mappings() - _SPARE_MAPPINGS) // 2):
         raise ValueError(
@@ -26,24 +26,24 @@ def check_count(shards: int) -> None:
         )
 
 
-class PackedShards:
-    def __init__(self, shards: Sequence[Shard], recipe: Recipe, cache: PathLike) -> None:
-        self._recipe = recipe
+class RowReader:
+    def __init__(self, shards: Sequence[Shard], row_format: RowFormat, cache: PathLike) -> None:
+        self._format = row_format
         self._map(shards)
-        if recipe.packing == "stream":
-            counts = np.array([max(0, shard.tokens - 1) // (recipe.width - 1) for shard in shards], np.int64)
-            self.kept = int(counts.sum()) * (recipe.width - 1) + int(np.count_nonzero(counts))
+        if row_format.packing == "stream":
+            counts = np.array([max(0, shard.tokens - 1) // (row_format.width - 1) for shard in shards], np.int64)
+            self.kept = int(counts.sum()) * (row_format.width - 1) + int(np.count_nonzero(counts))
         else:
             tokens = [
                 self._flat[kind][base : base + shard.tokens]
                 for shard, kind, base in zip(shards, self._kinds.tolist(), self._bases.tolist(), strict=True)
             ]
-            self._index = tokens_index.load(shards, tokens, recipe, cache)
+            self._index = index.load(shards, tokens, row_format, cache)
             counts, self.kept = self._index.rows, int(self._index.kept.sum())
         self.ends = np.cumsum(counts)
         self._shifts = counts - self.ends
         """Added to a row's number, it gives the row's place in its shard, or that of its entry in the indexes."""
-        if recipe.packing != "stream":
+        if row_format.packing != "stream":
             self._shifts += self._index.offsets + 2 * self._index.pieces
 
     def _map(self, shards: Sequence[Shard]) -> None:
@@ -58,24 +58,24 @@ class PackedShards:
         starts = zip(shelf.offsets.tolist(), shards, strict=True)
         self._bases = np.array([(at + shard.offset) // shard.dtype.itemsize for at, shard in starts], np.int64)
         self._flat = [shelf.bytes.view(dtype) for dtype in dtypes]
-        self._windows = [_windows(flat, self._recipe.width) for flat in self._flat]
+        self._windows = [_windows(flat, self._format.width) for flat in self._flat]
 
     def read(self, rows: Rows) -> NDArray[Any]:
         """The rows in the type that their files have."""
         shards = self.ends.searchsorted(rows, "right")
         if len(self._flat) == 1:
             return self._read(rows, shards, 0)
-        mixed = np.empty((len(rows), self._recipe.width), np.int64)
+        mixed = np.empty((len(rows), self._format.width), np.int64)
         for kind in range(len(self._flat)):
             chosen = self._kinds[shards] == kind
             mixed[chosen] = self._read(rows[chosen], shards[chosen], kind)
         return mixed
 
     def _read(self, rows: Rows, shards: Rows, kind: int) -> NDArray[Any]:
-        places, packing = rows + self._shifts[shards], self._recipe.packing
+        places, packing = rows + self._shifts[shards], self._format.packing
         if packing == "best_fit":
             return self._join(places, shards, kind)
-        starts = self._index.words[places] if packing == "bos" else places * (self._recipe.width - 1)
+        starts = self._index.words[places] if packing == "bos" else places * (self._format.width - 1)
         gathered: NDArray[Any] = self._windows[kind][starts + self._bases[shards]]
         return gathered
 
@@ -87,8 +87,8 @@ class PackedShards:
         entries = self._index.offsets[owners] + 2 * spans(firsts, counts)
         lengths = words[entries + 1]
         tokens: NDArray[Any] = self._flat[kind].take(spans(words[entries] + self._bases[owners], lengths))
-        tokens[lengths.cumsum() - lengths] = self._recipe.bos_id
-        return tokens.reshape(len(places), self._recipe.width)
+        tokens[lengths.cumsum() - lengths] = self._format.bos_id
+        return tokens.reshape(len(places), self._format.width)
 
 
 def _windows(flat: NDArray[Any], width: int) -> NDArray[Any]:

@@ -12,7 +12,9 @@ import torch
 
 import stoker
 from stoker.errors import StokerWarning
-from stoker.sources import TokenShards, tokens_index, tokens_packing, write_tokens
+from stoker.sources import TokenShards, write_tokens
+from stoker.sources.tokens import index as tokens_index
+from stoker.sources.tokens import packing as tokens_packing
 from stoker.system import mapped
 from tests.support import descriptors
 

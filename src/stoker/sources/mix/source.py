@@ -15,8 +15,8 @@ import numpy as np
 from stoker.common import trees
 from stoker.common.checks import check_count
 from stoker.engine.random import seeds
-from stoker.sources import mix_order
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, has_fields, makes_batches
+from stoker.sources.mix.order import Interleaving, MixShuffle, RowCycle
 from stoker.transport import arena
 
 _MOST_ROWS = 1 << 48
@@ -47,8 +47,8 @@ class Mix(Source):
                 f"The mixture would have {self._length:.3g} rows, and the limit is {_MOST_ROWS:.3g}. "
                 "Raise the smallest weight, or pass length=."
             )
-        self._pattern = mix_order.Pattern(self.counts, seeds.digest("mix", self._seed))
-        self._walks = [mix_order.Walk(size, seeds.digest("walk", self._seed, at)) for at, size in enumerate(sizes)]
+        self._pattern = Interleaving(self.counts, seeds.digest("mix", self._seed))
+        self._walks = [RowCycle(size, seeds.digest("walk", self._seed, at)) for at, size in enumerate(sizes)]
         self._used = [source for source, count in zip(self.sources, self.counts, strict=True) if count]
         self.whole_batches = all(map(makes_batches, self._used))
         self.runs_user_code = not self.whole_batches or any(source.runs_user_code for source in self._used)
@@ -72,7 +72,7 @@ class Mix(Source):
             return [self.sample(row) for row in rows.tolist()]
         parts, places, numbers = [], [], []
         for number, positions, turns in self._pattern.split(rows):
-            part = _Part(self._walks[number].rows(turns), reading, positions)
+            part = _PartialReading(self._walks[number].rows(turns), reading, positions)
             batch = self.sources[number].batch(part.rows, part)
             if len(kept := part.kept()):
                 parts.append(batch)
@@ -99,7 +99,7 @@ class Mix(Source):
         return f"a mixture of {list(self.counts)} rows with seed {self._seed}"
 
     def shuffle(self, permute: Permute) -> Shuffle:
-        return mix_order.MixShuffle(self._pattern, self.counts, permute)
+        return MixShuffle(self._pattern, self.counts, permute)
 
     def __repr__(self) -> str:
         """Grain compares it with the one in a checkpoint, so it holds no address."""
@@ -141,7 +141,7 @@ def _quotas(sizes: Sequence[int], weights: Sequence[float], length: int | None) 
     return tuple(counts)
 
 
-class _Part(Reading):
+class _PartialReading(Reading):
     """One source's rows of a batch. What it reports goes to the whole, under the mixture's own row numbers."""
 
     def __init__(self, rows: Rows, whole: Reading, positions: Rows) -> None:

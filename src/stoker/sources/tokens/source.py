@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from stoker.common.checks import check_count, check_flag
 from stoker.engine.random import seeds
-from stoker.sources import tokens_files, tokens_index, tokens_rows
 from stoker.sources.base import Reading, Rows, Source
-from stoker.sources.tokens_files import PathLike, Shard, integer_dtype, write_tokens
+from stoker.sources.tokens import files, index
+from stoker.sources.tokens.files import PathLike, Shard, integer_dtype
+from stoker.sources.tokens.rows import RowReader, check_shard_count
 from stoker.transport import arena
-
-__all__ = ["TokenShards", "write_tokens"]
 
 _PACKINGS = ("bos", "stream", "best_fit")
 _TOKENS_AT_ONCE = 1 << 19
@@ -60,7 +59,7 @@ class TokenShards(Source):
         check_flag("positions", positions)
         if packing not in _PACKINGS:
             raise ValueError(f"packing must be {' or '.join(map(repr, _PACKINGS))}, not {packing!r}.")
-        self._recipe = tokens_index.Recipe(packing, int(seq_len) + 1, int(bos_id))
+        self._recipe = index.RowFormat(packing, int(seq_len) + 1, int(bos_id))
         self._dtype = _INT32 if dtype is None else integer_dtype("dtype", dtype)
         self._certain = file_dtype is not None
         self._file_dtype = None if dtype is None else self._dtype
@@ -70,19 +69,19 @@ class TokenShards(Source):
         if type(self).batch is TokenShards.batch:  # A subclass's batches may not be fit to cut apart.
             self.row_bytes = self._recipe.width * (self._dtype.itemsize + _INT32.itemsize * len(self._extras))
         self._cache = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
-        self.paths = tuple(tokens_files.find(paths))
+        self.paths = tuple(files.find(paths))
         self._open(None)
 
     def _open(self, expected: list[tuple[int, int]] | None) -> None:
-        tokens_rows.check_count(len(self.paths))
-        shards = [tokens_files.inspect(path, self._file_dtype, certain=self._certain) for path in self.paths]
+        check_shard_count(len(self.paths))
+        shards = [files.inspect(path, self._file_dtype, certain=self._certain) for path in self.paths]
         if not self._certain:
             _refuse_a_stray(shards)
         self._contents = [(shard.tokens, shard.sample) for shard in shards]
         for shard, now, before in zip(shards, self._contents, expected or self._contents, strict=True):
             if now != before:
                 raise ValueError(f"{shard.path} has changed since the source was made. Make a new TokenShards.")
-        self._rows = tokens_rows.PackedShards(shards, self._recipe, self._cache or tokens_index.default_folder())
+        self._rows = RowReader(shards, self._recipe, self._cache or index.default_folder())
         self._length = int(self._rows.ends[-1])
         self._may_overflow = not all(np.can_cast(shard.dtype, self._dtype) for shard in shards)
         if not self._length:

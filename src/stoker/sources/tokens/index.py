@@ -23,9 +23,9 @@ from numpy.typing import NDArray
 from stoker.common.files import create_synced, replacing
 from stoker.engine.random import seeds
 from stoker.errors import warn
-from stoker.sources import tokens_packing
-from stoker.sources.tokens_files import PathLike, Shard
-from stoker.sources.tokens_packing import Positions
+from stoker.sources.tokens import packing
+from stoker.sources.tokens.files import PathLike, Shard
+from stoker.sources.tokens.packing import Positions
 from stoker.system import limits, mapped, shm
 
 VERSION = 1
@@ -36,7 +36,7 @@ _COMPARED_AT_ONCE = 1 << 20
 _MOST_THREADS = 8
 
 
-class Recipe(NamedTuple):
+class RowFormat(NamedTuple):
     packing: str
     width: int
     bos_id: int
@@ -68,26 +68,26 @@ def default_folder() -> str:
     return os.path.join(home, "stoker", "tokens")
 
 
-def load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], recipe: Recipe, folder: PathLike) -> Index:
+def load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: PathLike) -> Index:
     try:
-        return _load(shards, tokens, recipe, os.fspath(folder))
+        return _load(shards, tokens, row_format, os.fspath(folder))
     except OSError as error:
         warn(
             f"The token indexes cannot be kept in {folder} ({error}), so they are built anew each time. "
             "Pass cache_dir= a folder that can be written."
         )
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        return _load(shards, tokens, recipe, scratch)  # A mapping outlives its file's name.
+        return _load(shards, tokens, row_format, scratch)  # A mapping outlives its file's name.
 
 
-def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], recipe: Recipe, folder: str) -> Index:
-    paths = [os.path.join(folder, _name(shard, recipe)) for shard in shards]
+def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: str) -> Index:
+    paths = [os.path.join(folder, _name(shard, row_format)) for shard in shards]
     trailers = [_cached(path, shard) for path, shard in zip(paths, shards, strict=True)]
     missing = [number for number, trailer in enumerate(trailers) if trailer is None]
     random.Random().shuffle(missing)  # Ranks that start together then share the work instead of repeating it.
 
     def build(at: int) -> None:
-        trailers[at] = _cached(paths[at], shards[at]) or _build(paths[at], shards[at], tokens[at], recipe)
+        trailers[at] = _cached(paths[at], shards[at]) or _build(paths[at], shards[at], tokens[at], row_format)
 
     with ThreadPoolExecutor(max(1, min(_MOST_THREADS, int(limits.usable_cores()))), "StokerIndex") as pool:
         list(pool.map(build, missing))
@@ -102,9 +102,9 @@ def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], recipe: Recip
     return Index(shelf.bytes.view("<i8"), shelf.offsets // 8, rows, pieces, kept)
 
 
-def _name(shard: Shard, recipe: Recipe) -> str:
+def _name(shard: Shard, row_format: RowFormat) -> str:
     """Machines that share the cache may have different shards under one path, or copies that differ only in times."""
-    key = seeds.digest(os.fsencode(shard.path), shard.dtype.str, shard.tokens, shard.sample, *recipe)
+    key = seeds.digest(os.fsencode(shard.path), shard.dtype.str, shard.tokens, shard.sample, *row_format)
     return f"{key:016x}.v{VERSION}.index"
 
 
@@ -127,10 +127,10 @@ def _cached(path: str, shard: Shard) -> _Trailer | None:
     return None
 
 
-def _build(path: str, shard: Shard, tokens: NDArray[Any], recipe: Recipe) -> _Trailer:
-    write = _write_bos if recipe.packing == "bos" else _write_best_fit
+def _build(path: str, shard: Shard, tokens: NDArray[Any], row_format: RowFormat) -> _Trailer:
+    write = _write_bos if row_format.packing == "bos" else _write_best_fit
     with replacing(path, publish=_publish) as draft, create_synced(draft) as file:
-        counts = write(file, _documents(shard, tokens, recipe.bos_id), shard.tokens, recipe.width)
+        counts = write(file, _documents(shard, tokens, row_format.bos_id), shard.tokens, row_format.width)
         trailer = _Trailer(_MAGIC, VERSION, _digest(shard), file.tell() + _TRAILER.size, *counts)
         file.write(_TRAILER.pack(*trailer))
     return trailer
@@ -168,7 +168,7 @@ def _documents(shard: Shard, tokens: NDArray[Any], bos_id: int) -> Iterator[Posi
 
 def _write_bos(file: BinaryIO, documents: Iterator[Positions], tokens: int, width: int) -> tuple[int, int, int]:
     rows = 0
-    for starts in tokens_packing.bos_rows(documents, tokens, width):
+    for starts in packing.bos_rows(documents, tokens, width):
         file.write(starts.astype("<i8").data)
         rows += len(starts)
     return rows, 0, rows * width
@@ -178,7 +178,7 @@ def _write_best_fit(file: BinaryIO, documents: Iterator[Positions], tokens: int,
     rows = pieces = kept = 0
     with tempfile.SpooledTemporaryFile(1 << 22) as firsts:
         firsts.write(bytes(8))
-        for packed in tokens_packing.best_fit_rows(documents, tokens, width):
+        for packed in packing.best_fit_rows(documents, tokens, width):
             flat = [piece for row in packed.rows for piece in row]
             file.write(np.array(flat, "<i8").tobytes())
             firsts.write((pieces + np.cumsum([len(row) for row in packed.rows], dtype="<i8")).tobytes())

@@ -17,7 +17,9 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
 import stoker
 from stoker.common import dtypes
 from stoker.errors import StateError
-from stoker.sources import Table, table_columns, table_gather
+from stoker.sources import Table
+from stoker.sources.table import columns as table_columns
+from stoker.sources.table import gather as table_gather
 from stoker.system import limits, mapped
 from stoker.torch import DataLoader
 from tests.support import descriptors
@@ -233,7 +235,7 @@ def test_arrow_columns_are_arrays_where_their_rows_are_numbers_of_one_shape(tmp_
 
 def test_a_large_batch_is_spread_over_threads_and_a_run_is_one_copy(monkeypatch):
     calls, together = [], threading.Barrier(3, timeout=20)
-    for name, original in [("take", table_columns.Dense.take), ("copy", table_columns.Dense.copy)]:
+    for name, original in [("take", table_columns.DenseColumn.take), ("copy", table_columns.DenseColumn.copy)]:
 
         def spy(column, rows, out, name=name, original=original):
             if spread and threading.current_thread() not in [thread for _, thread in calls]:
@@ -241,7 +243,7 @@ def test_a_large_batch_is_spread_over_threads_and_a_run_is_one_copy(monkeypatch)
             calls.append((name, threading.current_thread()))
             original(column, rows, out)
 
-        monkeypatch.setattr(table_columns.Dense, name, spy)
+        monkeypatch.setattr(table_columns.DenseColumn, name, spy)
     monkeypatch.setattr(table_gather, "_BYTES_FOR_A_THREAD", 1000)
     monkeypatch.setattr(limits, "usable_cores", lambda: 3)
     data, spread = arrays(), False

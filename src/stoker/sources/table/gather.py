@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.sources.base import Rows
-from stoker.sources.table_columns import Arrays
+from stoker.sources.table.columns import ArrayColumn
 
 _SHORTEST_MEAN_RUN = 128
 """A copy's call costs about as much as gathering this many narrow rows."""
 _BYTES_FOR_A_THREAD = 2 << 20
 
 
-def gather(columns: Sequence[Arrays], rows: Rows, outs: Sequence[NDArray[Any]], threads: int) -> None:
+def gather(columns: Sequence[ArrayColumn], rows: Rows, outs: Sequence[NDArray[Any]], threads: int) -> None:
     if not len(rows):
         return
     total = sum(out.nbytes for out in outs)
@@ -51,7 +51,7 @@ def _run_edges(rows: Rows) -> list[int] | None:
     return [0, *(breaks + 1).tolist(), len(rows)] if len(breaks) * _SHORTEST_MEAN_RUN <= len(rows) else None
 
 
-def _fill(column: Arrays, rows: Rows, out: NDArray[Any], edges: list[int] | None) -> None:
+def _fill(column: ArrayColumn, rows: Rows, out: NDArray[Any], edges: list[int] | None) -> None:
     if edges is None:
         column.take(rows, out)
     else:

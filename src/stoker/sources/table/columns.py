@@ -20,7 +20,7 @@ _WORTH_COMPILING = 64 << 20
 _CACHE_LINE = 64
 
 
-class Arrays(abc.ABC):
+class ArrayColumn(abc.ABC):
     """A column whose rows have one shape, so that a batch of it is an array."""
 
     def __init__(self, length: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -64,7 +64,7 @@ class Arrays(abc.ABC):
             mapped.will_need(start, end - start)
 
 
-class Dense(Arrays):
+class DenseColumn(ArrayColumn):
     def __init__(self, array: NDArray[Any]) -> None:
         super().__init__(len(array), array.shape[1:], array.dtype.newbyteorder("="))
         self._array = array
@@ -97,7 +97,7 @@ class Dense(Arrays):
         return [(shm.address_of(self._array) + rows.start * stride, size)] if self._rows_are_whole else []
 
 
-class Chunked(Arrays):
+class ChunkedColumn(ArrayColumn):
     """Contiguous chunks that lie anywhere in one mapped file, gathered without a loop over them."""
 
     def __init__(self, file: shm.Bytes, chunks: Sequence[NDArray[Any]]) -> None:
@@ -137,7 +137,7 @@ class Chunked(Arrays):
         return found
 
 
-class Objects:
+class ObjectColumn:
     """Strings, rows of uneven length and other values, of which a batch is a list."""
 
     def __init__(self, length: int, sample: Callable[[int], Any]) -> None:
@@ -145,7 +145,7 @@ class Objects:
         self.sample = sample
 
 
-Column = Arrays | Objects
+Column = ArrayColumn | ObjectColumn
 
 
 @functools.cache
