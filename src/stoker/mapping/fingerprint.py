@@ -78,7 +78,7 @@ class Hasher:
                 self._seen[id(value)] = (self._count, value)
                 self._add_object(value, kind)
 
-    def add_file(self, path: str, *, whole: bool) -> None:
+    def _add_file(self, path: str, *, whole: bool) -> None:
         status = os.stat(path)
         self.add(status.st_size)
         with open(path, "rb", buffering=0) as file:
@@ -129,9 +129,7 @@ class Hasher:
             self.add(kind, str(value.dtype), tuple(value.shape), value.device.type, vars(value))
             self._add_tensor(value.detach())
         elif datasets is not None and issubclass(kind, datasets.Dataset):
-            from stoker.mapping import hf
-
-            hf.add_dataset(self, value)
+            self._add_dataset(value)
         elif issubclass(kind, _STATELESS) or str(kind.__module__).startswith(_STATELESS_MODULES):
             self.add(kind)
         elif issubclass(kind, weakref.ref):
@@ -153,7 +151,7 @@ class Hasher:
             self._add_items("objects", array.ravel().tolist())
         elif array.nbytes > LARGE_FILE and (found := _read_only_file(array)):
             self.add(found[0].offset + found[1], array.strides)
-            self.add_file(found[0].path, whole=False)
+            self._add_file(found[0].path, whole=False)
         elif array.flags.c_contiguous:
             self.write(array.reshape(-1).view(np.uint8))
         else:
@@ -174,10 +172,29 @@ class Hasher:
             for some in tensor.split(max(1, len(tensor) * _STRIDE // tensor.nbytes)):
                 self._add_tensor(some)
 
+    def _add_dataset(self, dataset: Any) -> None:
+        """By its contents: its own fingerprint misses a change in an imported function that made it."""
+        from stoker.mapping import hf
+
+        self.add(*hf.settings_of(dataset))
+        mapped = files.MappedFiles()
+        for table in hf.tables_of(dataset):
+            blocks = hf.blocks_of(table)
+            paths = [hf.file_of(block, mapped) for block in blocks]
+            small = sum(map(os.path.getsize, filter(None, paths))) <= LARGE_FILE
+            self.add([len(row) for row in getattr(table, "blocks", ())])
+            for block, path in zip(blocks, paths, strict=True):
+                self.add(block.num_rows, block.column_names)
+                if path is None:
+                    hf.serialize(block, self.write)
+                else:
+                    self.add([replay for replay in block.replays if replay[0] != "replace_schema_metadata"])
+                    self._add_file(path, whole=small)
+
     def _add_open_file(self, file: Any) -> None:
         name = getattr(file, "name", None)
         if isinstance(name, str) and getattr(file, "mode", "") in ("r", "rb") and os.path.isfile(name):
-            self.add_file(name, whole=os.path.getsize(name) <= LARGE_FILE)
+            self._add_file(name, whole=os.path.getsize(name) <= LARGE_FILE)
         else:
             self.add("file", name if isinstance(name, str) else None)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Mapping, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from datasets import formatting, table
 from datasets.formatting.formatting import LazyDict
 
-from stoker.mapping import columns, fingerprint, unify
+from stoker.mapping import columns, unify
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.job import Places, Reader
 from stoker.system.files import MappedFiles
@@ -77,7 +77,7 @@ def _row_bytes(data: Any) -> int:
     return int(sample.nbytes // max(1, sample.num_rows))
 
 
-def _blocks(data: Any) -> list[Any]:
+def blocks_of(data: Any) -> list[Any]:
     return [block for row in data.blocks for block in row] if isinstance(data, table.ConcatenationTable) else [data]
 
 
@@ -88,7 +88,7 @@ def _addresses(block: Any) -> list[int]:
 
 
 def _pages(data: Any) -> FilePages:
-    return FilePages(address for block in _blocks(data) for address in _addresses(block))
+    return FilePages(address for block in blocks_of(data) for address in _addresses(block))
 
 
 class _RowReader:
@@ -157,38 +157,28 @@ def is_table(result: Any) -> bool:
     return isinstance(result, (pa.Table, pd.DataFrame)) or (polars is not None and isinstance(result, polars.DataFrame))
 
 
-def add_dataset(hasher: fingerprint.Hasher, dataset: Any) -> None:
-    """By its contents: its own fingerprint misses a change in an imported function that made it."""
-    hasher.add(len(dataset), dataset.features.to_dict(), dataset._indexes)
-    hasher.add(dataset._format_type, dataset._format_kwargs, dataset._format_columns, dataset._output_all_columns)
-    mapped = MappedFiles()
-    for data in filter(None, (dataset.data, dataset._indices)):
-        blocks = _blocks(data)
-        paths = [_file_of(block, mapped) for block in blocks]
-        small = sum(map(os.path.getsize, filter(None, paths))) <= fingerprint.LARGE_FILE
-        hasher.add([len(row) for row in getattr(data, "blocks", ())])
-        for block, path in zip(blocks, paths, strict=True):
-            hasher.add(block.num_rows, block.column_names)
-            if path is not None:
-                hasher.add([replay for replay in block.replays if replay[0] != "replace_schema_metadata"])
-                hasher.add_file(path, whole=small)
-            else:
-                bare = block.table.replace_schema_metadata()
-                with pa.ipc.new_stream(_Stream(hasher), bare.schema) as writer:
-                    writer.write_table(bare)
+def settings_of(dataset: Any) -> tuple[Any, ...]:
+    """All that a function can see of the dataset, apart from its stored rows."""
+    shown_as = (dataset._format_type, dataset._format_kwargs, dataset._format_columns, dataset._output_all_columns)
+    return len(dataset), dataset.features.to_dict(), dataset._indexes, *shown_as
 
 
-def _file_of(block: Any, mapped: MappedFiles) -> str | None:
+def tables_of(dataset: Any) -> list[Any]:
+    """Its rows and, after a shuffle or a selection, their order."""
+    return list(filter(None, (dataset.data, dataset._indices)))
+
+
+def file_of(block: Any, mapped: MappedFiles) -> str | None:
     """None also if the file was deleted or replaced: the dataset still has the rows that it was opened with."""
     found = (mapped.find(address, 1) for address in _addresses(block))
     return next((at[0].path for at in found if at), None)
 
 
-class _Stream:
-    closed = False
-
-    def __init__(self, hasher: fingerprint.Hasher) -> None:
-        self.write = hasher.write
+def serialize(block: Any, write: Callable[[Any], None]) -> None:
+    """Pass the block's rows to ``write`` as an Arrow stream without metadata."""
+    bare = block.table.replace_schema_metadata()
+    with pa.ipc.new_stream(types.SimpleNamespace(write=write, closed=False), bare.schema) as writer:
+        writer.write_table(bare)
 
 
 def features_of(schema: pa.Schema) -> Any:
