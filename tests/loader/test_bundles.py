@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.sources import Mix, Table, TokenShards, write_tokens
-from stoker.sources.base import Source
+from stoker.sources import Mix, Source, Table, TokenShards, write_tokens
 from stoker.tuning.controller import Controller
 
 

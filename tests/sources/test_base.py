@@ -1,3 +1,6 @@
+import collections
+import dataclasses
+import random
 import threading
 import time
 
@@ -7,7 +10,7 @@ import torch
 from torch.utils.data import Subset
 
 import stoker
-from stoker.sources.base import Source
+from stoker.sources import Mix, Source
 from stoker.torch import DataLoader
 from stoker.transport import arena
 from stoker.tuning import Controller
@@ -58,6 +61,72 @@ def test_the_drop_in_gives_the_structure_and_rows_that_torch_does():
     for ours, theirs in zip(DataLoader(subset, 3), torch.utils.data.DataLoader(subset, 3), strict=True):
         assert (type(ours), ours[0].shape, ours[0].dtype) == (type(theirs), theirs[0].shape, theirs[0].dtype)
         assert torch.equal(ours[1]["row"], theirs[1]["row"])
+
+
+Target = collections.namedtuple("Target", "square name")
+
+
+@dataclasses.dataclass
+class Example:
+    inputs: dict
+    target: Target
+
+
+class Squares(Source):
+    """Made of public names only, as a user's is."""
+
+    by_sample = False
+
+    def __len__(self):
+        return 10
+
+    def batch(self, rows, reading):
+        return Example({"x": np.stack([rows, -rows], 1) / 2}, Target(rows**2, [f"row {row}" for row in rows]))
+
+    def sample(self, row):
+        assert self.by_sample, "a loader that can take a batch has asked for a sample"
+        return super().sample(row)
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_a_user_s_own_source_gives_its_batches_to_both_loaders(executor):
+    ours = stoker.Loader(Squares(), 4, workers=2, executor=executor)
+    drop_in = DataLoader(Squares(), 4, num_workers=2, executor=executor)
+    for loader, kind in ((ours, np.ndarray), (drop_in, torch.Tensor)):
+        *_, last = batches = list(loader)
+        assert (len(batches), type(last), type(last.target)) == (3, Example, Target)
+        assert type(last.inputs["x"]) is type(last.target.square) is kind
+        assert (last.inputs["x"].tolist(), last.target.square.tolist()) == ([[4, -4], [4.5, -4.5]], [64, 81])
+        assert last.target.name == ["row 8", "row 9"]
+
+
+def test_a_user_s_own_source_resumes_mixes_and_is_read_by_sample():
+    source = Squares()
+    with stoker.Loader(source, 3, shuffle=True) as loader, stoker.Loader(source, 3, shuffle=True) as resumed:
+        names = next(iter(loader)).target.name
+        resumed.load_state_dict(loader.state_dict())
+        names += [name for batch in resumed for name in batch.target.name]
+    assert sorted(names) == source[:].target.name != names
+    mix = Mix([source, source], [1, 1])
+    assert mix[:].target.square.tolist() == [mix.locate(row)[1] ** 2 for row in range(20)]
+    source.by_sample = True
+    assert (source[-1].inputs["x"].tolist(), source[-1].target) == ([4.5, -4.5], (81, "row 9"))
+    assert next(iter(stoker.Loader(source, 3, transform=lambda each: each.target.square))).tolist() == [0, 1, 4]
+
+
+def test_a_source_that_runs_user_code_gets_processes_with_seeded_generators():
+    class Drawn(Source):
+        runs_user_code = True
+
+        def __len__(self):
+            return 8
+
+        def batch(self, rows, reading):
+            return np.array([random.random() for _ in rows]), [threading.current_thread().name] * len(rows)
+
+    inline, spread = (list(stoker.Loader(Drawn(), 2, workers=count)) for count in (0, 2))
+    assert [each.tolist() for each, _ in inline] == [each.tolist() for each, _ in spread]
+    assert {name for _, names in spread for name in names} == {"MainThread"}
 
 
 def test_a_subclass_that_changes_its_samples_is_not_bypassed():

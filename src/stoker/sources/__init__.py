@@ -1,4 +1,4 @@
-"""Built-in sources, which make a whole batch in one call. Each loads on first use."""
+"""Sources, which make a whole batch in one call: the built-in ones and their base class. Each loads on first use."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stoker.sources.base import Source
     from stoker.sources.images import Images
     from stoker.sources.mix import Mix
     from stoker.sources.shared_list import SharedList
     from stoker.sources.table import Table
     from stoker.sources.tokens import TokenShards, write_tokens
 
-__all__ = ["Images", "Mix", "SharedList", "Table", "TokenShards", "write_tokens"]
+__all__ = ["Images", "Mix", "SharedList", "Source", "Table", "TokenShards", "write_tokens"]
 
 _HOMES = {
     "Images": "images",
     "Mix": "mix",
     "SharedList": "shared_list",
+    "Source": "base",
     "Table": "table",
     "TokenShards": "tokens",
     "write_tokens": "tokens",

@@ -1,4 +1,4 @@
-"""What a built-in source offers the loaders: a finished batch for a list of rows."""
+"""``Source``: the base class of data that gives the loaders a finished batch for a list of rows."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ class Foresight(Protocol):
     """A shuffle that can tell which stretches of rows to fetch from disk ahead of their use."""
 
     def upcoming(self, own: range, step: range, *, first: bool) -> list[range]:
-        """``own`` is this rank's positions in ``step``. Nothing was fetched before the ``first`` one."""
+        """``step`` is all ranks' positions in one step, and ``own`` this rank's. ``first``: nothing is fetched yet."""
 
 
 class Foreseen(list[int]):
-    """A batch's rows, and for ``Source.expect`` what its shuffle foresees."""
+    """A batch's rows, with the stretches of rows to pass to ``Source.expect``."""
 
     upcoming: Sequence[range] = ()
 
 
 class Reading:
-    """One call of ``Source.batch``: its randomness, and where it reports the row that it is on."""
+    """The context of one call of ``Source.batch``: its generator, and the way to report progress and bad rows."""
 
     def __init__(self, rows: Rows, step: Step | None = None, threads: int = 1) -> None:
         self.rows = rows
@@ -50,14 +50,17 @@ class Reading:
 
     @property
     def rng(self) -> np.random.Generator:
-        """Private to the batch. Outside the engine it follows NumPy's global generator."""
+        """The batch's own generator. Outside stoker's loaders it is seeded from NumPy's global one."""
         if self._rng is None:
             seed = np.random.randint(1 << 62) if self._step is None else self._step.private_seed(self.rows)
             self._rng = np.random.default_rng(seed)
         return self._rng
 
     def positions(self, among: Iterable[int] | None = None) -> Iterator[int]:
-        """For a source that reads row by row: lets a crash or a stall name the row, and a task be cancelled."""
+        """The positions in ``rows`` to read, for a source that reads row by row. Rows to skip are left out.
+
+        Looping over it lets a crash or a stall be blamed on a row, and the task be cancelled.
+        """
         step = self._step
         for position in range(len(self.rows)) if among is None else among:
             if step is not None and position in step.excluded:
@@ -75,40 +78,54 @@ class Reading:
 
 
 class Source(abc.ABC):
-    """``source[i]`` is a sample and ``source[[i, j]]`` a batch, so that any loader can read it."""
+    """Data that is read a whole batch at a time. To write your own, define ``__len__`` and ``batch``.
+
+    ``stoker.Loader`` and ``stoker.torch.DataLoader`` call ``batch`` once for each batch and collate nothing, unless
+    they are given a transform or a collate function. ``source[i]`` is a sample and ``source[[i, j]]`` a batch, so any
+    other loader can read it too. A subclass that overrides ``__getitem__`` is read sample by sample.
+
+    By default the workers are threads, which call ``batch`` on one object at the same time. So it must be thread-safe,
+    spend most of its time outside the GIL, and draw random numbers only from ``reading.rng``.
+    """
 
     runs_user_code = False
-    """Otherwise it is read on threads by default, and ``batch`` must release the GIL for most of its time."""
+    """Set it if ``batch`` cannot meet those terms: workers are then processes, and the global generators are seeded."""
     whole_batches = True
-    """Otherwise ``batch`` only lists the samples, and each loader collates them in its own way."""
+    """False if ``batch`` only lists the samples. Loaders then read them one by one and collate them."""
     row_bytes = 0
-    """If set, several batches may be made as one and cut apart: a row is arrays in dicts, and never changes."""
+    """A row's size. If it is set, several small batches may be made in one call and cut apart. So set it only if a
+    batch is an array or dicts of arrays, and a row is the same whenever it is read."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
     def batch(self, rows: Rows, reading: Reading) -> Any:
-        """NumPy arrays from ``arena.empty``, in tuples and dicts. ``rows`` are valid. Threads call this at once."""
+        """The batch of ``rows``, an int64 array of valid row numbers that may repeat or be empty.
+
+        Return a NumPy array with one entry for each row, a list of other objects, or any nesting of those in dicts,
+        tuples, named tuples and dataclasses. The caller may change and keep them, so return no view of your own data.
+        """
 
     def sample(self, row: int) -> Any:
+        """One row. By default it is taken out of a batch of one."""
         rows = np.array([row], np.int64)
         return _first_row(self.batch(rows, Reading(rows)))
 
     def prepare(self) -> None:  # noqa: B027
-        """Load what every worker needs. It is called in the consumer, before they start."""
+        """Load what every worker needs. It is called in the trainer's process, each time before workers start."""
 
     def shuffle(self, permute: Permute) -> Shuffle | None:
-        """What ``stoker.Loader(shuffle=True)`` follows in place of a uniform permutation."""
+        """An order for ``stoker.Loader(shuffle=True)`` to use in place of a uniform permutation."""
         return None
 
     @property
     def shuffle_name(self) -> str | None:
-        """Kept in saved states, which resume only under the same."""
+        """Describes that order. A saved state holds it, and is refused by a source that gives another."""
         return None
 
     def expect(self, upcoming: Sequence[range]) -> None:  # noqa: B027
-        """These rows will be read soon."""
+        """These rows will be read soon. It is called only if the source's own shuffle is a ``Foresight``."""
 
     def as_torch(self, batch: Any) -> Any:
         """What torch's default collate would have made of the samples."""
@@ -137,7 +154,7 @@ class Source(abc.ABC):
         return np.where(rows < 0, rows + length, rows) if low < 0 else rows
 
     def load(self, indices: Sequence[int] | Rows, step: Step, threads: int) -> Any:
-        """A task's batch, for a job."""
+        """``batch`` as the engine calls it: with checked indices, and counting the samples that are kept."""
         rows, skipped = self.checked(indices), len(step.skipped)
         reading = Reading(rows, step, threads)
         if type(indices) is Foreseen:
@@ -152,7 +169,7 @@ class Source(abc.ABC):
 
 
 def makes_batches(source: Any) -> TypeGuard[Source]:
-    """A subclass that changes its samples must be read sample by sample."""
+    """True if a loader may call ``batch``. That would bypass a subclass's own ``__getitem__``."""
     return isinstance(source, Source) and source.whole_batches and type(source).__getitem__ is Source.__getitem__
 
 
