@@ -6,7 +6,7 @@ import pytest
 
 import stoker
 from stoker.sharing import merging
-from stoker.sharing.desk import Call, Desk
+from stoker.sharing.request_queue import ModelRequest, RequestQueue
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -30,11 +30,11 @@ def random_tree(rng, rows, depth=3):
 def test_dividing_undoes_joining_for_any_structure(seed):
     parts = np.split(np.arange(12), [1 + seed % 11])
     calls = [((random_tree(np.random.default_rng(seed), rows), rows), {}) for rows in parts]
-    shapes = [merging.shape_of(call) for call in calls]
-    assert shapes[0].key == shapes[1].key
-    joined = merging.join(calls, shapes[0])
+    signatures = [merging.signature_of(call) for call in calls]
+    assert signatures[0].key == signatures[1].key
+    joined = merging.join(calls, signatures[0])
     assert repr(joined) == repr(((random_tree(np.random.default_rng(seed), np.arange(12)), np.arange(12)), {}))
-    assert repr(merging.divide(joined, [shape.rows for shape in shapes])) == repr(calls)
+    assert repr(merging.divide(joined, [each.rows for each in signatures])) == repr(calls)
 
 
 def serve(model, *arguments, max_rows=100):
@@ -45,11 +45,13 @@ def serve(model, *arguments, max_rows=100):
         seen.append(positional[0])
         return model(*positional, **named)
 
-    desk = Desk(watched, max_rows)
+    requests = RequestQueue(watched, max_rows)
     for at, each in enumerate(arguments):
-        desk.enqueue(Call((), each, lambda value, error, at=at: answers.update({at: error or value})), waiting)
+        requests.enqueue(
+            ModelRequest((), each, lambda value, error, at=at: answers.update({at: error or value})), waiting
+        )
     while waiting:
-        desk.serve(waiting[0], waiting)
+        requests.serve(waiting[0], waiting)
     return [answers[at] for at in range(len(arguments))], [len(each) for each in seen]
 
 
@@ -101,11 +103,11 @@ def test_sentences_in_a_list_of_arrays_are_never_joined_to_another_callers(wrap)
     def centre(first, sentences=None):
         return [each - each.mean() for each in sentences or first]
 
-    desk, answers, waiting = Desk(centre, 100), [], []
+    requests, answers, waiting = RequestQueue(centre, 100), [], []
     for n in range(3):
-        desk.enqueue(Call((), wrap([np.full(4, n)] * 2), lambda value, _: answers.append(value)), waiting)
+        requests.enqueue(ModelRequest((), wrap([np.full(4, n)] * 2), lambda value, _: answers.append(value)), waiting)
     while waiting:
-        desk.serve(waiting[0], waiting)
+        requests.serve(waiting[0], waiting)
     assert np.array(answers).tolist() == [[[0] * 4] * 2] * 3
 
 
@@ -113,4 +115,4 @@ def test_sentences_in_a_list_of_arrays_are_never_joined_to_another_callers(wrap)
     "arguments", [(np.zeros(2), np.zeros(3)), (np.zeros(2), object()), (np.zeros(0),), (5,), (["a"], np.zeros(1)), ()]
 )
 def test_a_call_whose_rows_are_not_evident_runs_alone(arguments):
-    assert merging.shape_of((arguments, {})) is None
+    assert merging.signature_of((arguments, {})) is None

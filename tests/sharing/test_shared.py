@@ -285,7 +285,7 @@ def test_closing_does_not_wait_for_a_call_and_the_next_loader_is_served():
 def test_serving_waits_for_a_fresh_fork_to_let_go_of_the_address():
     model = stoker.share(abs)
     with socket.socket(socket.AF_UNIX) as inherited:
-        inherited.bind(model._route.address)
+        inherited.bind(model._client.address)
         (child := threading.Timer(0.2, inherited.close)).start()
         with services.hold():
             child.join()

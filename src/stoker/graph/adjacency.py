@@ -77,7 +77,7 @@ def from_edges(sources: Array, targets: Array, num_nodes: int) -> Adjacency:
 
 
 def turned(edges: Adjacency) -> Adjacency:
-    """The same edges by their sources."""
+    """The same edges, grouped by their sources."""
     edges.check_ids()
     result = from_edges(edges.targets(), edges.indices, edges.num_nodes)
     return result._replace(edge_ids=read_only(edges.edge_ids[result.edge_ids]))

@@ -23,7 +23,7 @@ def id_dtype(count: int) -> np.dtype[Any]:
 
 
 def to_host(value: Any) -> Array:
-    """With no copy if it is there already."""
+    """A NumPy array in host memory. It is not copied if it is there already."""
     if not is_tensor(value):
         return np.asarray(value)
     tensor = value.detach().cpu()

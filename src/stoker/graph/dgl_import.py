@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -15,7 +13,7 @@ from stoker.errors import MissingExtra
 _GONE = ("setuptools.extern", "setuptools.extern.packaging")
 
 
-class _StandIn:
+class _SetuptoolsShim:
     """The last finder to be asked, so it answers only an import that would have failed."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
@@ -29,23 +27,15 @@ class _StandIn:
             vars(module)["version"] = importlib.import_module("packaging.version")
 
 
-@contextlib.contextmanager
-def _standing_in() -> Iterator[None]:
-    finder: Any = _StandIn()
-    sys.meta_path.append(finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-
-
 def import_dgl() -> Any:
+    sys.meta_path.append(finder := _SetuptoolsShim())
     try:
-        with _standing_in():
-            return importlib.import_module("dgl")
+        return importlib.import_module("dgl")
     except ModuleNotFoundError as error:
         if error.name != "dgl":
             raise
         raise MissingExtra(
             "This needs DGL, which is not installed. Install the build for your torch, and stoker's 'graph' extra."
         ) from error
+    finally:
+        sys.meta_path.remove(finder)

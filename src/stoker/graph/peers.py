@@ -22,7 +22,7 @@ def _is(value: Any, module: str, name: str) -> bool:
 
 
 def dgl_edges(graph: Any) -> tuple[Any, Any]:
-    """In the order of their ids."""
+    """Sources and destinations, in the order of the edges' ids."""
     if type(graph).__name__ == "DistGraph":
         raise refusal("distributed graphs (DistGraph)", "DGL's own loader")
     if not _is(graph, "dgl", "DGLGraph"):

@@ -1,4 +1,4 @@
-"""What an epoch's batches will take, found by picking some of them without writing them out."""
+"""``Plan``: the memory that an epoch's batches will take, estimated by sampling some without writing them out."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from stoker.graph.sampler import Sampler
 _FIRST_LOOK = 64
 _MOST_STEPS = 1 << 14
 _MOST_EDGES = 1 << 29
-"""A few seconds' work."""
+"""The estimate stops after this many edges, which are a few seconds' work."""
 _TOLERANCE = 0.05
 _LARGE_SHARE = 0.5
 _FEW_SEEDS = 0.1
@@ -37,14 +37,14 @@ class Spread(NamedTuple):
 
 class Hop(NamedTuple):
     nodes: Spread
-    """All that have been reached after this hop."""
+    """All nodes that have been reached after this hop."""
     edges: Spread
     bytes: Spread
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Of this rank's batches, as they are delivered."""
+    """The sizes of this rank's batches, after any split."""
 
     batches: int
     """In an epoch. An estimate if some are split."""

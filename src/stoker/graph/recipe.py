@@ -27,7 +27,7 @@ class Column(NamedTuple):
     role: Role
     width: int
     array: Array | None = None
-    """None if it counts as part of the batch, but the front door gathers it."""
+    """None if the drop-in gathers it later. Its bytes still count as part of the batch."""
 
     @classmethod
     def of(cls, name: str, role: Role, array: Array) -> Column:
@@ -68,7 +68,7 @@ class Recipe:
 
     @cached_property
     def node_costs(self) -> list[int]:
-        """What a node costs in all, by the level at which it is first reached."""
+        """The bytes that a node adds to a batch, by the level at which it is first reached."""
         hops, word = len(self.fanouts), self.dtype.itemsize
         if self.merged:
             words = [1 + self.disjoint + (level == 0) for level in range(hops + 1)]

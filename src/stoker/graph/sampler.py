@@ -51,7 +51,7 @@ class Scratch:
 
 
 class Workspace:
-    """The scratch that is idle. It outlasts epochs, and a copy for another process starts empty."""
+    """A pool of idle ``Scratch``. It is kept between epochs, and a copy for another process starts empty."""
 
     def __init__(self, edges: Adjacency) -> None:
         self.edges = edges
@@ -68,7 +68,7 @@ class Workspace:
 
 
 class Sampler:
-    """Threads share one."""
+    """Samples batches for one recipe. Several threads may call it at once."""
 
     def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
         self.recipe = recipe

@@ -89,20 +89,14 @@ def _manifest(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} has no {MANIFEST}. Pass the folder that Graph.save wrote.")
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        if manifest[_VERSION_KEY] > FORMAT_VERSION or (
-            set(manifest["structure"]) == set(_STRUCTURE) and all(map(_FILE.fullmatch, _files(manifest)))
-        ):
-            return _current(folder, manifest)
+        if manifest[_VERSION_KEY] > FORMAT_VERSION:
+            raise StokerError(
+                f"The graph in {folder} has format version {manifest[_VERSION_KEY]}, and this stoker reads up to "
+                f"version {FORMAT_VERSION}. Upgrade stoker to use it."
+            )
+        if set(manifest["structure"]) == set(_STRUCTURE) and all(map(_FILE.fullmatch, _files(manifest))):
+            return manifest
     raise _damaged(folder, f"{MANIFEST} cannot be read")
-
-
-def _current(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    if manifest[_VERSION_KEY] > FORMAT_VERSION:
-        raise StokerError(
-            f"The graph in {folder} has format version {manifest[_VERSION_KEY]}, and this stoker reads up to version "
-            f"{FORMAT_VERSION}. Upgrade stoker to use it."
-        )
-    return manifest
 
 
 def _files(manifest: dict[str, Any]) -> list[str]:

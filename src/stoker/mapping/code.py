@@ -18,6 +18,7 @@ from typing import Any
 
 from stoker.common import moved
 from stoker.engine.random.generators import global_generators
+from stoker.transport import classes
 
 _BOOKKEEPING = frozenset(
     {
@@ -68,7 +69,7 @@ def parts_of(value: Any) -> list[Any] | None:
         return [kind, value.fget, value.fset]
     if kind is functools.cached_property:
         return [kind, value.func]
-    if kind is type(_roots):
+    if kind is type(_library_folders):
         return ["cached", value.__wrapped__]
     return [value.__qualname__] if kind in _NATIVE else None
 
@@ -117,7 +118,7 @@ def _sources(modules: list[str]) -> dict[str, bytes | str | None]:
         if (module := pending.pop()) in found:
             continue
         if (file := _file(module)) is None:
-            found[module] = _released(module.partition(".")[0])
+            found[module] = _installed_version(module.partition(".")[0])
             continue
         found[module] = text = file.read_bytes()
         if file.suffix == ".py":
@@ -176,20 +177,18 @@ def _named(value: Any) -> list[Any]:
 
 
 def _is_named(function: Any) -> bool:
-    found: Any = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
+    found = classes.by_name(function.__module__, function.__qualname__)
     return getattr(found, "__func__", found) is function
 
 
 def _version(module: str) -> str | None:
     top = module.partition(".")[0]
     version = getattr(sys.modules.get(top), "__dict__", {}).get("__version__")
-    return str(version) if isinstance(version, str) else _released(top)
+    return str(version) if isinstance(version, str) else _installed_version(top)
 
 
 @functools.cache
-def _released(package: str) -> str | None:
+def _installed_version(package: str) -> str | None:
     """For a package that does not state its version, or is not imported yet."""
     try:
         return None if package in sys.stdlib_module_names else importlib.metadata.version(package)
@@ -226,11 +225,11 @@ def _is_installed_file(path: str | None, module: str | None) -> bool:
         return top == "stoker"
     if path is None:  # Built in, or part of an extension, unless it is a notebook's or was made by exec.
         home = getattr(sys.modules.get(top), "__dict__", {}).get("__file__")
-        return top in sys.stdlib_module_names or (home is not None and home.startswith(_roots()))
-    return path.startswith(_roots())
+        return top in sys.stdlib_module_names or (home is not None and home.startswith(_library_folders()))
+    return path.startswith(_library_folders())
 
 
 @functools.cache
-def _roots() -> tuple[str, ...]:
+def _library_folders() -> tuple[str, ...]:
     paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     return tuple(f"{path}/" for path in (*paths, *site.getsitepackages(), site.getusersitepackages()))

@@ -1,4 +1,4 @@
-"""Turn what a function returned into Arrow columns. ``hf.py`` extends this with the features of ``datasets``."""
+"""Turn what a function returned into Arrow columns. ``features.py`` extends this with the features of ``datasets``."""
 
 from __future__ import annotations
 
@@ -21,21 +21,22 @@ NOTHING = "__stoker_nothing__"
 VALUE = "value"
 """The column of results that are no dicts."""
 BARE = "__stoker_bare__"
-"""Its name until it is stored, and the key in a schema's metadata that says so."""
+"""That column's name until it is stored, and the key in a schema's metadata that marks it."""
 ARROW = (pa.Array, pa.ChunkedArray)
 KEPT = object()
 """In a single row's result: this column is as it was."""
 
 
-class Batch(NamedTuple):
+class TypedTable(NamedTuple):
     table: pa.Table
     features: dict[str, Any]
-    """What some columns mean beyond their type."""
-    loose: set[str]
+    """The features that say more than their Arrow type, such as images and class labels."""
+    retyped: set[str]
+    """Columns of the input that now have another type."""
 
 
-class Typing:
-    """Types as pyarrow infers them."""
+class ColumnTypes:
+    """Chooses the types of results as pyarrow infers them."""
 
     uses_json = False
     keeps_empty_rows = True
@@ -44,17 +45,17 @@ class Typing:
     def is_table(self, result: Any) -> bool:
         return False
 
-    def of_table(self, result: Any) -> Batch:
+    def of_table(self, result: Any) -> TypedTable:
         raise NotImplementedError
 
-    def of_columns(self, columns: Mapping[str, Any], *, head: bool) -> Batch:
+    def of_columns(self, columns: Mapping[str, Any], *, head: bool) -> TypedTable:
         """``head`` is true of the rows that ``datasets`` would infer the types from."""
         arrays = {name: values if isinstance(values, ARROW) else _array(values) for name, values in columns.items()}
         if BARE not in arrays:
-            return Batch(pa.table(arrays), {}, set())
+            return TypedTable(pa.table(arrays), {}, set())
         if VALUE in arrays:
             raise TypeError("The function returned dicts for some rows and other values for others. Return one kind.")
-        return Batch(pa.table({VALUE: arrays.pop(BARE), **arrays}), {VALUE: BARE}, set())
+        return TypedTable(pa.table({VALUE: arrays.pop(BARE), **arrays}), {VALUE: BARE}, set())
 
     def describe(self, schema: pa.Schema, features: dict[str, Any]) -> pa.Schema:
         """The schema to store."""

@@ -16,11 +16,11 @@ from datasets.table import cast_array_to_feature, table_cast
 
 from stoker.errors import add_note
 from stoker.mapping import hf, unify
-from stoker.mapping.columns import ARROW, AS_JSON, Batch, Typing, as_numpy
+from stoker.mapping.columns import ARROW, AS_JSON, ColumnTypes, TypedTable, as_numpy
 
 
 @dataclasses.dataclass
-class FeatureTyping(Typing):
+class FeatureTypes(ColumnTypes):
     old: Any
     """The input's features."""
     given: Any = None
@@ -41,19 +41,19 @@ class FeatureTyping(Typing):
     def is_table(self, result: Any) -> bool:
         return hf.is_table(result)
 
-    def of_table(self, result: Any) -> Batch:
+    def of_table(self, result: Any) -> TypedTable:
         if not isinstance(result, pa.Table):
             result = pa.Table.from_pandas(result, nthreads=1) if isinstance(result, pd.DataFrame) else result.to_arrow()
         if self._given_schema is not None:
-            return Batch(table_cast(result, self._given_schema), {}, set())
+            return TypedTable(table_cast(result, self._given_schema), {}, set())
         schema, features = self._tables
         if schema is None or schema != result.schema:
             features = self.features_of(result.schema)
             self._tables = (result.schema, features)
-        return Batch(result, features, set())
+        return TypedTable(result, features, set())
 
-    def of_columns(self, columns: Mapping[str, Any], *, head: bool) -> Batch:
-        batch = Batch(None, {}, set())
+    def of_columns(self, columns: Mapping[str, Any], *, head: bool) -> TypedTable:
+        batch = TypedTable(None, {}, set())
         known = self.old if self.given is None else self.given
         arrays: dict[str, Any] = {}
         for name in dict.fromkeys([*(name for name in known if name in columns), *columns]):
@@ -73,8 +73,8 @@ class FeatureTyping(Typing):
             table = table_cast(table, self._given_schema)
         return batch._replace(table=table)
 
-    def _encode(self, name: str, values: Any, batch: Batch, head: bool) -> dict[str, Any]:
-        """The column's array, and perhaps the same as JSON. Notes its feature and looseness in ``batch``."""
+    def _encode(self, name: str, values: Any, batch: TypedTable, head: bool) -> dict[str, Any]:
+        """The column's array, and perhaps the same as JSON. Its feature and any change of type go into ``batch``."""
         if self.given is not None:
             if name not in self.given:
                 raise KeyError(f"The result has a column {name!r}, which is not in features=. Add it, or remove it.")
@@ -94,11 +94,11 @@ class FeatureTyping(Typing):
             if unify.narrowed(arrays[name].type, old, float_to_int=False) == old:
                 with contextlib.suppress(*unify.CAST_ERRORS):
                     return {name: unify.conform(arrays[name], old)}
-            batch.loose.add(name)
+            batch.retyped.add(name)
         return arrays
 
     def _infer(self, name: str, values: Any, *, named: bool, head: bool) -> tuple[dict[str, Any], Any]:
-        """Looking for mixed types is slow, so it waits for a struct or a failure. Old columns never become JSON."""
+        """The slow search for mixed types runs only after a struct or a failure. Input columns never become JSON."""
         column, may_mix = (name, self.uses_json) if named else (None, False)
         sequence, plain = OptimizedTypedSequence(values, col=column), None
         try:

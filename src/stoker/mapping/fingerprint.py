@@ -29,7 +29,7 @@ from stoker.system import files, shm
 LARGE_FILE = 256 << 20
 """Beyond this, a file is known by its size, its time of change and a few samples."""
 _SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
-_STRIDE = 1 << 20
+_BYTES_AT_ONCE = 1 << 20
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _STATELESS = (
     type(threading.Lock()),
@@ -83,7 +83,7 @@ class Hasher:
         self.add(status.st_size)
         with open(path, "rb", buffering=0) as file:
             if whole:
-                while block := file.read(_STRIDE):
+                while block := file.read(_BYTES_AT_ONCE):
                     self.write(block)
                 return
             self.add(status.st_mtime_ns)  # Files out of one archive or image may all have the same.
@@ -155,21 +155,21 @@ class Hasher:
         elif array.flags.c_contiguous:
             self.write(array.reshape(-1).view(np.uint8))
         else:
-            step = max(1, _STRIDE // array.itemsize)
+            step = max(1, _BYTES_AT_ONCE // array.itemsize)
             for start in range(0, array.size, step):
                 self.write(array.flat[start : start + step].view(np.uint8))
 
     def _add_tensor(self, tensor: Any) -> None:
-        """A stride at a time, so that neither a GPU's tensor nor a transposed one is copied whole."""
+        """A part at a time, so that neither a GPU's tensor nor a transposed one is copied whole."""
         if tensor.is_meta or not tensor.numel():
             return
-        if tensor.nbytes <= _STRIDE:
+        if tensor.nbytes <= _BYTES_AT_ONCE:
             flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
             self.write(np.asarray(shm.Window(flat.data_ptr(), flat.nbytes, flat)))
         elif len(tensor) == 1:
             self._add_tensor(tensor[0])
         else:
-            for some in tensor.split(max(1, len(tensor) * _STRIDE // tensor.nbytes)):
+            for some in tensor.split(max(1, len(tensor) * _BYTES_AT_ONCE // tensor.nbytes)):
                 self._add_tensor(some)
 
     def _add_dataset(self, dataset: Any) -> None:
@@ -212,14 +212,14 @@ class Hasher:
         else:
             self.add(kind, reduced)
             if code.chooses_its_state(kind):
-                # A forked worker uses what pickle would drop, such as a model. Handles among that are no obstacle.
+                # A forked worker uses what pickle would drop, such as a model. Handles in that are ignored.
                 known = len(self.opaque)
                 self.add(getattr(value, "__dict__", None))
                 del self.opaque[known:]
 
 
 def _read_only_file(array: Any) -> tuple[files.FileRange, int] | None:
-    """A write through a mapping need not move the file's time of change."""
+    """Only if the mapping is read-only: a write through one need not change the file's modification time."""
     found = files.MappedFiles().find(shm.address_of(array), 1)
     return None if found is None or found[0].writable else found
 
@@ -230,7 +230,7 @@ def _is_dense(tensor: Any, torch: Any) -> bool:
 
 
 def of(*values: Any) -> tuple[str, list[str]]:
-    """The hash, and what it could not see into."""
+    """The hash, and the types of the objects whose contents it could not read."""
     hasher = Hasher()
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, 4000))  # Each level of a model takes a dozen frames.

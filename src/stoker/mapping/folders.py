@@ -25,7 +25,7 @@ _PUBLISHED = re.compile(r"part-\d{5}-([0-9a-f]{8})\.(?:arrow|parquet)")
 
 
 def beside(file: Path) -> Path:
-    """For the maps of the dataset in ``file``. If that is a map's output itself, they do not nest."""
+    """The folder for maps of the dataset in ``file``. Maps of a map's output go beside it, not inside it."""
     return file.parents[1] if file.parent.parent.name == HIDDEN else file.parent / HIDDEN
 
 
@@ -47,7 +47,7 @@ def link(source: Path, target: Path) -> None:
 
 
 def check_replaceable(output: Path, key: str) -> None:
-    """Publishing unlinks other maps' files, which is harmless only while their own folders have them too."""
+    """Publishing unlinks other maps' files from ``output``. Refuse if one has no second link in its map's folder."""
     kept = {key[:8], *(path.name[:8] for path in output.glob(f"{HIDDEN}/*"))}
     for path in output.glob("part-*"):
         if (match := _PUBLISHED.fullmatch(path.name)) and match[1] not in kept:
@@ -68,23 +68,23 @@ def publish(files: list[Path], output: Path, key: str) -> None:
         link(file, output / name)
 
 
-class Scratch:
-    """The folder of a map whose result is not cached. It outlives a crash, for the same call to go on from."""
+class ScratchFolder:
+    """The folder of a map whose result is not cached. It survives a crash, so that the same call can resume."""
 
     def __init__(self, root: Path, key: str | None) -> None:
         if not is_writable(root):
             root = Path(tempfile.mkdtemp(prefix="stoker-"))
             atexit.register(_remove, root, os.getpid())
-        _sweep(root)
+        _remove_abandoned(root)
         self.path = root / (key or "")
-        held = None if key is None else _hold(self.path)
+        held = None if key is None else _lock(self.path)
         while held is None:
             self.path = root / f"{_PRIVATE}{secrets.token_hex(8)}"
-            held = _hold(self.path)
+            held = _lock(self.path)
         self._held = held
 
     def retire(self) -> None:
-        """The map is finished, so no later call is to find it."""
+        """Rename the folder of a finished map, so that no later call finds it."""
         if not self.path.name.startswith(_PRIVATE):
             self.path = self.path.rename(self.path.with_name(f"{_PRIVATE}{secrets.token_hex(8)}"))
 
@@ -101,7 +101,7 @@ def is_scratch(file: Path) -> bool:
     return any(each.name.startswith(_PRIVATE) and (each / _HOLDER).exists() for each in file.parents)
 
 
-def _hold(path: Path) -> int | None:
+def _lock(path: Path) -> int | None:
     """Lock the folder, unless another map has it."""
     path.mkdir(exist_ok=True)
     try:
@@ -116,12 +116,12 @@ def _hold(path: Path) -> int | None:
     return None
 
 
-def _sweep(root: Path) -> None:
+def _remove_abandoned(root: Path) -> None:
     for path in root.iterdir():
         with contextlib.suppress(OSError):
-            patience = _ORPHAN_SECONDS if path.name.startswith(_PRIVATE) else _ABANDONED_SECONDS
-            old = (path / _HOLDER).exists() and time.time() - _last_change(path) > patience
-            if old and (held := _hold(path)) is not None:
+            max_age = _ORPHAN_SECONDS if path.name.startswith(_PRIVATE) else _ABANDONED_SECONDS
+            old = (path / _HOLDER).exists() and time.time() - _last_change(path) > max_age
+            if old and (held := _lock(path)) is not None:
                 _remove(path, os.getpid())
                 os.close(held)
 

@@ -25,7 +25,7 @@ from stoker.system.pages import FilePages
 _RELEASE_BYTES = 2 << 20
 
 
-class Rows:
+class DatasetSource:
     """A dataset as a source. Without ``data``, the rows come with each chunk."""
 
     def __init__(self, dataset: Any, inputs: list[str] | None, removed: list[str]) -> None:
@@ -61,7 +61,7 @@ class Rows:
         return lengths
 
     def count(self, rows: int) -> None:
-        """Keep the input's pages from adding up in this process."""
+        """Count rows that were read, and now and then release the input's pages, so that memory stays bounded."""
         self._unreleased += rows * self.row_bytes
         if self._unreleased >= _RELEASE_BYTES and self.data is not None:
             self._pages = self._pages or _pages(self.data)
@@ -82,7 +82,7 @@ def blocks_of(data: Any) -> list[Any]:
 
 
 def _addresses(block: Any) -> list[int]:
-    """Of a few buffers, which lie in the block's file unless they were computed from it."""
+    """The addresses of a few buffers, which lie in the block's file unless they were computed from it."""
     stored = block.table.columns if isinstance(block, table.MemoryMappedTable) else ()
     return [buffer.address for column in stored if column.num_chunks for buffer in column.chunk(0).buffers() if buffer]
 
@@ -92,7 +92,7 @@ def _pages(data: Any) -> FilePages:
 
 
 class _RowReader:
-    def __init__(self, source: Rows, chunk: Chunk, batched: bool) -> None:
+    def __init__(self, source: DatasetSource, chunk: Chunk, batched: bool) -> None:
         kind, options, features = source.format
         self._lazy = kind is None and not source.inputs
         self._formatter = formatting.get_formatter(

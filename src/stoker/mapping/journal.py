@@ -33,7 +33,7 @@ SKIPS = "skips"
 """A file that marks a folder in which rows were skipped."""
 _LOCKS, _JOURNAL, _PARTS = "locks", "journal.jsonl", "parts.json"
 _EDITING, _PRESENT, _FINISHING, _FIRST_OWNER = range(4)
-"""Bytes of the lock file. Each process also holds one of its own, which shows that its claims still stand."""
+"""Bytes of the lock file. Each process also locks a byte of its own: its claims count while that is held."""
 _POLL_SECONDS = 0.05
 
 _in_use: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
@@ -50,10 +50,9 @@ class Piece(NamedTuple):
     size: int = 0
     rows: int = 0
     skipped: int = 0
-    silent: bool = False
-    """Whether the function returned None."""
-    loose: tuple[str, ...] = ()
-    """Rewritten columns that may yet get their old type back."""
+    returned_none: bool = False
+    retyped: tuple[str, ...] = ()
+    """Columns of the input with another type here. They get the old one back if all their values fit it."""
 
 
 @contextlib.contextmanager
@@ -84,18 +83,18 @@ class Journal(Agenda):
             while not self._try_lock(self._owner):
                 self._owner += 1
             manifest = self._read(MANIFEST)
-            if alone and not (manifest and reuse and self._can_go_on()):
+            if alone and not (manifest and reuse and self._can_resume()):
                 self._clear()
                 manifest = None
             if manifest is None:
                 manifest = {"rows": grain.rows, "roots": list(roots)}
                 self._write(MANIFEST, manifest)
             self.roots = tuple(manifest["roots"])
-            self._catch_up()
+            self._read_new_entries()
             if alone and self.sealed is None:
                 self.keep_only({_JOURNAL, *(piece.name for piece in self.pieces)})
 
-    def _can_go_on(self) -> bool:
+    def _can_resume(self) -> bool:
         sealed = self._read(_PARTS)
         if sealed is None:
             return True
@@ -114,7 +113,7 @@ class Journal(Agenda):
 
     def take(self, size: int) -> range | None:
         with self._locked(_EDITING):
-            self._catch_up()
+            self._read_new_entries()
             if taken := super().take(size):
                 self._append({"owner": self._owner, "claim": [taken.start, taken.stop]})
             return taken
@@ -123,18 +122,18 @@ class Journal(Agenda):
         if any(piece.skipped for piece in done.value):
             (self.path / SKIPS).touch()
         with self._locked(_EDITING):
-            self._catch_up()
+            self._read_new_entries()
             if self.sealed is None:
                 self._append({"owner": self._owner, "release": [done.start, done.end], "pieces": done.value})
                 before = self.done
-                self._catch_up()
+                self._read_new_entries()
                 if self.done == before and self._is_undone(done.start, done.stop):
                     raise StokerError(f"A worker's output did not appear in {self.path}. Is that folder shared?")
 
     def wait(self) -> Iterator[None]:
         while True:
             with self._locked(_EDITING):
-                self._catch_up()
+                self._read_new_entries()
             if self.left or self.done == self.grain.rows:
                 return
             yield
@@ -153,7 +152,7 @@ class Journal(Agenda):
         self.sealed = plan
 
     def keep_only(self, names: set[str]) -> None:
-        """``datasets`` caches what is made from the result beside it, so other files stay while the result does."""
+        """Remove this map's other files. The caches that ``datasets`` writes beside the result stay."""
         for name in os.listdir(self.path):
             if target_of(name) or (name.startswith(("chunk-", "part-", _JOURNAL)) and name not in names):
                 (self.path / name).unlink(missing_ok=True)
@@ -165,7 +164,7 @@ class Journal(Agenda):
             elif path.name != _LOCKS:
                 path.unlink()
 
-    def _catch_up(self) -> None:
+    def _read_new_entries(self) -> None:
         self.sealed = self.sealed or self._read(_PARTS)
         if self.sealed is not None:
             self.done, self._free = self.grain.rows, Ranges()

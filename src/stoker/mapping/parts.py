@@ -1,4 +1,4 @@
-"""Turn a map's pieces into its finished files: one schema, the input's order, and no more files than a reader likes."""
+"""Turn a map's pieces into its finished files: with one schema, in the input's order, and not too many of them."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from stoker.engine.options import Options
 from stoker.engine.task import Draw
 from stoker.engine.worker.step import Step
 from stoker.mapping import pieces, schemas, unify
-from stoker.mapping.columns import ROW, Typing
+from stoker.mapping.columns import ROW
 from stoker.mapping.driver import Driver, own_cores
 from stoker.mapping.journal import Journal, Piece
-from stoker.mapping.pieces import Files, Spool
+from stoker.mapping.pieces import FileSink, TableWriter
 
 _MOST_PIECES = 512
 _MOST_PARTS = 4096
@@ -55,16 +55,16 @@ class _Part(NamedTuple):
         return self.name
 
 
-def finish(driver: Driver, journal: Journal, files: Files, layout: Layout, *, batched: bool) -> Finished:
+def finish(driver: Driver, journal: Journal, sink: FileSink, layout: Layout, *, batched: bool) -> Finished:
     with journal.finishing():
         if journal.sealed is None:
-            journal.seal(_plan(journal, files, layout, batched))
+            journal.seal(_plan(journal, sink, layout, batched))
         plan, folder = journal.sealed, journal.path
         assert plan is not None
         if plan["unchanged"]:
             return Finished([], [], 0)
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(plan["schema"])))
-        job = _Rewrite(folder, schema, plan["restored"], files.typing, files.batch_rows)
+        job = _RewriteJob(sink, schema, plan["restored"])
         parts = [_Part(part["name"], part["sources"]) for part in plan["parts"]]
         sizes = [part["weight"] for part in plan["parts"]]
         copies = [
@@ -83,17 +83,17 @@ def finish(driver: Driver, journal: Journal, files: Files, layout: Layout, *, ba
     return Finished([folder / part.name for part in parts], parquet, plan["skipped"])
 
 
-def _plan(journal: Journal, files: Files, layout: Layout, batched: bool) -> dict[str, Any]:
+def _plan(journal: Journal, sink: FileSink, layout: Layout, batched: bool) -> dict[str, Any]:
     everything = sorted(journal.pieces)
     stored = [piece for piece in everything if piece.rows] or [piece for piece in everything if piece.name][:1]
-    if silent := next((piece for piece in everything if piece.silent), None):
-        if answered := next((piece for piece in everything if not (piece.silent or piece.skipped)), None):
-            raise pieces.partly_none(silent.start, answered.start)
+    if empty := next((piece for piece in everything if piece.returned_none), None):
+        if answered := next((piece for piece in everything if not (piece.returned_none or piece.skipped)), None):
+            raise pieces.partly_none(empty.start, answered.start)
         if not stored:
             return {"unchanged": True, "parts": []}
-        raise pieces.partly_none(silent.start, stored[0].start)
-    head = stored[:1] if batched else [piece for piece in stored if piece.start < files.window]
-    choice = schemas.choose(journal.path, stored, head, files.typing)
+        raise pieces.partly_none(empty.start, stored[0].start)
+    head = stored[:1] if batched else [piece for piece in stored if piece.start < sink.window]
+    choice = schemas.choose(journal.path, stored, head, sink.column_types)
     parts = []
     for number, part in enumerate(_parts(stored, journal.grain.window, layout) or [[]]):
         names = [[piece.name for piece in group] for group in part]
@@ -135,7 +135,7 @@ def _grouped(items: list[Any], sizes: list[int], limit: int) -> list[list[Any]]:
     return groups
 
 
-def _write(driver: Driver, job: _Rewrite, parts: list[_Part], size: int, *, consume: bool) -> None:
+def _write(driver: Driver, job: _RewriteJob, parts: list[_Part], size: int, *, consume: bool) -> None:
     missing = [part for part in parts if not (job.folder / part.name).exists()]
     if not missing:
         return
@@ -151,29 +151,29 @@ def _write(driver: Driver, job: _Rewrite, parts: list[_Part], size: int, *, cons
                 (job.folder / name).unlink()
 
 
-class _Rewrite(Job):
+class _RewriteJob(Job):
     description = Description(Code.BUILT_IN)
 
-    def __init__(self, folder: Path, schema: pa.Schema, restored: list[str], typing: Typing, rows: int | None) -> None:
-        self.folder = folder
+    def __init__(self, sink: FileSink, schema: pa.Schema, restored: list[str]) -> None:
+        self.folder = sink.folder
         self._schema = schema
         self._restored = restored
-        self._typing = typing
-        self._batch_rows = rows
+        self._column_types = sink.column_types
+        self._batch_rows = sink.batch_rows
         self.syncs = False
         """Whether the output is large enough to be worth guarding against a power cut."""
 
     def run(self, part: _Part, step: Step) -> _Part:
         parquet = part.name.endswith(".parquet")
         with replacing(self.folder / part.name) as draft:
-            spool = Spool(draft, self._schema, None if parquet else self._batch_rows, parquet=parquet)
+            writer = TableWriter(draft, self._schema, None if parquet else self._batch_rows, parquet=parquet)
             try:
                 for table in itertools.chain.from_iterable(map(self._tables, part.sources)):
                     step.check_cancelled()
-                    spool.add(table)
-                spool.close(sync=self.syncs)
+                    writer.add(table)
+                writer.close(sync=self.syncs)
             except BaseException:
-                spool.abort()
+                writer.abort()
                 raise
         return part
 
@@ -192,7 +192,7 @@ class _Rewrite(Job):
             stored = schemas.source_of(field.name, table.schema, json=unify.has_json(field.type))
             array = pa.nulls(table.num_rows) if stored is None else table[stored]
             try:
-                arrays.append(self._typing.cast(field.name, array, field.type, old=field.name in self._restored))
+                arrays.append(self._column_types.cast(field.name, array, field.type, old=field.name in self._restored))
             except unify.CAST_ERRORS as error:
                 raise TypeError(
                     f"Column {field.name!r} has {array.type} in the rows from {int(source.split('-')[1])} on, which "

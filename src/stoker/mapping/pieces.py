@@ -1,4 +1,4 @@
-"""Write a chunk's results to Arrow files in the worker. A new file starts wherever the types outgrow the last."""
+"""Write a chunk's results to Arrow files in the worker. A new file starts where a column needs a wider type."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import pyarrow as pa
 from stoker.errors import StokerError, add_note
 from stoker.mapping import unify
 from stoker.mapping.chunks import Chunk
-from stoker.mapping.columns import ARROW, BARE, KEPT, NOTHING, ROW, Batch, Typing
+from stoker.mapping.columns import ARROW, BARE, KEPT, NOTHING, ROW, ColumnTypes, TypedTable
 from stoker.mapping.job import Places, Reader, name_rows
 from stoker.mapping.journal import MANIFEST, Piece
 from stoker.mapping.sequences import check_one_each
@@ -26,8 +26,8 @@ _BUFFER_TABLES = 64
 _WORTH_SYNCING_SECONDS = 1.0
 
 
-class Spool:
-    """An Arrow stream or a Parquet file. Small tables are gathered: readers keep an object for each record batch."""
+class TableWriter:
+    """Writes an Arrow stream or a Parquet file. It joins small tables: readers keep an object for each record batch."""
 
     def __init__(self, path: Path, schema: pa.Schema, batch_rows: int | None, *, parquet: bool = False) -> None:
         self.path = path
@@ -77,15 +77,15 @@ def read(path: Path) -> pa.Table:
         return pa.ipc.open_stream(file).read_all()
 
 
-class Files(NamedTuple):
+class FileSink(NamedTuple):
     """A sink that writes into a map's folder."""
 
     folder: Path
-    typing: Typing
+    column_types: ColumnTypes
     window: int = USUAL_WINDOW
-    """``writer_batch_size``: single rows that become a table together."""
+    """``writer_batch_size``: how many single rows are converted to a table at once."""
     wraps: bool = False
-    """Whether any result is a row, as for a sequence. For a dataset, None leaves it unchanged."""
+    """True if a result that is not a dict is stored as a row too, as for a sequence."""
 
     @property
     def batch_rows(self) -> int | None:
@@ -101,24 +101,24 @@ class Files(NamedTuple):
 
 
 class _PieceWriter:
-    def __init__(self, files: Files, chunk: Chunk, reader: Reader, batched: bool) -> None:
-        self._files = files
+    def __init__(self, sink: FileSink, chunk: Chunk, reader: Reader, batched: bool) -> None:
+        self._sink = sink
         self._chunk = chunk
         self._reader = reader
         self._batched = batched
         self._began = perf_counter()
         self._pieces: list[Piece] = []
         self._start = chunk.start
-        self._spool: Spool | None = None
-        self._loose: set[str] = set()
+        self._writer: TableWriter | None = None
+        self._retyped: set[str] = set()
         self._places: list[int] = []
         self._rows: list[Mapping[str, Any]] = []
         self._first: dict[bool, int] = {}
         """The first row for which the function returned None, and the first for which it did not."""
 
     def add(self, places: Places, result: Any) -> None:
-        files = self._files
-        if files.wraps and not isinstance(result, Mapping):
+        sink = self._sink
+        if sink.wraps and not isinstance(result, Mapping):
             result = {BARE: result}
         if (result is None) not in self._first:
             self._first[result is None] = self._chunk[places[0]]
@@ -126,17 +126,17 @@ class _PieceWriter:
                 raise partly_none(self._first[True], self._first[False])
         if result is None:
             return
-        if type(result) is not dict and files.typing.is_table(result):
+        if type(result) is not dict and sink.column_types.is_table(result):
             self._flush_rows()
             with self._naming(places):
-                self._store(places, files.typing.of_table(result))
+                self._store(places, sink.column_types.of_table(result))
         elif self._batched:
             if any(map(len, result.values())) or self._chunk.order is not None:
                 with self._naming(places):
-                    self._store(places, files.typing.of_columns(result, head=self._chunk.start + places[0] == 0))
+                    self._store(places, sink.column_types.of_columns(result, head=self._chunk.start + places[0] == 0))
         else:
             start = self._chunk.start
-            if self._places and (start + places[0]) // files.window != (start + self._places[0]) // files.window:
+            if self._places and (start + places[0]) // sink.window != (start + self._places[0]) // sink.window:
                 self._flush_rows()
             self._places.append(places[0])
             self._rows.append(result)
@@ -158,11 +158,11 @@ class _PieceWriter:
         with self._naming(places):
             stored = self._reader.columns(places)
             columns = {name: _column([row.get(name) for row in rows], name, stored) for name in names}
-            head = self._chunk.start + places[0] < self._files.window
-            self._store(places, self._files.typing.of_columns(columns, head=head))
+            head = self._chunk.start + places[0] < self._sink.window
+            self._store(places, self._sink.column_types.of_columns(columns, head=head))
 
-    def _store(self, places: Places, batch: Batch) -> None:
-        table, spool = batch.table, self._spool
+    def _store(self, places: Places, batch: TypedTable) -> None:
+        table, writer = batch.table, self._writer
         if not self._batched and not table.num_columns:
             table = pa.table({NOTHING: pa.nulls(len(places))})
         if not self._batched and table.num_rows != len(places):
@@ -170,24 +170,25 @@ class _PieceWriter:
         if self._chunk.order is not None:
             check_one_each(self._chunk, places, table.num_rows)
             table = table.append_column(ROW, pa.array(self._chunk.rows(places), pa.int64()))
-        fitted = _fit(table, spool.schema) if spool is not None and (spool.rows or not table.num_rows) else None
-        if spool is None or fitted is None:
-            if spool is not None:
+        fitted = _fit(table, writer.schema) if writer is not None and (writer.rows or not table.num_rows) else None
+        if writer is None or fitted is None:
+            if writer is not None:
                 self._end_piece(self._chunk.start + places[0])
-            schema = self._files.typing.describe(table.schema, batch.features)
-            path = self._files.folder / f"chunk-{self._start:012}-{secrets.token_hex(4)}.arrow"
-            spool = self._spool = Spool(path, schema, self._files.batch_rows)
+            schema = self._sink.column_types.describe(table.schema, batch.features)
+            path = self._sink.folder / f"chunk-{self._start:012}-{secrets.token_hex(4)}.arrow"
+            writer = self._writer = TableWriter(path, schema, self._sink.batch_rows)
             fitted = _conformed(table, schema)
-        self._loose |= batch.loose
-        spool.add(fitted)
+        self._retyped |= batch.retyped
+        writer.add(fitted)
 
     def _end_piece(self, stop: int, skipped: int = 0) -> None:
-        piece = Piece(self._start, stop, skipped=skipped, silent=True in self._first, loose=tuple(sorted(self._loose)))
-        if (spool := self._spool) is not None:
-            size = spool.close(sync=perf_counter() - self._began > _WORTH_SYNCING_SECONDS)
-            piece = piece._replace(name=spool.path.name, size=size, rows=spool.rows)
+        returned_none, retyped = True in self._first, tuple(sorted(self._retyped))
+        piece = Piece(self._start, stop, skipped=skipped, returned_none=returned_none, retyped=retyped)
+        if (writer := self._writer) is not None:
+            size = writer.close(sync=perf_counter() - self._began > _WORTH_SYNCING_SECONDS)
+            piece = piece._replace(name=writer.path.name, size=size, rows=writer.rows)
         self._pieces.append(piece)
-        self._start, self._spool, self._loose = stop, None, set()
+        self._start, self._writer, self._retyped = stop, None, set()
 
     def close(self, stop: int, skipped: int) -> list[Piece]:
         self._flush_rows()
@@ -195,11 +196,11 @@ class _PieceWriter:
         return self._pieces
 
     def abort(self) -> None:
-        if self._spool is not None:
-            self._spool.abort()
+        if self._writer is not None:
+            self._writer.abort()
         for piece in self._pieces:
             if piece.name:
-                (self._files.folder / piece.name).unlink(missing_ok=True)
+                (self._sink.folder / piece.name).unlink(missing_ok=True)
 
 
 def _column(values: list[Any], name: str, stored: pa.Table) -> Any:
@@ -215,7 +216,7 @@ def _column(values: list[Any], name: str, stored: pa.Table) -> Any:
 
 
 def _fit(table: pa.Table, schema: pa.Schema) -> pa.Table | None:
-    """The table in the file's types, if that loses nothing which the final choice of types depends on."""
+    """The table converted to the file's types, or None if that could change which types the finished map gets."""
     if table.schema == schema:
         return table
     if table.schema.names != schema.names:
@@ -231,8 +232,8 @@ def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(list(map(unify.conform, table.columns, schema.types)), schema=schema)
 
 
-def partly_none(silent: int, answered: int) -> TypeError:
+def partly_none(empty: int, answered: int) -> TypeError:
     return TypeError(
-        f"The function returned None for row {silent} and a result for row {answered}. Return a result for every "
+        f"The function returned None for row {empty} and a result for row {answered}. Return a result for every "
         "row ({} leaves a row as it is), or None for all to leave the dataset unchanged."
     )

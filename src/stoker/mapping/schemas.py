@@ -1,6 +1,6 @@
 """Choose the types of a finished map from those of its pieces.
 
-``datasets`` fixes the types at its first write. Where all the values fit those, they stand; else they widen.
+``datasets`` fixes the types at its first write. Those are kept if all the values fit them, and widened otherwise.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from stoker.mapping import pieces, unify
-from stoker.mapping.columns import AS_JSON, NOTHING, ROW, Typing
+from stoker.mapping.columns import AS_JSON, NOTHING, ROW, ColumnTypes
 from stoker.mapping.job import name_rows
 from stoker.mapping.journal import Piece
 
 
-class Choice(NamedTuple):
+class FinalSchema(NamedTuple):
     schema: pa.Schema
     restored: list[str]
     """Columns that go back to the type that they had in the input."""
@@ -25,43 +25,43 @@ class Choice(NamedTuple):
     """The pieces that can stay as they are."""
 
 
-class _Kind(NamedTuple):
+class _SchemaGroup(NamedTuple):
     """Pieces of one schema."""
 
     schema: pa.Schema
     pieces: list[Piece]
 
 
-def choose(folder: Path, stored: list[Piece], head: list[Piece], typing: Typing) -> Choice:
+def choose(folder: Path, stored: list[Piece], head: list[Piece], column_types: ColumnTypes) -> FinalSchema:
     """``stored`` is in order, and ``head`` holds the rows of the first write."""
-    found: dict[bytes, _Kind] = {}
+    found: dict[bytes, _SchemaGroup] = {}
     for piece in stored:
         with pa.OSFile(str(folder / piece.name)) as file:
             schema = pa.ipc.open_stream(file).schema
-        found.setdefault(schema.serialize().to_pybytes(), _Kind(schema, [])).pieces.append(piece)
-    kinds = list(found.values())
-    if not kinds:
-        return Choice(typing.empty_schema(), [], set())
-    names = dict.fromkeys(name for kind in kinds for name in kind.schema.names if not _is_ours(name))
-    if not names and typing.keeps_empty_rows:
+        found.setdefault(schema.serialize().to_pybytes(), _SchemaGroup(schema, [])).pieces.append(piece)
+    groups = list(found.values())
+    if not groups:
+        return FinalSchema(column_types.empty_schema(), [], set())
+    names = dict.fromkeys(name for group in groups for name in group.schema.names if not _is_ours(name))
+    if not names and column_types.keeps_empty_rows:
         names = {NOTHING: None}
-    loose = {name for piece in stored for name in piece.loose}
-    heads = [kind for kind in kinds if kind.pieces[0] in head]
+    retyped = {name for piece in stored for name in piece.retyped}
+    heads = [group for group in groups if group.pieces[0] in head]
     types, restored = {}, []
     for name in names:
-        column, old = _Column(folder, name, kinds, typing), typing.old_type(name)
-        if name in loose and old is not None and column.fits(old, old=True):
+        column, old = _ColumnUnifier(folder, name, groups, column_types), column_types.old_type(name)
+        if name in retyped and old is not None and column.fits(old, old=True):
             types[name] = old
             restored.append(name)
         else:
             types[name] = column.unified(heads)
     features: dict[str, Any] = {}
-    for kind in reversed(kinds):
-        own = typing.features_of(kind.schema).items()
-        features.update({name: each for name, each in own if kind.schema.field(name).type == types.get(name)})
-    schema = typing.describe(pa.schema(types), features)
-    fitting = (kind for kind in kinds if kind.schema.equals(schema, check_metadata=True))
-    return Choice(schema, restored, {piece.name for kind in fitting for piece in kind.pieces})
+    for group in reversed(groups):
+        own = column_types.features_of(group.schema).items()
+        features.update({name: each for name, each in own if group.schema.field(name).type == types.get(name)})
+    schema = column_types.describe(pa.schema(types), features)
+    fitting = (group for group in groups if group.schema.equals(schema, check_metadata=True))
+    return FinalSchema(schema, restored, {piece.name for group in fitting for piece in group.pieces})
 
 
 def _is_ours(name: str) -> bool:
@@ -73,45 +73,47 @@ def source_of(name: str, schema: pa.Schema, *, json: bool) -> str | None:
     return next((each for each in ([AS_JSON + name] if json else []) + [name] if each in schema.names), None)
 
 
-class _Column:
-    def __init__(self, folder: Path, name: str, kinds: list[_Kind], typing: Typing) -> None:
+class _ColumnUnifier:
+    def __init__(self, folder: Path, name: str, groups: list[_SchemaGroup], column_types: ColumnTypes) -> None:
         self._folder = folder
         self._name = name
-        self._kinds = kinds
-        self._typing = typing
+        self._groups = groups
+        self._column_types = column_types
 
-    def _types(self, kinds: list[_Kind], *, json: bool) -> Iterator[tuple[_Kind, str, pa.DataType]]:
-        for kind in kinds:
-            if (source := source_of(self._name, kind.schema, json=json)) is not None:
-                yield kind, source, kind.schema.field(source).type
+    def _types(self, groups: list[_SchemaGroup], *, json: bool) -> Iterator[tuple[_SchemaGroup, str, pa.DataType]]:
+        for group in groups:
+            if (source := source_of(self._name, group.schema, json=json)) is not None:
+                yield group, source, group.schema.field(source).type
 
-    def unified(self, heads: list[_Kind]) -> pa.DataType:
-        mixing = self._typing.uses_json
+    def unified(self, heads: list[_SchemaGroup]) -> pa.DataType:
+        mixing = self._column_types.uses_json
         first = self._common(heads, pa.null(), json=False, mixing=mixing, add_fields=not mixing)
         json = unify.has_json(first)
-        whole = self._common(self._kinds, first, json=json, mixing=json, add_fields=True)
+        whole = self._common(self._groups, first, json=json, mixing=json, add_fields=True)
         narrow = unify.narrowed(whole, first, float_to_int=True)
         return narrow if narrow != whole and self.fits(narrow) else whole
 
-    def _common(self, kinds: list[_Kind], start: pa.DataType, *, json: bool, mixing: bool, add_fields: bool) -> Any:
+    def _common(
+        self, groups: list[_SchemaGroup], start: pa.DataType, *, json: bool, mixing: bool, add_fields: bool
+    ) -> Any:
         found = start
-        seen: list[tuple[_Kind, pa.DataType]] = []
-        for kind, _, own in self._types(kinds, json=json):
+        seen: list[tuple[_SchemaGroup, pa.DataType]] = []
+        for group, _, own in self._types(groups, json=json):
             try:
-                if unify.has_json(own) and self._typing.uses_json and not mixing:
+                if unify.has_json(own) and self._column_types.uses_json and not mixing:
                     raise unify.NoCommonType
                 found = unify.common(found, own, json=mixing, add_fields=add_fields)
             except unify.NoCommonType:
-                raise self._refusal([*seen, (kind, own)]) from None
-            seen.append((kind, own))
+                raise self._refusal([*seen, (group, own)]) from None
+            seen.append((group, own))
         return found
 
-    def _refusal(self, seen: list[tuple[_Kind, pa.DataType]]) -> TypeError:
+    def _refusal(self, seen: list[tuple[_SchemaGroup, pa.DataType]]) -> TypeError:
         last = seen[-1][1]
-        rivals = [(kind, own) for kind, own in seen[:-1] if not _agree(own, last)]
+        rivals = [(group, own) for group, own in seen[:-1] if not _agree(own, last)]
         said = [
-            f"{'values of mixed types' if unify.has_json(own) else own} in {_rows(kind.pieces[0])}"
-            for kind, own in [*rivals[:1], seen[-1]]
+            f"{'values of mixed types' if unify.has_json(own) else own} in {_rows(group.pieces[0])}"
+            for group, own in [*rivals[:1], seen[-1]]
         ]
         return TypeError(
             f"Column {self._name!r} has {' and '.join(said)}, and no one type holds them all. "
@@ -120,10 +122,10 @@ class _Column:
 
     def fits(self, wanted: pa.DataType, *, old: bool = False) -> bool:
         try:
-            for kind, source, own in self._types(self._kinds, json=unify.has_json(wanted)):
-                for piece in kind.pieces if own != wanted else ():
+            for group, source, own in self._types(self._groups, json=unify.has_json(wanted)):
+                for piece in group.pieces if own != wanted else ():
                     for chunk in pieces.read(self._folder / piece.name)[source].chunks:
-                        self._typing.cast(self._name, chunk, wanted, old=old)
+                        self._column_types.cast(self._name, chunk, wanted, old=old)
         except unify.CAST_ERRORS:
             return False
         return True

@@ -20,7 +20,7 @@ def draw_roots() -> seeds.Roots:
 
 
 class Seeder:
-    """Generators that the function holds are reseeded too. Every worker would else repeat the same stream."""
+    """It also reseeds the generators that the function holds, or every worker would repeat the same numbers."""
 
     def __init__(self, roots: seeds.Roots, holders: dict[str, Any]) -> None:
         self._roots = roots
@@ -35,7 +35,7 @@ class Seeder:
             _reseed(generator, seeds.mix(root ^ key))
 
     def restore(self) -> None:
-        """Inline, the generators are the caller's own."""
+        """For an inline map, where the generators are the caller's own."""
         generators.restore(self._held, self._states)
 
 

@@ -18,10 +18,10 @@ from stoker.engine.random.seeds import Roots
 from stoker.errors import add_note, warn
 from stoker.mapping import fingerprint, folders, journal, parts, pieces, seeding, sorting
 from stoker.mapping.chunks import Chunk, Grain
-from stoker.mapping.columns import NOTHING, VALUE, Typing
+from stoker.mapping.columns import NOTHING, VALUE, ColumnTypes
 from stoker.mapping.driver import Driver
 from stoker.mapping.job import Call, MapJob, Source
-from stoker.mapping.pieces import Files
+from stoker.mapping.pieces import FileSink
 from stoker.mapping.sequences import Items
 
 _WHOLE = "-whole"
@@ -32,7 +32,7 @@ class StoredMap:
     call: Call
     grain: Grain
     source: Source
-    typing: Typing
+    column_types: ColumnTypes
     window: int = pieces.USUAL_WINDOW
     layout: parts.Layout = parts.Layout()  # noqa: RUF009
     lengths: sorting.Lengths | StoredMap | None = None
@@ -46,7 +46,7 @@ class StoredMap:
     def run(self, driver: Driver, folder: Path, roots: Roots, *, reuse: bool) -> parts.Finished:
         if reuse and driver.options.on_error == "raise" and (folder / journal.SKIPS).exists():
             folder = folder.with_name(folder.name + _WHOLE)
-        files = Files(folder, self.typing, self.window, wraps=isinstance(self.source, Items))
+        files = FileSink(folder, self.column_types, self.window, wraps=isinstance(self.source, Items))
         try:
             with journal.opened(folder, self.grain, roots, reuse=reuse) as agenda:
                 earlier = agenda.sealed["skipped"] if agenda.sealed and agenda.sealed["parts"] else 0
@@ -82,7 +82,7 @@ class StoredMap:
 
 
 def key_of(*identity: Any, trusted: bool, lasting: bool) -> str | None:
-    """The name of the map's folder, or None if nothing shows whether an earlier map was the same."""
+    """The name of the map's folder, or None if the hash cannot tell whether an earlier map was the same."""
     key, opaque = fingerprint.of(*identity)
     if opaque and not trusted:
         if lasting:
@@ -115,10 +115,10 @@ def map_items(
     reuse: bool,
 ) -> StoredRows:
     roots = seeding.draw_roots()
-    work = StoredMap(call, grain, Items(items), Typing(), layout=parts.Layout(parquet))
+    work = StoredMap(call, grain, Items(items), ColumnTypes(), layout=parts.Layout(parquet))
     if length is not None:
         single = Grain.of(grain.rows, None, sorts=False)
-        work.lengths = StoredMap(Call(length), single, work.source, Typing(), note=" (sort_by)")
+        work.lengths = StoredMap(Call(length), single, work.source, ColumnTypes(), note=" (sort_by)")
     identity = (name, call, tuple(grain), length, driver.options.seeding, items)
     key = key_of(*identity, trusted=name is not None, lasting=True) or random_key()
     folders.check_replaceable(output, key)
@@ -161,7 +161,7 @@ class StoredRows(Sequence[Any]):
         return f"StoredRows({len(self)} rows in {self._paths[0].parent})"
 
     def __stoker_fingerprint__(self) -> Any:
-        """A map that starts again writes other rows under the same names."""
+        """With the files' times: a map that is run again may write other rows under the same names."""
         return self._paths, self._written
 
     def __reduce__(self) -> Any:
@@ -171,5 +171,5 @@ class StoredRows(Sequence[Any]):
 def _results(batch: pa.RecordBatch) -> list[Any]:
     if batch.schema.names == [NOTHING]:
         return [{} for _ in range(len(batch))]
-    bare = batch.num_columns == 1 and Typing().features_of(batch.schema)
+    bare = batch.num_columns == 1 and ColumnTypes().features_of(batch.schema)
     return list((batch.column(0) if bare else batch).to_pylist())

@@ -14,9 +14,9 @@ import pyarrow as pa
 from stoker.mapping import folders, hf, seeding, sorting, stored
 from stoker.mapping.arguments import Arguments
 from stoker.mapping.chunks import Chunk, Grain
-from stoker.mapping.columns import VALUE, Typing
+from stoker.mapping.columns import VALUE, ColumnTypes
 from stoker.mapping.driver import Driver
-from stoker.mapping.features import FeatureTyping
+from stoker.mapping.features import FeatureTypes
 from stoker.mapping.job import Call
 from stoker.mapping.parts import Finished, Layout
 from stoker.mapping.pieces import USUAL_WINDOW
@@ -62,7 +62,7 @@ def _check_cache_file(dataset: Any, file: Path | None) -> None:
 
 
 def _map_in_scratch(dataset: Any, asked: Arguments, run: Any, key: str | None) -> Any:
-    scratch = folders.Scratch(hf.scratch_root(), key)
+    scratch = folders.ScratchFolder(hf.scratch_root(), key)
     try:
         finished = run(scratch.path / "map", reuse=True)
         in_memory = asked.keep_in_memory or sum(path.stat().st_size for path in finished.arrow) <= _IN_MEMORY_BYTES
@@ -88,7 +88,7 @@ def _result(dataset: Any, asked: Arguments, finished: Finished, key: str, *, in_
 
 
 def _home(dataset: Any, asked: Arguments) -> Path | None:
-    """The folder that holds the folders of this dataset's maps, if they are to last."""
+    """The folder that holds the folders of this dataset's maps, or None if they are not cached."""
     if asked.output is not None:
         return asked.output / folders.HIDDEN
     if asked.cache_file is not None:
@@ -102,9 +102,9 @@ def _home(dataset: Any, asked: Arguments) -> Path | None:
 
 def _work(driver: Driver, dataset: Any, asked: Arguments) -> StoredMap:
     call, grain = asked.call(len(dataset)), asked.grain(len(dataset))
-    rows = hf.Rows(dataset, asked.input_columns, asked.remove_columns)
+    rows = hf.DatasetSource(dataset, asked.input_columns, asked.remove_columns)
     rows.count(len(dataset))
-    typing = FeatureTyping(
+    types = FeatureTypes(
         dataset.features,
         asked.features,
         tries_old=asked.try_original_type or not asked.batched,
@@ -112,14 +112,14 @@ def _work(driver: Driver, dataset: Any, asked: Arguments) -> StoredMap:
         nullable=not asked.disable_nullable,
     )
     layout = Layout(parquet=asked.parquet, single=asked.cache_file is not None)
-    work = _sending(driver, StoredMap(call, grain, rows, typing, asked.writer_batch_size or USUAL_WINDOW, layout), rows)
+    work = _sending(driver, StoredMap(call, grain, rows, types, asked.writer_batch_size or USUAL_WINDOW, layout), rows)
     if isinstance(asked.sort_by, str):
         work.lengths = functools.partial(rows.lengths, asked.sort_by)
         work.lengths(0, 1)  # A column without a length is refused before any worker starts.
     elif (length := asked.length(driver.options)) is not None:
-        whole = hf.Rows(dataset, None, dataset.column_names)
+        whole = hf.DatasetSource(dataset, None, dataset.column_names)
         single = Grain.of(grain.rows, None, sorts=False)
-        measure = StoredMap(Call(functools.partial(_measure, length)), single, whole, Typing(), note=" (sort_by)")
+        measure = StoredMap(Call(functools.partial(_measure, length)), single, whole, ColumnTypes(), note=" (sort_by)")
         work.lengths = _sending(driver, measure, whole)
     return work
 
@@ -128,7 +128,7 @@ def _measure(length: sorting.Length, row: Any) -> dict[str, float]:
     return {VALUE: length(row)}
 
 
-def _sending(driver: Driver, work: StoredMap, rows: hf.Rows) -> StoredMap:
+def _sending(driver: Driver, work: StoredMap, rows: hf.DatasetSource) -> StoredMap:
     """Another machine need not see the input's files, so it gets the rows with each chunk."""
     if not driver.is_remote:
         return work
@@ -139,7 +139,7 @@ def _sending(driver: Driver, work: StoredMap, rows: hf.Rows) -> StoredMap:
     )
 
 
-def _load(rows: hf.Rows, chunk: Chunk) -> pa.Buffer:
+def _load(rows: hf.DatasetSource, chunk: Chunk) -> pa.Buffer:
     table = rows.stored(chunk.rows(range(len(chunk))))
     # A slice would be pickled with all of the buffers that it is cut from.
     stream = pa.BufferOutputStream()

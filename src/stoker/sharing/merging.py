@@ -16,11 +16,11 @@ from stoker.transport.tensors import is_tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_SETTINGS = (type(None), bool, int, float, str, bytes)
+_CONSTANTS = (type(None), bool, int, float, str, bytes)
 
 
-class Shape(NamedTuple):
-    """Calls with equal keys differ only in their rows."""
+class Signature(NamedTuple):
+    """Calls whose keys are equal differ only in their rows, and can be merged."""
 
     key: tuple[Any, ...]
     rows: int
@@ -48,7 +48,7 @@ def _holds_arrays(node: Any) -> bool:
     return _has_rows(node) or any(_holds_arrays(child) for _, child in trees.items(node))
 
 
-def shape_of(arguments: Arguments) -> Shape | None:
+def signature_of(arguments: Arguments) -> Signature | None:
     """None if the call must run alone."""
     positional, named = arguments
     first = positional[0] if positional else None
@@ -59,15 +59,15 @@ def shape_of(arguments: Arguments) -> Shape | None:
     except _Unmergeable:
         return None
     if listed:
-        return None if counts else Shape((list, key), len(positional[0]), True)
-    return Shape(key, counts.pop(), False) if len(counts) == 1 and 0 not in counts else None
+        return None if counts else Signature((list, key), len(positional[0]), True)
+    return Signature(key, counts.pop(), False) if len(counts) == 1 and 0 not in counts else None
 
 
 def _key(node: Any, counts: set[int]) -> tuple[Any, ...]:
     if _has_rows(node):
         counts.add(len(node))
         return type(node), node.dtype, tuple(node.shape[1:])
-    if type(node) in _SETTINGS:
+    if type(node) in _CONSTANTS:
         return type(node), node
     if type(node) is list and _holds_arrays(node):
         raise _Unmergeable  # Each may be one row, whose first axis is its tokens or channels.
@@ -76,7 +76,7 @@ def _key(node: Any, counts: set[int]) -> tuple[Any, ...]:
     return type(node), tuple((key, _key(part, counts)) for key, part in trees.items(node))
 
 
-def join(calls: Sequence[Arguments], shape: Shape) -> Arguments:
+def join(calls: Sequence[Arguments], shape: Signature) -> Arguments:
     if shape.listed:
         positional, named = calls[0]
         return ([row for each, _ in calls for row in each[0]], *positional[1:]), named

@@ -1,4 +1,4 @@
-"""What a stand-in answers differently because its model is torch's, and on a device that its caller cannot see."""
+"""Special cases for a torch module, whose device its callers cannot see: ``to``, ``device``, ``parameters``."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 from stoker.sharing.merging import Arguments
 
-Path = tuple[str, ...]
+AttributePath = tuple[str, ...]
 """Attribute names that lead from the model to what is called."""
 
 
-class Part(NamedTuple):
-    """An answer that is the model or a callable part of it, which stays where it is."""
+class ModelPart(NamedTuple):
+    """Sent in place of the model or a callable part of it. The caller makes a stand-in of it."""
 
-    path: Path
+    path: AttributePath
 
 
-class Weights(NamedTuple):
-    """The answer to ``parameters()``, which is mostly asked for the first one's device or dtype. They stay too."""
+class ModelWeights(NamedTuple):
+    """Sent in place of ``parameters()``, which callers mostly want only for the first one's device or dtype."""
 
-    paths: list[Path]
+    paths: list[AttributePath]
 
 
 def is_module(value: Any) -> bool:
@@ -49,12 +49,12 @@ def callers_device(holder: Any) -> Any:
     return "cpu" if isinstance(device, str) and device.startswith(("cuda", "mps", "xpu")) else None
 
 
-def call(module: Any, path: Path, arguments: Arguments) -> Any:
+def call(module: Any, path: AttributePath, arguments: Arguments) -> Any:
     """The answer if ``path`` ends in a method of ``module`` that cannot be run as it is, or else None."""
     name, (positional, named) = path[-1], arguments
     if name in ("parameters", "buffers"):
         weights = getattr(module, f"named_{name}")("", *positional, **named)
-        return Weights([(*path[:-1], *each.split(".")) for each, _ in weights])
+        return ModelWeights([(*path[:-1], *each.split(".")) for each, _ in weights])
     # A worker sees no GPU, so its usual model.to(device) would take the model off the GPU for everyone.
     if name == "to" and positional and _is_cpu(positional[0]):
         module.to(None, *positional[1:], **named)
@@ -62,19 +62,19 @@ def call(module: Any, path: Path, arguments: Arguments) -> Any:
         module.to(*positional, **{**named, "device": None})
     elif name != "cpu":
         return None
-    return Part(path[:-1])
+    return ModelPart(path[:-1])
 
 
 def _is_cpu(device: Any) -> bool:
     return isinstance(device, (str, sys.modules["torch"].device)) and str(device).partition(":")[0] == "cpu"
 
 
-def part_of(model: Any, result: Any) -> Part | None:
+def part_of(model: Any, result: Any) -> ModelPart | None:
     """For a result such as that of ``get_encoder()``, which would otherwise be copied into the caller."""
     if is_module(model) and is_module(result):
         for name, module in model.named_modules():
             if module is result:
-                return Part(tuple(name.split(".")) if name else ())
+                return ModelPart(tuple(name.split(".")) if name else ())
     return None
 
 

@@ -14,68 +14,69 @@ import time
 from typing import Any
 
 from stoker.errors import StokerError
-from stoker.sharing import line
-from stoker.sharing.desk import Call, Desk
-from stoker.sharing.line import Line, Raised
+from stoker.sharing.connection import AnswerPickler, Connection, ModelError, is_own_user, new_address
+from stoker.sharing.request_queue import ModelRequest, RequestQueue
 from stoker.system import forks
 from stoker.transport import codec
 
-_Answers = list[tuple[Line, tuple[Any, ...]]]
+_Answers = list[tuple[Connection, tuple[Any, ...]]]
 
 _JOIN_SECONDS = 0.5
-"""A model that is still running then has its thread end by itself afterwards."""
+"""If the model runs for longer, the thread is not waited for, and ends by itself."""
 _BIND_SECONDS = 10.0
 
 
 class Server:
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
-        self.address = line.new_address()
+    """Counts the loaders and maps that have workers, and runs a thread while there are any."""
+
+    def __init__(self, requests: RequestQueue) -> None:
+        self.requests = requests
+        self.address = new_address()
         self.pid = os.getpid()
         self._lock = threading.RLock()
         self._users = 0
-        self._shift: _Shift | None = None
+        self._running: _ServerThread | None = None
 
     def acquire(self) -> None:
         with self._lock:
-            if self._shift is None:
-                shift = _Shift(self)
-                shift.thread.start()
-                self._shift = shift
+            if self._running is None:
+                running = _ServerThread(self)
+                running.thread.start()
+                self._running = running
             self._users += 1
 
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            shift = None if self._users else self._shift
-            if shift is not None:
-                shift.wake()
-        if shift is not None and shift.thread is not threading.current_thread():
-            shift.thread.join(_JOIN_SECONDS)
+            running = None if self._users else self._running
+            if running is not None:
+                running.wake()
+        if running is not None and running.thread is not threading.current_thread():
+            running.thread.join(_JOIN_SECONDS)
 
-    def end(self, shift: _Shift, *, if_unused: bool) -> bool:
-        """Under the lock, so that the address is free by the time another shift wants it."""
+    def end(self, running: _ServerThread, *, if_unused: bool) -> bool:
+        """Under the lock, so that the address is free by the time the next thread binds it."""
         with self._lock:
             if if_unused and self._users:
                 return False
-            if self._shift is shift:
-                self._shift = None
-                shift.disown()
+            if self._running is running:
+                self._running = None
+                running.disown()
                 if os.path.isabs(self.address):
                     os.unlink(self.address)
             return True
 
 
-class _Shift:
-    """One thread's life. Whatever arrives while the model runs is taken in at once afterwards, and so can merge.
+class _ServerThread:
+    """Serves from the first worker's start to the last one's end. Calls that arrive while the model runs can merge.
 
     A worker that gets its answer tends to take the sender's core. So while calls wait, a second thread sends.
     """
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._lines: dict[int, Line] = {}
-        self._waiting: list[Call] = []
+        self._connections: dict[int, Connection] = {}
+        self._waiting: list[ModelRequest] = []
         self._answers: _Answers = []
         self._poll = select.poll()
         with contextlib.ExitStack() as undo:
@@ -100,10 +101,10 @@ class _Shift:
 
     def _work(self) -> None:
         outbox: queue.SimpleQueue[_Answers] = queue.SimpleQueue()
-        courier = threading.Thread(target=_deliver, args=(outbox,), name="StokerShareCourier", daemon=True)
+        sender = threading.Thread(target=_send_from, args=(outbox,), name="StokerShareSender", daemon=True)
         try:
-            courier.start()
-            while self._take_in():
+            sender.start()
+            while self._receive():
                 answers, self._answers = self._answers, []
                 if answers:
                     (outbox.put if self._waiting else _send)(answers)
@@ -112,25 +113,25 @@ class _Shift:
         finally:
             self._server.end(self, if_unused=False)
             self._waiting.clear()
-            for each in self._lines.values():
+            for each in self._connections.values():
                 each.close()
             outbox.put([])
-        courier.join()
+        sender.join()
 
-    def _serve(self, first: Call) -> None:
+    def _serve(self, first: ModelRequest) -> None:
         before = self._waiting.copy()
         try:
             # If all the callers were in one call, the model would then stand idle while they prepare the next.
-            self._server.desk.serve(first, self._waiting, most=(len(self._lines) + 1) // 2)
+            self._server.requests.serve(first, self._waiting, most=(len(self._connections) + 1) // 2)
         except BaseException as error:  # A SystemExit would end this thread without a word.
             for call in before:
                 if call not in self._waiting:
-                    call.settle(None, StokerError(f"The shared model raised {error!r}."))
+                    call.answer(None, StokerError(f"The shared model raised {error!r}."))
 
-    def _take_in(self) -> bool:
+    def _receive(self) -> bool:
         for fd, _ in self._poll.poll(0 if self._waiting or self._answers else None):
-            if fd in self._lines:
-                self._read(self._lines[fd])
+            if fd in self._connections:
+                self._read(self._connections[fd])
             elif fd == self._listener.fileno():
                 self._accept()
             elif self._woken.recv(4096) and self._server.end(self, if_unused=True):
@@ -140,50 +141,50 @@ class _Shift:
     def _accept(self) -> None:
         # The caller may have died already. If descriptors have run out, the thread ends and all callers are told.
         with contextlib.suppress(ConnectionError, BlockingIOError):
-            connection, _ = self._listener.accept()
-            if not line.is_own_user(connection):
-                connection.close()
+            accepted, _ = self._listener.accept()
+            if not is_own_user(accepted):
+                accepted.close()
                 return
-            caller = Line(connection, line.AnswerPickler)
-            self._lines[caller.channel.fd] = caller
+            caller = Connection(accepted, AnswerPickler)
+            self._connections[caller.channel.fd] = caller
             self._poll.register(caller.channel.fd, select.POLLIN)
 
-    def _read(self, caller: Line) -> None:
+    def _read(self, caller: Connection) -> None:
         message = None
         try:
-            if caller.greeted:
+            if caller.is_ready:
                 message = caller.receive(wait=False)
             else:
-                caller.greet()
+                caller.handshake()
         except ConnectionError:
             caller.channel.ended = True
         if caller.channel.ended:
             self._drop(caller)
         elif message is not None:
-            call = Call(message[0], None, functools.partial(self._answer, caller), caller)
+            call = ModelRequest(message[0], None, functools.partial(self._answer, caller), caller)
             try:
                 call.arguments = codec.decode(*message[1])
-                self._server.desk.enqueue(call, self._waiting)
+                self._server.requests.enqueue(call, self._waiting)
             except Exception as error:
-                call.settle(None, error)
+                call.answer(None, error)
 
-    def _drop(self, caller: Line) -> None:
+    def _drop(self, caller: Connection) -> None:
         self._waiting[:] = (call for call in self._waiting if call.caller is not caller)
         self._poll.unregister(caller.channel.fd)
-        self._lines.pop(caller.channel.fd).close()
+        self._connections.pop(caller.channel.fd).close()
 
-    def _answer(self, caller: Line, result: Any, error: Exception | None) -> None:
+    def _answer(self, caller: Connection, result: Any, error: Exception | None) -> None:
         if error is None:
             try:
                 self._answers.append((caller, caller.pack(None, result, "result")))
                 return
             except Exception as unsent:
                 error = unsent
-        self._answers.append((caller, caller.pack(Raised.of(error), None, "")))
+        self._answers.append((caller, caller.pack(ModelError.of(error), None, "")))
 
 
 def _bind(listener: socket.socket, address: str) -> None:
-    """A child that was just forked holds the last shift's socket, and so its name, until it first runs."""
+    """A child that was just forked holds the previous listener, and so its address, until it first runs."""
     deadline = time.monotonic() + _BIND_SECONDS
     while True:
         try:
@@ -199,6 +200,6 @@ def _send(answers: _Answers) -> None:
         caller.send(message)
 
 
-def _deliver(outbox: queue.SimpleQueue[_Answers]) -> None:
+def _send_from(outbox: queue.SimpleQueue[_Answers]) -> None:
     while answers := outbox.get():
         _send(answers)

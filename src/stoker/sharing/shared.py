@@ -10,18 +10,17 @@ from typing import Any, NoReturn
 
 from stoker.common.checks import check_count, check_flag
 from stoker.errors import StokerError
-from stoker.sharing import line
-from stoker.sharing.desk import Desk
-from stoker.sharing.line import Line
+from stoker.sharing.connection import Connection, is_own_user
 from stoker.sharing.merging import Arguments
-from stoker.sharing.modules import Part, Path, Weights
+from stoker.sharing.modules import AttributePath, ModelPart, ModelWeights
+from stoker.sharing.request_queue import RequestQueue
 from stoker.sharing.server import Server
 from stoker.transport import codec, parcel
 from stoker.workers import services
 
 DEFAULT_MAX_ROWS = 256
 
-_owned: weakref.WeakValueDictionary[str, _Route] = weakref.WeakValueDictionary()
+_owned: weakref.WeakValueDictionary[str, _Client] = weakref.WeakValueDictionary()
 
 
 def share(model: Any, *, independent_rows: bool = False, max_rows: int | None = None) -> Shared:
@@ -39,66 +38,66 @@ def share(model: Any, *, independent_rows: bool = False, max_rows: int | None = 
         model = model.__stoker_fingerprint__()
     if not callable(model) and type(model).__module__ == "builtins":
         raise TypeError(f"stoker.share takes a model or a function, not a {type(model).__name__}.")
-    server = Server(Desk(model, int(max_rows or DEFAULT_MAX_ROWS) if independent_rows else 0))
+    server = Server(RequestQueue(model, int(max_rows or DEFAULT_MAX_ROWS) if independent_rows else 0))
     services.register(server)
-    route = _owned[server.address] = _Route(server.address, server.pid, server)
-    return Shared(route, ())
+    client = _owned[server.address] = _Client(server.address, server.pid, server)
+    return Shared(client, ())
 
 
-class _Route:
-    """This process's way to one model. Each thread that is in a call has a line of its own."""
+class _Client:
+    """Sends this process's requests to one model. Each thread that is in a call has a connection of its own."""
 
     def __init__(self, address: str, owner: int, server: Server | None) -> None:
         self.address = address
         self.owner = owner
-        self.parts: set[Path] = set()
+        self.parts: set[AttributePath] = set()
         """Paths that are known to be callable."""
         self._server = server
-        self._idle: dict[int, list[Line]] = {}
-        """By pid, since a fork inherits its parent's as closed ones."""
+        self._idle: dict[int, list[Connection]] = {}
+        """Connections that are free, by pid: a fork inherits its parent's, closed."""
         weakref.finalize(self, _hang_up, self._idle).atexit = False
 
     @property
-    def desk(self) -> Desk | None:
-        return self._server.desk if self._server is not None and self.owner == os.getpid() else None
+    def requests(self) -> RequestQueue | None:
+        return self._server.requests if self._server is not None and self.owner == os.getpid() else None
 
-    def ask(self, path: Path, arguments: Arguments | None) -> Any:
-        if (desk := self.desk) is not None:
-            return desk.ask(path, arguments)
+    def ask(self, path: AttributePath, arguments: Arguments | None) -> Any:
+        if (requests := self.requests) is not None:
+            return requests.ask(path, arguments)
         idle = self._idle.setdefault(os.getpid(), [])
         try:
-            owner = idle.pop()
+            connection = idle.pop()
         except IndexError:
-            owner = self._connect()
+            connection = self._connect()
         try:
-            owner.send(owner.pack(path, arguments, "(args, kwargs)"))
-            while (message := owner.receive(wait=True)) is None:
-                if owner.channel.ended:
+            connection.send(connection.pack(path, arguments, "(args, kwargs)"))
+            while (message := connection.receive(wait=True)) is None:
+                if connection.channel.ended:
                     self._unanswered()
         except BaseException:
-            owner.close()  # Its answer must not be taken for that of a later call.
+            connection.close()  # Its answer must not be taken for that of a later call.
             raise
-        idle.append(owner)
-        raised, result = message
-        if raised is not None:
-            raise raised.rebuild()
+        idle.append(connection)
+        error, result = message
+        if error is not None:
+            raise error.rebuild()
         return codec.decode(*result)
 
-    def _connect(self) -> Line:
-        connection, owner = socket.socket(socket.AF_UNIX), None
+    def _connect(self) -> Connection:
+        end, connection = socket.socket(socket.AF_UNIX), None
         try:
-            connection.settimeout(None)
-            connection.connect(self.address)
-            if not line.is_own_user(connection):
+            end.settimeout(None)
+            end.connect(self.address)
+            if not is_own_user(end):
                 raise ConnectionRefusedError
-            owner = Line(connection, pickle.Pickler)
-            owner.greet()
+            connection = Connection(end, pickle.Pickler)
+            connection.handshake()
         except BaseException as error:
-            (owner or connection).close()
+            (connection or end).close()
             if isinstance(error, (ConnectionError, FileNotFoundError)):
                 self._unanswered()
             raise
-        return owner
+        return connection
 
     def _unanswered(self) -> NoReturn:
         raise StokerError(
@@ -107,47 +106,47 @@ class _Route:
         ) from None
 
 
-def _hang_up(idle: dict[int, list[Line]]) -> None:
+def _hang_up(idle: dict[int, list[Connection]]) -> None:
     for each in idle.get(os.getpid(), ()):
         each.close()
 
 
 class Shared:
-    """Calls, methods and public attributes are the model's. It has no public name of its own to hide one."""
+    """Passes calls and public attributes on to the model. Its own names are all private, so that it hides none."""
 
-    __slots__ = ("__weakref__", "_path", "_route")
+    __slots__ = ("__weakref__", "_client", "_path")
 
-    def __init__(self, route: _Route, path: Path) -> None:
-        self._route = route
+    def __init__(self, client: _Client, path: AttributePath) -> None:
+        self._client = client
         self._path = path
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        return self._opened(self._route.ask(self._path, (positional, named)))
+        return self._unwrap(self._client.ask(self._path, (positional, named)))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # Libraries probe for these, and should find no protocol here.
             raise AttributeError(f"A shared model's stand-in passes on public attributes only, not {name!r}.")
         path = (*self._path, name)
-        return Shared(self._route, path) if path in self._route.parts else self._opened(self._route.ask(path, None))
+        return Shared(self._client, path) if path in self._client.parts else self._unwrap(self._client.ask(path, None))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in Shared.__slots__:
             raise AttributeError(f"{name!r} cannot be set on a shared model's stand-in. Set it on the real model.")
         super().__setattr__(name, value)
 
-    def _opened(self, answer: Any) -> Any:
-        if type(answer) is Weights:
-            return (Shared(self._route, path) for path in answer.paths)
-        if type(answer) is not Part:
+    def _unwrap(self, answer: Any) -> Any:
+        if type(answer) is ModelWeights:
+            return (Shared(self._client, path) for path in answer.paths)
+        if type(answer) is not ModelPart:
             return answer
-        self._route.parts.add(answer.path)
-        return Shared(self._route, answer.path)
+        self._client.parts.add(answer.path)
+        return Shared(self._client, answer.path)
 
     def __stoker_fingerprint__(self) -> Any:
         """The real model, for a cache's hash to follow."""
-        if (desk := self._route.desk) is None:
-            raise StokerError(f"The real model is in process {self._route.owner}. Only its stand-in is here.")
-        return desk.find(self._path)
+        if (requests := self._client.requests) is None:
+            raise StokerError(f"The real model is in process {self._client.owner}. Only its stand-in is here.")
+        return requests.find(self._path)
 
     def __reduce__(self) -> Any:
         if parcel.leaving_machine():
@@ -156,15 +155,15 @@ class Shared:
                 "reach it. Pass the model itself: each node then holds one copy, and worker_gpus=True gives each "
                 "worker a GPU of its own."
             )
-        return _reopen, (self._route.address, self._route.owner, self._path)
+        return _reopen, (self._client.address, self._client.owner, self._path)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The search for the part that a pickler refused ends here."""
+        """Keeps the search for an unpicklable part from going into the model."""
         return {}
 
     def __repr__(self) -> str:
-        return ".".join((f"stoker.share(<model in process {self._route.owner}>)", *self._path))
+        return ".".join((f"stoker.share(<model in process {self._client.owner}>)", *self._path))
 
 
-def _reopen(address: str, owner: int, path: Path) -> Shared:
-    return Shared(_owned.setdefault(address, _Route(address, owner, None)), path)
+def _reopen(address: str, owner: int, path: AttributePath) -> Shared:
+    return Shared(_owned.setdefault(address, _Client(address, owner, None)), path)

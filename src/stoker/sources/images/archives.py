@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_strays
+from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_unclassified
 from stoker.sources.labels import Labels, read_labels, spellings
 
 SUFFIXES = (".tar", ".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -38,7 +38,7 @@ class Archives(Collection):
         self._paths = sorted(paths)
         self.path = paths[0] if len(paths) == 1 else f"the {len(paths)} archives in {os.path.commonpath(paths)}"
         members = self._gather(labelled=labels is not None)
-        root, shared = _wrappers([name for name in members if is_image(name)])
+        root, shared = _common_folders([name for name in members if is_image(name)])
 
         def find(key: str) -> _Member | None:
             names = (prefix + each for each in spellings(key) for prefix in ("", root, shared))
@@ -77,7 +77,7 @@ class Archives(Collection):
             return index
         if not any("/" in key for key in keys):
             return by_folder(keys, [], self.path)
-        warn_of_strays([key for key in keys if "/" not in key], self.path)
+        warn_of_unclassified([key for key in keys if "/" not in key], self.path)
         classes = {key.partition("/")[0] for key, each in inside.items() if "/" in key or each.kind == _FOLDER}
         return by_folder((key for key in keys if "/" in key), sorted(classes), self.path)
 
@@ -136,7 +136,7 @@ def _sidecar(key: str, members: dict[str, _Member]) -> str:
     return own if own in members else folder + slash + name.partition(".")[0] + _LABEL
 
 
-def _wrappers(names: list[str]) -> tuple[str, str]:
+def _common_folders(names: list[str]) -> tuple[str, str]:
     """The folders around the classes, as in ``tar cf train.tar data/train``, and those around all images."""
     root = shared = posixpath.commonpath({posixpath.dirname(name) for name in names} or {""})
     if not any("/" in name[len(shared) + 1 :] for name in names):

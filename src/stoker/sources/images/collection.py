@@ -64,10 +64,10 @@ def by_folder(keys: Iterable[str], classes: list[str], path: str) -> Labels:
     return Labels(kept, np.array(values, np.int64), classes)
 
 
-def warn_of_strays(strays: list[str], path: str) -> None:
-    if strays:
+def warn_of_unclassified(keys: list[str], path: str) -> None:
+    if keys:
         warn(
-            f"{len(strays)} of the images in {path}, such as {strays[0]!r}, are in no class's folder and are left "
+            f"{len(keys)} of the images in {path}, such as {keys[0]!r}, are in no class's folder and are left "
             "out. Move them into one, or pass labels=."
         )
 

@@ -70,7 +70,7 @@ class Database(Collection):
 
 
 def index_records(keys: list[bytes], labels: list[int], classes: list[str]) -> list[tuple[bytes, bytes]]:
-    """What makes an LMDB a pack."""
+    """The records that ``stoker pack`` adds, so that the LMDB needs no label file."""
     header = json.dumps({"format": FORMAT, "classes": classes}).encode()
     return [
         (KEYS, b"".join(key + b"\0" for key in keys)),

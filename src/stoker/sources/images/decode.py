@@ -141,7 +141,7 @@ def _plain_jpeg(data: bytes) -> _Jpeg | None:
 
 
 def _decode_jpeg(data: bytes, jpeg: _Jpeg, factor: int, bottom: float) -> Pixels | None:
-    """None if libjpeg has any complaint, since Pillow is then the judge of what can be used."""
+    """None if libjpeg gives any warning. Pillow then decides whether the file can be used."""
     source: bytes | bytearray = data
     height = jpeg.height
     if jpeg.height_at and bottom + 16 < height:

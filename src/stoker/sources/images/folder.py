@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_strays
+from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_unclassified
 from stoker.sources.images.database import is_lmdb
 from stoker.sources.labels import Labels, read_labels, spellings
 
@@ -26,7 +26,7 @@ class Folder(Collection):
         classes = [name for name in classes if not is_lmdb(os.path.join(self.path, name))]
         if loose and not any(files for name in classes for _, files in self._walk(name, {self.path})):
             return by_folder(loose, [], self.path)
-        warn_of_strays(loose, self.path)
+        warn_of_unclassified(loose, self.path)
         above = {os.path.realpath(self.path)}
         folders = (folder for name in classes for folder in sorted(self._walk(name, above)))
         return by_folder((f"{folder}/{file}" for folder, files in folders for file in files), classes, self.path)

@@ -29,7 +29,7 @@ def open_collection(path: object, labels: object = None) -> Collection:
 
 
 def _only_archives(folder: str) -> list[str]:
-    """Beside folders or images, an archive is what they were unpacked from."""
+    """Empty if there are folders or images too: those were probably unpacked from the archives."""
     found = []
     with os.scandir(folder) as entries:
         for entry in entries:

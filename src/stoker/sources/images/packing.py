@@ -34,7 +34,7 @@ class Packing:
 
 
 def pack(images: Collection, target: str, how: Packing, report: Callable[[Exception | None], None]) -> int:
-    """``report`` hears of each image in turn. One with an error is left out, unless that raises. Returns the count."""
+    """Returns the count. ``report`` gets None or an error for each image; unless it raises, a bad one is left out."""
     labels: list[int] = []
     keys: list[bytes] = []
     _check_target(target)

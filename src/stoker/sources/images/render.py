@@ -1,4 +1,4 @@
-"""Draw part of a picture into a sample's memory, decoding as little as will do."""
+"""Draw part of a picture into a sample's memory, decoding no more of it than that needs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.sources.images import crops
 from stoker.sources.images.decode import Image, Picture, Pixels, padded
-from stoker.sources.images.resample import kernel
+from stoker.sources.images.resample import resample
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 """Each channel's mean and standard deviation."""
@@ -33,7 +33,7 @@ class Painter:
         # The kernel only moves these values, so it serves any type of their size.
         self._table = levels.astype(dtype).view(f"u{dtype.itemsize}")
         pixel, out = np.zeros((1, 4), np.uint8), np.empty(3, self._table.dtype)
-        self._kernel = kernel(pixel, (0.0, 0.0, 1.0, 1.0), 1, 1, 1, self._table, planar, out)
+        resample(pixel, (0.0, 0.0, 1.0, 1.0), 1, 1, 1, self._table, planar, out)  # Compiles it for these types.
 
     def shape(self, height: int, width: int) -> tuple[int, int, int]:
         return (3, height, width) if self._planar else (height, width, 3)
@@ -61,7 +61,7 @@ class Painter:
 
     def _resample(self, pixels: Pixels, box: crops.Box, factor: int, out: NDArray[Any]) -> None:
         table = self._table
-        self._kernel(pixels, box, factor, *self._size(out), table, self._planar, out.reshape(-1).view(table.dtype))
+        resample(pixels, box, factor, *self._size(out), table, self._planar, out.reshape(-1).view(table.dtype))
 
 
 @functools.lru_cache(64)

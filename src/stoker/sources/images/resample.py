@@ -16,28 +16,16 @@ from stoker.errors import require
 
 numba = require("numba", "images")
 
+from stoker.system.numba_cache import cached  # noqa: E402
+
 _ONE = 256
 _GROUP = 4
 """Taps are applied this many at a time, which covers a reduction of up to 2."""
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-
-
-def kernel(*example: Any) -> Callable[..., None]:
-    """``_resample``, compiled for arguments like these."""
-    (compiled := _compiled())(*example)
-    return compiled
-
-
-@functools.cache
-def _compiled() -> Callable[..., None]:
-    from stoker.system.numba_cache import cached
-
-    compiled: Callable[..., None] = cached(_resample, **_OPTIONS)
-    return compiled
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def _part(function: Callable[..., Any]) -> Any:
-    """Only the kernel may call it, which saves compiling a way in from Python."""
+    """Compile a function that only ``resample`` calls, so that it needs no wrapper for Python."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
@@ -106,7 +94,8 @@ def _emit(row: Any, table: Any, planar: bool, out: Any, y: int) -> None:
             line[3 * x + 2] = table[2, parts[8 * x + 5]]
 
 
-def _resample(pixels: Any, box: Any, reduced: int, height: int, width: int, table: Any, planar: bool, out: Any) -> None:
+@functools.partial(cached, **_OPTIONS)
+def resample(pixels: Any, box: Any, reduced: int, height: int, width: int, table: Any, planar: bool, out: Any) -> None:
     """Fill the flat ``out`` with ``box`` of ``pixels``, through a row of ``table`` for each channel."""
     left, top, right, bottom = box
     tops, row_weights = _taps(top, bottom, height, pixels.shape[0], reduced)

@@ -98,13 +98,13 @@ class Images(Source):
     def batch(self, rows: Rows, reading: Reading) -> tuple[NDArray[Any], NDArray[np.int64]]:
         painter, count = _render().painter(*self._output), len(rows)
         draws = reading.rng.random((count, crops.DRAWS)).tolist() if self._cropping.is_random else [()] * count
-        slots = _Slots(count, painter.dtype)
+        slots = _BatchBuffer(count, painter.dtype)
         kept: list[int] = []
         with self._collection.reader() as read:
             for position in reading.positions():
                 row = int(rows[position])
                 try:
-                    self._make(row, read(row), draws[position], painter, functools.partial(slots.get, len(kept)))
+                    self._render_row(row, read(row), draws[position], painter, functools.partial(slots.get, len(kept)))
                     kept.append(row)
                 except _SizesDiffer as error:
                     raise ValueError(
@@ -116,7 +116,9 @@ class Images(Source):
         images = slots.first(len(kept), painter.shape(*self._cropping.size or (0, 0)))
         return images, self._collection.index.values[kept]
 
-    def _make(self, row: int, data: bytes, draws: Sequence[float], painter: Any, slot: Callable[..., Any]) -> None:
+    def _render_row(
+        self, row: int, data: bytes, draws: Sequence[float], painter: Any, slot: Callable[..., Any]
+    ) -> None:
         try:
             picture = Picture(data, self._max_pixels)
             orientation = picture.orientation() if self._exif_rotate else 1
@@ -151,7 +153,7 @@ class _SizesDiffer(Exception):
     pass
 
 
-class _Slots:
+class _BatchBuffer:
     """A batch's memory, which takes the shape of its first image."""
 
     def __init__(self, count: int, dtype: np.dtype[Any]) -> None:

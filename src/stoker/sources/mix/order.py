@@ -1,5 +1,6 @@
-"""Whose turn each row of a mixture is, computed for any row without a table. Pure arithmetic.
+"""Which source each row of a mixture comes from, and which row it is there, computed without a table.
 
+A source's turns are the mixture's rows that it fills, counted from 0.
 Saved states depend on every bit of this: a change here needs a new state format.
 """
 
@@ -24,7 +25,7 @@ def divide(values: Rows, factor: int, addend: int, divisor: int) -> tuple[Rows, 
 
 
 class _Branch(NamedTuple):
-    """Of the first ``n`` of its ``total`` turns, ``(n * share + phase) // total`` go left: never a whole one off."""
+    """Of its first ``n`` turns, ``(n * share + phase) // total`` go left: within 1 of the exact proportion."""
 
     left: _Branch | int
     right: _Branch | int
@@ -34,7 +35,7 @@ class _Branch(NamedTuple):
 
 
 class Interleaving:
-    """A Huffman tree of forks, whose shares fall so fast with depth that the forks' errors add up to under 4."""
+    """Deals rows to sources through a Huffman tree. In any prefix, a source is within 4 rows of its exact share."""
 
     def __init__(self, counts: Sequence[int], key: int) -> None:
         heap: list[tuple[int, int, _Branch | int]] = sorted((count, at, at) for at, count in enumerate(counts) if count)

@@ -39,7 +39,7 @@ class Mix(Source):
             check_count("length", length, 1)
         self._seed = int(seed)
         sizes = [len(source) for source in self.sources]
-        self.counts = _quotas(sizes, self.weights, None if length is None else int(length))
+        self.counts = _row_counts(sizes, self.weights, None if length is None else int(length))
         """How many rows each source gives."""
         self._length = sum(self.counts)
         if self._length > _MOST_ROWS:
@@ -128,7 +128,7 @@ def _checked(sources: Any, weights: Any) -> tuple[tuple[Any, ...], tuple[float, 
     return sources, tuple(map(float, weights))
 
 
-def _quotas(sizes: Sequence[int], weights: Sequence[float], length: int | None) -> tuple[int, ...]:
+def _row_counts(sizes: Sequence[int], weights: Sequence[float], length: int | None) -> tuple[int, ...]:
     exact = [Fraction(repr(weight)) for weight in weights]  # 0.1 stands for a tenth.
     total = sum(exact)
     shares = [weight / total for weight in exact]
@@ -142,13 +142,13 @@ def _quotas(sizes: Sequence[int], weights: Sequence[float], length: int | None) 
 
 
 class _PartialReading(Reading):
-    """One source's rows of a batch. What it reports goes to the whole, under the mixture's own row numbers."""
+    """One source's rows of a batch. It reports to the batch's own ``Reading``, under the mixture's row numbers."""
 
     def __init__(self, rows: Rows, whole: Reading, positions: Rows) -> None:
         super().__init__(rows, None, whole.threads)
         self._whole = whole
         self._positions = positions
-        self._lost: list[int] = []
+        self._skipped: list[int] = []
 
     @property
     def rng(self) -> np.random.Generator:
@@ -159,21 +159,21 @@ class _PartialReading(Reading):
             if list(self._whole.positions([int(self._positions[position])])):
                 yield position
             else:
-                self._lost.append(position)
+                self._skipped.append(position)
 
     def fail(self, position: int, error: Exception) -> None:
         self._whole.fail(int(self._positions[position]), error)
-        self._lost.append(position)
+        self._skipped.append(position)
 
     def kept(self) -> Rows:
-        return np.delete(self._positions, self._lost) if self._lost else self._positions
+        return np.delete(self._positions, self._skipped) if self._skipped else self._positions
 
 
 def _merge(places: list[Rows], numbers: list[int], parts: Sequence[Any], path: str = "") -> Any:
     """One batch from the ``parts`` that the sources with these ``numbers`` made, with their rows at ``places``."""
     first, size = parts[0], sum(map(len, places))
     for number, part in zip(numbers[1:], parts[1:], strict=True):
-        if _form(part) != _form(first):
+        if _structure(part) != _structure(first):
             raise ValueError(
                 f"sources[{numbers[0]}] and sources[{number}] cannot be in one batch: sample{path} is "
                 f"{_describe(first)} in one and {_describe(part)} in the other. Give them the same settings."
@@ -192,7 +192,7 @@ def _merge(places: list[Rows], numbers: list[int], parts: Sequence[Any], path: s
     return sys.modules["torch"].cat(parts)[order]  # Only a TensorDict is left.
 
 
-def _form(part: Any) -> Any:
+def _structure(part: Any) -> Any:
     if isinstance(part, np.ndarray):
         return np.ndarray, part.shape[1:]
     return type(part), has_fields(part) and dict(trees.items(part)).keys()

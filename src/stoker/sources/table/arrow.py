@@ -55,7 +55,7 @@ def read(path: str, catalog: Catalog, choose: Callable[[list[Key]], list[Key]]) 
 
 
 def _is_compressed(file: shm.Bytes, reader: Any) -> bool:
-    """pyarrow does not tell, but then the first batch lies outside the file."""
+    """pyarrow has no flag for it, but a decompressed batch lies outside the mapped file."""
     is_stream = not hasattr(reader, "get_batch")
     first = next(iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches)), None)
     buffers = [] if first is None else [buffer for column in first.columns for buffer in column.buffers() if buffer]

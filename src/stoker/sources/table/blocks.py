@@ -16,7 +16,7 @@ _BLOCKS_AT_ONCE = 1024
 
 
 class BlockShuffle:
-    """A position is first moved within its window, to a place in the sequence of blocks, and then looked up there."""
+    """A position is first permuted within its window. That gives a place in the shuffled blocks, and so a row."""
 
     def __init__(self, length: int, block: int, window: int, permute: Permute) -> None:
         self._length, self._block, self._mixes = length, block, window > 1
@@ -55,7 +55,7 @@ class BlockShuffle:
         return self._blocks_from(start, min(self._length, step.stop + self._window), partly=first)
 
     def _blocks_from(self, start: int, stop: int, *, partly: bool) -> list[range]:
-        """The blocks that begin between two places, and with ``partly`` the one that is under way at the first."""
+        """The blocks that begin between two places. With ``partly``, also the rest of the one that holds ``start``."""
         found = []
         while start < stop:
             slot, within = divmod((start + self._rotation) % self._length, self._block)

@@ -1,4 +1,4 @@
-"""A table's columns by name, as found in a dict or a folder of ``.npy`` files. None is opened until it is chosen."""
+"""List a table's columns without opening them, choose some by name, and open those in dicts and ``.npy`` files."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _NAMES_SHOWN = 40
 
 @dataclass
 class Catalog:
+    """The columns that a table could have, each with the function that opens it."""
+
     columns: dict[Key, Callable[[], Column]] = field(default_factory=dict)
     batch_shapes: dict[Key, tuple[int, ...]] = field(default_factory=dict)
     """For each group that is a TensorDict: its batch size after the first dimension."""
@@ -35,7 +37,7 @@ def name_of(key: Key) -> str:
 
 
 def choose(keys: Iterable[Key], wanted: Iterable[Any]) -> list[Key]:
-    """A name is a key, a tuple of keys, or keys joined by dots or slashes. That of a group stands for all in it."""
+    """A name is a key, a tuple of keys, or keys joined by dots or slashes. A group's name chooses all in it."""
     keys, chosen = list(keys), list[Key]()
     for name in wanted:
         path = tuple(name) if isinstance(name, (tuple, list)) else (name,)

@@ -16,7 +16,7 @@ from stoker.system import files, mapped, shm
 
 _BYTES_AT_ONCE = 1 << 18
 _WORTH_COMPILING = 64 << 20
-"""Rows of a column this large come from memory, not from a cache, so fetching them ahead repays loading numba."""
+"""A column this large does not fit the CPU's cache, so a kernel that prefetches rows is worth loading numba for."""
 _CACHE_LINE = 64
 
 
@@ -34,11 +34,11 @@ class ArrayColumn(abc.ABC):
 
     @abc.abstractmethod
     def copy(self, first: int, out: NDArray[Any]) -> None:
-        """Consecutive rows."""
+        """Fill ``out`` with consecutive rows, from ``first`` on."""
 
     @abc.abstractmethod
     def addresses(self, rows: Rows) -> Rows | None:
-        """None if a row is not one stretch of memory."""
+        """Each row's address, or None if a row is not contiguous in memory."""
 
     @abc.abstractmethod
     def stretches(self, rows: range) -> list[tuple[int, int]]:
@@ -68,7 +68,7 @@ class DenseColumn(ArrayColumn):
     def __init__(self, array: NDArray[Any]) -> None:
         super().__init__(len(array), array.shape[1:], array.dtype.newbyteorder("="))
         self._array = array
-        # np.take would first copy the whole of any other.
+        # np.take would first copy the whole of an array that is not plain.
         self._is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype == self.dtype
         self._rows_are_whole = array[:1].flags.c_contiguous and array.strides[0] >= self.row_bytes
         worth_it = self._is_plain and array.nbytes >= _WORTH_COMPILING and self.row_bytes >= _CACHE_LINE

@@ -68,7 +68,7 @@ class Table(Source):
                 'Name a single array: Table({"x": array}).'
             )
         self._open()
-        self._block = self._natural_block() if shuffle_block == "auto" else shuffle_block and int(shuffle_block)
+        self._block = self._auto_block() if shuffle_block == "auto" else shuffle_block and int(shuffle_block)
         self._window = int(shuffle_window)
         only_arrays = len(self._arrays) == len(self._columns) and not tensordict
         if only_arrays and isinstance(self._origin, str) and not self._block and type(self).batch is Table.batch:
@@ -106,11 +106,11 @@ class Table(Source):
         self._length = model.length
         self._arrays = {key: column for key, column in self._columns.items() if isinstance(column, ArrayColumn)}
         self._row_bytes = sum(column.row_bytes for column in self._arrays.values())
-        self._too_large = self._beyond_memory()
+        self._too_large = self._columns_beyond_memory()
         self._groups = {key[:end]: self._batch_shape(key[:end]) for key in self._columns for end in range(len(key))}
 
-    def _beyond_memory(self) -> list[ArrayColumn]:
-        """The columns that are on disk, if together they do not fit the page cache."""
+    def _columns_beyond_memory(self) -> list[ArrayColumn]:
+        """The columns that are on disk if together they do not fit the page cache, or else none."""
         room = limits.memory_budget().available
         if self._length * self._row_bytes <= room:
             return []
@@ -121,7 +121,7 @@ class Table(Source):
     def _batch_shape(self, group: Key) -> tuple[int, ...]:
         return self._batch_shapes.get(group, self._batch_shape(group[:-1]) if group else ())
 
-    def _natural_block(self) -> int:
+    def _auto_block(self) -> int:
         widest = max((column.row_bytes for column in self._arrays.values()), default=0)
         rows = min(_RUN_BYTES // max(1, widest), _BLOCK_BYTES // max(1, self._row_bytes), self._length // 128)
         return 1 << max(1, rows).bit_length() - 1

@@ -41,7 +41,7 @@ class Shard(NamedTuple):
 
 
 def stamp_of(fd: int) -> tuple[int, ...]:
-    """The change time tells of a rewrite that kept the size and restored the modification time."""
+    """Size and times. The change time reveals a rewrite that kept the size and restored the modification time."""
     info = os.fstat(fd)
     return info.st_size, info.st_mtime_ns, info.st_ctime_ns
 

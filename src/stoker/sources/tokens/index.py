@@ -1,7 +1,8 @@
 """Each shard's index of rows: built once in bounded memory, kept in a cache folder, and mapped from there.
 
 An index file is little-endian int64 throughout. Under ``"bos"`` it holds each row's start. Under ``"best_fit"``
-it holds each piece's start and length, then each row's first piece and the number of pieces. It ends in a ``_Trailer``.
+it holds each segment's start and length, then each row's first segment and the number of segments.
+It ends in a ``_Trailer``.
 """
 
 from __future__ import annotations
@@ -37,6 +38,8 @@ _MOST_THREADS = 8
 
 
 class RowFormat(NamedTuple):
+    """An index's name is made from these fields, in this order."""
+
     packing: str
     width: int
     bos_id: int
@@ -49,7 +52,7 @@ class _Trailer(NamedTuple):
     """A digest of what changes when the shard does."""
     size: int
     rows: int
-    pieces: int
+    segments: int
     kept: int
 
 
@@ -59,7 +62,7 @@ class Index(NamedTuple):
     words: Positions
     offsets: Positions
     rows: Positions
-    pieces: Positions
+    segments: Positions
     kept: Positions
 
 
@@ -98,8 +101,8 @@ def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], row_format: R
             if (now := _trailer_of(file)) is None or now._replace(shard=found[number].shard) != found[number]:
                 raise ValueError(f"{shards[number].path} changed while it was being opened. Open it again.")
             shelf.place(number, file.fileno())
-    rows, pieces, kept = np.array([(each.rows, each.pieces, each.kept) for each in found], np.int64).T
-    return Index(shelf.bytes.view("<i8"), shelf.offsets // 8, rows, pieces, kept)
+    rows, segments, kept = np.array([(each.rows, each.segments, each.kept) for each in found], np.int64).T
+    return Index(shelf.bytes.view("<i8"), shelf.offsets // 8, rows, segments, kept)
 
 
 def _name(shard: Shard, row_format: RowFormat) -> str:
@@ -137,7 +140,7 @@ def _build(path: str, shard: Shard, tokens: NDArray[Any], row_format: RowFormat)
 
 
 def _publish(draft: Path, path: Path) -> None:
-    """An index with the same rows stays, with the new trailer: on NFS, replacing it would crash those who map it."""
+    """An equal index is kept, and gets the new trailer: on NFS, replacing it would crash processes that map it."""
     with contextlib.suppress(OSError):
         os.link(draft, path)
         return
@@ -175,14 +178,14 @@ def _write_bos(file: BinaryIO, documents: Iterator[Positions], tokens: int, widt
 
 
 def _write_best_fit(file: BinaryIO, documents: Iterator[Positions], tokens: int, width: int) -> tuple[int, int, int]:
-    rows = pieces = kept = 0
+    rows = segments = kept = 0
     with tempfile.SpooledTemporaryFile(1 << 22) as firsts:
         firsts.write(bytes(8))
         for packed in packing.best_fit_rows(documents, tokens, width):
-            flat = [piece for row in packed.rows for piece in row]
+            flat = [segment for row in packed.rows for segment in row]
             file.write(np.array(flat, "<i8").tobytes())
-            firsts.write((pieces + np.cumsum([len(row) for row in packed.rows], dtype="<i8")).tobytes())
-            rows, pieces, kept = rows + len(packed.rows), pieces + len(flat), kept + packed.kept
+            firsts.write((segments + np.cumsum([len(row) for row in packed.rows], dtype="<i8")).tobytes())
+            rows, segments, kept = rows + len(packed.rows), segments + len(flat), kept + packed.kept
         firsts.seek(0)
         shutil.copyfileobj(firsts, file)
-    return rows, pieces, kept
+    return rows, segments, kept

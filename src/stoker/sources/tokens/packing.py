@@ -50,12 +50,12 @@ def best_fit_rows(documents: Iterable[Positions], tokens: int, width: int) -> It
     allowance = 0.0
     for window, last in _windows(documents, tokens):
         long = [[(start, width)] for start, length in window if length >= width]
-        short = [piece for piece in window if piece[1] < width]
+        short = [segment for segment in window if segment[1] < width]
         allowance += _MOST_DROPPED * sum(length for _, length in short)
-        fit = _fill([*carried, *short], width, go_on=False)
+        fit = _fill([*carried, *short], width, keep_rest=False)
         if fit.dropped(last) >= allowance - (0 if last else width):  # The shard's last row may yet be incomplete.
-            whole = _fill([*carried, *short], width, go_on=True)
-            # In a shard of a few rows the incomplete last one is most of the loss, and nothing cures that.
+            whole = _fill([*carried, *short], width, keep_rest=True)
+            # In a shard of a few rows the incomplete last one is most of the loss, and cannot be avoided.
             if not last or whole.dropped(last) < allowance or whole.dropped(last) + width < fit.dropped(last):
                 fit = whole
         allowance, carried = allowance - fit.cut, fit.left
@@ -66,10 +66,10 @@ def best_fit_rows(documents: Iterable[Positions], tokens: int, width: int) -> It
 
 def _windows(documents: Iterable[Positions], tokens: int) -> Iterator[tuple[list[Segment], bool]]:
     edges = itertools.chain(itertools.chain.from_iterable(starts.tolist() for starts in documents), [tokens])
-    pieces = ((start, end - start) for start, end in itertools.pairwise(edges))
-    window = list(itertools.islice(pieces, _WINDOW))
+    segments = ((start, end - start) for start, end in itertools.pairwise(edges))
+    window = list(itertools.islice(segments, _WINDOW))
     while window:
-        following = list(itertools.islice(pieces, _WINDOW))
+        following = list(itertools.islice(segments, _WINDOW))
         yield window, not following
         window = following
 
@@ -80,18 +80,18 @@ class _Fit(NamedTuple):
     """What did not make a whole row."""
     cut: int
     rests: list[int]
-    """The starts of the pieces that go on with a cut document, and whose BOS is therefore an added one."""
+    """The starts of the segments that continue a cut document. Their BOS is an added one."""
 
     def dropped(self, last: bool) -> int:
         return self.cut + (sum(length for _, length in self.left) if last else 0)
 
 
-class _ByLength:
-    """Documents by length."""
+class _DocumentPool:
+    """The documents that are still to be placed, by length."""
 
-    def __init__(self, pieces: list[Segment]) -> None:
+    def __init__(self, segments: list[Segment]) -> None:
         self._starts: dict[int, list[int]] = {}
-        for start, length in reversed(pieces):
+        for start, length in reversed(segments):
             self._starts.setdefault(length, []).append(start)
         self.lengths = sorted(self._starts)
 
@@ -118,14 +118,14 @@ class _ByLength:
         return at if at < len(lengths) and lengths[at] <= 2 * lengths[0] else 0
 
 
-def _fill(pieces: list[Segment], width: int, *, go_on: bool) -> _Fit:
-    """With ``go_on``, the rest of a cut document becomes a document itself."""
-    pool, rows, cut, rests = _ByLength(pieces), [], 0, []
+def _fill(segments: list[Segment], width: int, *, keep_rest: bool) -> _Fit:
+    """With ``keep_rest``, the rest of a cut document becomes a document itself."""
+    pool, rows, cut, rests = _DocumentPool(segments), [], 0, []
     row: list[Segment] = []
     room = width
     while pool.lengths:
         start, length = pool.take(pool.best_for(room) if row else -1)  # The longest is the hardest to place.
-        if length > room and go_on:
+        if length > room and keep_rest:
             pool.add(start + room - 1, length - room + 1)
             rests.append(start + room - 1)
         elif length > room:

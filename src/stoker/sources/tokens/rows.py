@@ -18,7 +18,7 @@ _SPARE_MAPPINGS = 5_000
 
 
 def check_shard_count(shards: int) -> None:
-    """Each shard and each index is a mapping."""
+    """Each shard and each index takes one of the process's memory mappings."""
     if shards > (most := (mapped.most_mappings() - _SPARE_MAPPINGS) // 2):
         raise ValueError(
             f"{shards:,} shards are more than the {most:,} that one process can map here. "
@@ -44,7 +44,7 @@ class RowReader:
         self._shifts = counts - self.ends
         """Added to a row's number, it gives the row's place in its shard, or that of its entry in the indexes."""
         if row_format.packing != "stream":
-            self._shifts += self._index.offsets + 2 * self._index.pieces
+            self._shifts += self._index.offsets + 2 * self._index.segments
 
     def _map(self, shards: Sequence[Shard]) -> None:
         shelf = mapped.Shelf([shard.stamp[0] for shard in shards])
@@ -84,9 +84,9 @@ class RowReader:
         firsts = words[places]
         counts = words[places + 1] - firsts
         owners = shards.repeat(counts)
-        entries = self._index.offsets[owners] + 2 * spans(firsts, counts)
+        entries = self._index.offsets[owners] + 2 * _spans(firsts, counts)
         lengths = words[entries + 1]
-        tokens: NDArray[Any] = self._flat[kind].take(spans(words[entries] + self._bases[owners], lengths))
+        tokens: NDArray[Any] = self._flat[kind].take(_spans(words[entries] + self._bases[owners], lengths))
         tokens[lengths.cumsum() - lengths] = self._format.bos_id
         return tokens.reshape(len(places), self._format.width)
 
@@ -97,7 +97,7 @@ def _windows(flat: NDArray[Any], width: int) -> NDArray[Any]:
     return np.lib.stride_tricks.sliding_window_view(flat, width)
 
 
-def spans(starts: Rows, lengths: Rows) -> Rows:
+def _spans(starts: Rows, lengths: Rows) -> Rows:
     """``arange(start, start + length)`` for each pair, joined."""
     joined: Rows = (starts - (lengths.cumsum() - lengths)).repeat(lengths)
     joined += np.arange(len(joined))

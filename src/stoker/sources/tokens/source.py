@@ -76,7 +76,7 @@ class TokenShards(Source):
         check_shard_count(len(self.paths))
         shards = [files.inspect(path, self._file_dtype, certain=self._certain) for path in self.paths]
         if not self._certain:
-            _refuse_a_stray(shards)
+            _check_headerless(shards)
         self._contents = [(shard.tokens, shard.sample) for shard in shards]
         for shard, now, before in zip(shards, self._contents, expected or self._contents, strict=True):
             if now != before:
@@ -152,8 +152,8 @@ class TokenShards(Source):
             raise ValueError(f"{self._files()} changed since the source was made. Make a new TokenShards.")
 
 
-def _refuse_a_stray(shards: list[Shard]) -> None:
-    """Where other shards say that they hold another type, ``dtype`` was meant for the output."""
+def _check_headerless(shards: list[Shard]) -> None:
+    """If shards with headers hold another type, ``dtype`` was meant for the output, not for headerless files."""
     bare = next((shard for shard in shards if shard.headerless), None)
     other = bare and next((shard for shard in shards if shard.dtype != bare.dtype), None)
     if bare and other:

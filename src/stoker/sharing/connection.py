@@ -4,7 +4,7 @@
 
     both:    the descriptor of the arena that the sender will read
     caller:  the path as header, and the arguments; then it waits
-    owner:   None and the result, or a Raised and None
+    owner:   None and the result, or a ModelError and None
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ _owners_classes: dict[tuple[int, str], type] = {}
 
 
 def new_address() -> str:
-    """On Linux a name that is no file, and so cannot be left behind."""
+    """On Linux an abstract socket address, which is no file and so cannot be left behind."""
     name = f"stoker-{uuid.uuid4().hex}"
     return f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
 
 
 def is_own_user(connection: socket.socket) -> bool:
-    """Such a name has no permissions, and what arrives is unpickled."""
+    """Any user can connect to an abstract address, and what arrives is unpickled."""
     if not hasattr(socket, "SO_PEERCRED"):
         return True
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -88,15 +88,15 @@ def _dumps_answer(value: Any) -> bytes:
     return codec.dumps(value, AnswerPickler)
 
 
-class Raised(NamedTuple):
-    """The model's exception: itself if it survives pickling, or else one of its type."""
+class ModelError(NamedTuple):
+    """The model's exception on its way to the caller: itself if it survives pickling, or else one of its type."""
 
     pickled: bytes
     text: str
     fallback: Failure
 
     @classmethod
-    def of(cls, error: Exception) -> Raised:
+    def of(cls, error: Exception) -> ModelError:
         stack = "".join(traceback.format_exception(error))
         pickled, text = b"", ""
         with contextlib.suppress(Exception):
@@ -113,9 +113,9 @@ class Raised(NamedTuple):
         return self.fallback.rebuild()
 
 
-class Line:
+class Connection:
     def __init__(self, connection: socket.socket, pickler: type[pickle.Pickler]) -> None:
-        """It owns ``connection``. Nothing can be sent before ``greet`` has succeeded."""
+        """It owns ``connection``. Nothing can be sent before ``handshake`` has succeeded."""
         self._connection = connection
         self._pickler = pickler
         self._outgoing: Arena | None = None
@@ -129,10 +129,10 @@ class Line:
         forks.keep_from_children(self)
 
     @property
-    def greeted(self) -> bool:
+    def is_ready(self) -> bool:
         return self._outgoing is not None
 
-    def greet(self) -> None:
+    def handshake(self) -> None:
         """Wait for the other side's arena."""
         fds = socket.recv_fds(self._connection, 1, 1)[1]
         if not fds:
@@ -141,7 +141,7 @@ class Line:
         os.set_inheritable(fds[0], False)
 
     def pack(self, header: Any, value: Any, name: str) -> tuple[Any, ...]:
-        """A message that no longer depends on ``value``. ``name`` is what to call that if it cannot be pickled."""
+        """A message that holds a copy of ``value``. An error calls the value ``name`` if it cannot be pickled."""
         assert self._outgoing is not None
         try:
             payload, extents = codec.Encoder(self._outgoing, self._pickler).encode([value])
@@ -154,9 +154,9 @@ class Line:
         return header, payload, extents, self._incoming.take_returns()
 
     def send(self, message: tuple[Any, ...]) -> None:
-        """From any thread. After ``close`` it does nothing."""
+        """Any thread may call it. After ``close`` it does nothing."""
         with self._sending:
-            if self.greeted:
+            if self.is_ready:
                 self.channel.send(message, wait=True)
 
     def receive(self, *, wait: bool) -> tuple[Any, tuple[Any, Any]] | None:

@@ -1,0 +1,173 @@
+"""``RequestQueue``: runs the requests for one model in turn, and merges those that fit together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from stoker.errors import warn
+from stoker.sharing import arrays, merging, modules
+from stoker.sharing.merging import Arguments
+from stoker.sharing.modules import AttributePath, ModelPart
+
+
+class ModelRequest:
+    """A call of the model or of a part of it, or a read of an attribute."""
+
+    __slots__ = ("arguments", "caller", "path", "reply", "signature")
+
+    def __init__(
+        self,
+        path: AttributePath,
+        arguments: Arguments | None,
+        reply: Callable[[Any, Exception | None], None],
+        caller: Any = None,
+    ) -> None:
+        self.path = path
+        self.arguments = arguments
+        """None to read the attribute instead."""
+        self.reply: Callable[[Any, Exception | None], None] | None = reply
+        self.caller = caller
+        self.signature: merging.Signature | None = None
+
+    def answer(self, result: Any, error: Exception | None) -> None:
+        """Only the first answer counts. Give it before the model runs again, which may reuse its output's memory."""
+        reply, self.reply = self.reply, None
+        if reply is not None:
+            reply(result, error)
+
+
+class RequestQueue:
+    def __init__(self, model: Any, max_rows: int) -> None:
+        """With ``max_rows`` of 0, no calls are merged."""
+        self.model = model
+        self._max_rows = max_rows
+        self._gpu = modules.current_gpu()
+        self._lock = threading.RLock()
+        self._local: list[ModelRequest] = []
+        self._divisible: dict[AttributePath, bool] = {}
+        """Whether a path's results have one row for each input row. A call that ran alone must show it first."""
+
+    def find(self, path: AttributePath) -> Any:
+        return functools.reduce(getattr, path, self.model)
+
+    def enqueue(self, request: ModelRequest, waiting: list[ModelRequest]) -> None:
+        if self._max_rows and request.arguments is not None:
+            request.signature = merging.signature_of(request.arguments)
+        waiting.append(request)
+
+    def ask(self, path: AttributePath, arguments: Arguments | None) -> Any:
+        """For the owner's threads. The one that gets the lock also runs the requests that merge with its own."""
+        answers: list[tuple[Any, Exception | None]] = []
+
+        def reply(result: Any, error: Exception | None) -> None:
+            # Another thread's call may overwrite the model's output while this one still reads it.
+            answers.append((result if arguments is None else arrays.copied(result), error))
+
+        request = ModelRequest(path, arguments, reply)
+        self.enqueue(request, self._local)
+        try:
+            with self._lock:
+                if not answers:
+                    self.serve(request, self._local)
+        finally:
+            with contextlib.suppress(ValueError):
+                self._local.remove(request)
+        value, error = answers.pop()
+        if error is None:
+            return value
+        try:
+            raise error
+        finally:
+            del error
+
+    def serve(self, first: ModelRequest, waiting: list[ModelRequest], most: int | None = None) -> None:
+        """Answer ``first`` and the requests that merge with it, ``most`` in all. It never waits for a fuller batch."""
+        with self._lock:
+            group = self._group(first, waiting)[:most]
+            for request in group:
+                with contextlib.suppress(ValueError):
+                    waiting.remove(request)
+            if len(group) == 1 or not self._run_merged(group):
+                for request in group:
+                    self._run_alone(request)
+
+    def _group(self, first: ModelRequest, waiting: list[ModelRequest]) -> list[ModelRequest]:
+        group = [first]
+        if first.signature is not None and self._divisible.get(first.path):
+            rows = first.signature.rows
+            for request in waiting.copy():
+                signature = None if request is first or request.path != first.path else request.signature
+                if (
+                    signature is not None
+                    and signature.key == first.signature.key
+                    and rows + signature.rows <= self._max_rows
+                ):
+                    group.append(request)
+                    rows += signature.rows
+        return group
+
+    def _run_merged(self, group: list[ModelRequest]) -> bool:
+        """False after any error. The requests then run one by one, so that only the one at fault fails."""
+        path, signatures = group[0].path, [request.signature for request in group if request.signature is not None]
+        try:
+            joined = merging.join(
+                [request.arguments for request in group if request.arguments is not None], signatures[0]
+            )
+            results = self._divide(path, self._run(path, joined), [signature.rows for signature in signatures])
+        except Exception:
+            return False
+        if not results:
+            return False
+        for request, result in zip(group, results, strict=True):
+            request.answer(result, None)
+        return True
+
+    def _run_alone(self, request: ModelRequest) -> None:
+        try:
+            result = (
+                self._read(request.path) if request.arguments is None else self._run(request.path, request.arguments)
+            )
+            if request.signature is not None and request.path not in self._divisible:
+                self._divide(request.path, result, [request.signature.rows])
+        except Exception as error:
+            request.answer(None, error)
+        else:
+            request.answer(result, None)
+
+    def _divide(self, path: AttributePath, result: Any, counts: list[int]) -> list[Any]:
+        try:
+            results = merging.divide(result, counts)
+        except merging.Ambiguous:
+            return []
+        except merging.Indivisible as part:
+            self._divisible[path] = False
+            warn(
+                f"Calls of {'.'.join(('the shared model', *path))} are not merged, because {part} does not have one "
+                "row for each row of the input. Share a function that returns only rows, or drop independent_rows."
+            )
+            return []
+        self._divisible[path] = True
+        return results
+
+    def _run(self, path: AttributePath, arguments: Arguments) -> Any:
+        target = self.find(path)
+        holder = getattr(target, "__self__", None) if path else None
+        if modules.is_module(holder) and (answer := modules.call(holder, path, arguments)) is not None:
+            return answer
+        if (device := modules.device_of(target) or modules.device_of(self.model)) is not None:
+            arguments = arrays.to_device(arguments, device)
+        with modules.inference(self._gpu):
+            result = target(*arguments[0], **arguments[1])
+        if result is self.model or (holder is not None and result is holder):
+            return ModelPart(() if result is self.model else path[:-1])  # As from eval() or to().
+        return modules.part_of(self.model, result) or arrays.to_host(result)
+
+    def _read(self, path: AttributePath) -> Any:
+        if path[-1] == "device" and (device := modules.callers_device(self.find(path[:-1]))) is not None:
+            return device
+        value = self.find(path)
+        return ModelPart(path) if callable(value) else arrays.to_host(value)
