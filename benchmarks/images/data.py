@@ -9,7 +9,7 @@ import lmdb
 from PIL import Image
 
 from benchmarks.harness import cached
-from stoker.cli import demo_data
+from stoker.cli.demo import data as demo_data
 
 LARGE = (2000, 1500)
 LABEL_LINES = 1_281_167

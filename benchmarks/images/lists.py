@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from benchmarks.images.data import key
-from stoker.cli.demo_data import DATABASE, LABELS
+from stoker.cli.demo.data import DATABASE, LABELS
 
 STRINGS = 5_000_000
 WORKERS = 4

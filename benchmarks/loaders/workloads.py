@@ -92,7 +92,7 @@ class Data:
         return _warm(cached(f"table-{rows}", lambda folder: make_table(folder, rows)))
 
     def lmdb(self, images: int) -> Path:
-        from stoker.cli.demo_data import build
+        from stoker.cli.demo.data import build
 
         return _warm(cached(f"lmdb-{images}", lambda folder: build(folder, images, lambda: None)))
 

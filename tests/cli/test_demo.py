@@ -9,8 +9,9 @@ import lmdb
 import pytest
 from PIL import Image
 
-from stoker.cli import demo_core, demo_data
-from stoker.cli.demo_rows import ROWS
+from stoker.cli.demo import core as demo_core
+from stoker.cli.demo import data as demo_data
+from stoker.cli.demo.rows import ROWS
 from stoker.cli.main import main
 
 ROW = re.compile(r"(\w+(?: \+ \w+| loop)?)\W+([\d,]+)\W+([\d.]+) s of ([\d.]+) s\W+([\d,]+) MB\W+([\d.]+)")

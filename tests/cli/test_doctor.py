@@ -277,7 +277,7 @@ def test_grains_own_loader_is_watched_from_outside_and_its_workers_tell_their_st
         import gc, threading, time
         import grain
         from absl import flags
-        from stoker.cli.doctor_sentry import Sentry
+        from stoker.cli.doctor.sentry import Sentry
 
         class Rows:
             def __len__(self):

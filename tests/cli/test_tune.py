@@ -9,12 +9,12 @@ from typing import Any
 import psutil
 import pytest
 
-from stoker.cli import tune_report
 from stoker.cli.main import main
-from stoker.cli.tune_loaders import Setting, arguments_to_paste, build, kind_of
-from stoker.cli.tune_rank import Plan
-from stoker.cli.tune_sweep import Sweep
-from stoker.cli.tune_trial import Measurement
+from stoker.cli.tune import report as tune_report
+from stoker.cli.tune.loaders import Setting, arguments_to_paste, build, kind_of
+from stoker.cli.tune.rank import Plan
+from stoker.cli.tune.sweep import Sweep
+from stoker.cli.tune.trial import Measurement
 from stoker.errors import StokerError
 from stoker.system.cpu import CpuTicks
 
@@ -68,7 +68,7 @@ def test_a_grain_loader_is_timed_with_its_workers(tmp_path: Path) -> None:
     """
     (tmp_path / "job.py").write_text(textwrap.dedent(source))
     # One trial rather than a sweep, since each of Grain's workers takes seconds to start.
-    trial = "from stoker.cli.tune_trial import *; print(run_trial(Plan('job:make', 4, 1), Setting(1)).kind)"
+    trial = "from stoker.cli.tune.trial import *; print(run_trial(Plan('job:make', 4, 1), Setting(1)).kind)"
     assert subprocess.check_output([sys.executable, "-c", trial], cwd=tmp_path, text=True) == "grain\n"
 
 

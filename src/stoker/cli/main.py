@@ -1,6 +1,7 @@
 """Parse the command line and hand over to one command.
 
-A command is a module of this package with ``add_arguments(parser)`` and ``run(args) -> int``.
+A command is a module of this package, or the ``command`` module of a folder, with ``add_arguments(parser)`` and
+``run(args) -> int``. A folder's ``__init__`` imports nothing, since measured processes import their part of it.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         if arguments[:1] == [name]:
             module = importlib.import_module(f"stoker.cli.{name}")
+            if hasattr(module, "__path__"):
+                module = importlib.import_module(".command", module.__name__)
             module.add_arguments(command)
     args = parser.parse_args(arguments)
     try:

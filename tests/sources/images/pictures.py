@@ -7,7 +7,7 @@ import lmdb
 import numpy as np
 from PIL import Image, ImageOps
 
-from stoker.cli import demo_data
+from stoker.cli.demo import data as demo_data
 
 PLAIN = {"flip": False, "normalize": None, "dtype": "uint8", "channels_last": True}
 CENTRE = {"crop": "center", **PLAIN}

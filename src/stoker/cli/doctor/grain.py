@@ -11,9 +11,9 @@ from typing import Any
 
 import grain
 
-from stoker.cli.doctor_stacks import AnswerWhenUnpickled
-from stoker.cli.doctor_stock import StockLoader, StockWorker, intercept
-from stoker.cli.doctor_watch import Watcher
+from stoker.cli.doctor.stacks import AnswerWhenUnpickled
+from stoker.cli.doctor.stock import StockLoader, StockWorker, intercept
+from stoker.cli.doctor.watch import Watcher
 from stoker.explain.subject import Subject
 from stoker.system import load
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from stoker.cli import doctor_stacks
-from stoker.cli.doctor_watch import Watcher
+from stoker.cli.doctor import stacks as doctor_stacks
+from stoker.cli.doctor.watch import Watcher
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
 from stoker.explain.diagnosis import diagnose

@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from stoker.cli.doctor_stock import intercept
-from stoker.cli.doctor_watch import Watcher
+from stoker.cli.doctor.stock import intercept
+from stoker.cli.doctor.watch import Watcher
 from stoker.engine.engine import Engine
 from stoker.engine.job import Job
 from stoker.engine.run import Run

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker.cli.demo_data import DATABASE, LABELS, SIDE
+from stoker.cli.demo.data import DATABASE, LABELS, SIDE
 
 Batches = AbstractContextManager[Iterable[Any]]
 
@@ -27,7 +27,7 @@ class Plan:
 
 
 def _photographs(plan: Plan) -> Any:
-    from stoker.cli.demo_dataset import Photographs
+    from stoker.cli.demo.dataset import Photographs
 
     return Photographs(plan.folder)
 

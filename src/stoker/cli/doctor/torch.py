@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from stoker.cli.doctor_stock import StockLoader, StockWorker, intercept
-from stoker.cli.doctor_watch import Watcher
-from stoker.cli.doctor_worker import Recorder, WorkerStart
+from stoker.cli.doctor.stock import StockLoader, StockWorker, intercept
+from stoker.cli.doctor.watch import Watcher
+from stoker.cli.doctor.worker import Recorder, WorkerStart
 from stoker.engine.task import Kind, Outcome, Timing
 from stoker.explain.subject import Subject
 from stoker.torch import internals

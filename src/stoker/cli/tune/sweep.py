@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stoker.cli.tune_loaders import Kind, Setting
-from stoker.cli.tune_trial import Measurement
+from stoker.cli.tune.loaders import Kind, Setting
+from stoker.cli.tune.trial import Measurement
 from stoker.errors import StokerError
 from stoker.system.limits import memory_budget
 

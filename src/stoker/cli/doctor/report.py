@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from stoker.cli.doctor_machine import Machine
+from stoker.cli.doctor.machine import Machine
 from stoker.explain import finding, page
 from stoker.explain.finding import Finding
 

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from stoker.cli.tune_loaders import Kind, Setting
-from stoker.cli.tune_rank import Plan, Signals, Timing, run_rank
+from stoker.cli.tune.loaders import Kind, Setting
+from stoker.cli.tune.rank import Plan, Signals, Timing, run_rank
 from stoker.errors import StokerError
 from stoker.system import resident
 from stoker.system.cpu import CpuTicks, cpu_ticks

@@ -22,10 +22,10 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, Protocol
 
 import psutil
 
-from stoker.cli import doctor_stacks
-from stoker.cli.doctor_machine import survey
-from stoker.cli.doctor_report import Checkup
-from stoker.cli.doctor_sentry import Sentry, descendants, kill_descendants
+from stoker.cli.doctor import stacks as doctor_stacks
+from stoker.cli.doctor.machine import survey
+from stoker.cli.doctor.report import Checkup
+from stoker.cli.doctor.sentry import Sentry, descendants, kill_descendants
 from stoker.errors import StokerError
 from stoker.explain import samplers
 from stoker.explain.finding import Finding
@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 HUNG = 124
 """The exit code, as that of ``timeout``."""
 _LOADERS_KEPT = 16
-_ADAPTERS = {"torch": "doctor_torch", "stoker.explain.reporting": "doctor_engine", "grain": "doctor_grain"}
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ADAPTERS = {"torch": "torch", "stoker.explain.reporting": "engine", "grain": "grain"}
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
 class Watched(Protocol):
@@ -99,7 +99,7 @@ class Watcher:
 
     def _attach(self, adapter: str) -> None:
         if self.active:
-            importlib.import_module(f"stoker.cli.{adapter}").attach(self)
+            importlib.import_module(f"stoker.cli.doctor.{adapter}").attach(self)
 
     @property
     def active(self) -> bool:

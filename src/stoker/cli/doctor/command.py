@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from stoker.cli import numbers, script
-from stoker.cli.doctor_machine import survey
-from stoker.cli.doctor_report import Checkup
-from stoker.cli.doctor_watch import Watcher
+from stoker.cli.doctor.machine import survey
+from stoker.cli.doctor.report import Checkup
+from stoker.cli.doctor.watch import Watcher
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

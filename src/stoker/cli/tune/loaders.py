@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.cli import tune_grain
+from stoker.cli.tune import grain as tune_grain
 from stoker.errors import StokerError
 
 Kind = Literal["torch", "stoker.torch", "stoker", "grain", "other"]

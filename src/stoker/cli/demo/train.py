@@ -12,9 +12,9 @@ import sys
 import torch
 from torch import nn
 
-from stoker.cli.demo_data import PHOTOGRAPHS
-from stoker.cli.demo_loop import train
-from stoker.cli.demo_rows import ROWS, Plan
+from stoker.cli.demo.data import PHOTOGRAPHS
+from stoker.cli.demo.loop import train
+from stoker.cli.demo.rows import ROWS, Plan
 
 
 def small_cnn() -> nn.Module:

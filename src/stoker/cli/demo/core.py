@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from stoker.cli.demo_loop import train
-from stoker.cli.demo_rows import Batches, Plan
+from stoker.cli.demo.loop import train
+from stoker.cli.demo.rows import Batches, Plan
 
 CLASSES = 10
 SIDE = 160

@@ -17,8 +17,10 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from stoker.cli import demo_core, demo_data, numbers
-from stoker.cli.demo_rows import ROWS, Plan
+from stoker.cli import numbers
+from stoker.cli.demo import core as demo_core
+from stoker.cli.demo import data as demo_data
+from stoker.cli.demo.rows import ROWS, Plan
 from stoker.errors import StokerError
 from stoker.system import resident
 from stoker.system.limits import usable_workers
@@ -37,8 +39,8 @@ class Demo:
     rows: Iterable[str]
 
 
-FULL = Demo("JPEGs", demo_data.build, "stoker.cli.demo_train", ROWS)
-CORE = Demo("generated pictures", demo_core.build, "stoker.cli.demo_core", demo_core.ROWS)
+FULL = Demo("JPEGs", demo_data.build, "stoker.cli.demo.train", ROWS)
+CORE = Demo("generated pictures", demo_core.build, "stoker.cli.demo.core", demo_core.ROWS)
 
 
 @dataclass(frozen=True)

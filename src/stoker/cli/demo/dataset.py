@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
-from stoker.cli.demo_data import DATABASE, LABELS, SIDE
+from stoker.cli.demo.data import DATABASE, LABELS, SIDE
 
 
 class Photographs(Dataset[tuple[torch.Tensor, int]]):

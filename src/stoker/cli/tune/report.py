@@ -10,10 +10,10 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from stoker.cli.tune_loaders import Setting, arguments_to_paste
-from stoker.cli.tune_rank import Plan
-from stoker.cli.tune_sweep import Sweep
-from stoker.cli.tune_trial import Measurement
+from stoker.cli.tune.loaders import Setting, arguments_to_paste
+from stoker.cli.tune.rank import Plan
+from stoker.cli.tune.sweep import Sweep
+from stoker.cli.tune.trial import Measurement
 from stoker.common.units import format_bytes
 from stoker.explain import machine
 from stoker.system.cpu import power_saving_governor

@@ -11,11 +11,12 @@ import sys
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-from stoker.cli import numbers, tune_report
-from stoker.cli.tune_loaders import Setting, find_factory
-from stoker.cli.tune_rank import Plan
-from stoker.cli.tune_sweep import Sweep
-from stoker.cli.tune_trial import Measurement, run_trial
+from stoker.cli import numbers
+from stoker.cli.tune import report as tune_report
+from stoker.cli.tune.loaders import Setting, find_factory
+from stoker.cli.tune.rank import Plan
+from stoker.cli.tune.sweep import Sweep
+from stoker.cli.tune.trial import Measurement, run_trial
 from stoker.system.limits import usable_cores
 
 

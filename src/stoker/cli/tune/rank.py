@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from stoker.cli import tune_grain, tune_loaders
-from stoker.cli.tune_loaders import Kind, Setting
+from stoker.cli.tune import grain as tune_grain
+from stoker.cli.tune import loaders as tune_loaders
+from stoker.cli.tune.loaders import Kind, Setting
 from stoker.errors import StokerError
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stoker.cli import doctor_stacks
+from stoker.cli.doctor import stacks as doctor_stacks
 from stoker.common.text import short
 from stoker.engine.random import generators
 from stoker.engine.task import Timing
