@@ -13,6 +13,7 @@ from torch_geometric.loader.utils import index_select
 from torch_geometric.sampler import SamplerOutput
 
 from stoker.common.checks import check_flag
+from stoker.common.torch_internals import parts_of
 from stoker.graph import Graph, arrays, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build
@@ -219,7 +220,7 @@ def _width(value: Any, count: int) -> int:
     if not is_tensor(value) or value.layout is torch.strided:
         return int(getattr(value, "nbytes", 0)) // max(1, count)
     coo = value if value.is_sparse else value.to_sparse_coo()
-    places, values = coo._indices(), coo._values()  # Entries that are not coalesced stay apart in a batch too.
+    values, places = parts_of(coo)  # Entries that are not coalesced stay apart in a batch too.
     return int((places.nbytes + values.nbytes) // len(values) * places[0].bincount().max()) if len(values) else 0
 
 

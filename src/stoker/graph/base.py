@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.common.checks import check_count
+from stoker.common.torch_internals import version_of
 from stoker.common.units import parse_size
 from stoker.device import copies
 from stoker.engine.dispatcher import Delivery
@@ -96,7 +97,7 @@ class GraphLoader(Loader):
 
     def _weighted(self, edges: Adjacency, weights: Any, what: str) -> Adjacency:
         """Kept for as long as the weights are the same array, and torch has seen no change to it."""
-        version, known = weights._version if is_tensor(weights) and not weights.is_inference() else 0, self._weighed
+        version, known = version_of(weights) if is_tensor(weights) else 0, self._weighed
         if known is None or known[0] is not edges or known[1] is not weights or known[2] != version:
             known = self._weighed = (edges, weights, version, adjacency.weighted(edges, weights, what))
         return known[3]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.common import torch_internals as internals
 from stoker.loader.collate import stack_alike
-from stoker.torch import internals
 from stoker.transport import arena, tensors
 
 Entries = dict[Any, Callable[..., Any]]

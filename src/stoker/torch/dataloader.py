@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.utils import data
 
+from stoker.common import torch_internals as internals
 from stoker.common.checks import check_count
 from stoker.engine.options import Count, Options, SharedOptions, takes
 from stoker.integrations import lightning
@@ -17,7 +18,7 @@ from stoker.loader import ranks
 from stoker.loader.base import BaseLoader
 from stoker.loader.holder import session_of
 from stoker.loader.state import State, View
-from stoker.torch import epochs, internals
+from stoker.torch import epochs
 from stoker.torch.count import WorkerCount
 from stoker.torch.order import SamplerOrder
 

@@ -20,7 +20,8 @@ from stoker.loader import ranks
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.loader.session import Session
-from stoker.torch import internals, pinning
+from stoker.common import torch_internals as internals
+from stoker.torch import pinning
 from stoker.torch.jobs import job_for
 from stoker.torch.order import SamplerOrder, chain_of
 

@@ -12,11 +12,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker.common import torch_internals as internals
 from stoker.engine.options import Options
 from stoker.explain.report import Report
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
-from stoker.torch import epochs, internals
+from stoker.torch import epochs
 
 _attached = False
 _installed: Options | None = None

@@ -22,13 +22,14 @@ from torch.utils.data import (
     graph_settings,
 )
 
+from stoker.common import torch_internals as internals
 from stoker.engine.job import Code, Description, Job, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.loader import ranks, sources
 from stoker.loader.jobs import SourceJob, is_plain_data
 from stoker.sources.base import Source, makes_batches
-from stoker.torch import collate, internals, memmaps
+from stoker.torch import collate, memmaps
 
 
 def job_for(loader: DataLoader[Any], *, with_workers: bool) -> Job:

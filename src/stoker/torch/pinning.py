@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stoker.torch import internals
+from stoker.common import torch_internals as internals
 
 
 def pinner_for(loader: Any) -> Callable[[Any], Any] | None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stoker.common.torch_internals import typed_storage, untyped_storage
 from stoker.system import shm
 from stoker.transport import arena
 
@@ -113,7 +114,7 @@ def view_tensor(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[
 
 def reduce_storage(storage: Any) -> Any:
     """For the tensors that pickle through their storage: subclasses, and all that a job holds."""
-    raw = getattr(storage, "_untyped_storage", storage)
+    raw = untyped_storage(storage)
     if raw.device.type != "cpu":
         return storage.__reduce__()
     # Newer dtypes, such as uint16 and float8, pickle an untyped storage, but are rebuilt from a typed one.
@@ -128,4 +129,4 @@ def view_storage(memory: shm.Bytes, dtype: str) -> Any:
     import torch
 
     raw = (torch.frombuffer(memory, dtype=torch.uint8) if memory.size else torch.empty(0)).untyped_storage()
-    return torch.TypedStorage(wrap_storage=raw, dtype=getattr(torch, dtype), _internal=True)  # type: ignore[no-untyped-call]
+    return typed_storage(raw, getattr(torch, dtype))

@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 
+from stoker.common.torch_internals import loaded_collate_map
 from stoker.system.imports import when_imported
 from stoker.workers import gpus
 
@@ -45,7 +46,7 @@ class Settings:
             argv=list(sys.argv),
             authkey=bytes(multiprocessing.current_process().authkey),
             torch_dtype=str(torch.get_default_dtype()).removeprefix("torch.") if torch else None,
-            collate_entries=list(_pickled(dict(enumerate(_collate_map().items()))).values()),
+            collate_entries=list(_pickled(dict(enumerate(loaded_collate_map().items()))).values()),
             jax=_pickled(_jax_settings()),
             flags=flags,
             main_flags=main_flags,
@@ -75,8 +76,8 @@ class Settings:
     def _set_up_collate(self, _torch: Any) -> None:
         if self is _current and self.collate_entries:
             entries = dict(map(pickle.loads, self.collate_entries))
-            _collate_map().clear()
-            _collate_map().update(entries)
+            loaded_collate_map().clear()
+            loaded_collate_map().update(entries)
 
     def _set_up_jax(self, jax: Any) -> None:
         present = jax.config.values
@@ -93,11 +94,6 @@ class Settings:
             if name in flags.FLAGS:
                 flags.FLAGS[name].value = pickle.loads(value)
         flags.FLAGS.mark_as_parsed()
-
-
-def _collate_map() -> dict[Any, Any]:
-    module = sys.modules.get("torch.utils.data._utils.collate")
-    return {} if module is None else module.default_collate_fn_map
 
 
 def _pickled(values: dict[Any, Any]) -> dict[Any, bytes]:

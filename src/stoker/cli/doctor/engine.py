@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from stoker.cli.doctor.stock import intercept
 from stoker.cli.doctor.watch import Watcher
 from stoker.engine.engine import Engine
 from stoker.engine.job import Job
@@ -62,6 +61,6 @@ def attach(watcher: Watcher) -> None:
         finally:
             plain(engine)
 
-    intercept(Engine, "run", start)
-    intercept(Engine, "__del__", drop)
-    intercept(Run, "advance", advance)
+    watcher.intercept(Engine, "run", start)
+    watcher.intercept(Engine, "__del__", drop)
+    watcher.intercept(Run, "advance", advance)

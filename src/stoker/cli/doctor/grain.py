@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing.context
 import os
 import time
-import weakref
 from typing import Any
 
 import grain
 
 from stoker.cli.doctor.stacks import AnswerWhenUnpickled
-from stoker.cli.doctor.stock import StockLoader, StockWorker, intercept
+from stoker.cli.doctor.stock import StockLoader, StockWorker, advance, by_owner
 from stoker.cli.doctor.watch import Watcher
 from stoker.explain.subject import Subject
 from stoker.system import load
@@ -58,30 +56,17 @@ def _children() -> set[int | None]:
 
 
 def attach(watcher: Watcher) -> None:
-    watched: weakref.WeakKeyDictionary[Any, GrainLoader] = weakref.WeakKeyDictionary()
-
     def iterate(plain: Any, loader: Any) -> Any:
-        if not watcher.active:
-            return plain(loader)
-        if loader not in watched:
-            watched[loader] = GrainLoader(watcher, loader)
-        watched[loader].begin(Subject({f"loader.{name}": part for name, part in vars(loader).items()}, stock=True))
-        iterator = plain(loader)
-        watched[iterator] = watched[loader]
-        watched[iterator].follow(iterator)
+        watched = by_owner.get(loader) or GrainLoader(watcher, loader)
+        watched.begin(Subject({f"loader.{name}": part for name, part in vars(loader).items()}, stock=True))
+        watched.follow(iterator := plain(loader))
         return iterator
-
-    def advance(plain: Any, iterator: Any) -> Any:
-        if not watcher.active or iterator not in watched:
-            return plain(iterator)
-        return watched[iterator].next(functools.partial(plain, iterator))
 
     def start(plain: Any, process: Any) -> Any:
         """Grain's loader takes no function to start a worker with, but a spawned process unpickles this object."""
-        if watcher.active:
-            process.stoker_doctor = AnswerWhenUnpickled(watcher.folder)
+        process.stoker_doctor = AnswerWhenUnpickled(watcher.folder)
         return plain(process)
 
-    intercept(multiprocessing.context.SpawnProcess, "start", start)
-    intercept(grain.DataLoader, "__iter__", iterate)
-    intercept(grain.DataLoaderIterator, "__next__", advance)
+    watcher.intercept(multiprocessing.context.SpawnProcess, "start", start)
+    watcher.intercept(grain.DataLoader, "__iter__", iterate)
+    watcher.intercept(grain.DataLoaderIterator, "__next__", advance)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -19,6 +18,9 @@ from stoker.explain.observer import Observer
 from stoker.explain.report import Report
 from stoker.explain.subject import Subject, Workers
 from stoker.workers import stacks
+
+by_owner: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""The ``StockLoader`` of each of the script's loaders and iterators."""
 
 
 @dataclass(eq=False)
@@ -45,11 +47,12 @@ class StockLoader:
         watcher.add(self)
 
     def follow(self, owner: Any) -> None:
-        """A loader or one of its iterators. When the last has gone, so does this hold on their dataset."""
+        """``owner`` is the script's loader or an iterator of it. Once all are gone, only the report is kept."""
+        by_owner[owner] = self
         self._owners += 1
-        weakref.finalize(owner, self._let_go).atexit = False
+        weakref.finalize(owner, self._owner_died).atexit = False
 
-    def _let_go(self) -> None:
+    def _owner_died(self) -> None:
         self._owners -= 1
         if not self._owners:
             self.watcher.retire(self, self.report)
@@ -69,14 +72,14 @@ class StockLoader:
         dumps = doctor_stacks.ask(self.watcher.folder, pids)
         return {f"worker {at} of {self.name}": stacks.readable(dumps.get(pid, "")) for at, pid in enumerate(pids)}
 
-    def next(self, advance: Callable[[], Any]) -> Any:
+    def next(self, plain: Any, iterator: Any) -> Any:
         counters, asked = self.counters, perf_counter()
         counters.stepped += asked - (self._left_at or asked)
         if self.workers:
             self.gauge.look(self.workers, closely=False)
         try:
             with self.watcher.waiting(self):
-                batch = advance()
+                batch = plain(iterator)
         except BaseException as error:
             self._after(asked, None, ending=isinstance(error, StopIteration))
             raise
@@ -111,12 +114,6 @@ class StockLoader:
         return dataclasses.replace(report, seconds={stage: report.seconds[stage] for stage in self.stages})
 
 
-def intercept(owner: type, name: str, handler: Callable[..., Any]) -> None:
-    """Have calls of a method go to ``handler``, with the method itself as the first argument."""
-    plain = getattr(owner, name)
-
-    @functools.wraps(plain)
-    def method(*arguments: Any, **keywords: Any) -> Any:
-        return handler(plain, *arguments, **keywords)
-
-    setattr(owner, name, method)
+def advance(plain: Any, iterator: Any) -> Any:
+    """Stands in for an iterator's ``__next__``."""
+    return by_owner[iterator].next(plain, iterator) if iterator in by_owner else plain(iterator)

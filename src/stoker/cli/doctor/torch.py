@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import multiprocessing
 import os
@@ -13,12 +12,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from stoker.cli.doctor.stock import StockLoader, StockWorker, intercept
+from stoker.cli.doctor.stock import StockLoader, StockWorker, advance, by_owner
 from stoker.cli.doctor.watch import Watcher
-from stoker.cli.doctor.worker import Recorder, WorkerStart
+from stoker.cli.doctor.worker import FetchTimer, WorkerStart, timed_fetch
+from stoker.common import torch_internals as internals
 from stoker.engine.task import Kind, Outcome, Timing
 from stoker.explain.subject import Subject
-from stoker.torch import internals
 
 
 class TorchLoader(StockLoader):
@@ -42,7 +41,6 @@ class TorchLoader(StockLoader):
     def construct(self, iterator: Any, loader: DataLoader[Any], plain_init: Any) -> None:
         init, count = loader.worker_init_fn, loader.num_workers
         loader.worker_init_fn = WorkerStart(init, self.watcher.folder, self._pipe_path()) if count else init
-        self.follow(iterator)
         self._iterator = weakref.ref(iterator)
         self.begin(_subject_of(loader, init))
         try:
@@ -50,11 +48,12 @@ class TorchLoader(StockLoader):
                 plain_init(iterator, loader)
         finally:
             loader.worker_init_fn = init
+        self.follow(iterator)
         self.workers = [StockWorker(*each) for each in enumerate(internals.worker_pids(iterator))]
         if count:
             self.start = (loader.multiprocessing_context or multiprocessing).get_start_method()
         else:
-            internals.wrap_own_fetcher(iterator, lambda fetcher: Recorder(fetcher, -1, lambda each: self._add(*each)))
+            FetchTimer(internals.fetcher_of(iterator), -1, self._add)
 
     def collect(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -85,36 +84,20 @@ def _subject_of(loader: DataLoader[Any], init: Any) -> Subject:
 
 
 def attach(watcher: Watcher) -> None:
-    watched: weakref.WeakKeyDictionary[Any, TorchLoader] = weakref.WeakKeyDictionary()
-    """By loader and by iterator."""
-
     def construct(plain: Any, iterator: Any, loader: DataLoader[Any]) -> None:
-        if not watcher.active:
-            return plain(iterator, loader)  # type: ignore[no-any-return]
-        if loader not in watched:
-            watched[loader] = TorchLoader(watcher, loader)
-        watched[loader].construct(iterator, loader, plain)
-        watched[iterator] = watched[loader]
-        return None
+        (by_owner.get(loader) or TorchLoader(watcher, loader)).construct(iterator, loader, plain)
 
     def restart(plain: Any, iterator: Any, loader: DataLoader[Any], *arguments: Any, **keywords: Any) -> Any:
-        if not watcher.active or iterator not in watched:
+        if iterator not in by_owner:
             return plain(iterator, loader, *arguments, **keywords)
-        watched[iterator].begin(_subject_of(loader, loader.worker_init_fn))
-        with watcher.waiting(watched[iterator]):
+        by_owner[iterator].begin(_subject_of(loader, loader.worker_init_fn))
+        with watcher.waiting(by_owner[iterator]):
             return plain(iterator, loader, *arguments, **keywords)
-
-    def advance(plain: Any, iterator: Any) -> Any:
-        if not watcher.active or iterator not in watched:
-            return plain(iterator)
-        return watched[iterator].next(functools.partial(plain, iterator))
 
     def set_epoch(plain: Any, *arguments: Any, **keywords: Any) -> Any:
         watcher.sets_epoch = True
         return plain(*arguments, **keywords)
 
-    for owner, name in internals.ITERATOR_CONSTRUCTORS:
-        intercept(owner, name, construct)
-    intercept(*internals.ITERATOR_RESTART, restart)
-    intercept(*internals.ITERATOR_ADVANCE, advance)
-    intercept(DistributedSampler, "set_epoch", set_epoch)
+    internals.wrap_iterators(watcher.intercept, construct=construct, restart=restart, advance=advance)
+    internals.wrap_fetchers(watcher.intercept, timed_fetch)
+    watcher.intercept(DistributedSampler, "set_epoch", set_epoch)

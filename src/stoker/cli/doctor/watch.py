@@ -18,7 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import psutil
 
@@ -26,6 +26,7 @@ from stoker.cli.doctor import stacks as doctor_stacks
 from stoker.cli.doctor.machine import survey
 from stoker.cli.doctor.report import Checkup
 from stoker.cli.doctor.sentry import Sentry, descendants, kill_descendants
+from stoker.common.patches import Patches
 from stoker.errors import StokerError
 from stoker.explain import samplers
 from stoker.explain.finding import Finding
@@ -104,6 +105,14 @@ class Watcher:
     @property
     def active(self) -> bool:
         return not self._over.is_set() and os.getpid() == self._pid
+
+    def intercept(self, owner: type, name: str, around: Callable[..., Any]) -> None:
+        """Have ``around(method, *arguments)`` stand in for a method, while ``active``."""
+
+        def if_active(plain: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            return around(plain, *arguments, **keywords) if self.active else plain(*arguments, **keywords)
+
+        Patches().wrap(owner, name, if_active)  # Never undone: the script may have patched over it.
 
     def add(self, loader: Watched) -> None:
         self._names[loader.name] += 1

@@ -19,9 +19,9 @@ from dgl._ffi.runtime_ctypes import DGLContext
 from dgl.heterograph_index import HeteroGraphIndex
 from dgl.ndarray import NDArray
 
+from stoker.common.patches import Patches
+from stoker.common.torch_internals import storage_of
 from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
-from stoker.explain.memory.patches import Patches
-from stoker.explain.memory.torch_internals import storage_of
 
 _CPU, _GPU = dgl.ndarray.cpu(0), dgl.ndarray.gpu(0)
 _MARK = "_stoker_device_memory"

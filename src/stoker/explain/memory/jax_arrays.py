@@ -7,9 +7,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from stoker.common.patches import Patches
 from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
-from stoker.explain.memory.patches import Patches
 from stoker.workers import gpus
+
+ARRAY_CLASS = "jax._src.array", "ArrayImpl"
 
 
 def running() -> Any:

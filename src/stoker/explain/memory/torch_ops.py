@@ -5,15 +5,16 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from stoker.explain.memory import torch_internals
-from stoker.explain.memory.fetches import Fetches
+from stoker.common import torch_internals
+from stoker.common.patches import Patches
+from stoker.common.torch_internals import FRESH, IN_PLACE, MAYBE_VIEW, VIEW, parts_of, storage_of
 from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
-from stoker.explain.memory.patches import Patches
-from stoker.explain.memory.torch_internals import FRESH, IN_PLACE, MAYBE_VIEW, VIEW, parts_of, shape_of, storage_of
+from stoker.explain.memory.variables import arrays_in
 from stoker.system.imports import when_imported
 
 WITHOUT_MEMORY = {"meta"}
@@ -21,24 +22,40 @@ WITHOUT_MEMORY = {"meta"}
 _Plan = tuple[str, int, Callable[..., Any], Callable[..., None] | None]
 _Tensor = torch.Tensor
 _TRACING_IS_SLOW = sys.version_info < (3, 12)  # Later it is the switching that is slow.
+_FETCHES_WATCHED = 2
 
 
-class Ops(torch_internals.DispatchMode):
+@dataclass
+class _FetchHistory:
+    batches: int = 0
+    uses_device: bool = False
+    runs_users_lines: bool = False
+
+
+def shape_of(tensor: Any) -> Any:
+    """A nested tensor has none, and ``nn.TransformerEncoder`` makes one whenever it evaluates padded input."""
+    try:
+        return tensor.shape
+    except RuntimeError:
+        return None
+
+
+class Ops(torch_internals.dispatch_mode()):  # type: ignore[misc]
     """Sees each operator below autograd, so backward passes and optimizers too."""
 
     def __init__(self, ledger: Ledger) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.ledger = ledger
         self.active = True
         self._plans: dict[int, _Plan] = {}
-        self.fetches = Fetches(self)
+        self._paused_threads: set[int] = set()
         self._known: list[Any] = []
         self._extras: dict[str, Callable[..., None]] = {
-            **dict.fromkeys(("_to_copy", "to"), self._converted),
-            **dict.fromkeys(("_local_scalar_dense", "item", "is_nonzero"), self._read_scalar),
-            **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_"), self._indexed),
+            **dict.fromkeys(("item", "is_nonzero"), self._read_scalar),
+            **dict.fromkeys(("index", "index_put", "index_put_"), self._indexed),
+            "to": self._converted,
             "copy_": self._copied,
-            "_foreach_copy_": self._copied_each,
+            "foreach_copy_": self._copied_each,
             "cat": self._joined,
             "lift_fresh": self._lifted,
             "set_": self._lifted,
@@ -48,8 +65,8 @@ class Ops(torch_internals.DispatchMode):
         self.push()
         patches.callback(self.retire)
         patches.wrap(threading.Thread, "start", self._start_thread)
-        torch_internals.wrap_fetchers(patches, self.fetches.fetch)
-        when_imported("torch._dynamo", lambda _: torch_internals.run_eagerly(patches) if self.active else None)
+        torch_internals.wrap_fetchers(patches.wrap, self._fetch)
+        when_imported(torch_internals.COMPILER, lambda _: torch_internals.run_eagerly(patches) if self.active else None)
 
     def retire(self) -> None:
         self.active = False
@@ -112,11 +129,6 @@ class Ops(torch_internals.DispatchMode):
             return
         if place is not None:
             self.ledger.add(storage, storage.nbytes(), place, tensor.dtype, shape_of(tensor))
-
-    def enter_batch(self, tensor: Any) -> None:
-        """A view may be of the dataset itself, which is older."""
-        if not torch_internals.is_view(tensor):
-            self.enter(tensor, None)
 
     def count_copy(self, source: Any, target: Any, non_blocking: bool = False) -> None:
         """CUDA changes the dtype on the host, unless the copy is non-blocking."""
@@ -187,3 +199,43 @@ class Ops(torch_internals.DispatchMode):
         if self.active and "run" not in vars(thread):
             thread.run = run
         start(thread)
+
+    def _fetch(self, fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+        """Pause while a ``DataLoader`` loads a batch, once its first batches have not used the device.
+
+        Loading runs a few tiny operators for each sample, and watching them would cost more than the training step.
+        """
+        history = vars(fetcher).setdefault("_stoker_history", _FetchHistory())
+        history.batches += 1
+        if history.batches > _FETCHES_WATCHED and not history.uses_device and self.active and self.is_pushed():
+            return self._fetch_paused(history, lambda: fetch(fetcher, indices))
+        events, lines = self.ledger.device_events, self.ledger.lines_run
+        batch = fetch(fetcher, indices)
+        history.uses_device |= self.ledger.device_events != events
+        history.runs_users_lines |= self.ledger.lines_run != lines
+        return batch
+
+    def _fetch_paused(self, history: _FetchHistory, fetch: Callable[[], Any]) -> Any:
+        tracer = None if history.runs_users_lines else sys.gettrace()
+        self.pop()
+        self._paused_threads.add(threading.get_ident())
+        if tracer is not None:
+            sys.settrace(None)
+        try:
+            batch = fetch()
+            for _, leaf in arrays_in({"batch": batch}):
+                if isinstance(leaf, _Tensor) and not torch_internals.is_view(leaf):  # A view may be of the dataset.
+                    self.enter(leaf, None)
+            return batch
+        finally:
+            history.uses_device = not self.resume()
+            if tracer is not None:
+                sys.settrace(tracer)
+
+    def resume(self) -> bool:
+        """Watch this thread again. False if it was not paused."""
+        if threading.get_ident() not in self._paused_threads:
+            return False
+        self._paused_threads.remove(threading.get_ident())
+        self.push()
+        return True

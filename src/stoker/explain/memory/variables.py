@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from stoker.common.torch_internals import MODULE_REGISTRIES, storage_of
+from stoker.explain.memory.jax_arrays import ARRAY_CLASS
 from stoker.explain.memory.ledger import HOST, Ledger
 
 _WIDTH, _DEPTH, _MOST_VISITS, _MOST_NODES = 32, 5, 4000, 50_000
 _SMALLEST_NUMPY = 1 << 16
 _OPAQUE = (ModuleType, type, FunctionType, str, bytes, int, float, type(None))
-_IMPLIED = ("._parameters", "._buffers", "._modules")
+_IMPLIED = tuple(f".{name}" for name in MODULE_REGISTRIES)
 
 
 def name_arrays(variables: dict[str, Any], ledger: Ledger, *, adopt: bool, rename: bool = False) -> None:
@@ -23,8 +25,6 @@ def name_arrays(variables: dict[str, Any], ledger: Ledger, *, adopt: bool, renam
     tensor, ndarray, named = _class("torch", "Tensor"), _class("numpy", "ndarray"), set()
     for path, owner in arrays_in(variables):
         if issubclass(type(owner), tensor):
-            from stoker.explain.memory.torch_internals import storage_of
-
             owner = storage_of(owner)
         elif issubclass(type(owner), ndarray):
             owner = owner.base if issubclass(type(owner.base), ndarray) else owner
@@ -70,7 +70,7 @@ def _class(module: str, name: str) -> Any:
 
 def arrays_in(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Shortest paths first. No property, ``__getattr__`` or iterator of the user's is run."""
-    arrays = (_class("torch", "Tensor"), _class("numpy", "ndarray"), _class("jax._src.array", "ArrayImpl"))
+    arrays = (_class("torch", "Tensor"), _class("numpy", "ndarray"), _class(*ARRAY_CLASS))
     waiting = deque((name, value, 0) for name, value in variables.items())
     seen: set[int] = set()
     while waiting and len(seen) < _MOST_VISITS:

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from stoker.common.patches import Patches
 from stoker.explain.memory import variables
 from stoker.explain.memory.account import Account, Slice
 from stoker.explain.memory.jax_arrays import JaxArrays
 from stoker.explain.memory.ledger import HOST, Ledger
 from stoker.explain.memory.meter import Budget, Meter
-from stoker.explain.memory.patches import Patches
 from stoker.explain.memory.pretend.card import Card
 from stoker.explain.memory.source import Line
 from stoker.explain.memory.tracer import Scope, Tracer

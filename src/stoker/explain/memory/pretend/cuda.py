@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import torch
 
+from stoker.common.patches import Patches
 from stoker.explain.memory.ledger import Ledger
-from stoker.explain.memory.patches import Patches
 from stoker.explain.memory.pretend.ops import CUDA
 from stoker.explain.memory.pretend.tensors import as_device
 from stoker.explain.memory.results import size

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from stoker.explain.memory import torch_internals
+from stoker.common import torch_internals
 
 _CALL = re.compile(r"""\bdevice\(\s*(?!f?["'])""")
 

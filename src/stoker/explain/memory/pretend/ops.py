@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from stoker.common.torch_internals import IN_PLACE, in_backward, storage_of
 from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
-from stoker.explain.memory.torch_internals import IN_PLACE, in_backward, shape_of, storage_of
-from stoker.explain.memory.torch_ops import Ops
+from stoker.explain.memory.torch_ops import Ops, shape_of
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -26,7 +26,7 @@ class _Intent(threading.local):
     last = HOST
 
 
-class PretendOps(Ops):  # type: ignore[no-untyped-call]
+class PretendOps(Ops):
     """Results follow their operands, unless the call names a device."""
 
     def __init__(self, ledger: Ledger) -> None:
@@ -42,7 +42,7 @@ class PretendOps(Ops):  # type: ignore[no-untyped-call]
 
     def placed(self, place: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if place == DEVICE:
-            self.fetches.resume()
+            self.resume()
         before, self.intent.target = self.intent.target, place
         try:
             return function(*args, **kwargs)
@@ -68,7 +68,7 @@ class PretendOps(Ops):  # type: ignore[no-untyped-call]
             if place == DEVICE and (refused := _REFUSED.search(str(error))):
                 self._note_refusal(int(refused[1]))
             raise
-        if name == "_pack_padded_sequence":
+        if name == "pack_padded_sequence":
             self.enter(result[1], HOST)
         if kind == IN_PLACE and place == DEVICE and isinstance(result, _Tensor):
             self._written(name, result)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stoker.explain.memory.patches import Patches
+from stoker.common.patches import Patches
 from stoker.explain.memory.pretend.ops import CUDA
 
 _Call = Callable[..., Any]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from stoker.explain.memory import torch_internals
+from stoker.common import torch_internals
+from stoker.common.patches import Patches
+from stoker.common.torch_internals import TensorBase, storage_of
 from stoker.explain.memory.ledger import DEVICE, HOST
-from stoker.explain.memory.patches import Patches
 from stoker.explain.memory.pretend.ops import CPU, CUDA, PretendOps
-from stoker.explain.memory.torch_internals import TensorBase, storage_of
 
 _FACTORIES = """arange bartlett_window blackman_window empty empty_permuted empty_strided eye full hamming_window
 hann_window kaiser_window linspace logspace ones rand randint randn randperm range scalar_tensor tril_indices
@@ -35,10 +35,10 @@ def as_device(value: Any) -> torch.device:
 
 def install(ops: PretendOps, patches: Patches) -> None:
     tensors, tensor = _Tensors(ops), torch.Tensor
-    torch_internals.prepare_to_wrap(patches, _with_named_device, tensors.device)
+    torch_internals.pretend_cuda(patches, _with_named_device, tensors.device)
     for names, around in ((_FACTORIES, tensors.make), (_FOLLOWERS, tensors.follow), (_FROM_DATA, tensors.from_data)):
         for name in names:
-            torch_internals.keep_scriptable(patches, patches.wrap(torch, name, around), name)
+            torch_internals.wrap_builtin(patches, name, around)
     for name in _METHODS:
         patches.wrap(tensor, name, tensors.follow)
     methods = ("to", "cuda", "cpu", "type", "type_as", "new", "new_tensor", "tolist", "pin_memory")
@@ -52,7 +52,7 @@ def install(ops: PretendOps, patches: Patches) -> None:
     patches.set(tensor, "record_stream", lambda each, stream: None)
     patches.wrap(torch.UntypedStorage, "clone", tensors.clone_storage)
     torch_internals.add_storage_kind(patches, tensors.tag_storage, tensors.restore_storage)
-    torch_internals.wrap_dropout(patches, tensors.dropout)
+    torch_internals.wrap_builtin(patches, "dropout", tensors.dropout, functional=True)
     patches.wrap(torch, "set_default_tensor_type", _set_default_type)
     patches.callback(_default_to_host)
     for name in _LEGACY:
@@ -158,7 +158,7 @@ class _Tensors:
             args = (kwargs.pop("other"), *args)
         if len(args) > 1 and type(args[-1]) is type(args[-2]) is bool:
             args, copy = args[:-1], args[-1]
-        device, dtype, non_blocking, layout = _with_named_device(torch_internals.parse_to, *args, **kwargs)
+        device, dtype, non_blocking, layout = torch_internals.parse_to(*args, **kwargs)
         if args and isinstance(args[0], torch.Tensor):
             device = args[0].device
         elif not args and "device" not in kwargs:
@@ -169,7 +169,7 @@ class _Tensors:
         options.update(device=CPU if place == DEVICE else device, copy=copy or place != here)
         move = functools.partial(self._ops.placed, place, method, tensor, **options)
         if place != here and torch.is_grad_enabled() and tensor.requires_grad:
-            return _Transfer.apply(tensor, move)  # type: ignore[no-untyped-call]
+            return cast(Any, _Transfer).apply(tensor, move)
         return move()
 
     def cuda(self, method: _Call, tensor: Any, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
