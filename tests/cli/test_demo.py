@@ -9,9 +9,8 @@ import lmdb
 import pytest
 from PIL import Image
 
-from stoker.cli.demo import core as demo_core
 from stoker.cli.demo import data as demo_data
-from stoker.cli.demo.rows import ROWS
+from stoker.cli.demo import stripes
 from stoker.cli.main import main
 
 ROW = re.compile(r"(\w+(?: \+ \w+| loop)?)\W+([\d,]+)\W+([\d.]+) s of ([\d.]+) s\W+([\d,]+) MB\W+([\d.]+)")
@@ -27,7 +26,7 @@ def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     rows = {name: [float(n.replace(",", "")) for n in rest] for name, *rest in ROW.findall(done.stdout)}
-    assert list(rows) == list(ROWS)
+    assert list(rows) == ["torch", "stoker", "stoker + Images"]
     for rate, waited, seconds, memory, loss in rows.values():
         assert rate > 0
         assert waited <= seconds
@@ -57,7 +56,7 @@ def test_with_the_core_alone_a_plain_loop_and_stoker_learn_the_same(tmp_path):
         [sys.executable, "-m", "stoker", "demo", *small],
         env={
             **os.environ,
-            "PYTHONPATH": str(tmp_path),
+            "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]),
             "TMPDIR": str(tmp_path),
             "COLUMNS": "100",
             "TTY_COMPATIBLE": "0",
@@ -68,7 +67,7 @@ def test_with_the_core_alone_a_plain_loop_and_stoker_learn_the_same(tmp_path):
     assert done.returncode == 0, done.stderr
     losses = {name: float(loss) for name, *_, loss in ROW.findall(done.stdout)}
     assert list(losses) == ["plain loop", "stoker"]
-    assert 0 < losses["stoker"] == losses["plain loop"] < 0.8 * math.log(demo_core.CLASSES)
+    assert 0 < losses["stoker"] == losses["plain loop"] < 0.8 * math.log(stripes.CLASSES)
     assert f"needs {', '.join(absent)}." in done.stdout
     assert not list(tmp_path.glob("stoker-demo-*"))
 

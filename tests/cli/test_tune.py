@@ -10,15 +10,15 @@ import psutil
 import pytest
 
 from stoker.cli.main import main
-from stoker.cli.tune import report as tune_report
 from stoker.cli.tune.loaders import Setting, arguments_to_paste, build, kind_of
-from stoker.cli.tune.rank import Plan
+from stoker.cli.tune.report import summarise
 from stoker.cli.tune.sweep import Sweep
-from stoker.cli.tune.trial import Measurement
+from stoker.cli.tune.trial import Measurement, TrialOptions
 from stoker.errors import StokerError
+from stoker.system import cpu
 from stoker.system.cpu import CpuTicks
 
-PLAN = Plan("unused:make", batches=50, seconds=5)
+OPTIONS = TrialOptions("unused:make", batches=50, seconds=5)
 
 
 def tune(directory: Path, source: str, *flags: str, target: str = "job.py:make") -> subprocess.CompletedProcess[str]:
@@ -29,7 +29,7 @@ def tune(directory: Path, source: str, *flags: str, target: str = "job.py:make")
 
 def swept(rate: Callable[[Setting], float], *, cores: int = 4, kernel: int = 0, memory: int = 1) -> Sweep:
     sweep = Sweep(cores, None, None)
-    sweep.run(lambda setting: Measurement(rate(setting), 0.5, memory, CpuTicks(100, kernel), "torch"))
+    sweep.run(lambda setting: Measurement(rate(setting), 0.5, "torch", False, memory, CpuTicks(100, kernel)))
     return sweep
 
 
@@ -68,7 +68,7 @@ def test_a_grain_loader_is_timed_with_its_workers(tmp_path: Path) -> None:
     """
     (tmp_path / "job.py").write_text(textwrap.dedent(source))
     # One trial rather than a sweep, since each of Grain's workers takes seconds to start.
-    trial = "from stoker.cli.tune.trial import *; print(run_trial(Plan('job:make', 4, 1), Setting(1)).kind)"
+    trial = "from stoker.cli.tune.trial import *; print(run_trial(TrialOptions('job:make', 4, 1), Setting(1)).kind)"
     assert subprocess.check_output([sys.executable, "-c", trial], cwd=tmp_path, text=True) == "grain\n"
 
 
@@ -173,12 +173,12 @@ def test_a_bad_flag_is_refused(flag: str, capsys: pytest.CaptureFixture[str]) ->
 def test_the_climb_goes_on_while_it_pays_and_the_smallest_good_count_wins() -> None:
     sweep = swept(lambda setting: 1 + min(setting.workers, 16) + setting.workers / 100)
     assert max(setting.workers for setting in sweep.results) == 32
-    assert tune_report.summarise(sweep, PLAN).paste == "num_workers=16"
+    assert summarise(sweep, OPTIONS).paste == "num_workers=16"
 
 
 def test_a_cache_that_warms_steadily_favours_no_setting() -> None:
     seconds_a_batch = iter(range(200, 0, -1))
-    report = tune_report.summarise(swept(lambda setting: 1 / next(seconds_a_batch)), PLAN)
+    report = summarise(swept(lambda setting: 1 / next(seconds_a_batch)), OPTIONS)
     rates = [row.batches_per_second for row in report.results]
     assert min(rates) == pytest.approx(max(rates))
 
@@ -186,24 +186,24 @@ def test_a_cache_that_warms_steadily_favours_no_setting() -> None:
 def test_the_climb_stops_before_memory_runs_out() -> None:
     sweep = swept(lambda setting: 1 + setting.workers, memory=2**60)
     assert max(setting.workers for setting in sweep.results) == 2
-    assert any("fit in memory" in warning for warning in tune_report.summarise(sweep, PLAN).warnings)
+    assert any("fit in memory" in warning for warning in summarise(sweep, OPTIONS).warnings)
 
 
 def test_a_sweep_in_which_every_setting_fails_is_an_error() -> None:
     def measure(setting: Setting) -> Measurement:
         if setting.threads:
             raise StokerError("no threads")
-        return Measurement(1, 0, 0, CpuTicks(0, 0), "other")
+        return Measurement(1, 0, "other")
 
     with pytest.raises(StokerError, match="no threads"):
         Sweep(2, [1], [2]).run(measure)
 
 
 def test_power_saving_and_kernel_time_are_warned_of(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(tune_report, "power_saving_governor", lambda: None)
-    assert tune_report.summarise(swept(lambda setting: 1, kernel=10), PLAN).warnings == []
-    monkeypatch.setattr(tune_report, "power_saving_governor", lambda: "powersave")
-    governor, kernel = tune_report.summarise(swept(lambda setting: 1, kernel=100), PLAN).warnings
+    monkeypatch.setattr(cpu, "power_saving_governor", lambda root: None)
+    assert summarise(swept(lambda setting: 1, kernel=10), OPTIONS).warnings == []
+    monkeypatch.setattr(cpu, "power_saving_governor", lambda root: "powersave")
+    governor, kernel = summarise(swept(lambda setting: 1, kernel=100), OPTIONS).warnings
     assert "'powersave'" in governor
     assert kernel.startswith("50% of the machine's CPU time")
 

@@ -18,6 +18,11 @@ def whole(least: int, most: int | None = None) -> Callable[[str], int]:
     return parse
 
 
+def wholes(least: int) -> Callable[[str], list[int]]:
+    """A list such as ``1,2,4``, sorted and without repeats."""
+    return lambda text: sorted({whole(least)(part.strip()) for part in text.split(",")})
+
+
 def duration(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:

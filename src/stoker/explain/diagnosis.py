@@ -110,7 +110,7 @@ def _of_the_machine(observer: Observer, work: speed.Work, setting: speed.Setting
     yield from speed.too_many_workers(work, setting, limits.local_world_size())
     if observer.pressure is not None:
         yield from machine.throttled(machine.Pressure.read().since(observer.pressure).throttling)
-    yield from machine.power_saving(machine.governor())
+    yield from machine.power_saving()
 
 
 def _of_a_slow_loader(observer: Observer, course: Course, verdict: str) -> Iterator[Finding]:

@@ -55,8 +55,8 @@ def throttled(counts: load.Throttling | None) -> Iterator[Finding]:
             )
 
 
-def power_saving(governor: str | None) -> Iterator[Finding]:
-    if governor:
+def power_saving() -> Iterator[Finding]:
+    if governor := cpu.power_saving_governor(ROOT):
         yield Finding(
             "power-saving",
             "The CPUs are set to save power",
@@ -64,10 +64,6 @@ def power_saving(governor: str | None) -> Iterator[Finding]:
             "Set it to 'performance': sudo cpupower frequency-set -g performance.",
             {"governor": governor},
         )
-
-
-def governor() -> str | None:
-    return cpu.power_saving_governor(ROOT)
 
 
 def kernel_time(user: float, kernel: float, whose: str) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""``stoker demo``: train one small CNN with each loader in turn, and compare."""
+"""Make the data, run a trainer for each loader, and print the table."""
 
 from __future__ import annotations
 
@@ -18,9 +18,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from stoker.cli import numbers
-from stoker.cli.demo import core as demo_core
-from stoker.cli.demo import data as demo_data
-from stoker.cli.demo.rows import ROWS, Plan
+from stoker.cli.demo import data, stripes
+from stoker.cli.demo.workload import Workload
 from stoker.errors import StokerError
 from stoker.system import resident
 from stoker.system.limits import usable_workers
@@ -39,8 +38,8 @@ class Demo:
     rows: Iterable[str]
 
 
-FULL = Demo("JPEGs", demo_data.build, "stoker.cli.demo.train", ROWS)
-CORE = Demo("generated pictures", demo_core.build, "stoker.cli.demo.core", demo_core.ROWS)
+FULL = Demo("JPEGs", data.build, "stoker.cli.demo.cnn", ("torch", "stoker", "stoker + Images"))
+SHORT = Demo("generated pictures", stripes.build, "stoker.cli.demo.stripes", ("plain loop", "stoker"))
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     missing = [package for package in EXTRA_PACKAGES if find_spec(package) is None]
-    demo = CORE if missing else FULL
+    demo = SHORT if missing else FULL
     with (
         tempfile.TemporaryDirectory(prefix="stoker-demo-") as folder,
         Progress(console=Console(stderr=True), refresh_per_second=4) as progress,
     ):
-        plan = Plan(
+        work = Workload(
             folder=folder,
             images=args.images,
             epochs=args.epochs,
@@ -82,10 +81,10 @@ def run(args: argparse.Namespace) -> int:
             trainer_threads=max(1, min(usable_workers() - args.workers, 8)),
             seed=args.seed,
         )
-        building = progress.add_task("Making the data", total=plan.images)
-        demo.build(Path(folder), plan.images, lambda: progress.advance(building))
-        results = {row: _train(demo, row, plan, progress) for row in demo.rows}
-    Console().print(_table(demo, plan, results))
+        building = progress.add_task("Making the data", total=work.images)
+        demo.build(Path(folder), work.images, lambda: progress.advance(building))
+        results = {row: _train(demo, row, work, progress) for row in demo.rows}
+    Console().print(_table(demo, work, results))
     if missing:
         print(
             "This was the short demo, with NumPy alone. The full one trains a CNN on JPEGs, against torch's loader.\n"
@@ -95,9 +94,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _train(demo: Demo, row: str, plan: Plan, progress: Progress) -> Result:
-    task = progress.add_task(f"Training with {row}", total=plan.images * plan.epochs)
-    command = [sys.executable, "-m", demo.trainer, row, json.dumps(asdict(plan))]
+def _train(demo: Demo, row: str, work: Workload, progress: Progress) -> Result:
+    task = progress.add_task(f"Training with {row}", total=work.images * work.epochs)
+    command = [sys.executable, "-m", demo.trainer, row, json.dumps(asdict(work))]
     memory, next_reading = 0, 0.0
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
         assert trainer.stdout is not None
@@ -116,9 +115,9 @@ def _train(demo: Demo, row: str, plan: Plan, progress: Progress) -> Result:
     return Result(**totals, memory=memory)
 
 
-def _table(demo: Demo, plan: Plan, results: dict[str, Result]) -> Table:
+def _table(demo: Demo, work: Workload, results: dict[str, Result]) -> Table:
     table = Table(
-        title=f"{plan.images:,} {demo.inputs}, {plan.epochs} epochs, {plan.workers} workers, {usable_workers()} cores",
+        title=f"{work.images:,} {demo.inputs}, {work.epochs} epochs, {work.workers} workers, {usable_workers()} cores",
         caption="Memory is the peak PSS of the trainer and its workers. Loss is the last epoch's mean.",
     )
     table.add_column("loader")

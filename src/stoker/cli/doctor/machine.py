@@ -60,7 +60,7 @@ def survey() -> Machine:
     }
     findings = [
         *machine.throttled(load.throttling(root)),
-        *machine.power_saving(machine.governor()),
+        *machine.power_saving(),
         *machine.low_memory(memory),
         *machine.small_shm(shm),
         *machine.few_descriptors(descriptors),

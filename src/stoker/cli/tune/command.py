@@ -1,4 +1,4 @@
-"""``stoker tune``: sweep worker and thread counts for a torch, Grain or stoker loader."""
+"""Read the flags, run the sweep, and print its results."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 from stoker.cli import numbers
-from stoker.cli.tune import report as tune_report
 from stoker.cli.tune.loaders import Setting, find_factory
-from stoker.cli.tune.rank import Plan
+from stoker.cli.tune.report import draw, summarise
 from stoker.cli.tune.sweep import Sweep
-from stoker.cli.tune.trial import Measurement, run_trial
+from stoker.cli.tune.trial import Measurement, TrialOptions, run_trial
 from stoker.system.limits import usable_cores
 
 
@@ -29,13 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--workers",
-        type=_counts,
+        type=numbers.wholes(0),
         metavar="0,2,4",
         help="counts to try (default: climb until it stops paying)",
     )
     add(
         "--threads",
-        type=_positive_counts,
+        type=numbers.wholes(1),
         metavar="1,2",
         help="threads per worker to try (default: what fits the cores); for Grain, its read threads",
     )
@@ -63,20 +62,20 @@ def run(args: argparse.Namespace) -> int:
         find_factory(args.target)
     # Each setting runs twice, once on the way up and once on the way down.
     batches, seconds = math.ceil(args.batches / 2), args.seconds / 2
-    plan = Plan(args.target, batches, seconds, args.step_ms / 1000, args.ranks, args.timeout, args.spawn)
+    options = TrialOptions(args.target, batches, seconds, args.step_ms / 1000, args.ranks, args.timeout, args.spawn)
     try:
-        sweep = _sweep(plan, args.workers, args.threads)
+        sweep = _sweep(options, args.workers, args.threads)
     except KeyboardInterrupt:
         return 130
-    report = tune_report.summarise(sweep, plan)
+    report = summarise(sweep, options)
     if args.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
-        tune_report.draw(report, Console(highlight=False, markup=False))
+        draw(report, Console(highlight=False, markup=False))
     return 0
 
 
-def _sweep(plan: Plan, workers: list[int] | None, threads: list[int] | None) -> Sweep:
+def _sweep(options: TrialOptions, workers: list[int] | None, threads: list[int] | None) -> Sweep:
     console = Console(stderr=True)
     columns = ("{task.description:26}", BarColumn(), MofNCompleteColumn())
     # Trials are forked, so the bar gets neither a thread nor the standard streams.
@@ -94,20 +93,10 @@ def _sweep(plan: Plan, workers: list[int] | None, threads: list[int] | None) -> 
         def measure(setting: Setting) -> Measurement:
             progress.update(bar, description=str(setting), total=sweep.expected_trials(), refresh=True)
             try:
-                return run_trial(plan, setting)
+                return run_trial(options, setting)
             finally:
                 progress.advance(bar)
 
-        sweep = Sweep(usable_cores() / plan.ranks, workers, threads)
+        sweep = Sweep(usable_cores() / options.ranks, workers, threads)
         sweep.run(measure)
     return sweep
-
-
-def _counts(text: str) -> list[int]:
-    if not all(part.strip().isdecimal() for part in text.split(",")):
-        raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2,4, not {text!r}")
-    return sorted({int(part) for part in text.split(",")})
-
-
-def _positive_counts(text: str) -> list[int]:
-    return [numbers.whole(1)(str(count)) for count in _counts(text)]

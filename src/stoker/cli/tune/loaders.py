@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -13,11 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.cli.tune import grain as tune_grain
+from stoker.engine.options import NAMES
 from stoker.errors import StokerError
 
 Kind = Literal["torch", "stoker.torch", "stoker", "grain", "other"]
 _COUNT_NAMES = ("workers", "num_workers", "worker_count", "n_workers", "num_proc")
+_COUNT_NAME_OF = {"torch": "num_workers", "stoker.torch": "num_workers", "grain": "worker_count"}
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,21 @@ def build(factory: Callable[..., Any], setting: Setting) -> Any:
         loader = factory(**{parameter.name: setting.workers})
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise StokerError(f"expected the function to return a loader, but got {type(loader).__name__}.")
+    if (flags := sys.modules.get("absl.flags")) is not None:
+        flags.FLAGS.mark_as_parsed()  # Grain reads them as it starts workers, which fails unless absl.app has run.
     return _configure(loader, setting.workers if parameter is None else None, setting.threads)
 
 
 def kind_of(loader: object) -> Kind:
     """Go by the classes' modules, so that no framework is imported for the sake of asking."""
-    packages = {cls.__module__.partition(".")[0] for cls in type(loader).__mro__}
+    classes = type(loader).__mro__
+    packages = {cls.__module__.partition(".")[0] for cls in classes}
     if "torch" in packages and hasattr(loader, "num_workers"):
         return "stoker.torch" if "stoker" in packages else "torch"
     if "stoker" in packages and hasattr(loader, "workers"):
         return "stoker"
-    return "grain" if tune_grain.is_data_loader(loader) else "other"
+    is_grain = any(cls.__name__ == "DataLoader" and "grain" in cls.__module__.split(".") for cls in classes)
+    return "grain" if is_grain else "other"
 
 
 def streams_per_worker(loader: Any) -> bool:
@@ -76,8 +82,7 @@ def streams_per_worker(loader: Any) -> bool:
 
 
 def arguments_to_paste(kind: Kind, setting: Setting) -> str:
-    name = {"torch": "num_workers", "stoker.torch": "num_workers", "grain": "worker_count"}.get(kind, "workers")
-    line, threads = f"{name}={setting.workers}", setting.threads
+    line, threads = f"{_COUNT_NAME_OF.get(kind, 'workers')}={setting.workers}", setting.threads
     if threads is None or (threads == 1 and kind == "torch"):
         return line
     if kind == "torch":
@@ -132,35 +137,45 @@ def _configure(loader: Any, workers: int | None, threads: int | None) -> Any:
     if workers is None and threads is None:
         return loader
     if kind == "grain":
-        return tune_grain.rebuild(loader, workers, threads)
+        return _rebuild_grain(loader, workers, threads)
     if kind == "other":
-        knob, cure = (
-            ("threads", "Leave out --threads")
-            if workers is None
-            else ("workers", "Give the function a worker count as its argument")
-        )
-        raise StokerError(f"cannot set the {knob} of a {type(loader).__name__}. {cure}.")
-    if kind == "torch":
-        _configure_torch(loader, workers, threads)
-        return loader
+        cure = "Leave out --threads" if workers is None else "Give the function a worker count as its argument"
+        what = "threads" if workers is None else "workers"
+        raise StokerError(f"cannot set the {what} of a {type(loader).__name__}. {cure}.")
     if workers is not None:
-        setattr(loader, "workers" if kind == "stoker" else "num_workers", workers)
-    if threads is not None:
+        setattr(loader, _COUNT_NAME_OF.get(kind, "workers"), workers)
+        if kind == "torch":  # It insists that these agree with the count.
+            loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
+            loader.timeout = loader.timeout if workers else 0
+    if threads is not None and kind != "torch":
         loader.threads_per_worker = threads
-    return loader
-
-
-def _configure_torch(loader: Any, workers: int | None, threads: int | None) -> None:
-    if workers is not None:
-        loader.num_workers = workers
-        # torch insists that these agree with the count.
-        loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
-        loader.timeout = loader.timeout if workers else 0
-    if threads is not None and threads > 1:
+    elif threads is not None and threads > 1:
         loader.worker_init_fn = functools.partial(_set_threads, loader.worker_init_fn, threads)
+    return loader
 
 
 def _set_threads(worker_init_fn: Callable[[int], None] | None, threads: int, worker: int) -> None:
     if worker_init_fn is not None:
         worker_init_fn(worker)
     sys.modules["torch"].set_num_threads(threads)
+
+
+def _rebuild_grain(loader: Any, workers: int | None, threads: int | None) -> Any:
+    try:
+        from stoker.grain import internals
+
+        options, arguments = loader.multiprocessing_options, internals.arguments_of(loader)
+    except (AttributeError, ImportError):
+        raise StokerError(
+            "cannot rebuild this Grain loader. Give the function a worker count as its argument, "
+            "and leave out --threads."
+        ) from None
+    reading = arguments.pop("read_options")
+    if hasattr(loader, "on_error"):  # The drop-in.
+        arguments |= {name: getattr(loader, name) for name in NAMES if name != "workers"}
+    return type(loader)(
+        **arguments,
+        worker_count=options.num_workers if workers is None else workers,
+        worker_buffer_size=options.per_worker_buffer_size,
+        read_options=reading if threads is None else dataclasses.replace(reading, num_threads=threads),
+    )

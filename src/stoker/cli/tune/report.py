@@ -11,12 +11,10 @@ from rich.console import Console
 from rich.table import Table
 
 from stoker.cli.tune.loaders import Setting, arguments_to_paste
-from stoker.cli.tune.rank import Plan
 from stoker.cli.tune.sweep import Sweep
-from stoker.cli.tune.trial import Measurement
+from stoker.cli.tune.trial import Measurement, TrialOptions
 from stoker.common.units import format_bytes
 from stoker.explain import machine
-from stoker.system.cpu import power_saving_governor
 from stoker.tuning.evidence import FED
 
 # A setting this close to the fastest is as good, and the smallest of those wins.
@@ -36,7 +34,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
+class SweepReport:
     loader: str
     ranks: int
     step_ms: float
@@ -49,17 +47,17 @@ class Report:
         return {"version": 1, **asdict(self)}
 
 
-def summarise(sweep: Sweep, plan: Plan) -> Report:
+def summarise(sweep: Sweep, options: TrialOptions) -> SweepReport:
     rows = [_row(setting, trials) for setting, trials in sweep.results.items()]
     enough = max(row.batches_per_second for row in rows) * _TIE
     good = [row for row in rows if row.batches_per_second >= enough]
-    fed = [row for row in good if plan.step and row.wait_share < FED]
+    fed = [row for row in good if options.step and row.wait_share < FED]
     best = min(fed or good, key=lambda row: (row.workers * (row.threads or 1), row.threads or 1))
     paste = arguments_to_paste(sweep.kind, Setting(best.workers, best.threads))
-    return Report(sweep.kind, plan.ranks, plan.step * 1000, rows, best, paste, list(_warnings(sweep, best)))
+    return SweepReport(sweep.kind, options.ranks, options.step * 1000, rows, best, paste, list(_warnings(sweep, best)))
 
 
-def draw(report: Report, console: Console) -> None:
+def draw(report: SweepReport, console: Console) -> None:
     fastest = max(row.batches_per_second for row in report.results)
     largest = max(row.memory_bytes for row in report.results)
     block = "#" if console.options.ascii_only else "█"
@@ -96,7 +94,7 @@ def _warnings(sweep: Sweep, best: Row) -> Iterator[str]:
     trials = sweep.results[Setting(best.workers, best.threads)]
     user = _TICK_SECONDS * sum(trial.ticks.user for trial in trials)
     kernel = _TICK_SECONDS * sum(trial.ticks.kernel for trial in trials)
-    for found in (*machine.power_saving(power_saving_governor()), *machine.kernel_time(user, kernel, "the machine's")):
+    for found in (*machine.power_saving(), *machine.kernel_time(user, kernel, "the machine's")):
         yield f"{found.evidence} {found.cure}"
     if max(best.trials) > 1.25 * min(best.trials):
         yield "the best setting's two trials differ by over 25%. Raise --batches or use a quieter machine."

@@ -1,6 +1,6 @@
 """The demo with NumPy alone: a linear classifier of generated pictures, fed by a plain loop or by ``stoker.Loader``.
 
-Like ``demo_train``, it runs as a program for each row, and prints a line of JSON for each step.
+Its arguments are a row's name and the workload as JSON.
 """
 
 from __future__ import annotations
@@ -9,8 +9,7 @@ import functools
 import json
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from stoker.cli.demo.loop import train
-from stoker.cli.demo.rows import Batches, Plan
+import stoker
+from stoker.cli.demo.workload import Workload, train
 
 CLASSES = 10
 SIDE = 160
@@ -43,9 +42,9 @@ def build(folder: Path, images: int, advance: Callable[[], None]) -> None:
 class Stripes:
     """The order is drawn once, here, so that both rows see the same batches and must reach the same loss."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.folder = Path(plan.folder)
-        self.order = np.random.default_rng(plan.seed % 2**64).permutation(plan.images)
+    def __init__(self, work: Workload) -> None:
+        self.folder = Path(work.folder)
+        self.order = np.random.default_rng(work.seed % 2**64).permutation(work.images)
 
     def __len__(self) -> int:
         return len(self.order)
@@ -69,19 +68,6 @@ class PlainLoop:
             yield np.stack(images), np.array(labels)
 
 
-def _plain(plan: Plan) -> Batches:
-    return nullcontext(PlainLoop(Stripes(plan), plan.batch_size))
-
-
-def _stoker(plan: Plan) -> Batches:
-    from stoker.loader.loader import Loader
-
-    return Loader(Stripes(plan), plan.batch_size, workers=plan.workers, persistent_workers=True)
-
-
-ROWS: dict[str, Callable[[Plan], Batches]] = {"plain loop": _plain, "stoker": _stoker}
-
-
 def _step(weights: NDArray[Any], images: NDArray[Any], labels: NDArray[Any]) -> float:
     """One step of softmax regression, in place. Returns the sum of the batch's losses."""
     scores = images @ weights
@@ -94,11 +80,13 @@ def _step(weights: NDArray[Any], images: NDArray[Any], labels: NDArray[Any]) -> 
     return float(loss)
 
 
-def main(row: str, plan: Plan) -> None:
-    weights = np.zeros((FEATURES, CLASSES), np.float32)
-    with threadpool_limits(plan.trainer_threads), ROWS[row](plan) as loader:
-        train(loader, plan.epochs, functools.partial(_step, weights))
+def main(row: str, work: Workload) -> None:
+    threadpool_limits(work.trainer_threads)
+    loader: Iterable[Any] = PlainLoop(Stripes(work), work.batch_size)
+    if row == "stoker":
+        loader = stoker.Loader(Stripes(work), work.batch_size, workers=work.workers, persistent_workers=True)
+    train(loader, work.epochs, functools.partial(_step, np.zeros((FEATURES, CLASSES), np.float32)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Plan(**json.loads(sys.argv[2])))
+    main(sys.argv[1], Workload(**json.loads(sys.argv[2])))

@@ -1,11 +1,28 @@
-"""The timed training loop of every row of the demo."""
+"""What each row of the demo's table does: the amount of work, and the timed training loop.
+
+A row runs as a program, so that it inherits neither the heap nor the warm caches of the one before it.
+"""
 
 from __future__ import annotations
 
 import json
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The same for every row of the table."""
+
+    folder: str
+    images: int
+    epochs: int
+    batch_size: int
+    workers: int
+    trainer_threads: int
+    seed: int
 
 
 def train(loader: Iterable[Any], epochs: int, step: Callable[[Any, Any], float]) -> None:
