@@ -35,3 +35,11 @@ def test_the_help_of_run_imports_no_framework():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--threads-per-worker" in done.stdout
     assert not {"torch", "numpy"} & set(done.stderr.split())
+
+
+@pytest.mark.parametrize("name", ["doctor", "explain", "tune"])
+def test_a_command_leaves_numpy_for_the_users_code_to_import(name):
+    command = [sys.executable, "-X", "importtime", "-m", "stoker", name, "--help"]
+    assert not {"torch", "numpy"} & set(
+        subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    )

@@ -12,6 +12,7 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils import data
@@ -183,11 +184,12 @@ def test_an_iterators_construction_restart_and_steps_are_wrapped(patches):
     assert seen == ["construct", "advance", "construct", "restart", "restart", "advance"]
 
 
-def test_an_iterators_workers_are_known_until_they_are_shut_down():
+def test_an_iterators_workers_are_known_and_can_be_shut_down():
     iterator = iter(data.DataLoader(range(2), num_workers=1, collate_fn=lambda _: os.getpid()))
-    assert internals.worker_pids(iterator) == [next(iterator)]
+    pid = next(iterator)
+    assert internals.worker_pids(iterator) == [pid]
     iterator._shutdown_workers()  # The drop-in's iterator offers this method too.
-    assert internals.worker_pids(iterator) == []
+    assert not psutil.pid_exists(pid)
 
 
 @pytest.mark.parametrize("dataset", [[5], data.ChainDataset([])])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import builtins
 import contextlib
-import json
 import os
 import signal
 import sys
@@ -14,17 +13,9 @@ from contextlib import AbstractContextManager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from stoker.errors import StokerError
-
-
-class Reportable(Protocol):
-    """``str()`` of it is the text."""
-
-    def to_dict(self) -> dict[str, Any]: ...
-
-    def to_html(self) -> str: ...
+from stoker.explain import forms
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +38,7 @@ def program(args: argparse.Namespace) -> list[str]:
     return words
 
 
-def run(args: argparse.Namespace, watching: AbstractContextManager[Any], report: Callable[[], Reportable]) -> int:
+def run(args: argparse.Namespace, watching: AbstractContextManager[Any], report: Callable[[], forms.Reportable]) -> int:
     """Run the script inside ``watching``, deliver ``report()``, and return the script's exit code."""
     words = program(args)
     if not words:
@@ -57,32 +48,26 @@ def run(args: argparse.Namespace, watching: AbstractContextManager[Any], report:
         error = _execute(words)
     code = _announce(error)
     if os.getpid() == pid:  # A child that the script forked ends here too.
-        try:
-            deliver(args, report())
-        except StokerError as failure:
-            print(f"stoker {args.command}: {failure}", file=sys.stderr)
-            code = code or 1
+        code = deliver(args, report(), code)
     if isinstance(error, KeyboardInterrupt):
         sys.excepthook = lambda *_: None
         raise error  # Python then ends by SIGINT, which tells a calling shell to stop too.
     return code
 
 
-def deliver(args: argparse.Namespace, report: Reportable) -> None:
-    """Write the files that ``--json`` and ``--html`` name, and print the text."""
-    failures = []
-    for path, as_json in ((args.json, True), (args.html, False)):
+def deliver(args: argparse.Namespace, report: forms.Reportable, code: int = 0) -> int:
+    """Write the files that ``--json`` and ``--html`` name, and print the text. Return ``code``, or 1 for a failure."""
+    for path, ending in ((args.json, ".json"), (args.html, ".html")):
         try:
             if path is not None:
-                text = json.dumps(report.to_dict(), indent=2) if as_json else report.to_html()
-                path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+                forms.write(path, forms.FORMS[ending](report))
         except OSError as error:
-            failures.append(f"cannot write {path}: {error.strerror}")
+            print(f"stoker {args.command}: cannot write {path}: {error.strerror}", file=sys.stderr)
+            code = code or 1
     with contextlib.suppress(OSError, ValueError):  # The script may have closed it, or the reader has left.
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(str(report).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    if failures:
-        raise StokerError("; ".join(failures))
+    return code
 
 
 def _output(text: str) -> Path:
@@ -128,7 +113,7 @@ def _announce(error: BaseException | None) -> int:
 
 
 @contextlib.contextmanager
-def _before_termination(action: Callable[[], None]) -> Iterator[None]:
+def _before_termination(action: Callable[[], object]) -> Iterator[None]:
     """A scheduler's SIGTERM still ends the process by that signal, after ``action``."""
 
     def restore() -> None:

@@ -102,8 +102,8 @@ def wrap_iterators(wrap: Wrap, *, construct: Any, restart: Any, advance: Any) ->
 
 
 def worker_pids(iterator: Any) -> list[int]:
-    """Of the workers that one of torch's own iterators has running."""
-    return [] if getattr(iterator, "_shutdown", False) else [each.pid for each in getattr(iterator, "_workers", ())]
+    """Of the workers that one of torch's own iterators has started."""
+    return [each.pid for each in getattr(iterator, "_workers", ())]
 
 
 def fetcher_of(iterator: Any) -> Any:

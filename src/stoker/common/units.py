@@ -24,8 +24,9 @@ def parse_size(value: Any, name: str = "memory_limit") -> int | None:
     return int(size)
 
 
-def format_bytes(count: float) -> str:
+def format_bytes(count: float, *, signed: bool = False) -> str:
+    sign = "+" if signed and count else "-"
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
+        if abs(count) >= size:
+            return f"{count / size:{sign}.1f} {unit}"
+    return f"{count:{sign}.0f} B"

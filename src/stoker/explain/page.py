@@ -88,13 +88,13 @@ def preformatted(value: object) -> Html:
     return Html(f"<pre>{text(value)}</pre>" if value else "")
 
 
-def code(value: object) -> Html:
-    return Html(f"<code>{text(value)}</code>")
-
-
 def listing(items: Iterable[object]) -> Html:
     body = "".join(f"<li>{text(item)}</li>" for item in items)
     return Html(f"<ul>{body}</ul>" if body else "")
+
+
+def is_numeric(column: Iterable[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, column))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
@@ -102,7 +102,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
     cells = [[text(cell) for cell in row] for row in rows]
     if not cells:
         return Html("")
-    aligns = [' class="n"' * all(map(_NUMBER.fullmatch, column)) for column in zip(*cells, strict=True)]
+    aligns = [' class="n"' * is_numeric(column) for column in zip(*cells, strict=True)]
 
     def line(tag: str, row: Sequence[str]) -> str:
         return "".join(f"<{tag}{align}>{text(cell)}</{tag}>" for align, cell in zip(aligns, row, strict=True))

@@ -1,4 +1,4 @@
-"""What a loader has done and why, as data and as text."""
+"""What a loader has done and why, as data, as text and as a page."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
-from stoker.explain import page, report_page, trace
+from stoker.explain import charts, finding, forms, page, plots, trace
 from stoker.explain.census import Process
 from stoker.explain.diagnosis import Diagnosis
 from stoker.explain.finding import Finding
@@ -20,8 +20,13 @@ from stoker.explain.history import Course
 from stoker.explain.speed import Verdict
 
 FORMAT_VERSION = 1
-_LINES_SHOWN = 20
-_SLOWEST_SHOWN = 5
+_LINES_SHOWN, _ROWS_SHOWN, _SLOWEST_SHOWN = 20, 100, 5
+_HEADLINES = {
+    "consumer": "The trainer sets the pace",
+    "cpu": "Loading is short of CPU",
+    "io": "Loading waits on I/O",
+    "memory": "Loading is short of memory",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,28 +117,19 @@ class Report:
         }
 
     def to_html(self) -> str:
-        return page.document("stoker report", self._html_body())
-
-    def _html_body(self) -> page.Html:
-        return report_page.body(self, self._course)
+        return page.document("stoker report", page_body(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the form that the name ends in: ``.html``, ``.trace.json`` for Perfetto, ``.json`` or ``.txt``."""
-        name = os.fspath(path).lower()
-        if name.endswith((".html", ".htm")):
-            content = self.to_html()
-        elif name.endswith(".trace") or f".{os.path.basename(name)}".endswith(".trace.json"):
-            content = json.dumps(trace.of(self._course, self.processes[0].pid))
-        elif name.endswith(".json"):
-            content = json.dumps(self.to_dict(), indent=2)
-        elif name.endswith(".txt"):
-            content = str(self)
+        name = Path(path).name.lower()
+        if name.endswith((".trace", ".trace.json")) or name == "trace.json":
+            forms.write(path, json.dumps(trace.of(self._course, self.processes[0].pid)))
         else:
-            raise ValueError(f"A report's name must end in .html, .trace.json, .json or .txt, unlike {str(path)!r}.")
-        Path(path).write_text(content + "\n", encoding="utf-8", errors="backslashreplace")
+            forms.save(self, path, ".html, .trace.json, .json or .txt")
 
     def _repr_html_(self) -> str:
-        return page.framed(self.to_html(), report_page.height(self))
+        """The height is a guess, since the frame may run no script to measure it."""
+        return page.framed(self.to_html(), min(1600, 1100 + 110 * len(self.findings)))
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -173,3 +169,49 @@ def _section(title: str, items: list[str], *, latest: bool = True) -> list[str]:
     hidden = [f"({len(items) - _LINES_SHOWN} more are in to_dict())"] if len(items) > _LINES_SHOWN else []
     shown = [*hidden, *items[-_LINES_SHOWN:]] if latest else [*items[:_LINES_SHOWN], *hidden]
     return [f"{title}:", *(f"  {item}" for item in shown)]
+
+
+def page_body(report: Report) -> page.Html:
+    course = report._course
+    stages = {name: seconds for name, seconds in report.seconds.items() if name != "waiting"}
+    by_stage = plots.bars(list(stages), {"seconds": list(stages.values())}, y=plots.seconds)
+    slowest = [(name, plots.seconds(seconds)) for seconds, name in report.slowest[:_SLOWEST_SHOWN]]
+    skipped = [(each["sample"], each["error"]) for each in report.skipped[:_ROWS_SHOWN]]
+    processes = map(_process_row, report.processes[:_ROWS_SHOWN])
+    verdict = f"Verdict: {report.verdict}. {report.reason}"
+    parts = [
+        page.banner(_HEADLINES[report.verdict], verdict, good=report.verdict == "consumer"),
+        page.tiles(_figures(report)),
+        finding.as_html(report.findings),
+        page.section("Worker timeline, for the latest batches", charts.timeline(course)),
+        page.section("Batches a second", plots.lines({"batches": charts.rates(course)}), half=True),
+        page.section("Workers", charts.workers(course), half=True),
+        page.section("Memory by step", charts.memory(course), half=True),
+        page.section("Time by stage, summed over workers", by_stage, half=True),
+        page.section("Processes", page.table(("process", "pid", "private", "shared", "GPU"), processes), half=True),
+        page.section("Slowest samples", page.table(("sample", "time"), slowest), half=True),
+        page.section("Tuning", page.listing(report.decisions[-_ROWS_SHOWN:])),
+        page.section("Incidents", page.listing(report.incidents[-_ROWS_SHOWN:])),
+        page.section(f"Skipped {report.skips:,}", page.table(("sample", "error"), skipped)),
+        page.section("Advice", page.listing(report.advice)),
+        page.paragraph(report.start and f"Start: {report.start}, because {report.start_reason}.", faint=True),
+    ]
+    return page.join(parts)
+
+
+def _figures(report: Report) -> list[tuple[str, str]]:
+    count, threads = report.workers, report.threads_per_worker
+    who = f"worker{'s' * (count > 1)} of {threads} thread{'s' * (threads > 1)}" if count else "workers: inline"
+    return [
+        (f"{report.wait_share:.1%}", "of the time spent waiting"),
+        (plots.number(report.batches_per_second), "batches a second"),
+        (f"{report.batches:,}", "batches"),
+        (str(count), who),
+        (format_bytes(sum(each.private_bytes for each in report.processes[1:])), "private in workers"),
+    ]
+
+
+def _process_row(process: Process) -> tuple[object, ...]:
+    private = "≈" * process.estimated + format_bytes(process.private_bytes)
+    gpu = "-" if process.gpu_bytes is None else format_bytes(process.gpu_bytes)
+    return process.name, process.pid, private, format_bytes(process.shared_bytes), gpu

@@ -1,8 +1,9 @@
-"""``stoker doctor``: check the machine and, given a script, watch its first batches on its own loader."""
+"""Read the flags, and check the machine or run the script under a ``Watcher``."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 
 from stoker.cli import numbers, script
 from stoker.cli.doctor.machine import survey
@@ -32,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     program = script.program(args)
     if not program:
-        script.deliver(args, Checkup(survey()))
-        return 0
-    watcher = Watcher(program[0], args.batches, args.timeout, lambda checkup: script.deliver(args, checkup))
+        return script.deliver(args, Checkup(survey()))
+    watcher = Watcher(program[0], args.batches, args.timeout, functools.partial(script.deliver, args))
     return script.run(args, watcher, watcher.checkup)

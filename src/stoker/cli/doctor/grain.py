@@ -30,11 +30,6 @@ class GrainLoader(StockLoader):
         super().begin(subject)
         self._others, self.workers, self._read_at = _children(), [], 0.0
 
-    def live_pids(self) -> list[int]:
-        self.collect()
-        alive = _children()
-        return [each.pid for each in self.workers if each.pid in alive]
-
     def collect(self) -> None:
         """No task is seen, so the workers count as being on one all the time. That holds while the trainer waits."""
         if len(self.workers) < self._count:

@@ -57,7 +57,7 @@ class Checkup:
             finding.as_html(self.own_findings),
             page.section("Stacks", *stacks),
             page.section("Machine", page.table(("part", "state"), self.machine.rows())),
-            *(page.join([page.heading(name), report._html_body()]) for name, report in self.loaders),
+            *(_loader_page(name, report) for name, report in self.loaders),
         )
 
     def __str__(self) -> str:
@@ -73,6 +73,12 @@ class Checkup:
     def _tally(self) -> str:
         codes = [each.code for each in self.findings]
         return f"{len(codes)} finding(s): {', '.join(dict.fromkeys(codes))}" if codes else "No findings"
+
+
+def _loader_page(name: str, report: Report) -> page.Html:
+    from stoker.explain.report import page_body  # It imports NumPy, which must wait for the script.
+
+    return page.join([page.heading(name), page_body(report)])
 
 
 def _block(title: str, body: str) -> str:

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from stoker.cli.doctor import stacks as doctor_stacks
+import psutil
+
+from stoker.cli.doctor.stacks import ask
 from stoker.cli.doctor.watch import Watcher
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
@@ -17,7 +19,7 @@ from stoker.explain.diagnosis import diagnose
 from stoker.explain.observer import Observer
 from stoker.explain.report import Report
 from stoker.explain.subject import Subject, Workers
-from stoker.workers import stacks
+from stoker.workers.stacks import readable
 
 by_owner: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """The ``StockLoader`` of each of the script's loaders and iterators."""
@@ -64,13 +66,12 @@ class StockLoader:
     def collect(self) -> None:
         """Add what the workers have done to the counters."""
 
-    def live_pids(self) -> list[int]:
-        return []
-
     def stacks(self) -> dict[str, str]:
-        pids = self.live_pids()
-        dumps = doctor_stacks.ask(self.watcher.folder, pids)
-        return {f"worker {at} of {self.name}": stacks.readable(dumps.get(pid, "")) for at, pid in enumerate(pids)}
+        self.collect()
+        alive = {each.pid for each in psutil.Process().children(recursive=True)}
+        workers = [each for each in self.workers if each.pid in alive]
+        dumps = ask(self.watcher.folder, [each.pid for each in workers])
+        return {f"worker {each.index} of {self.name}": readable(dumps.get(each.pid, "")) for each in workers}
 
     def next(self, plain: Any, iterator: Any) -> Any:
         counters, asked = self.counters, perf_counter()

@@ -27,7 +27,6 @@ class TorchLoader(StockLoader):
         super().__init__(watcher, f"torch's loader of {type(loader.dataset).__name__}")
         self.observer.census.helper_threads = 2  # One feeds the queue, and one hands out descriptors.
         self._pipe: tuple[str, int] | None = None
-        self._iterator: Any = lambda: None
         self.follow(loader)
 
     def _pipe_path(self) -> str:
@@ -41,7 +40,6 @@ class TorchLoader(StockLoader):
     def construct(self, iterator: Any, loader: DataLoader[Any], plain_init: Any) -> None:
         init, count = loader.worker_init_fn, loader.num_workers
         loader.worker_init_fn = WorkerStart(init, self.watcher.folder, self._pipe_path()) if count else init
-        self._iterator = weakref.ref(iterator)
         self.begin(_subject_of(loader, init))
         try:
             with self.watcher.waiting(self):
@@ -66,9 +64,6 @@ class TorchLoader(StockLoader):
         self.counters.add_generator_states(timing.worker, states)
         if 0 <= timing.worker < len(self.workers):
             self.workers[timing.worker].completed += 1
-
-    def live_pids(self) -> list[int]:
-        return internals.worker_pids(self._iterator())
 
 
 def _subject_of(loader: DataLoader[Any], init: Any) -> Subject:

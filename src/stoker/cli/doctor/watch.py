@@ -22,16 +22,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import psutil
 
-from stoker.cli.doctor import stacks as doctor_stacks
+from stoker.cli.doctor import stacks
 from stoker.cli.doctor.machine import survey
 from stoker.cli.doctor.report import Checkup
 from stoker.cli.doctor.sentry import Sentry, descendants, kill_descendants
 from stoker.common.patches import Patches
-from stoker.errors import StokerError
 from stoker.explain import samplers
 from stoker.explain.finding import Finding
 from stoker.system.imports import when_imported
-from stoker.workers import stacks
+from stoker.workers.stacks import readable
 
 if TYPE_CHECKING:
     from stoker.explain.observer import Observer
@@ -64,7 +63,7 @@ class _Gone(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, script: str, batches: int, timeout: float, deliver: Callable[[Checkup], None]) -> None:
+    def __init__(self, script: str, batches: int, timeout: float, deliver: Callable[[Checkup, int], int]) -> None:
         self.folder = ""
         """For the pipes and stack files of workers."""
         self.sets_epoch = b"set_epoch" in Path(script).read_bytes()
@@ -86,7 +85,7 @@ class Watcher:
         tempfile.tempdir = cached  # The script may yet set TMPDIR.
         if self._timeout:
             self._sentry.start(self.folder)
-            doctor_stacks.answer_in(self.folder)
+            stacks.answer_in(self.folder)
         for module, adapter in _ADAPTERS.items():
             when_imported(module, lambda _, name=adapter: self._attach(name))  # type: ignore[misc]
         return self
@@ -164,24 +163,24 @@ class Watcher:
         return dataclasses.replace(report, findings=[*report.findings, samplers.epoch_not_set(evidence, passes=1)])
 
     def _end_hung(self, in_loader: bool) -> None:
-        self._end(HUNG, "The script hung, and was ended.", self._hang(in_loader=in_loader))
+        self._end(HUNG, "The script hung, and was ended.", self._hang(in_loader))
 
     def _end_stuck(self, in_loader: bool) -> None:
         """In the sentry's process, which knows nothing of the loaders."""
         script = psutil.Process(self._pid)
         try:
             pids = [self._pid, *(each.pid for each in descendants(script))]
-            dumps = doctor_stacks.ask(self.folder, pids, {self._pid: self._sentry.thread})
+            dumps = stacks.ask(self.folder, pids, {self._pid: self._sentry.thread})
             found = {"the script": _without_the_doctor(dumps.pop(self._pid, ""))}
-            found |= {f"the worker with pid {pid}": stacks.readable(dump) for pid, dump in dumps.items()}
+            found |= {f"the worker with pid {pid}": readable(dump) for pid, dump in dumps.items()}
             ending = "The script hung in C code that keeps the GIL, and was killed. Its loaders could not be examined."
-            self._deliver(Checkup(survey(), self._script, ending, [], self._hang(in_loader=in_loader), found))
+            self._deliver(Checkup(survey(), self._script, ending, [], self._hang(in_loader), found), HUNG)
         finally:
             shutil.rmtree(self.folder, ignore_errors=True)
             kill_descendants(script)
             script.kill()
 
-    def _hang(self, *, in_loader: bool) -> Finding:
+    def _hang(self, in_loader: bool) -> Finding:
         doing = "waited for a batch" if in_loader else "done nothing, outside any loader,"
         return Finding(
             "hang",
@@ -199,10 +198,8 @@ class Watcher:
             try:
                 self._sentry.dismiss()
                 found = self._stacks() if hang else {}
-                self._deliver(dataclasses.replace(self.checkup(ending, cut_short=True), hang=hang, stacks=found))
-            except StokerError as error:
-                print(f"stoker doctor: {error}", file=sys.stderr)
-                code = code or 1
+                checkup = self.checkup(ending, cut_short=True)
+                code = self._deliver(dataclasses.replace(checkup, hang=hang, stacks=found), code)
             except BaseException:
                 traceback.print_exc()
                 code = code or 1
@@ -237,4 +234,4 @@ def _without_the_doctor(dump: str) -> str:
     ours = [at for at, line in enumerate(lines) if _PACKAGE in line]
     own = [line for line in lines[: max(ours, default=len(lines))] if _PACKAGE not in line]
     threads = [*(each for each in others if _PACKAGE not in each), "\n".join(own)]
-    return stacks.readable("\n\n".join(threads)).replace("thread of the worker", "thread")
+    return readable("\n\n".join(threads)).replace("thread of the worker", "thread")

@@ -7,6 +7,7 @@ import dataclasses
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import warnings
@@ -21,7 +22,6 @@ from stoker.cli.tune.loaders import Kind, Setting
 from stoker.errors import StokerError
 from stoker.system import resident
 from stoker.system.cpu import CpuTicks, cpu_ticks
-from stoker.workers.launch import kill_group
 
 _SECONDS_TO_CLOSE = 10.0
 _Ranks = dict[Connection, BaseProcess]
@@ -122,7 +122,8 @@ def _end(ranks: _Ranks, patience: float) -> None:
     for reader, process in ranks.items():
         process.join(max(0.0, deadline - time.monotonic()))
         assert process.pid is not None
-        kill_group(process.pid)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.join()
         process.close()

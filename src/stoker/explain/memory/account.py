@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -71,7 +72,7 @@ class Account:
         self.lines: dict[Line, Tally] = {}
         self.steps: dict[str, Tally] = {}
         self.open: list[tuple[Tally, Level]] = []
-        self.loops = Loops(ledger, self.lines)
+        self.loops = Loops(ledger, functools.partial(_host_by_line, self.lines))
         self.device_peak = 0
 
     def add(self, part: Slice) -> None:
@@ -90,3 +91,7 @@ class Account:
         step.runs += 1
         self.open.append((step, level))
         return step
+
+
+def _host_by_line(lines: dict[Line, Tally]) -> dict[Line, int]:
+    return {line: tally.change.host for line, tally in lines.items() if tally.change.host}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from stoker.explain.memory.ledger import DEVICE
+from stoker.common.units import format_bytes
+from stoker.explain.memory.ledger import DEVICE, PLACES
 from stoker.explain.memory.loops import Graph, Visit
-from stoker.explain.memory.results import size
 from stoker.explain.memory.source import Line
 
 _TRIFLE = 1024
@@ -52,9 +52,9 @@ def _piling(visit: Visit, regrown: Collection[Line] = ()) -> dict[tuple[Line, in
     return {key: added for key, (count, added) in visit.held.items() if added > 0 and (count > 1 or key[0] in regrown)}
 
 
-def _where(piling: dict[tuple[Line, int], int]) -> tuple[Line, str]:
+def _largest(piling: dict[tuple[Line, int], int]) -> str:
     line, place = max(piling, key=piling.__getitem__)
-    return line, "on the device" if place == DEVICE else "on the host"
+    return f"the largest part made on the {PLACES[place]} by {line.label}"
 
 
 def _kept_graph(visit: Visit, name: str) -> Growth:
@@ -63,8 +63,7 @@ def _kept_graph(visit: Visit, name: str) -> Growth:
     per_pass = sum(piling.values()) // (visit.passes - 1)
     evidence = f"`{name}` keeps the autograd graph of every pass ({line.label}: {line.code})"
     if piling:
-        maker, place = _where(piling)
-        evidence += f", and with it {size(per_pass)} a pass, the largest part made {place} by {maker.label}."
+        evidence += f", and with it {format_bytes(per_pass)} a pass, {_largest(piling)}."
     else:
         evidence += f": {nodes[1] - nodes[0]} more nodes a pass, in host memory."
     cure = "Keep loss.item() or tensor.detach(), and evaluate under torch.no_grad()."
@@ -77,11 +76,10 @@ def _kept_arrays(visit: Visit, regrown: Collection[Line]) -> Growth | None:
     series = [each.level.live + each.host_arrays if extended else each.arrays for each in visit.samples]
     if sum(piling.values()) < _TRIFLE * (visit.passes - 1) or not rises(series):
         return None
-    (line, place), per_pass = _where(piling), sum(piling.values()) // (visit.passes - 1)
-    evidence = f"Each pass leaves {size(per_pass)} alive, the largest part made {place} by {line.label}: {line.code}"
-    cure = "Unless all of it is needed, keep numbers or a running sum." + " Move the rest to the host." * (
-        "device" in place
-    )
+    (line, place), per_pass = max(piling, key=piling.__getitem__), sum(piling.values()) // (visit.passes - 1)
+    evidence = f"Each pass leaves {format_bytes(per_pass)} alive, {_largest(piling)}: {line.code}"
+    cure = "Unless all of it is needed, keep numbers or a running sum."
+    cure += " Move the rest to the host." if place == DEVICE else ""
     return Growth("leak", per_pass, line.label, evidence, cure)
 
 
@@ -91,7 +89,9 @@ def _host(visit: Visit) -> Growth | None:
     if not (rises(series, _NOISE // 2) and rises(measured, _NOISE // 2) and visit.host):
         return None
     line, per_pass = max(visit.host, key=visit.host.__getitem__), _slope(visit, series)
-    evidence = f"Host memory other than arrays grows by {size(per_pass)} a pass, most at {line.label}: {line.code}"
+    evidence = (
+        f"Host memory other than arrays grows by {format_bytes(per_pass)} a pass, most at {line.label}: {line.code}"
+    )
     return Growth("leak", per_pass, line.label, evidence, "Look for a list or a cache that keeps what that line makes.")
 
 
@@ -99,9 +99,10 @@ def _outside(visit: Visit) -> Growth | None:
     series = [each.level.outside for each in visit.samples]
     if not rises(series):
         return None
-    evidence = f"Device memory outside the framework's allocator grows by {size(_slope(visit, series))} a pass."
+    per_pass = _slope(visit, series)
+    evidence = f"Device memory outside the framework's allocator grows by {format_bytes(per_pass)} a pass."
     cure = "Look for a library with a pool of its own, or for kernels that are compiled for each new shape."
-    return Growth("outside", _slope(visit, series), "", evidence, cure)
+    return Growth("outside", per_pass, "", evidence, cure)
 
 
 def _cache(visit: Visit) -> Growth | None:
@@ -110,8 +111,8 @@ def _cache(visit: Visit) -> Growth | None:
         return None
     settled = visit.samples[series.index(series[-1])].passes
     evidence = (
-        f"No leak: tensors are freed. The allocator's pool grew by {size(series[-1] - series[0])} after the first "
-        f"pass, last by pass {settled} of {visit.passes}, and is cache that will be reused."
+        f"No leak: tensors are freed. The allocator's pool grew by {format_bytes(series[-1] - series[0])} after the "
+        f"first pass, last by pass {settled} of {visit.passes}, and is cache that will be reused."
     )
     cure = "If it must be smaller, bound the batches' size or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
     return Growth("cache", _slope(visit, series), "", evidence, cure)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from stoker.explain.memory.pretend.card import Card
 
 HOST, DEVICE = 0, 1
+PLACES = ("host", "device")
 
 
 class Block(weakref.ref[Any]):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.explain.memory import variables
 from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
 from stoker.explain.memory.meter import Level
 from stoker.explain.memory.source import Line
-
-if TYPE_CHECKING:
-    from stoker.explain.memory.account import Tally
 
 FEWEST_PASSES = 3
 _MOST_SAMPLES = 128
@@ -68,8 +65,9 @@ class Loop:
 
 
 class Loops:
-    def __init__(self, ledger: Ledger, lines: Mapping[Line, Tally]) -> None:
-        self._ledger, self._lines = ledger, lines
+    def __init__(self, ledger: Ledger, host_by_line: Callable[[], dict[Line, int]]) -> None:
+        """``host_by_line`` gives the host memory that each line has added so far."""
+        self._ledger, self._host_by_line = ledger, host_by_line
         self._loops: dict[Line, Loop] = {}
         self._open: list[Visit] = []
 
@@ -127,9 +125,6 @@ class Loops:
             visit.graphs = visit.graphs or (loop.longest.graphs if loop.longest else {})
             loop.longest = visit
         return loop
-
-    def _host_by_line(self) -> dict[Line, int]:
-        return {line: tally.change.host for line, tally in self._lines.items() if tally.change.host}
 
     @staticmethod
     def _probe(visit: Visit, look_up: Callable[[Any], dict[str, Any]]) -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stoker.common.units import format_bytes
-
 
 @dataclass(frozen=True)
 class Transfer:
@@ -80,7 +78,3 @@ class Overflow:
     needed: int
     certain: bool
     """True if the live tensors alone exceed the card, and False if it takes the estimated cache and context."""
-
-
-def size(count: float, *, signed: bool = False) -> str:
-    return ("-" if count < 0 else "+" * (signed and count > 0)) + format_bytes(abs(count))

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
 from stoker.explain.memory.account import Account, Tally
 from stoker.explain.memory.growth import Growth, judge
-from stoker.explain.memory.ledger import DEVICE, HOST, Block, describe
+from stoker.explain.memory.ledger import DEVICE, HOST, PLACES, Block, describe
 from stoker.explain.memory.loops import Loop
 from stoker.explain.memory.pretend.card import Card
 from stoker.explain.memory.report import MemoryReport
-from stoker.explain.memory.results import Holding, LoopCost, Step, Transfer, size
+from stoker.explain.memory.results import Holding, LoopCost, Step, Transfer
 from stoker.explain.memory.source import Line
 from stoker.explain.memory.watch import Watch
 
-_PLACES = ("host", "device")
 _NAMED = 3
 
 
@@ -36,7 +36,7 @@ def summarise(watch: Watch, account: Account) -> MemoryReport:
     loops = [(loop, growth) for loop, growth in loops if _costs(loop) or growth.kind != "none"]
     place = DEVICE if ledger.held_at_peak[DEVICE] else HOST
     at_peak = [
-        Holding(line.label, line.code, _PLACES[place], count, held, [])
+        Holding(line.label, line.code, PLACES[place], count, held, [])
         for (line, where), (count, held) in ledger.held_at_peak[place].items()
         if where == place and held
     ]
@@ -53,7 +53,7 @@ def summarise(watch: Watch, account: Account) -> MemoryReport:
             "device": account.device_peak,
         },
         pretend_gpu=card.capacity if card else None,
-        overflow=(card.overflow or card.squeeze) if card else None,
+        overflow=card.overflow if card else None,
         findings=[*_overflow(card, account), *_growths(loops)],
         estimated=["host", "host_peak", "live_peak", "cache", "context"] if card else ["context", "outside"],
         notes=list(_notes(watch, account)),
@@ -62,7 +62,7 @@ def summarise(watch: Watch, account: Account) -> MemoryReport:
 
 def _step(tally: Tally, runs: int, alive: int) -> Step:
     copies = [
-        Transfer(_PLACES[to], describe(dtype, shape), each.name, each.count, each.size)
+        Transfer(PLACES[to], describe(dtype, shape), each.name, each.count, each.size)
         for (to, dtype, shape), each in tally.traffic.items()
     ]
     return Step(
@@ -88,7 +88,7 @@ def _holdings(blocks: list[Block]) -> list[Holding]:
         Holding(
             line.label,
             line.code,
-            _PLACES[place],
+            PLACES[place],
             len(group),
             sum(block.size for block in group),
             [f"{block.name} {describe(block.dtype, block.shape)}".strip() for block in group[:_NAMED]],
@@ -137,15 +137,15 @@ def _growths(loops: list[tuple[Loop, Growth]]) -> Iterator[Finding]:
 
 
 def _overflow(card: Card | None, account: Account) -> Iterator[Finding]:
-    if card is None or (found := card.overflow or card.squeeze) is None:
+    if card is None or (found := card.overflow) is None:
         return
     peak = max(account.start.live + account.total.live_peak, found.needed * found.certain)
     what = "live tensors" if found.certain else "tensors, cache and context (an estimate)"
     yield Finding(
         "gpu-overflow",
-        f"A card of {size(card.capacity)} {'would' if found.certain else 'may'} overflow at {found.line}",
-        f"`{found.code}` asks for {size(found.request)}, which brings {what} to {size(found.needed)}. "
-        f"Over the whole run, live tensors peak at {size(peak)}.",
+        f"A card of {format_bytes(card.capacity)} {'would' if found.certain else 'may'} overflow at {found.line}",
+        f"`{found.code}` asks for {format_bytes(found.request)}, which brings {what} to {format_bytes(found.needed)}. "
+        f"Over the whole run, live tensors peak at {format_bytes(peak)}.",
         "Shrink or free the largest of what is alive at the peak: smaller batches, autocast, or checkpointing.",
         {"line": found.line, "needed": found.needed, "capacity": card.capacity, "peak": peak},
     )
@@ -163,7 +163,8 @@ def _notes(watch: Watch, account: Account) -> Iterator[str]:
     driver = watch.meter.driver
     for gpu in driver.gpus.values():
         known_as = "hidden by CUDA_VISIBLE_DEVICES" if gpu.ordinal is None else f"cuda:{gpu.ordinal}"
-        yield f"This process holds memory on GPU {gpu.number} ({gpu.name}, {size(gpu.total)}), which is {known_as}."
+        model = f"{gpu.name}, {format_bytes(gpu.total)}"
+        yield f"This process holds memory on GPU {gpu.number} ({model}), which is {known_as}."
     if driver.gpus:
         yield "The driver gives context and outside memory as one sum, so their split (~) is an estimate."
     elif account.device_peak and not watch.jax.on_cpu:

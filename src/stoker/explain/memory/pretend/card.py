@@ -17,7 +17,7 @@ class Card:
         self.context = 0
         self.most_allocated = self.most_reserved = 0
         self.overflow: Overflow | None = None
-        self.squeeze: Overflow | None = None
+        """The first that is certain, or else the first that is likely."""
 
     def take(self, size: int, live: int, line: Line) -> Chunk | None:
         """The script goes on past an overflow, so that the report can say how much it needs."""
@@ -30,10 +30,10 @@ class Card:
         self.most_allocated = max(self.most_allocated, allocator.allocated)
         self.most_reserved = max(self.most_reserved, allocator.reserved)
         if (needed := allocator.reserved + self.context) > self.capacity:
-            self.squeeze = self.squeeze or Overflow(line.label, line.code, size, needed, certain=False)
+            self.overflow = self.overflow or Overflow(line.label, line.code, size, needed, certain=False)
             self.check(size, live, line)
         return chunk
 
     def check(self, size: int, live: int, line: Line) -> None:
-        if live > self.capacity:
-            self.overflow = self.overflow or Overflow(line.label, line.code, size, live, certain=True)
+        if live > self.capacity and not (self.overflow and self.overflow.certain):
+            self.overflow = Overflow(line.label, line.code, size, live, certain=True)

@@ -12,10 +12,10 @@ from typing import Any, cast
 import torch
 
 from stoker.common.patches import Patches
+from stoker.common.units import format_bytes
 from stoker.explain.memory.ledger import Ledger
 from stoker.explain.memory.pretend.ops import CUDA
 from stoker.explain.memory.pretend.tensors import as_device
-from stoker.explain.memory.results import size
 
 _Call = Callable[..., Any]
 _NO_EFFECT = """init synchronize set_stream ipc_collect set_rng_state set_rng_state_all reset_accumulated_memory_stats
@@ -158,7 +158,9 @@ def _memory(ledger: Ledger) -> dict[str, _Call]:
         **{f"memory_{kind}": figure(f"{kind}_bytes.all.current") for kind in ("allocated", "reserved")},
         **{f"max_memory_{kind}": figure(f"{kind}_bytes.all.peak") for kind in ("allocated", "reserved")},
         "memory_stats": lambda device=None: defaultdict(int, stats()),  # What is not modelled, such as retries, is 0.
-        "memory_summary": lambda *args, **kwargs: "\n".join(f"{key}: {size(value)}" for key, value in stats().items()),
+        "memory_summary": lambda *args, **kwargs: "\n".join(
+            f"{key}: {format_bytes(value)}" for key, value in stats().items()
+        ),
         "empty_cache": empty_cache,
     }
 
