@@ -33,7 +33,7 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             self.flush()
 
 
-def cached(function: Callable[..., Any], **options: Any) -> Any:
+def cached(function: Callable[..., Any], /, **options: Any) -> Any:
     """``numba.njit(cache=True, **options)(function)``."""
     compiled: Any = numba.njit(**options)(function)
     with contextlib.suppress(RuntimeError, OSError):  # There is no folder that it may write to.

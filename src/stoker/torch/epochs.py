@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from stoker.common import torch_internals as internals
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.options import Options
 from stoker.engine.random import seeds
@@ -20,7 +21,6 @@ from stoker.loader import ranks
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.loader.session import Session
-from stoker.common import torch_internals as internals
 from stoker.torch import pinning
 from stoker.torch.jobs import job_for
 from stoker.torch.order import SamplerOrder, chain_of

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch.utils import data
 
+from stoker.common import torch_internals as internals
 from stoker.engine.random import generators, seeds
 from stoker.engine.task import Draw
 from stoker.errors import StateError, warn
 from stoker.loader import ranks
 from stoker.loader.state import State
-from stoker.common import torch_internals as internals
 from stoker.torch.rewind import Rewinder
 from stoker.torch.sampling import Mark, SamplerReader, with_spares
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import time
 
+from stoker.common.trees import size_of
 from stoker.engine.counters import Counters
 from stoker.engine.executors.base import Executor
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.protocol import Done, Event, Offer, Setup
-from stoker.common.trees import size_of
 from stoker.engine.task import Timing
 from stoker.engine.worker.runner import Runner
 from stoker.transport import arena, board

@@ -10,12 +10,12 @@ import threading
 import time
 import traceback
 
+from stoker.common.trees import size_of
 from stoker.engine.counters import Counters
 from stoker.engine.executors.base import Executor, Status, drain
 from stoker.engine.job import Job
 from stoker.engine.protocol import Cancel, Done, Event, Offer, Start, Stop
 from stoker.engine.random import generators
-from stoker.common.trees import size_of
 from stoker.engine.task import Kind, Outcome
 from stoker.engine.worker.runner import Runner
 from stoker.system import proc
