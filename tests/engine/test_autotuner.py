@@ -206,7 +206,7 @@ def test_an_init_function_that_knows_only_so_many_workers_caps_the_pool(monkeypa
     loader = DataLoader(Waiting(400, 0.005), worker_init_fn=lambda worker: "abc"[worker])
     batches = iter(loader)
     assert [int(next(batches)[0]) for _ in range(399)] == list(range(399))
-    assert loader._stoker.session._pilot._ceiling == 3
+    assert loader._stoker.session.engine.tuner._ceiling == 3
 
 
 def test_a_generator_made_by_the_init_function_pins_a_count_that_memory_does_not_decide():
