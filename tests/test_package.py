@@ -1,3 +1,6 @@
+import graphlib
+
+import grimp
 import pytest
 
 import stoker
@@ -42,3 +45,10 @@ def test_a_broken_dependency_is_not_mistaken_for_a_missing_extra(tmp_path, monke
 def test_every_public_name_resolves_and_others_do_not():
     assert all(getattr(stoker, name) and name in dir(stoker) for name in stoker.__all__)
     assert not hasattr(stoker, "no_such_name")
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    """Imports inside functions, and those for type checking, count too."""
+    graph = grimp.build_graph("stoker", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100

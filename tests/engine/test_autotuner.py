@@ -209,7 +209,7 @@ def test_an_init_function_that_knows_only_so_many_workers_caps_the_pool(monkeypa
     assert loader._stoker.session.engine.tuner._ceiling == 3
 
 
-def test_a_generator_made_by_the_init_function_pins_a_count_that_memory_does_not_decide():
+def test_a_generator_made_by_the_init_function_fixes_a_count_that_memory_does_not_decide():
     import torch
 
     from stoker.torch import DataLoader

@@ -1,7 +1,9 @@
+import typing
+
 import numpy as np
 import pytest
 
-from stoker.engine.options import Options
+from stoker.engine.options import AllOptions, Options
 
 
 @pytest.mark.parametrize(
@@ -45,3 +47,7 @@ def test_options_that_contradict_each_other_are_both_named(options):
 
 def test_numpy_numbers_are_accepted():
     assert Options(workers=np.int64(2), timeout=np.float32(1), retries=np.uint8(0)).workers == 2
+
+
+def test_the_types_for_signatures_name_exactly_the_options():
+    assert typing.get_type_hints(AllOptions) == typing.get_type_hints(Options)

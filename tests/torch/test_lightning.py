@@ -86,7 +86,21 @@ class Validating(Model):
     def on_validation_end(self):
         self.save("validation end")
 
+def nested(call, depth=60):
+    return nested(call, depth - 1) if depth else call()
+
+class Wrapped(stoker.torch.DataLoader):
+    "Profilers, decorators and subclasses put any number of frames between Lightning and the loader."
+    def __iter__(self):
+        return nested(super().__iter__)
+    def state_dict(self):
+        return nested(super().state_dict)
+    def load_state_dict(self, state):
+        load = super().load_state_dict
+        nested(lambda: load(state))
+
 results = {
+    "wrapped": compare("w", lambda: Wrapped(Rows(), 2, shuffle=True, num_workers=1)),
     "validating": compare("v", loader(Rows(), shuffle=True), Validating),
     "shuffled": compare("a", loader(Rows(), shuffle=True)),
     "persistent": compare("b", loader(Rows(), shuffle=True, persistent_workers=True)),
@@ -162,6 +176,7 @@ def column(batches, number):
     [
         "shuffled",
         "validating",
+        "wrapped",
         "persistent",
         "limited",
         "by steps",

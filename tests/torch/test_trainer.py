@@ -77,6 +77,14 @@ results = {
 }
 stoker.torch.install()
 results["installed"] = compare("g", Rows(), 1)
+
+def nested(call, depth=60):
+    return nested(call, depth - 1) if depth else call()
+
+# Profilers and decorators put any number of frames between Accelerate and the loader.
+plain_iter = data.DataLoader.__iter__
+data.DataLoader.__iter__ = lambda loader: nested(lambda: plain_iter(loader))
+results["wrapped"] = compare("h", Rows(), 1)
 json.dump(results, open("results.json", "w"))
 """
 
@@ -124,7 +132,7 @@ def assert_resumes(run):
         assert rest == whole[int(step) :] != [], step
 
 
-@pytest.mark.parametrize("case", ["marked", "another count", "persistent", "iterable", "installed"])
+@pytest.mark.parametrize("case", ["marked", "another count", "persistent", "iterable", "installed", "wrapped"])
 def test_a_resumed_trainer_sees_the_augmented_batches_of_an_unbroken_one(results, case):
     assert_resumes(results[case])
 

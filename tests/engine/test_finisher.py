@@ -1,0 +1,70 @@
+"""A run's last stage works while the consumer is away."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import stoker
+from stoker.engine.dispatcher import Delivery
+from stoker.engine.engine import Engine
+from stoker.engine.job import Job
+from stoker.engine.options import Options
+from stoker.engine.scheduler import AHEAD
+from stoker.engine.task import Draw
+from tests.support import wait_until, workers
+
+
+class Loading(Job):
+    def run(self, indices, step):
+        time.sleep(0.005)
+        return indices[0]
+
+
+@pytest.fixture
+def start():
+    engine = Engine()
+    yield lambda finish, tasks=None, **options: engine.run(
+        Loading(),
+        tasks or (Draw([number]) for number in range(12)),
+        Options(**{"workers": 1, **options}),
+        delivery=Delivery(finish=finish),
+    )
+    engine.close()
+
+
+@pytest.mark.parametrize("executor", ["process", "thread"])
+def test_the_next_batches_are_loaded_and_copied_with_no_call_of_next(start, executor):
+    copied = []
+    run = start(lambda batch: copied.append(batch) or -batch, executor=executor)
+    for number in range(12):
+        wait_until(lambda ahead=min(12, number + AHEAD): len(copied) == ahead)
+        assert next(run) == -number
+    assert (copied, list(run)) == (list(range(12)), [])
+
+
+def test_tasks_are_drawn_on_the_consumers_thread_alone(start):
+    drawing, finishing = set(), set()
+    tasks = (drawing.add(threading.current_thread()) or Draw([number]) for number in range(12))
+    assert len(list(start(lambda _: finishing.add(threading.current_thread()), tasks))) == 12
+    assert drawing == {threading.current_thread()} != finishing
+
+
+def test_a_copy_that_fails_is_raised_in_its_batchs_place(start):
+    run = start(lambda batch: 1 / (batch - 1))
+    assert next(run) == -1
+    with pytest.raises(ZeroDivisionError):
+        next(run)
+    assert next(run) == 1
+
+
+def test_a_death_while_the_consumer_is_away_loses_nothing(start):
+    run = start(lambda batch: batch)
+    next(run)
+    (worker,) = workers()
+    os.kill(worker.pid, signal.SIGKILL)
+    wait_until(lambda: not worker.is_running())
+    with pytest.warns(stoker.StokerWarning, match="died"):
+        assert list(run) == list(range(1, 12))
