@@ -11,13 +11,13 @@ from benchmarks.harness import cores
 from benchmarks.loaders.consumers import Stream
 from benchmarks.loaders.contenders import Setting
 from benchmarks.loaders.workloads import Workload
-from stoker.engine import stream
+from stoker.engine import run
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
+from stoker.engine.pool import Clock
 from stoker.engine.worker import loop as worker
 from stoker.engine.worker import runner, step
 from stoker.explain.observer import Observer
-from stoker.loader import batches
 from stoker.system.proc import RunQueueClock
 
 SLOTS = 1024
@@ -45,9 +45,10 @@ class Loop(Stream):
         """The stopwatch's own cost is counted in, so the sum errs on the high side."""
         methods = [(Counters, "add"), (Observer, "delivered"), (Observer, "look"), (Gauge, "look")]
         runner.time = worker.time
-        clocks = [(owner, "perf_counter") for owner in (step, stream, batches, worker.time)]
+        clocks = [(owner, "perf_counter") for owner in (step, run, worker.time)]
         for owner, name in [*methods, *clocks, (RunQueueClock, "read"), (worker.time, "process_time")]:
             setattr(owner, name, self._timed(getattr(owner, name)))
+        Clock.now = staticmethod(self._timed(time.perf_counter))
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any, **keywords: Any) -> Any:
@@ -65,7 +66,7 @@ class Loop(Stream):
         return (sum(self.spent) - before) / (time.perf_counter() - began) / cores()
 
 
-def _what_pacing_needs(counters: Counters, _task: Any, outcome: Any) -> None:
+def _what_pacing_needs(counters: Counters, _indices: Any, outcome: Any) -> None:
     counters.tasks += 1
     counters.typical_wall = counters.last_wall = outcome.timing.wall
     counters.batch_bytes = outcome.size

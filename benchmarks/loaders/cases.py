@@ -127,17 +127,27 @@ def _ideal(load: Load) -> Figure:
     return Figure("ideal", f"total work / {load.workers}", [load.workers / sample / load.workload.batch_size])
 
 
-def first_batch(options: Options) -> Row:
-    # With 0 workers there are none to start, which is what this case times.
-    fixed = [Setting(count) for count in counts() if count]
+def first_batch(workers: int | None, options: Options) -> Row:
+    """With None, each loader has its best count. With 0 workers there would be none to start."""
+    fixed = [Setting(count) for count in ([workers] if workers else counts()) if count]
     entries = [
         Entry("torch", "torch", "Epochs", fixed),
         Entry("stoker auto", "stoker", "Epochs", [Setting("auto")]),
         Entry("stoker", "stoker", "Epochs", fixed),
     ]
-    entries = [entry for entry in entries if entry.library in options.only]
+    entries = [each for each in entries if each.library in options.only and not (workers and "auto" in each.name)]
     figures, sweeps = race(entries, LOADS["tiny"].workload, options.seconds, 3 * options.repeats, best=min)
-    return _row("first batch of a later epoch", "ms", Target("torch", at_most=1), figures, sweeps=sweeps)
+    title = "first batch of a later epoch" + (f", {Setting(workers)} each" if workers else "")
+    return _row(title, "ms", Target("torch", at_most=1), figures, sweeps=sweeps)
+
+
+def overlap(options: Options) -> Row:
+    """The longest of all waits, since one in a few is enough to stall a GPU."""
+    with Remote("benchmarks.loaders.overlap:Trainer") as remote:
+        waits = [remote.call("measure", 5 * options.seconds) for _ in range(options.repeats)]
+    figures = [Figure("budget", "", [2]), Figure("stoker", "1 worker", [max(waits)])]
+    title = "longest `next()`: 5 ms load, 40 ms copy, 60 ms step"
+    return _row(title, "ms", Target("budget", at_most=1), figures, by_epoch=waits)
 
 
 def memory(load: Load, options: Options) -> Row:
@@ -193,7 +203,9 @@ def import_time(options: Options) -> Row:
 
 CASES: dict[str, Callable[[Options], Row]] = {
     **{name: partial(throughput, load) for name, load in LOADS.items()},
-    "first-batch": first_batch,
+    "first-batch": partial(first_batch, None),
+    **{f"first-batch-{count}": partial(first_batch, count) for count in (1, 2, 4)},
+    "overlap": overlap,
     **{f"memory-{name}": partial(memory, load) for name, load in LOADS.items() if load.memory_batches},
     "flat": flat,
     "import": import_time,

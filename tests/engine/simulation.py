@@ -83,7 +83,7 @@ class FakeExecutor(Executor):
     def _take_next(self, worker):
         if worker.ready and worker.offers and worker.due == NEVER:
             offer, worker.since = worker.offers[0], self.clock.time
-            worker.due = worker.since + (0 if offer.ticket <= worker.cancelled else self.seconds(offer.order.indices))
+            worker.due = worker.since + (0 if offer.ticket <= worker.cancelled else self.seconds(offer.work.indices))
 
     def poll(self, timeout):
         soonest = min((worker.due for worker in self.workers.values()), default=NEVER)
@@ -112,13 +112,13 @@ class FakeExecutor(Executor):
         if offer.ticket <= worker.cancelled and self._random.random() < 0.5:  # The others got past their last sample.
             self.happened["cancelled"] += 1
             return Done(name, offer.ticket, Outcome(Kind.CANCELLED))
-        if self.dies(offer.order.indices):
+        if self.dies(offer.work.indices):
             del self.workers[name]
             self.happened["died"] += 1
             return Died(name, offer.ticket, 0, "SIGSEGV", "", "on paper")
         if self.lengths and worker.count >= self.lengths[worker.index]:
             return Done(name, offer.ticket, Outcome(Kind.END))
-        batch, checkpoint = (worker.begin.key.number, offer.order.indices), None
+        batch, checkpoint = (worker.begin.key.number, offer.work.indices), None
         if worker.begin.assigned:
             batch, worker.count = (*batch, worker.index, worker.count), worker.count + 1
             checkpoint = Checkpoint({}, None, worker.count)

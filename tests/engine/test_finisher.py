@@ -40,7 +40,7 @@ def test_the_next_batches_are_loaded_and_copied_with_no_call_of_next(start, exec
     copied = []
     run = start(lambda batch: copied.append(batch) or -batch, executor=executor)
     for number in range(12):
-        wait_until(lambda ahead=min(12, number + AHEAD): len(copied) == ahead)
+        wait_until(lambda number=number: len(copied) == min(12, number + AHEAD))
         assert next(run) == -number
     assert (copied, list(run)) == (list(range(12)), [])
 

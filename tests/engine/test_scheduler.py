@@ -39,7 +39,7 @@ def started(*arguments, **keywords):
 
 def offers(scheduler):
     scheduler.dispatch(None)
-    return {each.order.number: each for each in scheduler.commands() if isinstance(each, Offer)}
+    return {each.work.number: each for each in scheduler.commands() if isinstance(each, Offer)}
 
 
 def finish(scheduler, offer, value=None):

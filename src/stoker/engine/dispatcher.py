@@ -14,6 +14,7 @@ from stoker.engine.finisher import Finisher
 from stoker.engine.pacing import Pacing
 from stoker.engine.pool import WorkerPool
 from stoker.engine.position import Position
+from stoker.engine.protocol import Resize
 from stoker.engine.scheduler import RunPlan
 from stoker.engine.supervisor import Supervisor
 from stoker.engine.task import Draw, Task
@@ -73,6 +74,7 @@ class Dispatcher:
         )
         self._draws_freely = delivery.draws_freely and options.workers != 0
         self._finisher: Finisher | None = None
+        self._decision: Resize | None = None
         self._collected = self._waited_at_tick = 0.0
         self._next_tick = self._now() + TICK_SECONDS
         self._finish = delivery.finish if self._read_ahead else None
@@ -143,6 +145,9 @@ class Dispatcher:
             self._counters.sampler += self._now() - started
 
     def _dispatch(self, waited: float | None) -> None:
+        if self._decision is not None:
+            self._pool.send(self._decision)
+            self._decision = None
         if not self._exact:
             for _ in range(self._scheduler.room(waited)):
                 if not self._draw():
@@ -197,11 +202,17 @@ class Dispatcher:
 
     def _tick(self, *, waiting: bool) -> None:
         self._supervisor.check(waiting=waiting)
-        winding_down = self._tasks is None and not self._scheduler.backlog
-        if not winding_down and (decision := self._tuner.tick(self._snapshot(self._capacity()))) is not None:
-            self._pool.send(decision)
+        if self._finisher is None or waiting:
+            self._tune()
+        else:
+            self._finisher.chore = self._tune  # Reading a worker's memory can take longer than all the rest of next().
         self._waited_at_tick = self._counters.waited
         self._next_tick = self._now() + TICK_SECONDS
+
+    def _tune(self) -> None:
+        """The decision waits for the consumer's thread, since it may start workers."""
+        if self._tasks is not None or self._scheduler.backlog:
+            self._decision = self._tuner.tick(self._snapshot(self._capacity()))
 
     def _capacity(self) -> int:
         return self._pool.executor.capacity(self._scheduler.threads) if self._pool.options.workers == "auto" else 0

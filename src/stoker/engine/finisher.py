@@ -44,6 +44,8 @@ class Finisher:
         self._finish = finish
         self._pool = pool
         self._pass_on = pass_on
+        self.chore: Callable[[], None] | None = None
+        """Set in the consumer's turn, for the thread to call once in its own."""
         self._turn = threading.Condition()
         self._consumer_is_in = self._polling = self._closed = False
         self._left_over: list[Event] = []
@@ -95,6 +97,7 @@ class Finisher:
                 self._pool.send(event.pop())
                 self._turn.notify()
             while not self._closed:
+                self._do_chore()
                 if (task := scheduler.unfinished()) is not None:
                     return task
                 self._polling = True
@@ -104,6 +107,14 @@ class Finisher:
                 else:
                     self._collect()
         return None
+
+    def _do_chore(self) -> None:
+        chore, self.chore = self.chore, None
+        try:
+            if chore is not None:
+                chore()
+        except BaseException as error:
+            self._error = error
 
     def _collect(self) -> None:
         pool = self._pool

@@ -14,12 +14,12 @@ from stoker.common.checks import check_count, check_flag
 from stoker.common.units import parse_size
 
 Count = int | Literal["auto"]
-Executor = Literal["auto", "process", "thread", "ray"]
-Start = Literal["auto", "fork", "clean"]
+ExecutorName = Literal["auto", "process", "thread", "ray"]
+StartMethod = Literal["auto", "fork", "clean"]
 Seeding = Literal["batch", "worker"]
 OnError = Literal["raise", "skip"]
 
-_CHOICES = {"executor": Executor, "start": Start, "seeding": Seeding, "on_error": OnError}
+_CHOICES = {"executor": ExecutorName, "start": StartMethod, "seeding": Seeding, "on_error": OnError}
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,8 +28,8 @@ class SharedOptions(TypedDict, total=False):
     """For signatures, as ``**options: Unpack[...]``. These have no counterpart in any peer."""
 
     threads_per_worker: Count
-    executor: Executor
-    start: Start
+    executor: ExecutorName
+    start: StartMethod
     worker_gpus: bool
     memory_limit: int | str | None
     seeding: Seeding
@@ -49,8 +49,8 @@ class AllOptions(OptionsButWorkers, total=False):
 class Options:
     workers: Count = "auto"
     threads_per_worker: Count = "auto"
-    executor: Executor = "auto"
-    start: Start = "auto"
+    executor: ExecutorName = "auto"
+    start: StartMethod = "auto"
     worker_gpus: bool = False
     memory_limit: int | str | None = None
     seeding: Seeding = "batch"

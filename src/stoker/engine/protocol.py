@@ -44,7 +44,7 @@ class Begin(NamedTuple):
     latest: Checkpoint | None
 
 
-class Order(NamedTuple):
+class Work(NamedTuple):
     """The part of a task that its worker needs."""
 
     number: int
@@ -66,7 +66,7 @@ class Offer(NamedTuple):
     ticket: int
     begin: Begin | None
     """With the worker's first task of a run."""
-    order: Order
+    work: Work
 
 
 class Cancel(NamedTuple):

@@ -7,7 +7,7 @@ from stoker.engine.finisher import value_of
 from stoker.engine.pool import WorkerPool
 from stoker.engine.protocol import Died, Done, Lost, Offer, Start
 from stoker.engine.roster import Worker
-from stoker.engine.scheduler import order_of
+from stoker.engine.scheduler import work_of
 from stoker.engine.task import Kind, Task, describe
 from stoker.errors import StokerError, warn
 from stoker.system import proc
@@ -61,7 +61,7 @@ class Race:
             self._give_up(f"a clean start is not possible: {error}")
             return
         self._rival.start(Start(worker.id, scheduler.setup_for(worker.index), needed=True))
-        self._rival.offer(Offer(worker.id, 1, scheduler.begin_for(worker.index), order_of(task)))
+        self._rival.offer(Offer(worker.id, 1, scheduler.begin_for(worker.index), work_of(task)))
         self._rival.flush()
 
     def _follow(self, rival: Executor) -> None:

@@ -32,7 +32,6 @@ from stoker.engine.protocol import (
     Finished,
     Lost,
     Offer,
-    Order,
     Ready,
     Resize,
     SetThreads,
@@ -41,6 +40,7 @@ from stoker.engine.protocol import (
     Started,
     Stop,
     TimedOut,
+    Work,
 )
 from stoker.engine.random.seeds import Roots
 from stoker.engine.roster import INLINE, Roster, Worker
@@ -196,7 +196,7 @@ class Scheduler:
         worker.tickets += 1
         worker.tasks[worker.tickets] = task
         begin, worker.begun = None if worker.begun else self.begin_for(worker.index), True
-        self._commands.append(Offer(worker.id, worker.tickets, begin, order_of(task)))
+        self._commands.append(Offer(worker.id, worker.tickets, begin, work_of(task)))
 
     def begin_for(self, index: int) -> Begin:
         plan = self.plan
@@ -297,5 +297,5 @@ class Scheduler:
             self._commands.append(Start(new.id, self.setup_for(new.index), needed))
 
 
-def order_of(task: Task) -> Order:
-    return Order(task.number, task.draw.indices, task.draw.spares, task.excluded, task.careful)
+def work_of(task: Task) -> Work:
+    return Work(task.number, task.draw.indices, task.draw.spares, task.excluded, task.careful)

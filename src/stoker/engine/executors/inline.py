@@ -35,7 +35,7 @@ class InlineExecutor(Executor):
     def poll(self, timeout: float) -> list[Event]:
         if self._offered is None:
             return []
-        (worker, ticket, begin, order), self._offered = self._offered, None
+        (worker, ticket, begin, work), self._offered = self._offered, None
         cpu = time.thread_time()
         if self._runner is None:
             self._runner = Runner(copy.copy(self._job), self._setup, "inline", board.private_cells())
@@ -44,7 +44,7 @@ class InlineExecutor(Executor):
             self._runner.begin(begin)
         outer = arena.recycle_with(self._memory)
         try:
-            outcome = self._runner.run(ticket, order)
+            outcome = self._runner.run(ticket, work)
         finally:
             arena.recycle_with(outer)
         if self._counters.tasks % _WEIGHED_EVERY == 0:

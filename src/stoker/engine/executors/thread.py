@@ -51,7 +51,7 @@ class _Thread(threading.Thread):
         if offer.begin is not None:
             self._runner.begin(offer.begin)
         try:
-            outcome = self._runner.run(offer.ticket, offer.order)
+            outcome = self._runner.run(offer.ticket, offer.work)
         except BaseException as error:  # A SystemExit would end this thread without a word.
             outcome = Outcome(Kind.FAILED, error)
         self.cells[board.TASK] = 0

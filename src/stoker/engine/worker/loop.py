@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.engine.job import Job
-from stoker.engine.protocol import Begin, Order, Start
+from stoker.engine.protocol import Begin, Start, Work
 from stoker.engine.random import generators
 from stoker.engine.task import Kind, Outcome
 from stoker.engine.worker.failure import Failure
@@ -37,7 +37,7 @@ class Tag(enum.IntEnum):
     """The first item of each message. Plain tuples of plain ints pickle several times faster than classes."""
 
     WORK = 1
-    """Then (ticket, ``Begin`` or None, pickled ``Order`` fields) for each task, and the extents that are free again."""
+    """Then (ticket, ``Begin`` or None, pickled ``Work`` fields) for each task, and the extents that are free again."""
     THREADS = 2
     """Then the new size of the thread pools."""
     READY = 3
@@ -122,14 +122,14 @@ class _Loop:
             else:
                 self._inbox.append(message)
 
-    def _work(self, ticket: int, begin: Begin | None, order: bytes | None) -> None:
+    def _work(self, ticket: int, begin: Begin | None, work: bytes | None) -> None:
         if begin is not None:
             self._runner.begin(begin)
-        if order is None:
+        if work is None:
             return  # It could not be pickled, and has failed already.
         before = self._clocks or (time.process_time(), self._runqueue.read())
         try:
-            outcome = self._runner.run(ticket, Order(*pickle.loads(order)))
+            outcome = self._runner.run(ticket, Work(*pickle.loads(work)))
         except Exception as error:
             outcome = Outcome(Kind.FAILED, error)
         if os.getpid() != self._pid:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from stoker.engine.job import Job, WorkerInfo
-from stoker.engine.protocol import Begin, Order, Ready, Setup
+from stoker.engine.protocol import Begin, Ready, Setup, Work
 from stoker.engine.random import generators, seeds
 from stoker.engine.random.seeds import Roots
 from stoker.engine.task import Checkpoint, Kind, Outcome, RunKey, Timing
@@ -70,12 +70,12 @@ class Runner:
         """The work waits for the first task, which then takes the blame if it crashes or stalls."""
         self._pending = begin
 
-    def run(self, ticket: int, order: Order) -> Outcome:
+    def run(self, ticket: int, work: Work) -> Outcome:
         cells = self._cells
         cells[board.SAMPLE] = board.NO_SAMPLE
         cells[board.SINCE] = time.monotonic_ns()
         cells[board.TASK] = ticket
-        return self._in_own_globals(self._run, ticket, order) if self._swaps else self._run(ticket, order)
+        return self._in_own_globals(self._run, ticket, work) if self._swaps else self._run(ticket, work)
 
     def _in_own_globals(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self._swaps:
@@ -90,11 +90,11 @@ class Runner:
                 self._stream_globals = generators.capture_globals()
             generators.restore_globals(trainers)
 
-    def _run(self, ticket: int, order: Order) -> Outcome:
+    def _run(self, ticket: int, work: Work) -> Outcome:
         started = time.perf_counter()
-        seed = functools.partial(self._seed, order.number) if self._by_batch and self._owns_globals else None
+        seed = functools.partial(self._seed, work.number) if self._by_batch and self._owns_globals else None
         step = Step(self._cells, ticket, self._skipping, seed)
-        kind, value = self._attempt(order, step)
+        kind, value = self._attempt(work, step)
         checkpoint = None
         if self._assigned and kind != Kind.CANCELLED and not (self._init_error or self._begin_error):
             try:
@@ -109,7 +109,7 @@ class Runner:
         timing = Timing(now - started, 0.0, 0.0, fetch, 0.0, step.samples, *slowest, started, worker)
         return Outcome(kind, value, timing, checkpoint, tuple(step.skipped))
 
-    def _attempt(self, order: Order, step: Step) -> tuple[Kind, Any]:
+    def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:
             step.check_cancelled()
             if self._pending is not None:
@@ -119,7 +119,7 @@ class Runner:
             if broken := self._init_error or self._begin_error:
                 self._ended = self._streaming
                 return Kind.FAILED, broken
-            return Kind.BATCH, self._load(order, step)
+            return Kind.BATCH, self._load(work, step)
         except Exception as error:
             return Kind.FAILED, error
         except NothingLeft:
@@ -130,20 +130,20 @@ class Runner:
         except Cancelled:
             return Kind.CANCELLED, None
 
-    def _load(self, order: Order, step: Step) -> Any:
-        step.careful, step.excluded = order.careful, dict(order.excluded)
-        step.batch = (self._roots, self._epoch, self._first_batch + order.number)
+    def _load(self, work: Work, step: Step) -> Any:
+        step.careful, step.excluded = work.careful, dict(work.excluded)
+        step.batch = (self._roots, self._epoch, self._first_batch + work.number)
         step.may_reread = self._by_batch and not self._assigned
-        for indices in (order.indices, *order.spares):
+        for indices in (work.indices, *work.spares):
             if step.seed is not None and not self._streaming:
                 step.seed(indices)
             try:
                 return self._job.run(indices, step)
             except NothingLeft:
                 step.excluded = {}
-        if order.spares:
+        if work.spares:
             raise TooManyFailures(
-                f"Every sample of a batch failed, and so did the {len(order.spares)} neighbours that could have "
+                f"Every sample of a batch failed, and so did the {len(work.spares)} neighbours that could have "
                 f"kept this rank in step. The latest was sample {step.skipped[-1].sample}: {step.skipped[-1].error}\n"
                 "Check that the data is still there and readable."
             )

@@ -27,15 +27,15 @@ _STACK_SECONDS = 0.3
 _WORK = int(Tag.WORK)
 
 Pickled = tuple[int, Any, bytes | None]
-"""An offer's ticket, its ``Begin``, and its pickled order if that can be sent."""
+"""An offer's ticket, its ``Begin``, and its pickled work if that can be sent."""
 
 
 def pickled(offer: Offer, dumps: Callable[[Any], bytes], events: list[Event]) -> Pickled:
-    """An order that cannot be pickled fails here, with an event."""
-    indices = offer.order.indices
+    """Work that cannot be pickled fails here, with an event."""
+    indices = offer.work.indices
     plain = indices is None or type(indices[0] if type(indices) is list and indices else indices) is int
     try:
-        return offer.ticket, offer.begin, pickle.dumps(offer.order[:], 5) if plain else dumps(offer.order[:])
+        return offer.ticket, offer.begin, pickle.dumps(offer.work[:], 5) if plain else dumps(offer.work[:])
     except Exception as error:
         part = blame.culprit(indices, "indices", dumps)
         message = f"The sampler's {part} cannot be pickled ({error}). Have it yield plain values."
