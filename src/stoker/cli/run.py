@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine options", argument_default=argparse.SUPPRESS).add_argument
     add("--workers", type=_count, metavar="N|auto", help="workers for each loader (default: its own num_workers)")
     add("--threads-per-worker", type=_count, metavar="N|auto", help="size of a worker's thread pools (default: auto)")
-    add("--executor", choices=get_args(options.Executor), help="what a worker is (default: auto)")
-    add("--start", choices=get_args(options.Start), help="how workers come to be (default: auto)")
+    add("--executor", choices=get_args(options.ExecutorName), help="what a worker is (default: auto)")
+    add("--start", choices=get_args(options.StartMethod), help="how workers come to be (default: auto)")
     add("--worker-gpus", action="store_true", help="let workers see accelerators")
     add("--memory-limit", metavar="SIZE", help="for a loader's workers and batches, such as 8GB")
     add("--seeding", choices=get_args(options.Seeding), help="'worker' gives torch's random streams (default: batch)")
