@@ -9,7 +9,6 @@ from typing import Any
 
 from stoker.common.patches import Patches
 from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
-from stoker.workers import gpus
 
 ARRAY_CLASS = "jax._src.array", "ArrayImpl"
 
@@ -17,7 +16,11 @@ ARRAY_CLASS = "jax._src.array", "ArrayImpl"
 def running() -> Any:
     """JAX, if the program has started a backend. Asking JAX anything earlier would start one."""
     jax = sys.modules.get("jax")
-    return jax if hasattr(jax, "live_arrays") and gpus.jax_has_backend() else None
+    if not hasattr(jax, "live_arrays"):
+        return None
+    from stoker.workers import gpus  # It imports NumPy, which must wait for the script.
+
+    return jax if gpus.jax_has_backend() else None
 
 
 def pools() -> list[tuple[int, int, int]]:
