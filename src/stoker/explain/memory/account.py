@@ -1,30 +1,16 @@
-"""Add up slices of time by step and by line."""
+"""Add up intervals of time by step and by line."""
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.explain.memory.ledger import Copy, Ledger
 from stoker.explain.memory.loops import Loops
-from stoker.explain.memory.meter import Level
+from stoker.explain.memory.meter import Interval, Level
 from stoker.explain.memory.source import Line
 
 _KINDS_OF_COPY = 256
-
-
-class Slice(NamedTuple):
-    """What happened while one line was the innermost of the user's."""
-
-    line: Line
-    before: Level
-    after: Level
-    host_peak: int
-    live_peak: int
-    host_tensors_peak: int
-    freed: list[int]
-    copies: list[Copy]
 
 
 @dataclass
@@ -42,15 +28,15 @@ class Tally:
     change: Level = field(default_factory=Level)
     host_peak: int = 0
     live_peak: int = 0
-    freed: tuple[int, int] = (0, 0)
+    freed: int = 0
     traffic: dict[tuple[int, Any, Any], Traffic] = field(default_factory=dict)
 
-    def add(self, part: Slice, start: Level) -> None:
+    def add(self, part: Interval, start: Level) -> None:
         if part.after != part.before:
             self.change = Level(*(sum_ + new - old for sum_, new, old in zip(self.change, part.after, part.before)))  # noqa: B905
         self.host_peak = max(self.host_peak, part.host_peak - start.host)
         self.live_peak = max(self.live_peak, part.live_peak - start.live)
-        self.freed = self.freed[0] + part.freed[0], self.freed[1] + part.freed[1]
+        self.freed += part.freed
         for copy in part.copies:
             self._add_copy(copy)
 
@@ -66,24 +52,23 @@ class Tally:
 
 class Account:
     def __init__(self, ledger: Ledger, start: Level) -> None:
-        self.start = start
         self.first_serial = ledger.serial + 1
-        self.total = Tally("all")
+        self.peak = {"host": start.host, "live": start.live, "device": 0}
         self.lines: dict[Line, Tally] = {}
         self.steps: dict[str, Tally] = {}
         self.open: list[tuple[Tally, Level]] = []
-        self.loops = Loops(ledger, functools.partial(_host_by_line, self.lines))
-        self.device_peak = 0
+        self.loops = Loops(ledger)
 
-    def add(self, part: Slice) -> None:
+    def add(self, part: Interval) -> None:
         if part.line not in self.lines:
             self.lines[part.line] = Tally(part.line.label, part.line.code)
         self.lines[part.line].add(part, part.before)
-        self.total.add(part._replace(copies=[]) if part.copies else part, self.start)
         for step, start in self.open:
             step.add(part, start)
-        self.loops.note_peaks(part.live_peak, part.host_tensors_peak)
-        self.device_peak = max(self.device_peak, sum(part.after) - part.after.host, part.live_peak)
+        self.loops.add(part)
+        peak = self.peak
+        peak["host"], peak["live"] = max(peak["host"], part.host_peak), max(peak["live"], part.live_peak)
+        peak["device"] = max(peak["device"], sum(part.after) - part.after.host, part.live_peak)
 
     def open_step(self, name: str, level: Level) -> Tally:
         name = f"{self.open[-1][0].name} / {name}" if self.open else name
@@ -91,7 +76,3 @@ class Account:
         step.runs += 1
         self.open.append((step, level))
         return step
-
-
-def _host_by_line(lines: dict[Line, Tally]) -> dict[Line, int]:
-    return {line: tally.change.host for line, tally in lines.items() if tally.change.host}

@@ -19,7 +19,7 @@ PLACES = ("host", "device")
 class Block(weakref.ref[Any]):
     """The memory of one array. It refers weakly to whatever owns that memory."""
 
-    __slots__ = ("chunk", "dtype", "key", "line", "name", "place", "serial", "shape", "size", "steps", "tentative")
+    __slots__ = ("dtype", "extent", "key", "line", "name", "place", "serial", "shape", "size", "steps", "tentative")
     key: int
     serial: int
     size: int
@@ -29,7 +29,7 @@ class Block(weakref.ref[Any]):
     name: str
     line: Line
     steps: tuple[Any, ...]
-    chunk: Any
+    extent: Any
     tentative: bool
     """On a pretended GPU: nothing has said on which side it belongs."""
 
@@ -55,7 +55,8 @@ class Ledger:
         """Lines that made an array by extending one of their own."""
         self.host_addresses: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.copies: list[Copy] = []
-        self.live, self.peak, self.freed, self.moved = [0, 0], [0, 0], [0, 0], [0, 0]
+        self.live, self.peak, self.freed = [0, 0], [0, 0], [0, 0]
+        """Bytes in each place. The last two, like ``copies``, are of the current interval."""
         self.serial = self.serial_at_line = self.device_events = self.lines_run = 0
         self.touched = [False, False]
         self.changed = False
@@ -73,7 +74,7 @@ class Ledger:
         block = Block(owner, self.dead.append)
         block.key = key = id(owner)
         block.size, block.place, block.dtype, block.shape, block.name = size, place, dtype, shape, ""
-        block.line, block.steps, block.chunk, block.tentative = self.line, self.steps, None, False
+        block.line, block.steps, block.extent, block.tentative = self.line, self.steps, None, False
         with self.lock:
             if self.dead:
                 self.settle()
@@ -89,7 +90,7 @@ class Ledger:
                 self._raise_peak(place, live)
             self.device_events += place
             if place and self.card is not None:
-                block.chunk = self.card.take(size, live, block.line)
+                block.extent = self.card.take(size, live, block.line)
         return block
 
     def remove(self, block: Block) -> None:
@@ -102,15 +103,15 @@ class Ledger:
         self.held[block.line, place] = count - 1, total - size
         self.live[place] -= size
         self.freed[place] += size
-        if block.chunk is not None and self.card is not None:
-            self.card.allocator.free(block.chunk)
+        if block.extent is not None and self.card is not None:
+            self.card.allocator.free(block.extent)
 
     def settle(self) -> None:
         with self.lock:
             while self.dead:
                 self.remove(self.dead.popleft())
 
-    def start_slice(self) -> None:
+    def start_interval(self) -> None:
         self.peak, self.freed, self.copies = self.live.copy(), [0, 0], []
         self.changed, self.touched = False, [False, False]
 
@@ -118,7 +119,6 @@ class Ledger:
         if size:
             with self.lock:
                 self.copies.append(Copy(to, size, dtype, shape, ends))
-                self.moved[to] += size
                 self.device_events += 1
                 self.changed = True
 

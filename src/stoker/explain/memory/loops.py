@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from stoker.explain.memory import variables
-from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
-from stoker.explain.memory.meter import Level
+from stoker.explain.memory.ledger import HOST, Ledger
+from stoker.explain.memory.meter import Interval, Level
 from stoker.explain.memory.source import Line
 
 FEWEST_PASSES = 3
@@ -42,14 +43,16 @@ class Visit:
     """One run of a loop, from its first pass to its last. Growth counts from the end of the first."""
 
     loop: Loop
-    moved: list[int]
     floor: tuple[int, int]
+    """The bytes of arrays on the device and on the host as the current pass began."""
     passes: int = 0
     stride: int = 1
     samples: list[Sample] = field(default_factory=list)
     graphs: dict[str, Graph] = field(default_factory=dict)
     held: dict[tuple[Line, int], tuple[int, int]] = field(default_factory=dict)
-    host: dict[Line, int] = field(default_factory=dict)
+    """The ledger's ``held`` after the first pass; once the run has ended, what it has added to that."""
+    host: Counter[Line] = field(default_factory=Counter)
+    """The host memory that each line has added."""
 
 
 @dataclass
@@ -57,30 +60,32 @@ class Loop:
     head: Line
     visits: int = 0
     passes: int = 0
-    moved: tuple[int, int] = (0, 0)
+    moved: Counter[int] = field(default_factory=Counter)
     live_peak: int = 0
     host_peak: int = 0
     longest: Visit | None = None
-    """Its ``held`` and ``host`` are what each line added."""
 
 
 class Loops:
-    def __init__(self, ledger: Ledger, host_by_line: Callable[[], dict[Line, int]]) -> None:
-        """``host_by_line`` gives the host memory that each line has added so far."""
-        self._ledger, self._host_by_line = ledger, host_by_line
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._loops: dict[Line, Loop] = {}
         self._open: list[Visit] = []
 
     def enter(self, head: Line, level: Level) -> None:
         loop = self._loops.get(head) or self._loops.setdefault(head, Loop(head))
         loop.visits += 1
-        self._open.append(Visit(loop, self._ledger.moved.copy(), (level.live, self._ledger.live[HOST])))
+        self._open.append(Visit(loop, (level.live, self._ledger.live[HOST])))
 
-    def note_peaks(self, live: int, host: int) -> None:
+    def add(self, part: Interval) -> None:
         for visit in self._open:
             loop = visit.loop
-            loop.live_peak = max(loop.live_peak, live - visit.floor[0])
-            loop.host_peak = max(loop.host_peak, host - visit.floor[1])
+            loop.live_peak = max(loop.live_peak, part.live_peak - visit.floor[0])
+            loop.host_peak = max(loop.host_peak, part.host_tensors_peak - visit.floor[1])
+            for copy in part.copies:
+                loop.moved[copy.to] += copy.size
+            if visit.passes and (grown := part.after.host - part.before.host):
+                visit.host[part.line] += grown
 
     def count_pass(self, level: Level, resident: int, look_up: Callable[[Any], dict[str, Any]]) -> None:
         if not self._open:  # The loop began before this account did.
@@ -89,7 +94,7 @@ class Loops:
         visit.passes += 1
         visit.floor = level.live, ledger.live[HOST]
         if visit.passes == 1:
-            visit.held, visit.host = ledger.held.copy(), self._host_by_line()
+            visit.held = ledger.held.copy()
         if visit.passes in _PROBED_PASSES and visit.loop.visits <= _PROBED_VISITS and ledger.blocks:
             self._probe(visit, look_up)
         if (visit.passes - 1) % visit.stride == 0:
@@ -100,25 +105,18 @@ class Loops:
     def leave(self, *, midway: bool) -> None:
         if self._open:
             visit = self._open.pop()
-            self._loops[visit.loop.head] = self._closed(visit, visit.loop, midway)
+            self._close(visit, visit.loop, midway)
 
     def so_far(self) -> list[Loop]:
         loops = dict(self._loops)
         for visit in self._open:
-            loops[visit.loop.head] = self._closed(Visit(**vars(visit)), Loop(**vars(loops[visit.loop.head])), True)
+            loops[visit.loop.head] = self._close(replace(visit), replace(loops[visit.loop.head]), True)
         return [loop for loop in loops.values() if loop.passes >= FEWEST_PASSES]
 
-    def _closed(self, visit: Visit, loop: Loop, midway: bool) -> Loop:
-        moved = self._ledger.moved
+    def _close(self, visit: Visit, loop: Loop, midway: bool) -> Loop:
         loop.passes += visit.passes + midway
-        loop.moved = (
-            loop.moved[HOST] + moved[HOST] - visit.moved[HOST],
-            loop.moved[DEVICE] + moved[DEVICE] - visit.moved[DEVICE],
-        )
         if visit.passes >= FEWEST_PASSES and (loop.longest is None or visit.passes > loop.longest.passes):
-            held, host = visit.held, visit.host
-            visit.host = {line: size - host.get(line, 0) for line, size in self._host_by_line().items()}
-            visit.held = {}
+            held, visit.held = visit.held, {}
             for key, (count, size) in self._ledger.held.copy().items():
                 count_before, size_before = held.get(key, (0, 0))
                 visit.held[key] = count - count_before, size - size_before

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from stoker.explain.memory import jax_arrays
-from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
+from stoker.explain.memory.ledger import DEVICE, HOST, Copy, Ledger
+from stoker.explain.memory.source import Line
 from stoker.system import nvml
 from stoker.system.resident import Resident
 
@@ -21,12 +23,17 @@ class Level(NamedTuple):
     outside: int = 0
 
 
-class Pool(NamedTuple):
-    """A framework's own statistics for one device."""
+class Interval(NamedTuple):
+    """What happened while one line was the innermost of the user's."""
 
-    live: int
-    reserved: int
-    peak: int
+    line: Line
+    before: Level
+    after: Level
+    host_peak: int
+    live_peak: int
+    host_tensors_peak: int
+    freed: int
+    copies: list[Copy]
 
 
 class Budget:
@@ -49,6 +56,8 @@ class Meter:
         self._resident_peak = self._growth = self._host_arrays = 0
         self._other_host = self.resident
         self._cache = self._untracked = self._framework_peak = 0
+        self.level = Level()
+        self.read(fresh=True, exact=True)
 
     def read_host(self) -> int:
         """Take a reading for ``read`` to use, and return how much the process has grown."""
@@ -56,8 +65,8 @@ class Meter:
         self._growth, self.resident = now - self.resident, now
         return self._growth
 
-    def read(self, *, fresh: bool, exact: bool) -> tuple[Level, int, int]:
-        """The level, and the peaks of host memory and of live tensors since the last call.
+    def read(self, *, fresh: bool, exact: bool) -> Interval:
+        """What has happened since the last call.
 
         Unless ``fresh``, only the ledger is consulted. ``exact`` asks the driver too, whatever that costs.
         """
@@ -72,7 +81,11 @@ class Meter:
             live = ledger.live[DEVICE] + self._untracked
             level = Level(host, live, max(0, self._cache), self.driver.context, self.driver.outside)
         self._resident_peak = self._growth = 0
-        return level, host_peak, max(live_peak, level.live)
+        peaks = host_peak, max(live_peak, level.live), ledger.peak[HOST]
+        interval = Interval(ledger.line, self.level, level, *peaks, ledger.freed[DEVICE], ledger.copies)
+        self.level = level
+        ledger.start_interval()
+        return interval
 
     def _without_the_card(self, passed: int) -> tuple[int, int]:
         """A pretended card's tensors churn the host's heap, so where they may have, only host arrays are counted."""
@@ -90,7 +103,7 @@ class Meter:
 
     def _ask_frameworks(self, exact: bool) -> int:
         """The script may read their peaks itself, so those are never reset, and tell only when they rise."""
-        pools = [*_torch_pools(), *(Pool(*each) for each in jax_arrays.pools())]
+        pools = [*_torch_pools(), *jax_arrays.pools()]
         live, reserved, peak = (sum(pool[field] for pool in pools) for field in range(3))
         if pools:
             self._untracked, self._cache = live - self._ledger.live[DEVICE], reserved - live
@@ -99,16 +112,13 @@ class Meter:
         return peak if peak > before else 0
 
 
-def _torch_pools() -> list[Pool]:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if not hasattr(cuda, "memory_stats_as_nested_dict") or cuda is None or not cuda.is_initialized():
-        return []
-    pools = []
-    for device in range(cuda.device_count()):
-        if stats := cuda.memory_stats_as_nested_dict(device):
+def _torch_pools() -> Iterator[tuple[int, int, int]]:
+    """Live, reserved and peak bytes of each device."""
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    if hasattr(cuda, "memory_stats_as_nested_dict") and cuda.is_initialized():
+        for stats in filter(None, map(cuda.memory_stats_as_nested_dict, range(cuda.device_count()))):
             live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            pools.append(Pool(live["current"], reserved["current"], live["peak"]))
-    return pools
+            yield live["current"], reserved["current"], live["peak"]
 
 
 class Driver:

@@ -38,7 +38,7 @@ class Run:
             watch = Watch(self._script or (self._frame or sys._getframe(1)).f_code.co_filename, self._capacity)
         else:
             self._join(watch)
-        self._open = watch, Account(watch.ledger, watch.level)
+        self._open = watch, Account(watch.ledger, watch.meter.level)
         watch.accounts.append(self._open[1])
         if Watch.current is None:
             watch.start(self._frame)
@@ -63,7 +63,7 @@ class Run:
             raise StokerError("run.step() belongs inside `with stoker.explain() as run:`.")
         watch, account = self._open
         watch.cut(None)
-        step = account.open_step(str(name), watch.level)
+        step = account.open_step(str(name), watch.meter.level)
         entry = account.open[-1]
         watch.ledger.steps += (step,)
         try:

@@ -46,12 +46,8 @@ def summarise(watch: Watch, account: Account) -> MemoryReport:
         loops=[_loop(loop, growth) for loop, growth in loops],
         alive=_holdings(blocks),
         at_peak=sorted(at_peak, key=lambda each: -each.bytes),
-        now=watch.level._asdict(),
-        peak={
-            "host": account.start.host + account.total.host_peak,
-            "live": account.start.live + account.total.live_peak,
-            "device": account.device_peak,
-        },
+        now=watch.meter.level._asdict(),
+        peak=account.peak.copy(),
         pretend_gpu=card.capacity if card else None,
         overflow=card.overflow if card else None,
         findings=[*_overflow(card, account), *_growths(loops)],
@@ -73,7 +69,7 @@ def _step(tally: Tally, runs: int, alive: int) -> Step:
         from_device=sum(each.bytes for each in copies if each.to == "host"),
         host_peak=tally.host_peak,
         live_peak=tally.live_peak,
-        freed=tally.freed[DEVICE],
+        freed=tally.freed,
         alive=alive,
         copies=sorted(copies, key=lambda each: -each.bytes),
         **tally.change._asdict(),
@@ -99,7 +95,7 @@ def _holdings(blocks: list[Block]) -> list[Holding]:
 
 
 def _costs(loop: Loop) -> bool:
-    return bool(any(loop.moved) or loop.live_peak or loop.host_peak)
+    return bool(loop.moved or loop.live_peak or loop.host_peak)
 
 
 def _loop(loop: Loop, growth: Growth) -> LoopCost:
@@ -139,7 +135,7 @@ def _growths(loops: list[tuple[Loop, Growth]]) -> Iterator[Finding]:
 def _overflow(card: Card | None, account: Account) -> Iterator[Finding]:
     if card is None or (found := card.overflow) is None:
         return
-    peak = max(account.start.live + account.total.live_peak, found.needed * found.certain)
+    peak = max(account.peak["live"], found.needed * found.certain)
     what = "live tensors" if found.certain else "tensors, cache and context (an estimate)"
     yield Finding(
         "gpu-overflow",
@@ -167,6 +163,6 @@ def _notes(watch: Watch, account: Account) -> Iterator[str]:
         yield f"This process holds memory on GPU {gpu.number} ({model}), which is {known_as}."
     if driver.gpus:
         yield "The driver gives context and outside memory as one sum, so their split (~) is an estimate."
-    elif account.device_peak and not watch.jax.on_cpu:
+    elif account.peak["device"] and not watch.jax.on_cpu:
         why = "NVML does not tell this process's share" if driver.present else "that needs NVML and the 'gpu' extra"
         yield f"The context and memory outside the allocator are not counted: {why}."

@@ -19,7 +19,8 @@ from stoker.system.imports import when_imported
 
 WITHOUT_MEMORY = {"meta"}
 
-_Plan = tuple[str, int, Callable[..., Any], Callable[..., None] | None]
+_Handler = tuple[Any, str, int, Callable[..., Any], Callable[..., None] | None]
+"""An operator, which keeps its id from being used again; what ``classify`` says of it; and what else to note."""
 _Tensor = torch.Tensor
 _TRACING_IS_SLOW = sys.version_info < (3, 12)  # Later it is the switching that is slow.
 _FETCHES_WATCHED = 2
@@ -47,9 +48,8 @@ class Ops(torch_internals.dispatch_mode()):  # type: ignore[misc]
         super().__init__()
         self.ledger = ledger
         self.active = True
-        self._plans: dict[int, _Plan] = {}
+        self._handlers: dict[int, _Handler] = {}
         self._paused_threads: set[int] = set()
-        self._known: list[Any] = []
         self._extras: dict[str, Callable[..., None]] = {
             **dict.fromkeys(("item", "is_nonzero"), self._read_scalar),
             **dict.fromkeys(("index", "index_put", "index_put_"), self._indexed),
@@ -73,7 +73,7 @@ class Ops(torch_internals.dispatch_mode()):  # type: ignore[misc]
         self.pop()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kind, call, extra = self._plans.get(id(op)) or self._plan(op)
+        _, name, kind, call, extra = self._handlers.get(id(op)) or self._add_handler(op)
         if not self.active or (kind == VIEW and extra is None):
             return call(*args, **kwargs) if kwargs else call(*args)
         tracer = sys.gettrace() if _TRACING_IS_SLOW else None
@@ -141,10 +141,9 @@ class Ops(torch_internals.dispatch_mode()):  # type: ignore[misc]
                 size = sum(part.nbytes for part in parts_of(target))
             self.ledger.copy(end, size, crossing.dtype, shape_of(target), self.block_of(source), self.block_of(target))
 
-    def _plan(self, op: Any) -> _Plan:
+    def _add_handler(self, op: Any) -> _Handler:
         name, kind, call = torch_internals.classify(op)
-        self._known.append(op)  # Keeps its id from being used again.
-        return self._plans.setdefault(id(op), (name, kind, call, self._extras.get(name)))
+        return self._handlers.setdefault(id(op), (op, name, kind, call, self._extras.get(name)))
 
     def _converted(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         self.count_copy(args[0], result, kwargs.get("non_blocking", False))

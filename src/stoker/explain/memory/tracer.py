@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
+from stoker.explain.memory.ledger import Ledger
 from stoker.explain.memory.source import Line, Source
 
 _LIBRARIES = tuple(folder + os.sep for folder in (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib")))
@@ -19,8 +21,6 @@ _BUILDERS = frozenset({"__init__", "forward"})  # Their loops pile up layers and
 
 
 class Listener(Protocol):
-    line: Line
-
     def move(self, line: Line, scope: Scope) -> None: ...
 
     def enter_loop(self, head: Line) -> None: ...
@@ -37,12 +37,12 @@ def is_library(path: str) -> bool:
 class Tracer:
     """The user's files are ``main`` and those in and below its folder, installed packages aside."""
 
-    def __init__(self, main: str, listener: Listener) -> None:
-        self.listener = listener
+    def __init__(self, main: str, ledger: Ledger, listener: Listener) -> None:
+        self.ledger, self.listener = ledger, listener
         self.active = False
         self._main = main
         self._folder = os.path.dirname(os.path.abspath(main)).rstrip(os.sep) + os.sep
-        self._sources: dict[str, Source | None] = {}
+        self._source = functools.cache(self._read)
         self._earlier: Any = None
         self._adopted: list[tuple[FrameType, Any]] = []
 
@@ -54,7 +54,7 @@ class Tracer:
                 self._adopted.append((frame, frame.f_trace))
                 frame.f_trace = Scope(self, source, frame).event
             frame = frame.f_back
-        sys.settrace(self._on_call())
+        sys.settrace(self._on_call)
 
     def stop(self) -> None:
         if self.active:
@@ -64,25 +64,13 @@ class Tracer:
             frame, earlier = self._adopted.pop()
             frame.f_trace = earlier
 
-    def _on_call(self) -> Any:
-        sources = self._sources
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        source = self._source(frame.f_code.co_filename)
+        return None if source is None or frame.f_code.co_name in _EXPRESSIONS else Scope(self, source, frame).event
 
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            try:
-                source = sources[frame.f_code.co_filename]
-            except KeyError:
-                source = self._source(frame.f_code.co_filename)
-            if source is None or frame.f_code.co_name in _EXPRESSIONS:
-                return None
-            return Scope(self, source, frame).event
-
-        return on_call
-
-    def _source(self, path: str) -> Source | None:
-        if path not in self._sources:
-            own = path == self._main or (path.startswith(self._folder) and not is_library(path))
-            self._sources[path] = Source(path, path.removeprefix(self._folder)) if own else None
-        return self._sources[path]
+    def _read(self, path: str) -> Source | None:
+        own = path == self._main or (path.startswith(self._folder) and not is_library(path))
+        return Source(path, path.removeprefix(self._folder)) if own else None
 
 
 class Scope:
@@ -90,7 +78,7 @@ class Scope:
 
     def __init__(self, tracer: Tracer, source: Source, frame: FrameType) -> None:
         self._tracer, self._source = tracer, source
-        self._caller = tracer.listener.line
+        self._caller = tracer.ledger.line
         self._line: Line | None = None
         self._number = 0
         self._loops: list[Line] = []

@@ -1,4 +1,4 @@
-"""The one watcher of a process: it cuts time into slices at each line, and hands them to the open accounts."""
+"""The one watcher of a process: it cuts time into intervals at each line, and hands them to the open accounts."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any
 
 from stoker.common.patches import Patches
 from stoker.explain.memory import variables
-from stoker.explain.memory.account import Account, Slice
+from stoker.explain.memory.account import Account
 from stoker.explain.memory.jax_arrays import JaxArrays
-from stoker.explain.memory.ledger import HOST, Ledger
+from stoker.explain.memory.ledger import Ledger
 from stoker.explain.memory.meter import Budget, Meter
 from stoker.explain.memory.pretend.card import Card
 from stoker.explain.memory.source import Line
@@ -31,7 +31,6 @@ class Watch:
 
     def __init__(self, main: str, capacity: int | None) -> None:
         self.ledger = Ledger(None if capacity is None else Card(capacity))
-        self.line = self.ledger.line
         self.thread = threading.current_thread()
         self.accounts: list[Account] = []
         self.meter = Meter(self.ledger)
@@ -39,10 +38,9 @@ class Watch:
         self.patches = Patches()
         self._ops: Any = None
         self._before_line: Callable[[str], None] | None = None
-        self._tracer = Tracer(main, self)
+        self._tracer = Tracer(main, self.ledger, self)
         self._budget = Budget(0.02, 0.05)
         self._since = time.perf_counter()
-        self.level = self.meter.read(fresh=True, exact=True)[0]
 
     def start(self, frame: FrameType | None) -> None:
         Watch.current = self
@@ -61,20 +59,20 @@ class Watch:
     def move(self, line: Line, scope: Scope) -> None:
         """Reading the system takes longer than a quick line does, so such lines are read within a budget."""
         now, ledger = time.perf_counter(), self.ledger
-        fresh = now - self._since > _SLOW_LINE or self.line.runs <= _FIRST_RUNS or now > self._budget.due
+        fresh = now - self._since > _SLOW_LINE or ledger.line.runs <= _FIRST_RUNS or now > self._budget.due
         if fresh or ledger.changed or ledger.dead:
             self.cut(scope.variables, fresh=fresh)
             if fresh:
                 self._budget.spend(now)
             now = time.perf_counter()
         self._since = now
-        self.line = ledger.line = line
+        ledger.line = line
         if self._before_line is not None:
             self._before_line(line.code)
         ledger.serial_at_line, ledger.lines_run = ledger.serial, ledger.lines_run + 1
 
     def cut(self, look_up: Callable[[Any], dict[str, Any]] | None, *, fresh: bool = True, exact: bool = False) -> None:
-        ledger, line = self.ledger, self.line
+        ledger, line = self.ledger, self.ledger.line
         with ledger.lock:
             ledger.settle()
             if fresh:
@@ -83,20 +81,17 @@ class Watch:
             if look_up is not None and (grew or (ledger.changed and line.scans < _FIRST_RUNS)):
                 line.scans += 1
                 variables.name_arrays(look_up(line.names), ledger, adopt=grew)
-            level, host_peak, live_peak = self.meter.read(fresh=fresh, exact=exact)
-            done = Slice(line, self.level, level, host_peak, live_peak, ledger.peak[HOST], ledger.freed, ledger.copies)
-            ledger.start_slice()
-            self.level = level
+            done = self.meter.read(fresh=fresh, exact=exact)
         for account in self.accounts:
             account.add(done)
 
     def enter_loop(self, head: Line) -> None:
         for account in self.accounts:
-            account.loops.enter(head, self.level)
+            account.loops.enter(head, self.meter.level)
 
     def pass_loop(self, scope: Scope) -> None:
         for account in self.accounts:
-            account.loops.count_pass(self.level, self.meter.resident, scope.variables)
+            account.loops.count_pass(self.meter.level, self.meter.resident, scope.variables)
 
     def leave_loop(self, *, midway: bool) -> None:
         for account in self.accounts:
@@ -118,7 +113,7 @@ class Watch:
 
             self._ops = PretendOps(self.ledger)
             tensors.install(self._ops, self.patches)
-            cuda.install(self.ledger, self.patches)
+            cuda.install(self.ledger, self.ledger.card, self.patches)
             parallel.install(self.patches)
             self._before_line = NumberedDevices().follow
             self.patches.callback(self._before_line, "")

@@ -3,81 +3,68 @@
 from __future__ import annotations
 
 import bisect
+from typing import NamedTuple
 
 _MIB = 1 << 20
-_GRAIN = 512
+_ALIGNMENT = 512
+_SMALL_SEGMENT = 2 * _MIB
 
 
-class Chunk:
-    __slots__ = ("after", "before", "free", "size", "small", "start")
+class Extent(NamedTuple):
+    """A part of a segment. Extents sort in the order of best fit."""
 
-    def __init__(self, start: int, size: int, small: bool) -> None:
-        self.start, self.size, self.small = start, size, small
-        self.free = False
-        self.before: Chunk | None = None
-        self.after: Chunk | None = None
+    size: int
+    start: int
+    segment_size: int
 
 
 class Allocator:
     """Best fit in one of two pools. A segment goes back to the driver only when all of it is free, and on demand."""
 
     def __init__(self) -> None:
-        self.allocated = self.reserved = 0
-        self._end = 0
-        self._spare: dict[bool, list[tuple[int, int, Chunk]]] = {True: [], False: []}
+        self.allocated = self.reserved = self._end = 0
+        self._pools: dict[bool, list[Extent]] = {True: [], False: []}
+        """The free extents of small segments, and of large ones."""
+        self._free_at: dict[int, Extent] = {}
+        """The free extent that begins or ends at an address."""
 
-    def take(self, size: int, room: int) -> Chunk:
+    def take(self, size: int, room: int) -> Extent:
         """Past ``room`` it empties its cache, as torch does before it gives up, and then goes on regardless."""
-        size = -(-size // _GRAIN) * _GRAIN
-        spare = self._spare[size <= _MIB]
-        place = bisect.bisect_left(spare, (size,))
-        chunk = spare.pop(place)[2] if place < len(spare) else self._new_segment(size, room)
-        chunk.free = False
-        if chunk.size - size > (0 if chunk.small else _MIB):
-            rest = Chunk(chunk.start + size, chunk.size - size, chunk.small)
-            rest.before, rest.after = chunk, chunk.after
-            if chunk.after is not None:
-                chunk.after.before = rest
-            chunk.size, chunk.after = size, rest
-            self._shelve(rest)
-        self.allocated += chunk.size
-        return chunk
+        size = -(-size // _ALIGNMENT) * _ALIGNMENT
+        pool = self._pools[size <= _MIB]
+        place = bisect.bisect_left(pool, (size,))
+        extent = self._remove(pool[place]) if place < len(pool) else self._new_segment(size, room)
+        if extent.size - size > (0 if size <= _MIB else _MIB):
+            self._add(Extent(extent.size - size, extent.start + size, extent.segment_size))
+            extent = Extent(size, extent.start, extent.segment_size)
+        self.allocated += extent.size
+        return extent
 
-    def free(self, chunk: Chunk) -> None:
-        self.allocated -= chunk.size
-        if chunk.after is not None and chunk.after.free:
-            self._unshelve(chunk.after)
-            _merge(chunk, chunk.after)
-        if (before := chunk.before) is not None and before.free:
-            self._unshelve(before)
-            _merge(before, chunk)
-            chunk = before
-        self._shelve(chunk)
+    def free(self, extent: Extent) -> None:
+        self.allocated -= extent.size
+        for edge in (extent.start, extent.start + extent.size):
+            if beside := self._free_at.get(edge):
+                self._remove(beside)
+                extent = Extent(extent.size + beside.size, min(extent.start, beside.start), extent.segment_size)
+        self._add(extent)
 
     def empty_cache(self) -> None:
-        for spare in self._spare.values():
-            self.reserved -= sum(size for size, _, chunk in spare if not (chunk.before or chunk.after))
-            spare[:] = [entry for entry in spare if entry[2].before or entry[2].after]
+        for extent in {each for each in self._free_at.values() if each.size == each.segment_size}:
+            self.reserved -= self._remove(extent).size
 
-    def _new_segment(self, size: int, room: int) -> Chunk:
-        length = 2 * _MIB if size <= _MIB else 20 * _MIB if size < 10 * _MIB else -(-size // (2 * _MIB)) * 2 * _MIB
+    def _new_segment(self, size: int, room: int) -> Extent:
+        length = _SMALL_SEGMENT if size <= _MIB else 20 * _MIB if size < 10 * _MIB else size + -size % (2 * _MIB)
         if self.reserved + length > room:
             self.empty_cache()
         self.reserved += length
-        self._end += length
-        return Chunk(self._end - length, length, size <= _MIB)
+        self._end += _ALIGNMENT + length  # The gap keeps extents of two segments from merging.
+        return Extent(length, self._end - length, length)
 
-    def _shelve(self, chunk: Chunk) -> None:
-        chunk.free = True
-        bisect.insort(self._spare[chunk.small], (chunk.size, chunk.start, chunk))
+    def _add(self, extent: Extent) -> None:
+        bisect.insort(self._pools[extent.segment_size == _SMALL_SEGMENT], extent)
+        self._free_at[extent.start] = self._free_at[extent.start + extent.size] = extent
 
-    def _unshelve(self, chunk: Chunk) -> None:
-        spare = self._spare[chunk.small]
-        del spare[bisect.bisect_left(spare, (chunk.size, chunk.start))]
-
-
-def _merge(first: Chunk, second: Chunk) -> None:
-    first.size += second.size
-    first.after = second.after
-    if second.after is not None:
-        second.after.before = first
+    def _remove(self, extent: Extent) -> Extent:
+        pool = self._pools[extent.segment_size == _SMALL_SEGMENT]
+        del self._free_at[extent.start], self._free_at[extent.start + extent.size]
+        return pool.pop(bisect.bisect_left(pool, extent))

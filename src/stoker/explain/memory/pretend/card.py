@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stoker.explain.memory.pretend.allocator import Allocator, Chunk
+from stoker.explain.memory.pretend.allocator import Allocator, Extent
 from stoker.explain.memory.results import Overflow
 from stoker.explain.memory.source import Line
 
@@ -19,20 +19,20 @@ class Card:
         self.overflow: Overflow | None = None
         """The first that is certain, or else the first that is likely."""
 
-    def take(self, size: int, live: int, line: Line) -> Chunk | None:
+    def take(self, size: int, live: int, line: Line) -> Extent | None:
         """The script goes on past an overflow, so that the report can say how much it needs."""
         # A card too small for any real context is a scale model, which is judged on its tensors.
         self.context = CONTEXT if self.capacity > 2 * CONTEXT else 0
         if not size:
             return None
         allocator = self.allocator
-        chunk = allocator.take(size, self.capacity - self.context)
+        extent = allocator.take(size, self.capacity - self.context)
         self.most_allocated = max(self.most_allocated, allocator.allocated)
         self.most_reserved = max(self.most_reserved, allocator.reserved)
         if (needed := allocator.reserved + self.context) > self.capacity:
             self.overflow = self.overflow or Overflow(line.label, line.code, size, needed, certain=False)
             self.check(size, live, line)
-        return chunk
+        return extent
 
     def check(self, size: int, live: int, line: Line) -> None:
         if live > self.capacity and not (self.overflow and self.overflow.certain):

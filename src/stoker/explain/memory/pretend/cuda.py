@@ -14,6 +14,7 @@ import torch
 from stoker.common.patches import Patches
 from stoker.common.units import format_bytes
 from stoker.explain.memory.ledger import Ledger
+from stoker.explain.memory.pretend.card import Card
 from stoker.explain.memory.pretend.ops import CUDA
 from stoker.explain.memory.pretend.tensors import as_device
 
@@ -28,15 +29,17 @@ def _answer(value: Any) -> _Call:
     return lambda *args, **kwargs: value
 
 
-class Event:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._time = 0.0
+class Event(torch.Event):
+    _time = 0.0
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Event:
+        return super().__new__(cls, "cpu")
 
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end_event: Event) -> float:
-        return 1000 * (end_event._time - self._time)
+    def elapsed_time(self, end_event: Any) -> float:
+        return 1000 * float(end_event._time - self._time)
 
     wait = synchronize = _answer(None)
     query = _answer(True)
@@ -62,20 +65,16 @@ class Stream(torch.Stream):
     query, is_capturing = _answer(True), _answer(False)
 
 
-def install(ledger: Ledger, patches: Patches) -> None:
+def install(ledger: Ledger, card: Card, patches: Patches) -> None:
     cuda = torch.cuda
-    for name, function in {**_queries(ledger), **_memory(ledger)}.items():
+    for name, function in {**_queries(card), **_memory(ledger, card)}.items():
         for module in (cuda, cuda.memory, cuda.random, torch.accelerator):
             if hasattr(module, name):
                 patches.set(module, name, function)
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.set(cuda.nvtx, name, _answer(0))
     patches.set(cuda, "Stream", Stream)
-    patches.set(
-        cuda,
-        "Event",
-        type("Event", (Event, torch.Event), {"__new__": lambda cls, *a, **k: torch.Event.__new__(cls, "cpu")}),
-    )
+    patches.set(cuda, "Event", Event)
     patches.set(torch.backends.cudnn, "is_acceptable", _answer(False))
     patches.set(torch, "Generator", _generator_type(torch.Generator))
     patches.set(cuda, "default_generators", (torch.default_generator,))
@@ -86,11 +85,10 @@ def install(ledger: Ledger, patches: Patches) -> None:
     patches.wrap(torch, "get_autocast_gpu_dtype", lambda ask: torch.get_autocast_dtype("cuda"))
 
 
-def _queries(ledger: Ledger) -> dict[str, _Call]:
-    assert ledger.card is not None
+def _queries(card: Card) -> dict[str, _Call]:
     name, (major, minor) = "Pretended GPU", _CAPABILITY
     properties = SimpleNamespace(
-        name=name, major=major, minor=minor, total_memory=ledger.card.capacity, multi_processor_count=1, uuid=""
+        name=name, major=major, minor=minor, total_memory=card.capacity, multi_processor_count=1, uuid=""
     )
     state = torch.zeros(16, dtype=torch.uint8)
     values = {
@@ -112,7 +110,7 @@ def _queries(ledger: Ledger) -> dict[str, _Call]:
         **{key: _answer(value) for key, value in values.items()},
         **dict.fromkeys(_SETTERS, cast(_Call, _set_device)),
         "initial_seed": torch.initial_seed,
-        "is_initialized": lambda: bool(ledger.card and ledger.card.most_reserved),
+        "is_initialized": lambda: bool(card.most_reserved),
     }
 
 
@@ -121,9 +119,7 @@ def _set_device(device: Any) -> None:
         as_device(device)
 
 
-def _memory(ledger: Ledger) -> dict[str, _Call]:
-    card = ledger.card
-    assert card is not None
+def _memory(ledger: Ledger, card: Card) -> dict[str, _Call]:
     allocator = card.allocator
 
     def stats(device: Any = None) -> dict[str, int]:

@@ -57,7 +57,7 @@ class PretendOps(Ops):
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         if place is None:
-            place = self._among(args)
+            place = self._place_of_operands(args)
         unstated = place is None
         if place is None:  # A backward formula makes its buffers beside the gradient, which it believes on the CPU.
             place = intent.last if in_backward() else HOST
@@ -84,22 +84,15 @@ class PretendOps(Ops):
         if ledger.card is not None:
             ledger.card.check(size, ledger.live[DEVICE] + size, ledger.line)
 
-    def _among(self, values: Any) -> int | None:
+    def _place_of_operands(self, values: Any) -> int | None:
+        """The device if any tensor among the operands is there, and None if there is no tensor."""
         place = None
         for value in values:
-            if isinstance(value, _Tensor):
-                if self.on_device(value):
-                    return DEVICE
-                place = HOST
-            elif (
-                type(value) is list
-                and value
-                and type(value[0]) is not int
-                and (inner := self._among(value)) is not None
-            ):
-                if inner == DEVICE:
-                    return DEVICE
-                place = HOST
+            for each in value if type(value) is list and value and type(value[0]) is not int else (value,):
+                if isinstance(each, _Tensor):
+                    if self.on_device(each):
+                        return DEVICE
+                    place = HOST
         return place
 
     def _written(self, name: str, tensor: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stoker.common.patches import Patches
+from stoker.common.trees import map_leaves
 from stoker.explain.memory.pretend.ops import CUDA
 
 _Call = Callable[..., Any]
@@ -25,11 +26,7 @@ def install(patches: Patches) -> None:
 
 
 def _moved(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_moved, value))
-    if type(value) is dict:
-        return {key: _moved(part) for key, part in value.items()}
-    return value.to(CUDA) if isinstance(value, torch.Tensor) else value
+    return map_leaves(lambda leaf: leaf.to(CUDA) if isinstance(leaf, torch.Tensor) else leaf, value)
 
 
 def _over_gloo(start: _Call, backend: Any = None, *args: Any, device_id: Any = None, **kwargs: Any) -> Any:
