@@ -53,17 +53,17 @@ class Census:
         self._turn = 0
         self._next_close_look = self._next_end = 0.0
 
-    def look(self, staff: Workers, *, ending: bool) -> None:
+    def look(self, workers: Workers, *, ending: bool) -> None:
         """Read one worker, or as an epoch ends all of them, within a thousandth of the consumer's time."""
-        workers, began = [each for each in staff.processes if each.pid and each.completed], time.monotonic()
-        self._records = {index: record for index, record in self._records.items() if index < staff.size}
-        if not workers or (ending and began < self._next_end):
+        working, began = [each for each in workers.processes if each.pid and each.completed], time.monotonic()
+        self._records = {index: record for index, record in self._records.items() if index < workers.size}
+        if not working or (ending and began < self._next_end):
             return
         self._turn += 1
-        chosen = workers[self._turn % len(workers)]
+        chosen = working[self._turn % len(working)]
         if ending and not self.gauge.readings:
-            self.gauge.look(workers, closely=True)
-        for worker in workers[:_READ_AT_AN_END] if ending else [chosen]:
+            self.gauge.look(working, closely=True)
+        for worker in working[:_READ_AT_AN_END] if ending else [chosen]:
             self._read(worker)
         if ending:
             self._next_end = began + (time.monotonic() - began) / _TIME_SHARE
@@ -85,9 +85,9 @@ class Census:
         if (usage := load.usage(worker.pid)).resident:
             self._records[worker.index] = _Record(worker.pid, usage, *self.gauge.estimate(worker))
 
-    def read_exactly(self, staff: Workers) -> None:
+    def read_exactly(self, workers: Workers) -> None:
         """For a report, which may take its time."""
-        for worker in [each for each in staff.processes if each.pid]:
+        for worker in [each for each in workers.processes if each.pid]:
             self._read(worker)
             if (record := self._records.get(worker.index)) and (private := proc.private_memory(worker.pid)):
                 record.private, record.estimated = private, False

@@ -46,7 +46,7 @@ def rates(course: Course) -> list[plots.Point]:
 
 def workers(course: Course) -> page.Html:
     counts = [(each.time - course.origin, each.workers) for each in course.moments[1:]]
-    return plots.lines({"workers": counts}, whole=True, stepped=True)
+    return plots.lines({"workers": counts}, counts=True)
 
 
 def memory(course: Course) -> page.Html:

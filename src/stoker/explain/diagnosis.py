@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stoker.explain import census, contexts, dataset, machine, samplers, speed
+from stoker.explain import census, dataset, machine, samplers, speed
 from stoker.explain.census import Process
 from stoker.explain.finding import Finding
 from stoker.explain.history import Course
@@ -17,7 +16,6 @@ from stoker.explain.subject import Workers
 from stoker.system import limits, load, nvml
 
 _STEADY_SECONDS = 0.5
-_TIME_SHARE = 0.02
 
 
 class Diagnosis(NamedTuple):
@@ -27,49 +25,35 @@ class Diagnosis(NamedTuple):
     processes: list[Process]
 
 
-class Examiner:
-    """Within an epoch it repeats its last answer for a while, so that a loop may ask for a report at every step."""
-
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-        self._last: tuple[tuple[int, int], float, Diagnosis] | None = None
-
-    def diagnose(self, staff: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
-        observer = self._observer
-        stage = (observer.turns, observer.counters.batches.bit_length())
-        if self._last is None or self._last[0] != stage or time.monotonic() >= self._last[1]:
-            began = time.thread_time()
-            diagnosis = diagnose(observer, staff, course, threads=threads, start=start)
-            self._last = (stage, time.monotonic() + (time.thread_time() - began) / _TIME_SHARE, diagnosis)
-        return self._last[2]
-
-
-def diagnose(observer: Observer, staff: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
+def diagnose(observer: Observer, workers: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
     """``start`` is how worker processes came to be, if any did."""
-    observer.census.read_exactly(staff)
+    observer.census.read_exactly(workers)
     gpus = nvml.gpus()
     observer.census.note_gpus(nvml.memory_by_pid() if gpus else {})
-    workers = observer.census.workers()
+    processes = observer.census.workers()
     setting = speed.Setting(
-        workers=staff.size,
+        workers=workers.size,
         threads=observer.census.busy_threads or threads,
-        threaded=observer.subject.threaded or not staff.size,
+        threaded=observer.subject.threaded or not workers.size,
         cores=math.inf if observer.subject.remote else limits.usable_cores(machine.ROOT),
         memory_room=observer.memory_room,
         worker_bytes=observer.census.gauge.mean,
         memory_is_low=any(machine.low_memory(limits.memory_budget(machine.ROOT))),
         is_map=observer.subject.collected,
     )
-    work = _work(observer, course, staff.size)
+    work = _work(observer, course, workers.size)
     verdict, reason = speed.verdict(observer.counters, work, setting)
+    pressure = observer.pressure.until_now() if observer.pressure else machine.Pressure(None, {})
     findings = [
-        *_of_the_data(observer, workers, 0 if observer.subject.threaded else staff.size, start),
-        *(() if observer.subject.worker_gpus else census.workers_on_gpu(workers)),
-        *contexts.stray_contexts(gpus, os.getpid()),
-        *_of_the_machine(observer, work, setting),
-        *_of_a_slow_loader(observer, course, verdict),
+        *_of_the_data(observer, processes, 0 if observer.subject.threaded else workers.size, start),
+        *(() if observer.subject.worker_gpus else census.workers_on_gpu(processes)),
+        *machine.stray_contexts(gpus, os.getpid()),
+        *speed.too_many_workers(work, setting, limits.local_world_size()),
+        *machine.throttled(pressure.throttling),
+        *machine.power_saving(),
+        *_of_a_slow_loader(observer, course, verdict, pressure),
     ]
-    return Diagnosis(verdict, reason, findings, [observer.census.trainer(), *workers])
+    return Diagnosis(verdict, reason, findings, [observer.census.trainer(), *processes])
 
 
 def _work(observer: Observer, course: Course, workers: int) -> speed.Work:
@@ -88,38 +72,31 @@ def _work(observer: Observer, course: Course, workers: int) -> speed.Work:
     return work
 
 
-def _of_the_data(observer: Observer, workers: list[Process], processes: int, start: str) -> Iterator[Finding]:
+def _of_the_data(observer: Observer, processes: list[Process], count: int, start: str) -> Iterator[Finding]:
     subject, held, counters = observer.subject, observer.held, observer.counters
     yield from observer.echo.findings(may_split=bool({"get_worker_info", "getpid"} & (held.names | held.init_names)))
-    forked, states = bool(processes) and start == "fork", list(counters.generator_states)
+    forked, states = bool(count) and start == "fork", list(counters.generator_states)
     yield from dataset.repeated_generators(held, states, has_init=subject.init is not None, forked=forked)
     yield from observer.passes.findings(counters.batches)
     yield from samplers.nested_batches(subject.sampler)
     if forked:
-        yield from dataset.forked_handles(held, shares_offsets=subject.stock and processes > 1)
+        yield from dataset.forked_handles(held, shares_offsets=subject.stock and count > 1)
     yield from dataset.gpu_tensors(held)
-    if processes and start:
-        private = max((each.private_bytes for each in workers), default=0) or None
+    if count and start:
+        private = max((each.private_bytes for each in processes), default=0) or None
         grown, pickles = observer.census.grown, subject.stock and not forked
-        yield from dataset.copied_memory(held, processes, private, grown, forked=forked, pickles_arrays=pickles)
+        yield from dataset.copied_memory(held, count, private, grown, forked=forked, pickles_arrays=pickles)
     yield from observer.keeping.findings()
     yield from observer.padding.findings(counters.stepped)
 
 
-def _of_the_machine(observer: Observer, work: speed.Work, setting: speed.Setting) -> Iterator[Finding]:
-    yield from speed.too_many_workers(work, setting, limits.local_world_size())
-    if observer.pressure is not None:
-        yield from machine.throttled(machine.Pressure.read().since(observer.pressure).throttling)
-    yield from machine.power_saving()
-
-
-def _of_a_slow_loader(observer: Observer, course: Course, verdict: str) -> Iterator[Finding]:
+def _of_a_slow_loader(
+    observer: Observer, course: Course, verdict: str, pressure: machine.Pressure
+) -> Iterator[Finding]:
     counters = observer.counters
     if verdict == "io":
-        disks = machine.Pressure.read().since(observer.pressure).disks if observer.pressure else {}
-        yield from [*speed.io_contention(course.tasks, course.calls), *machine.swamped_disk(disks, counters.elapsed)][
-            :1
-        ]
+        found = list(speed.io_contention(course.tasks, course.calls))
+        yield from found or machine.swamped_disk(pressure.disks, counters.elapsed)
     elif verdict == "cpu":
         if observer.census.workers():
             yield from machine.kernel_time(*observer.census.cpu_seconds, "the workers'")

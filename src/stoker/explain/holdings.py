@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import sys
 import types
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,24 +14,26 @@ import numpy as np
 
 from stoker.engine.random import generators
 from stoker.explain.loading_code import LoadingCode, is_the_users, names_in, package_of
+from stoker.explain.objects import attributes_of, container_type, items_of
 from stoker.explain.subject import Subject
 
 _ITEMS_WEIGHED = 128
 _LEAST_ITEMS = 1000
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
-_HANDLES = {
-    ("sqlite3", "Connection"): "an SQLite connection",
-    ("socket", "socket"): "a socket",
-    ("h5py", "File"): "an open HDF5 file",
-    ("h5py", "Dataset"): "a dataset of an open HDF5 file",
-    ("psycopg2", "connection"): "a PostgreSQL connection",
-    ("psycopg", "Connection"): "a PostgreSQL connection",
-    ("grpc", "Channel"): "a gRPC channel",
-    ("cv2", "VideoCapture"): "an open video",
-    ("decord", "VideoReader"): "an open video",
-    ("subprocess", "Popen"): "a child process",
-    ("threading", "Thread"): "a thread",
+_HANDLES: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "sqlite3.Connection": ("an SQLite connection", lambda each: each.total_changes >= 0),  # It raises once closed.
+    "socket.socket": ("a socket", lambda each: each.fileno() >= 0),
+    "h5py.File": ("an open HDF5 file", bool),
+    "h5py.Dataset": ("a dataset of an open HDF5 file", bool),
+    "psycopg2.connection": ("a PostgreSQL connection", bool),
+    "psycopg.Connection": ("a PostgreSQL connection", bool),
+    "grpc.Channel": ("a gRPC channel", bool),
+    "cv2.VideoCapture": ("an open video", lambda each: each.isOpened()),
+    "decord.VideoReader": ("an open video", bool),
+    "subprocess.Popen": ("a child process", lambda each: each.returncode is None),
+    "threading.Thread": ("a thread", lambda each: each.is_alive()),
 }
+"""By package and class: what it is called in a finding, and whether one is open."""
 
 
 @dataclass
@@ -75,11 +77,10 @@ def inspect(subject: Subject) -> Holdings:
 def _is_read(path: str, values: dict[str, Any], names: set[str]) -> bool:
     """Whether the code names each attribute on the way that is of a class of the user's, or an alias of it."""
     while (above := path.rpartition(".")[0]) in values:
-        with contextlib.suppress(Exception):
-            fields = object.__getattribute__(values[above], "__dict__") if is_the_users(type(values[above])) else {}
-            aliases = {name for name, part in fields.items() if part is values[path]}
-            if aliases and not aliases & names:
-                return False
+        fields = attributes_of(values[above]) if is_the_users(type(values[above])) else {}
+        aliases = {name for name, part in list(fields.items()) if part is values[path]}
+        if aliases and not aliases & names:
+            return False
         path = above
     return True
 
@@ -111,7 +112,7 @@ def _note_data(found: Holdings, path: str, value: Any) -> None:
         sample = list(items[:: max(1, len(items) // _ITEMS_WEIGHED)])
         _note_objects(found, path, len(items), sample, len(sample))
     elif issubclass(kind, dict):
-        pairs = list(itertools.islice(dict.items(value), _ITEMS_WEIGHED))
+        pairs = items_of(value, _ITEMS_WEIGHED)
         _note_objects(found, path, dict.__len__(value), [part for pair in pairs for part in pair], len(pairs))
     if kind in (list, dict) and not value and path.count(".") == 1:
         found.caches.append(path)
@@ -132,12 +133,9 @@ def _weight(value: Any, seen: set[int], depth: int = 4) -> int:
     size = min(4096, sys.getsizeof(value)) if kind.__module__ == "builtins" else kind.__basicsize__
     if not depth or kind in (str, bytes, int, float):
         return size
-    base: Any = next((each for each in (dict, list, tuple) if issubclass(kind, each)), None)
-    count = base.__len__(value) if base else 0  # A subclass's own methods are the user's code.
-    weighed = list(itertools.islice(dict.values(value) if base is dict else base.__iter__(value), 16)) if count else []
-    with contextlib.suppress(AttributeError):
-        weighed, count = (weighed, count) if count else ([object.__getattribute__(value, "__dict__")], 1)
-    return size + sum(_weight(each, seen, depth - 1) for each in weighed) * count // max(1, len(weighed))
+    if (base := container_type(value)) and (parts := items_of(value, 16)):
+        return size + sum(_weight(part, seen, depth - 1) for _, part in parts) * int(base.__len__(value)) // len(parts)
+    return size + (_weight(fields, seen, depth - 1) if (fields := attributes_of(value)) else 0)
 
 
 def _note_handle(found: Holdings, path: str, value: Any) -> None:
@@ -150,18 +148,8 @@ def _note_handle(found: Holdings, path: str, value: Any) -> None:
         if value.flags()["lock"]:
             found.handles[path] = "an LMDB environment that was opened without lock=False"
     else:
-        kinds = (_HANDLES.get((package_of(base), base.__name__)) for base in kind.__mro__)
-        if (what := next(filter(None, kinds), None)) and _is_open(value, what):
-            found.handles[path] = what
-
-
-def _is_open(value: Any, what: str) -> bool:
-    if what == "an SQLite connection":
-        return bool(value.total_changes >= 0)  # It raises once closed.
-    if what == "a child process":
-        return value.returncode is None
-    if what == "an open video" and package_of(type(value)) == "cv2":
-        return bool(value.isOpened())
-    if what == "a thread":
-        return bool(value.is_alive())
-    return bool(value.fileno() >= 0 if what == "a socket" else value)
+        for what, is_open in filter(
+            None, (_HANDLES.get(f"{package_of(base)}.{base.__name__}") for base in kind.__mro__)
+        ):
+            if is_open(value):
+                found.handles[path] = what

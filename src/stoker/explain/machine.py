@@ -1,14 +1,16 @@
-"""Faults of the machine: a quota that throttles, power saving, kernel time, a swamped disk, small limits."""
+"""Faults of the machine: throttling, power saving, kernel time, a swamped disk, small limits, stray GPU contexts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
 from stoker.system import cpu, load
 from stoker.system.limits import MemoryBudget
+from stoker.system.nvml import Gpu
 
 ROOT = "/"
 """Where ``proc``, ``sys`` and ``dev`` are."""
@@ -17,6 +19,7 @@ _THROTTLED_SHARE, _ENOUGH_PERIODS = 0.1, 10
 _KERNEL_SHARE, _ENOUGH_CPU_SECONDS = 0.3, 0.5
 _DEEP_QUEUE, _SLOW_READ_SECONDS = 4, 0.01
 _SMALL_SHM, _FEW_DESCRIPTORS, _LOW_MEMORY_SHARE = 1 << 30, 4096, 0.05
+_BARE_CONTEXT = 1 << 30
 
 
 class Pressure(NamedTuple):
@@ -29,16 +32,12 @@ class Pressure(NamedTuple):
     def read(cls) -> Pressure:
         return cls(load.throttling(ROOT), load.disks(ROOT))
 
-    def since(self, earlier: Pressure) -> Pressure:
-        now, then = self.throttling, earlier.throttling
+    def until_now(self) -> Pressure:
+        now, then = load.throttling(ROOT), self.throttling
         if now is not None and then is not None:
             now = load.Throttling(now.quota, now.periods - then.periods, now.throttled - then.throttled)
-        disks = {
-            name: load.Disk._make(new - old for new, old in zip(disk, earlier.disks[name], strict=True))
-            for name, disk in self.disks.items()
-            if name in earlier.disks
-        }
-        return Pressure(now, disks)
+        disks = [(name, disk, self.disks[name]) for name, disk in load.disks(ROOT).items() if name in self.disks]
+        return Pressure(now, {name: load.Disk(*map(operator.sub, new, old)) for name, new, old in disks})
 
 
 def throttled(counts: load.Throttling | None) -> Iterator[Finding]:
@@ -126,4 +125,27 @@ def low_memory(budget: MemoryBudget) -> Iterator[Finding]:
             "and the kernel may kill a worker.",
             "End other programs, or use fewer workers.",
             {"limit_bytes": budget.limit, "available_bytes": budget.available},
+        )
+
+
+def stray_contexts(gpus: Sequence[Gpu], pid: int | None = None) -> Iterator[Finding]:
+    """A small holding on a card that another process works on, by one that holds far more on a card of its own."""
+    held = [(gpu.number, holder, holder.used) for gpu in gpus for holder in gpu.holders if holder.used]
+    strays = []
+    for number, holder, used in held:
+        most, home = max((size, at) for at, each, size in held if each.driver_pid == holder.driver_pid)
+        owned = any(at == number and size > 2 * used for at, _, size in held)
+        if used < _BARE_CONTEXT and most > 2 * used and owned and pid in (None, holder.pid):
+            strays.append((holder.pid or holder.driver_pid, used, number, home))
+    if strays:
+        shown = "; ".join(
+            f"pid {who} works on GPU {home} and holds {format_bytes(used)} on GPU {number}"
+            for who, used, number, home in strays[:4]
+        )
+        yield Finding(
+            "gpu-context",
+            "A process holds a context on a GPU that it does not work on",
+            f"{len(strays)} such context(s): {shown}.",
+            "Call torch.cuda.set_device(local_rank) before any other CUDA call, and pass map_location to torch.load.",
+            {"pids": [each[0] for each in strays], "bytes": sum(each[1] for each in strays)},
         )

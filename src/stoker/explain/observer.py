@@ -64,7 +64,7 @@ class Observer:
         self._calls.append((asked_at, now))
         return now >= self._next_time or self.counters.batches >= self._next_batch
 
-    def look(self, staff: Workers, batch: Any, *, ending: bool = False) -> None:
+    def look(self, workers: Workers, batch: Any, *, ending: bool = False) -> None:
         number = self.counters.batches
         with contextlib.suppress(Exception):  # Whatever is odd about a batch, the consumer must get it.
             if self.echo.wants_more and batch is not None:
@@ -75,34 +75,32 @@ class Observer:
         if probing:
             self._next_batch = number + 2 + number // 2
             with contextlib.suppress(Exception):
-                self._probe(number, probes.leaves_of(batch), staff)
+                leaves = probes.leaves_of(batch)
+                if not self.subject.collected and (workers.processes or self.subject.fresh_batches):
+                    self.keeping.add(number, leaves)
+                self.padding.add(leaves)
         if ending:
             self.turns += 1
-            self.census.look(staff, ending=True)
+            self.census.look(workers, ending=True)
         if probing or perf_counter() >= self.history.moments[-1].time + self.history.interval:
-            self._measure(staff)
+            self._measure(workers)
         fed, self._waited = self.counters.waited == self._waited, self.counters.waited
         pause = max(self.history.interval, _FED_SECONDS if fed else 0.0)
         self._next_time = 0.0 if self.echo.wants_more else self.history.moments[-1].time + pause
 
-    def _probe(self, number: int, leaves: probes.Leaves, staff: Workers) -> None:
-        if not self.subject.collected and (staff.processes or self.subject.fresh_batches):
-            self.keeping.add(number, leaves)
-        self.padding.add(leaves)
-
-    def _measure(self, staff: Workers) -> None:
-        usage, self.memory_room = load.usage(os.getpid()), staff.memory_room
+    def _measure(self, workers: Workers) -> None:
+        usage, self.memory_room = load.usage(os.getpid()), workers.memory_room
         self.latest_usage = usage
         if not self.own_usage.resident:
             self.own_usage, self.thread_times = usage, load.thread_times()
         if perf_counter() > self.history.moments[0].time + _SHORT_RUN_SECONDS:
             self.pressure = self.pressure or machine.Pressure.read()
-            self.census.look(staff, ending=False)
-        self.history.add(self._moment(staff.size, usage.resident, len(staff.processes)))
+            self.census.look(workers, ending=False)
+        in_workers = len(workers.processes) * self.census.gauge.mean
+        self.history.add(Moment(perf_counter(), *self._totals(workers.size), usage.resident, in_workers))
 
-    def _moment(self, workers: int, resident: int, processes: int) -> Moment:
-        c, in_workers = self.counters, processes * self.census.gauge.mean
-        return Moment(perf_counter(), c.batches, workers, c.wall, c.cpu, c.runqueue, resident, in_workers)
+    def _totals(self, workers: int) -> tuple[int, int, float, float, float]:
+        return self.counters.batches, workers, self.counters.wall, self.counters.cpu, self.counters.runqueue
 
     @property
     def held(self) -> holdings.Holdings:
@@ -113,8 +111,7 @@ class Observer:
     def course(self) -> Course:
         counters, moments, calls = self.counters, list(self.history.moments), list(self._calls)
         if moments and calls and calls[-1][1] > moments[-1].time:
-            totals = (counters.wall, counters.cpu, counters.runqueue)
-            moments.append(Moment(calls[-1][1], counters.batches, moments[-1].workers, *totals, *moments[-1][-2:]))
+            moments.append(Moment(calls[-1][1], *self._totals(moments[-1].workers), *moments[-1][-2:]))
         began, now = moments[0].time if moments else 0.0, perf_counter()
         # A task on another machine has another clock.
         tasks = [task for task in list(counters.recent) if began <= task.started <= now]

@@ -31,23 +31,22 @@ def lines(
     x: Format = seconds,
     y: Format = number,
     binary: bool = False,
-    whole: bool = False,
-    stepped: bool = False,
+    counts: bool = False,
     wide: bool = False,
 ) -> Html:
-    """``binary`` puts the ticks of y at powers of two, for bytes, and ``whole`` at whole numbers."""
+    """``binary`` puts the ticks of y at powers of two, for bytes. ``counts`` are whole numbers, and change in steps."""
     points = [point for each in series.values() for point in each]
     if not points:
         return Html("")
     width, floor = _WIDE if wide else _HALF, _HEIGHT - _BOTTOM
     across = _scale(min(at for at, _ in points), max(at for at, _ in points), _LEFT, width - _RIGHT)
     low, high = min(0.0, *(value for _, value in points)), max(value for _, value in points)
-    ticks = _ticks(low, high, 3, binary=binary, least=1 if whole or binary else 0)
+    ticks = _ticks(low, high, 3, binary=binary, least=1 if counts or binary else 0)
     up = _scale(ticks[0], ticks[-1], floor, _TOP)
     parts = [_rule(_LEFT, up(tick), width - _RIGHT, up(tick)) + _label(y(tick), _LEFT - 6, up(tick)) for tick in ticks]
     parts += _axis([at for at, _ in points], across, x, floor, width)
     for colour, each in enumerate(series.values()):
-        parts.append(_path([(across(at), up(value)) for at, value in each], colour, stepped=stepped))
+        parts.append(_path([(across(at), up(value)) for at, value in each], colour, stepped=counts))
     return _figure(width, _HEIGHT, parts, series)
 
 

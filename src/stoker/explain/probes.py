@@ -13,13 +13,14 @@ import numpy as np
 
 from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
+from stoker.explain.objects import container_type, items_of, subscript
 
 _LEAVES, _ROWS, _WIDTH = 32, 32, 8192
 _KEPT_BYTES = 32 << 20
 _KEPT_AGE = 16
 """Batches. A loop may well hold a few, to accumulate gradients or to prefetch."""
 _PADDED_SHARE = 0.3
-ECHO_ROUNDS = 3
+_ROUNDS_COMPARED = 3
 
 Leaves = list[tuple[str, Any]]
 
@@ -31,13 +32,9 @@ def leaves_of(batch: Any) -> Leaves:
 def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     """Only plain containers are opened: reading another object's fields may copy or compute them."""
     value = vars(value).get("data") if UserDict in type(value).__mro__ else value
-    base: Any = next((each for each in (dict, list, tuple) if issubclass(type(value), each)), None) if depth else None
-    if base is dict:
-        for key, part in itertools.islice(dict.items(value), _LEAVES):
-            yield from _leaves(part, f"{path}[{repr(key) if type(key) in (str, int) else '...'}]", depth - 1)
-    elif base is not None:
-        for at, part in enumerate(itertools.islice(base.__iter__(value), _LEAVES)):
-            yield from _leaves(part, f"{path}[{at}]", depth - 1)
+    if depth and container_type(value):
+        for key, part in items_of(value, _LEAVES):
+            yield from _leaves(part, path + subscript(key), depth - 1)
     else:
         yield path, value
 
@@ -168,7 +165,7 @@ class Echo:
 
     @property
     def wants_more(self) -> bool:
-        return self.streams > 1 and len(self._prints) < ECHO_ROUNDS * self.streams
+        return self.streams > 1 and len(self._prints) < _ROUNDS_COMPARED * self.streams
 
     def add(self, leaves: Leaves) -> None:
         self._prints.append(tuple(_fingerprint(leaf) for _, leaf in leaves))

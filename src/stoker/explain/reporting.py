@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +12,19 @@ from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.run import Run
 from stoker.engine.task import Kind
-from stoker.explain.diagnosis import Examiner
+from stoker.explain.diagnosis import Diagnosis, diagnose
 from stoker.explain.observer import Observer
 from stoker.explain.report import Report
 from stoker.explain.subject import Subject, Workers
+
+_TIME_SHARE = 0.02
 
 
 class ReportingEngine(Engine):
     def __init__(self) -> None:
         super().__init__()
         self.observer = Observer(self.counters, self.tuner.gauge)
-        self._examiner = Examiner(self.observer)
+        self._last: tuple[tuple[int, int], float, Diagnosis] | None = None
 
     def announce(self, job: Job, options: Options, known: Subject = Subject()) -> None:  # noqa: B008
         """Call it before each run, with what only the front door knows of it."""
@@ -43,12 +46,17 @@ class ReportingEngine(Engine):
             self.observer.look(_workers_of(run), value if kind is Kind.BATCH else None, ending=kind is Kind.END)
 
     def report(self, advice: Sequence[str] = ()) -> Report:
+        """Within an epoch the diagnosis is reused for a while, so that a loop may ask at every step."""
         setting, launcher, course = self.tuner.setting, self.launcher, self.observer.course()
-        live = (_workers_of(run) for run in list(self.runs) if not run.closed)
-        workers = next((each for each in live if each.size), Workers())._replace(size=setting.workers)
+        stage = (self.observer.turns, self.counters.batches.bit_length())
+        if self._last is None or self._last[0] != stage or time.monotonic() >= self._last[1]:
+            began, live = time.thread_time(), (_workers_of(run) for run in list(self.runs) if not run.closed)
+            workers = next((each for each in live if each.size), Workers())._replace(size=setting.workers)
+            diagnosis = diagnose(self.observer, workers, course, threads=setting.threads, start=launcher.how)
+            self._last = (stage, time.monotonic() + (time.thread_time() - began) / _TIME_SHARE, diagnosis)
         return Report.of(
             self.counters,
-            self._examiner.diagnose(workers, course, threads=setting.threads, start=launcher.how),
+            self._last[2],
             course,
             workers=setting.workers,
             threads=setting.threads,

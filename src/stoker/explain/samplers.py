@@ -6,27 +6,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.explain.finding import Finding
+from stoker.explain.objects import attributes_of
 
 _DEEPEST = 8
 _REAL_PASS = 2
 """Batches. Taking one to look at it is no epoch."""
 
 
-def chain_of(sampler: Any) -> Iterator[Any]:
+def _chain_of(sampler: Any) -> Iterator[Any]:
     for _ in range(_DEEPEST):
         if sampler is None:
             return
         yield sampler
-        fields = _fields(sampler)
+        fields = attributes_of(sampler)
         sampler = fields.get("sampler", fields.get("batch_sampler"))
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    """``getattr`` would run the user's ``__getattr__``."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
 
 
 def _is(value: Any, name: str) -> bool:
@@ -35,17 +28,17 @@ def _is(value: Any, name: str) -> bool:
 
 def shuffling_by_epoch(sampler: Any) -> Any:
     """The ``DistributedSampler`` that shuffles, if there is one and its order is torch's own."""
-    for each in chain_of(sampler):
+    for each in _chain_of(sampler):
         if getattr(getattr(type(each), "__iter__", None), "__qualname__", "") == "DistributedSampler.__iter__":
-            return each if _fields(each).get("shuffle") else None
+            return each if attributes_of(each).get("shuffle") else None
     return None
 
 
 def nested_batches(sampler: Any) -> Iterator[Finding]:
-    for outer in chain_of(sampler):
-        inner, count = _fields(outer).get("sampler"), _fields(outer).get("batch_size")
+    for outer in _chain_of(sampler):
+        inner, count = attributes_of(outer).get("sampler"), attributes_of(outer).get("batch_size")
         if type(outer).__name__ == "BatchSampler" and _is(inner, "BatchSampler") and type(count) is int and count > 1:
-            size = _fields(inner).get("batch_size")
+            size = attributes_of(inner).get("batch_size")
             each = f" of {size} samples, {count * size:,} in all" if type(size) is int else ""
             yield Finding(
                 "nested-batch-sampler",

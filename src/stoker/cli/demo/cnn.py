@@ -16,6 +16,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import stoker  # Its modules load on first use, so torch's row is not charged for them.
 from stoker.cli.demo.data import DATABASE, LABELS, PHOTOGRAPHS, SIDE
 from stoker.cli.demo.workload import Workload, train
 
@@ -57,14 +58,6 @@ def _dataset(row: str, folder: str) -> Any:
     return images
 
 
-def _loader_class(row: str) -> Any:
-    if row == "torch":
-        return DataLoader
-    import stoker.torch  # Only here, so that torch's row is not charged for these modules.
-
-    return stoker.torch.DataLoader
-
-
 def small_cnn() -> nn.Module:
     def block(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
         return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride), nn.BatchNorm2d(outputs), nn.ReLU())
@@ -89,7 +82,7 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, images: torch.Tens
 
 def main(row: str, work: Workload) -> None:
     torch.set_num_threads(work.trainer_threads)
-    loader = _loader_class(row)(
+    loader = (DataLoader if row == "torch" else stoker.torch.DataLoader)(
         _dataset(row, work.folder),
         work.batch_size,
         shuffle=True,

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.resources
 import io
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from stoker.errors import require
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+import lmdb
+from PIL import Image
 
 # Read as files, since scikit-image's accessors download whatever its wheel lacks.
 PHOTOGRAPHS = (
@@ -35,7 +33,6 @@ LABELS = "labels.txt"
 
 def build(folder: Path, images: int, advance: Callable[[], None]) -> None:
     """Write ``images`` JPEG crops and a file of ``key label`` lines. A label names the photograph."""
-    lmdb = require("lmdb", "demo")
     photographs = [_open(package, path) for package, path in PHOTOGRAPHS]
     labels = [index % len(photographs) for index in range(images)]
     lines = []
@@ -53,14 +50,12 @@ def build(folder: Path, images: int, advance: Callable[[], None]) -> None:
     (folder / LABELS).write_text("".join(lines))
 
 
-def _open(package: str, path: str) -> Image:
-    root = Path(require(package, "demo").__path__[0])
-    with require("PIL.Image", "demo").open(root / path) as file:
-        photograph: Image = file.convert("RGB")
-    return photograph
+def _open(package: str, path: str) -> Image.Image:
+    with (importlib.resources.files(package) / path).open("rb") as file:
+        return Image.open(file).convert("RGB")
 
 
-def _crop(photograph: Image, seed: int) -> bytes:
+def _crop(photograph: Image.Image, seed: int) -> bytes:
     rng = random.Random(seed)
     scale = rng.uniform(0.4, 0.99) * min(photograph.width / SIZE[0], photograph.height / SIZE[1])
     width, height = scale * SIZE[0], scale * SIZE[1]

@@ -26,9 +26,9 @@ class Workload:
 
 
 def train(loader: Iterable[Any], epochs: int, step: Callable[[Any, Any], float]) -> None:
-    """Print running totals as a line of JSON after each ``step``, which returns the sum of a batch's losses.
+    """After each step, print as JSON the images, seconds and seconds waited so far, and the epoch's mean loss.
 
-    The clock includes starting the workers.
+    ``step`` returns the sum of a batch's losses. The clock includes starting the workers.
     """
     seen, waited = 0, 0.0
     began = asked = time.perf_counter()
@@ -39,7 +39,5 @@ def train(loader: Iterable[Any], epochs: int, step: Callable[[Any, Any], float])
             epoch_loss += step(images, labels)
             seen += len(labels)
             epoch_images += len(labels)
-            seconds = time.perf_counter() - began
-            totals = {"images": seen, "seconds": seconds, "waited": waited, "loss": epoch_loss / epoch_images}
-            print(json.dumps(totals), flush=True)
+            print(json.dumps([seen, time.perf_counter() - began, waited, epoch_loss / epoch_images]), flush=True)
             asked = time.perf_counter()

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from stoker.common.units import format_bytes
-from stoker.explain import contexts, machine
+from stoker.explain import machine
 from stoker.explain.finding import Finding
 from stoker.system import cgroups, cpu, limits, load, nvml
 
@@ -64,7 +64,7 @@ def survey() -> Machine:
         *machine.low_memory(memory),
         *machine.small_shm(shm),
         *machine.few_descriptors(descriptors),
-        *contexts.stray_contexts(gpus),
+        *machine.stray_contexts(gpus),
     ]
     return Machine(facts, findings)
 

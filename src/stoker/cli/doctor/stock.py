@@ -92,16 +92,16 @@ class StockLoader:
         self.counters.waited += perf_counter() - asked
         self.collect()
         if self.observer.delivered(asked) or ending:
-            self.observer.look(self._staff(), batch, ending=ending)
+            self.observer.look(self._workers(), batch, ending=ending)
         self._left_at = perf_counter()
 
-    def _staff(self) -> Workers:
+    def _workers(self) -> Workers:
         return Workers(len(self.workers), self.workers)
 
     def report(self) -> Report:
         self.collect()
         course = self.observer.course()
-        diagnosis = diagnose(self.observer, self._staff(), course, threads=1, start=self.start)
+        diagnosis = diagnose(self.observer, self._workers(), course, threads=1, start=self.start)
         report = Report.of(
             self.counters,
             diagnosis,

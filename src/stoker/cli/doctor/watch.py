@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import shutil
@@ -87,7 +88,7 @@ class Watcher:
             self._sentry.start(self.folder)
             stacks.answer_in(self.folder)
         for module, adapter in _ADAPTERS.items():
-            when_imported(module, lambda _, name=adapter: self._attach(name))  # type: ignore[misc]
+            when_imported(module, functools.partial(self._attach, adapter))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -97,7 +98,7 @@ class Watcher:
             self._sentry.dismiss()
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _attach(self, adapter: str) -> None:
+    def _attach(self, adapter: str, _module: object) -> None:
         if self.active:
             importlib.import_module(f"stoker.cli.doctor.{adapter}").attach(self)
 

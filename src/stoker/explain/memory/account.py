@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.explain.memory.ledger import Copy, Ledger
 from stoker.explain.memory.loops import Loops
-from stoker.explain.memory.meter import Interval, Level
+from stoker.explain.memory.meter import Interval, Level, Meter
 from stoker.explain.memory.source import Line
 
 _KINDS_OF_COPY = 256
@@ -51,13 +51,13 @@ class Tally:
 
 
 class Account:
-    def __init__(self, ledger: Ledger, start: Level) -> None:
+    def __init__(self, ledger: Ledger, meter: Meter) -> None:
         self.first_serial = ledger.serial + 1
-        self.peak = {"host": start.host, "live": start.live, "device": 0}
+        self.peak = {"host": meter.level.host, "live": meter.level.live, "device": 0}
         self.lines: dict[Line, Tally] = {}
         self.steps: dict[str, Tally] = {}
         self.open: list[tuple[Tally, Level]] = []
-        self.loops = Loops(ledger)
+        self.loops = Loops(ledger, meter)
 
     def add(self, part: Interval) -> None:
         if part.line not in self.lines:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stoker.explain.memory import variables
 from stoker.explain.memory.ledger import HOST, Ledger
-from stoker.explain.memory.meter import Interval, Level
+from stoker.explain.memory.meter import Interval, Level, Meter
 from stoker.explain.memory.source import Line
 
 FEWEST_PASSES = 3
@@ -67,15 +67,15 @@ class Loop:
 
 
 class Loops:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, meter: Meter) -> None:
+        self._ledger, self._meter = ledger, meter
         self._loops: dict[Line, Loop] = {}
         self._open: list[Visit] = []
 
-    def enter(self, head: Line, level: Level) -> None:
+    def enter(self, head: Line) -> None:
         loop = self._loops.get(head) or self._loops.setdefault(head, Loop(head))
         loop.visits += 1
-        self._open.append(Visit(loop, (level.live, self._ledger.live[HOST])))
+        self._open.append(Visit(loop, (self._meter.level.live, self._ledger.live[HOST])))
 
     def add(self, part: Interval) -> None:
         for visit in self._open:
@@ -87,10 +87,10 @@ class Loops:
             if visit.passes and (grown := part.after.host - part.before.host):
                 visit.host[part.line] += grown
 
-    def count_pass(self, level: Level, resident: int, look_up: Callable[[Any], dict[str, Any]]) -> None:
+    def count_pass(self, look_up: Callable[[Any], dict[str, Any]]) -> None:
         if not self._open:  # The loop began before this account did.
             return
-        visit, ledger = self._open[-1], self._ledger
+        visit, ledger, level, resident = self._open[-1], self._ledger, self._meter.level, self._meter.resident
         visit.passes += 1
         visit.floor = level.live, ledger.live[HOST]
         if visit.passes == 1:

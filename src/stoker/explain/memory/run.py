@@ -38,7 +38,7 @@ class Run:
             watch = Watch(self._script or (self._frame or sys._getframe(1)).f_code.co_filename, self._capacity)
         else:
             self._join(watch)
-        self._open = watch, Account(watch.ledger, watch.meter.level)
+        self._open = watch, Account(watch.ledger, watch.meter)
         watch.accounts.append(self._open[1])
         if Watch.current is None:
             watch.start(self._frame)

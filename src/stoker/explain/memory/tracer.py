@@ -7,10 +7,12 @@ import inspect
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
+from stoker.explain.memory.account import Account
 from stoker.explain.memory.ledger import Ledger
 from stoker.explain.memory.source import Line, Source
 
@@ -20,16 +22,6 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _BUILDERS = frozenset({"__init__", "forward"})  # Their loops pile up layers and activations on purpose.
 
 
-class Listener(Protocol):
-    def move(self, line: Line, scope: Scope) -> None: ...
-
-    def enter_loop(self, head: Line) -> None: ...
-
-    def pass_loop(self, scope: Scope) -> None: ...
-
-    def leave_loop(self, *, midway: bool) -> None: ...
-
-
 def is_library(path: str) -> bool:
     return path.startswith((*_LIBRARIES, "<frozen")) or "site-packages" in path or "dist-packages" in path
 
@@ -37,8 +29,9 @@ def is_library(path: str) -> bool:
 class Tracer:
     """The user's files are ``main`` and those in and below its folder, installed packages aside."""
 
-    def __init__(self, main: str, ledger: Ledger, listener: Listener) -> None:
-        self.ledger, self.listener = ledger, listener
+    def __init__(self, main: str, ledger: Ledger, accounts: list[Account], move: Callable[[Line, Scope], None]) -> None:
+        """``move`` is told of each change of line, and the accounts of each loop."""
+        self.ledger, self.accounts, self.move = ledger, accounts, move
         self.active = False
         self._main = main
         self._folder = os.path.dirname(os.path.abspath(main)).rstrip(os.sep) + os.sep
@@ -102,7 +95,7 @@ class Scope:
             if event == "line":
                 self._arrive(frame.f_lineno or self._number)
             elif event == "return":
-                self._tracer.listener.move(self._caller, self)
+                self._tracer.move(self._caller, self)
                 self._leave_loops(0)
         finally:
             self._frame = None
@@ -111,24 +104,28 @@ class Scope:
         return self.event
 
     def _arrive(self, number: int) -> None:
-        line, before, listener = self._source.at(number), self._line, self._tracer.listener
+        line, before = self._source.at(number), self._line
         again, self._number = number == self._number, number
         if line is before and not (again and line in line.body):
             return
-        listener.move(line, self)
+        self._tracer.move(line, self)
         self._leave_loops(line.number)
         self._line = line
         # The end of a with block returns to its head, which is no new run of it.
         line.runs += before is None or line.number > before.number or bool(line.body)
         if self._loops and self._loops[-1] is line:
-            listener.pass_loop(self)
+            for account in self._tracer.accounts:
+                account.loops.count_pass(self.variables)
         elif line.body and self._follows_loops:
             self._loops.append(line)
-            listener.enter_loop(line)
+            for account in self._tracer.accounts:
+                account.loops.enter(line)
 
     def _leave_loops(self, number: int) -> None:
         while self._loops and not self._loops[-1].number <= number <= self._loops[-1].last:
-            self._tracer.listener.leave_loop(midway=self._loops.pop() is not self._line)
+            head = self._loops.pop()
+            for account in self._tracer.accounts:
+                account.loops.leave(midway=head is not self._line)
 
 
 def variables_of(frame: FrameType, names: tuple[str, ...] | None = None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 from stoker.common.torch_internals import MODULE_REGISTRIES, storage_of
 from stoker.explain.memory.jax_arrays import ARRAY_CLASS
 from stoker.explain.memory.ledger import HOST, Ledger
+from stoker.explain.objects import attributes_of, container_type, items_of, subscript
 
 _WIDTH, _DEPTH, _MOST_VISITS, _MOST_NODES = 32, 5, 4000, 50_000
 _SMALLEST_NUMPY = 1 << 16
@@ -90,17 +90,6 @@ def arrays_in(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
     """The last parts of a long container, which are the newest."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        items = list(itertools.islice(reversed(dict.items(value)), _WIDTH))
-        return [(f"[{key!r}]" if type(key) in (str, int) else "[...]", part) for key, part in items]
-    for base in (list, tuple, deque):
-        if issubclass(kind, base):
-            count = base.__len__(value)
-            places = range(count - 1, max(-1, count - 1 - _WIDTH), -1)
-            return [(f"[{place}]", base.__getitem__(value, place)) for place in places]
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return []
-    return [(f".{name}", part) for name, part in list(attributes.items())[: 4 * _WIDTH]]
+    if container_type(value):
+        return [(subscript(key), part) for key, part in items_of(value, _WIDTH, last=True)]
+    return [(f".{name}", part) for name, part in list(attributes_of(value).items())[: 4 * _WIDTH]]

@@ -38,7 +38,7 @@ class Watch:
         self.patches = Patches()
         self._ops: Any = None
         self._before_line: Callable[[str], None] | None = None
-        self._tracer = Tracer(main, self.ledger, self)
+        self._tracer = Tracer(main, self.ledger, self.accounts, self._move)
         self._budget = Budget(0.02, 0.05)
         self._since = time.perf_counter()
 
@@ -56,7 +56,7 @@ class Watch:
         self.meter.close()
         self.ledger.blocks.clear()
 
-    def move(self, line: Line, scope: Scope) -> None:
+    def _move(self, line: Line, scope: Scope) -> None:
         """Reading the system takes longer than a quick line does, so such lines are read within a budget."""
         now, ledger = time.perf_counter(), self.ledger
         fresh = now - self._since > _SLOW_LINE or ledger.line.runs <= _FIRST_RUNS or now > self._budget.due
@@ -84,18 +84,6 @@ class Watch:
             done = self.meter.read(fresh=fresh, exact=exact)
         for account in self.accounts:
             account.add(done)
-
-    def enter_loop(self, head: Line) -> None:
-        for account in self.accounts:
-            account.loops.enter(head, self.meter.level)
-
-    def pass_loop(self, scope: Scope) -> None:
-        for account in self.accounts:
-            account.loops.count_pass(self.meter.level, self.meter.resident, scope.variables)
-
-    def leave_loop(self, *, midway: bool) -> None:
-        for account in self.accounts:
-            account.loops.leave(midway=midway)
 
     def _on_import(self, name: str, action: Callable[[], None]) -> None:
         if sys.modules.get(name, name) is not None:
@@ -131,7 +119,7 @@ class Watch:
         if (watch := cls.current) is not None:
             cls.current = None
             watch._tracer.stop()
-            watch.ledger.lock = Ledger().lock
+            watch.ledger.lock = threading.RLock()
             if watch._ops is not None:
                 watch._ops.retire()
 

@@ -1,0 +1,32 @@
+"""Look into a user's objects. No property, ``__getattr__`` or iterator of theirs is run."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from typing import Any
+
+
+def attributes_of(value: Any) -> Any:
+    """Its ``__dict__``, or an empty one."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except Exception:  # A proxy may refuse in any way.
+        return {}
+
+
+def container_type(value: Any) -> Any:
+    """The built-in container that it is or derives from, or None."""
+    return next((each for each in (dict, list, tuple, deque) if issubclass(type(value), each)), None)
+
+
+def items_of(container: Any, most: int, *, last: bool = False) -> list[tuple[Any, Any]]:
+    """The first keys or positions with their values, or the last ones in reverse."""
+    base, step = container_type(container), -1 if last else 1
+    if base is dict:
+        return list(itertools.islice(reversed(dict.items(container)) if last else dict.items(container), most))
+    return [(at, base.__getitem__(container, at)) for at in range(base.__len__(container))[::step][:most]]
+
+
+def subscript(key: Any) -> str:
+    return f"[{key!r}]" if type(key) in (str, int) else "[...]"
