@@ -22,7 +22,7 @@ from stoker.errors import (
 )
 
 if TYPE_CHECKING:
-    from stoker.explain.memory.run import Run as explain
+    from stoker.explain.memory.run import MemoryRun as explain
     from stoker.explain.report import Report
     from stoker.loader.loader import Loader
     from stoker.mapping.api import imap, map

@@ -277,7 +277,7 @@ def test_grains_own_loader_is_watched_from_outside_and_its_workers_tell_their_st
         import gc, threading, time
         import grain
         from absl import flags
-        from stoker.cli.doctor.sentry import Sentry
+        from stoker.cli.doctor.hangs import HangDetector
 
         class Rows:
             def __len__(self):
@@ -297,7 +297,7 @@ def test_grains_own_loader_is_watched_from_outside_and_its_workers_tell_their_st
             batches = iter(grain.DataLoader(data_source=Stuck(), sampler=sampler, worker_count=1))
             print([next(batches) for _ in range(12)])
             # A timeout long enough for a worker to start on a loaded machine would be too long to wait for.
-            next(each for each in gc.get_objects() if type(each) is Sentry)._inside(True)
+            next(each for each in gc.get_objects() if type(each) is HangDetector)._inside(True)
         """
     done, report = doctor(tmp_path, source)
     loader = report["loaders"][0]

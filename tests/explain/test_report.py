@@ -96,7 +96,7 @@ def test_a_tuner_that_memory_holds_back_is_the_verdict():
     work = speed.Work(wall=20.0, cpu=20.0, runqueue=0.0, elapsed=10.0)
 
     def verdict(room):
-        return speed.verdict(counters, work, speed.Setting(2, 1, False, 16, room, 1 << 30, False))[0]
+        return speed.verdict(counters, work, speed.Resources(2, 1, False, 16, room, 1 << 30, False))[0]
 
     assert (verdict(100 << 20), verdict(4 << 30)) == ("memory", "cpu")
 

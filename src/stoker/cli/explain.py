@@ -6,7 +6,7 @@ import argparse
 import os
 
 from stoker.cli import script
-from stoker.explain.memory.run import Run, capacity_of
+from stoker.explain.memory.run import MemoryRun, capacity_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     words = script.program(args)
-    watching = Run(pretend_gpu=args.pretend_gpu, script=os.path.abspath(words[0]) if words else None)
+    watching = MemoryRun(pretend_gpu=args.pretend_gpu, script=os.path.abspath(words[0]) if words else None)
     return script.run(args, watching, watching.report)
 
 

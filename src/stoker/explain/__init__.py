@@ -7,17 +7,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stoker.explain.memory.run import Run
+    from stoker.explain.memory.run import MemoryRun
 
 
 class _Callable(ModuleType):
     """Importing any module of this package binds ``stoker.explain`` to it, so the package has to be the function."""
 
-    def __call__(self, *, pretend_gpu: int | str | None = None) -> Run:
+    def __call__(self, *, pretend_gpu: int | str | None = None) -> MemoryRun:
         """Watch memory inside ``with stoker.explain() as run:``. ``pretend_gpu`` is a size such as ``"16GB"``."""
-        from stoker.explain.memory.run import Run
+        from stoker.explain.memory.run import MemoryRun
 
-        return Run(pretend_gpu=pretend_gpu)
+        return MemoryRun(pretend_gpu=pretend_gpu)
 
 
 sys.modules[__name__].__class__ = _Callable

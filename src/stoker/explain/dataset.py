@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from stoker.common.units import format_bytes
+from stoker.explain.contents import Contents
 from stoker.explain.finding import Finding
-from stoker.explain.holdings import Holdings
 
 _COPIED_BYTES = 32 << 20
 _GROWN_BYTES = 128 << 20
@@ -15,7 +15,7 @@ _RESEEDING = {"get_worker_info", "getpid", "seed", "manual_seed", "setstate", "s
 
 
 def copied_memory(
-    held: Holdings, workers: int, private: int | None, grown: int, *, forked: bool, pickles_arrays: bool
+    held: Contents, workers: int, private: int | None, grown: int, *, forked: bool, pickles_arrays: bool
 ) -> Iterator[Finding]:
     """``private`` is the largest worker's private bytes, and ``grown`` their rise since its first batches."""
     sizes = {path: size for path, (_, size) in held.copied.items() if not (forked and path in held.unread)}
@@ -41,7 +41,7 @@ def copied_memory(
     yield Finding("memory-copied", "Memory is copied into each worker", evidence, cure, numbers)
 
 
-def gpu_tensors(held: Holdings) -> Iterator[Finding]:
+def gpu_tensors(held: Contents) -> Iterator[Finding]:
     if held.on_gpu:
         path = max(held.on_gpu, key=lambda each: held.on_gpu[each][1])
         total = sum(size for _, size in held.on_gpu.values())
@@ -55,7 +55,7 @@ def gpu_tensors(held: Holdings) -> Iterator[Finding]:
         )
 
 
-def forked_handles(held: Holdings, *, shares_offsets: bool) -> Iterator[Finding]:
+def forked_handles(held: Contents, *, shares_offsets: bool) -> Iterator[Finding]:
     if "getpid" in held.names or "dataset" in held.init_names:
         return  # Each worker opens its own.
     harmless = held.read_only_files if not shares_offsets or held.names & {"pread", "mmap"} else ()
@@ -72,7 +72,7 @@ def forked_handles(held: Holdings, *, shares_offsets: bool) -> Iterator[Finding]
 
 
 def repeated_generators(
-    held: Holdings, states: Iterable[tuple[int, dict[str, int]]], *, has_init: bool, forked: bool
+    held: Contents, states: Iterable[tuple[int, dict[str, int]]], *, has_init: bool, forked: bool
 ) -> Iterator[Finding]:
     """``states`` has a digest of each held generator after each of the first batches, with the worker that made it."""
     seen: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -97,7 +97,7 @@ def repeated_generators(
             return
 
 
-def pillow_decoding(held: Holdings, fetch: float, wall: float, samples: int) -> Iterator[Finding]:
+def pillow_decoding(held: Contents, fetch: float, wall: float, samples: int) -> Iterator[Finding]:
     """For a loader that is short of CPU."""
     if held.pillow and samples and fetch > wall / 2:
         yield Finding(

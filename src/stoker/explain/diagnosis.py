@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stoker.explain import census, dataset, machine, samplers, speed
-from stoker.explain.census import Process
+from stoker.explain import dataset, machine, samplers, speed
 from stoker.explain.finding import Finding
 from stoker.explain.history import Course
 from stoker.explain.observer import Observer
+from stoker.explain.processes import Process, workers_on_gpu
 from stoker.explain.subject import Workers
 from stoker.system import limits, load, nvml
 
@@ -27,33 +27,33 @@ class Diagnosis(NamedTuple):
 
 def diagnose(observer: Observer, workers: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
     """``start`` is how worker processes came to be, if any did."""
-    observer.census.read_exactly(workers)
+    observer.monitor.read_exactly(workers)
     gpus = nvml.gpus()
-    observer.census.note_gpus(nvml.memory_by_pid() if gpus else {})
-    processes = observer.census.workers()
-    setting = speed.Setting(
+    observer.monitor.note_gpus(nvml.memory_by_pid() if gpus else {})
+    processes = observer.monitor.workers()
+    resources = speed.Resources(
         workers=workers.size,
-        threads=observer.census.busy_threads or threads,
+        threads=observer.monitor.busy_threads or threads,
         threaded=observer.subject.threaded or not workers.size,
         cores=math.inf if observer.subject.remote else limits.usable_cores(machine.ROOT),
         memory_room=observer.memory_room,
-        worker_bytes=observer.census.gauge.mean,
+        worker_bytes=observer.monitor.gauge.mean,
         memory_is_low=any(machine.low_memory(limits.memory_budget(machine.ROOT))),
         is_map=observer.subject.collected,
     )
     work = _work(observer, course, workers.size)
-    verdict, reason = speed.verdict(observer.counters, work, setting)
+    verdict, reason = speed.verdict(observer.counters, work, resources)
     pressure = observer.pressure.until_now() if observer.pressure else machine.Pressure(None, {})
     findings = [
         *_of_the_data(observer, processes, 0 if observer.subject.threaded else workers.size, start),
-        *(() if observer.subject.worker_gpus else census.workers_on_gpu(processes)),
+        *(() if observer.subject.worker_gpus else workers_on_gpu(processes)),
         *machine.stray_contexts(gpus, os.getpid()),
-        *speed.too_many_workers(work, setting, limits.local_world_size()),
+        *speed.too_many_workers(work, resources, limits.local_world_size()),
         *machine.throttled(pressure.throttling),
         *machine.power_saving(),
         *_of_a_slow_loader(observer, course, verdict, pressure),
     ]
-    return Diagnosis(verdict, reason, findings, [observer.census.trainer(), *processes])
+    return Diagnosis(verdict, reason, findings, [observer.monitor.trainer(), *processes])
 
 
 def _work(observer: Observer, course: Course, workers: int) -> speed.Work:
@@ -74,7 +74,7 @@ def _work(observer: Observer, course: Course, workers: int) -> speed.Work:
 
 def _of_the_data(observer: Observer, processes: list[Process], count: int, start: str) -> Iterator[Finding]:
     subject, held, counters = observer.subject, observer.held, observer.counters
-    yield from observer.echo.findings(may_split=bool({"get_worker_info", "getpid"} & (held.names | held.init_names)))
+    yield from observer.repeats.findings(may_split=bool({"get_worker_info", "getpid"} & (held.names | held.init_names)))
     forked, states = bool(count) and start == "fork", list(counters.generator_states)
     yield from dataset.repeated_generators(held, states, has_init=subject.init is not None, forked=forked)
     yield from observer.passes.findings(counters.batches)
@@ -84,9 +84,9 @@ def _of_the_data(observer: Observer, processes: list[Process], count: int, start
     yield from dataset.gpu_tensors(held)
     if count and start:
         private = max((each.private_bytes for each in processes), default=0) or None
-        grown, pickles = observer.census.grown, subject.stock and not forked
+        grown, pickles = observer.monitor.grown, subject.stock and not forked
         yield from dataset.copied_memory(held, count, private, grown, forked=forked, pickles_arrays=pickles)
-    yield from observer.keeping.findings()
+    yield from observer.kept.findings()
     yield from observer.padding.findings(counters.stepped)
 
 
@@ -98,8 +98,8 @@ def _of_a_slow_loader(
         found = list(speed.io_contention(course.tasks, course.calls))
         yield from found or machine.swamped_disk(pressure.disks, counters.elapsed)
     elif verdict == "cpu":
-        if observer.census.workers():
-            yield from machine.kernel_time(*observer.census.cpu_seconds, "the workers'")
+        if observer.monitor.workers():
+            yield from machine.kernel_time(*observer.monitor.cpu_seconds, "the workers'")
         elif observer.own_usage.resident and not observer.subject.remote:
             then, now = observer.own_usage, observer.latest_usage
             yield from machine.kernel_time(now.user - then.user, now.kernel - then.kernel, "this process's")

@@ -1,4 +1,4 @@
-"""A loader's course in time, in a bounded record."""
+"""What a loader did over time, in a record of bounded size."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Course(NamedTuple):
 
     moments: list[Moment]
     tasks: list[Timing]
-    """The latest ones."""
+    """Only the latest are kept."""
     calls: list[tuple[float, float]]
     """When the consumer asked for each of the latest batches, and when it got it."""
     events: list[Event]

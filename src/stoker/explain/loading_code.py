@@ -20,17 +20,17 @@ def package_of(value: Any) -> str:
 
 
 def is_the_users(value: Any) -> bool:
-    """Of a class or a function."""
+    """True for a class or a function from outside the standard library and the well-known packages."""
     return package_of(value) not in _LIBRARIES
 
 
 class LoadingCode:
-    """A method counts once code that counts has named it, so those that only build or plot the data do not."""
+    """Starts at ``__getitem__`` and its like, and adds each method that the code found so far names."""
 
     def __init__(self) -> None:
         self.names = set(_CALLED_FROM_OUTSIDE)
         self.inherited_names: set[str] = set()
-        """Those of the library classes that the user's derive from."""
+        """The names used by library classes that the user's classes derive from."""
         self.pillow = ""
         """The function that opens images with Pillow."""
         self._seen: set[Any] = set()

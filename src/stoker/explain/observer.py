@@ -10,37 +10,37 @@ from typing import Any
 
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
-from stoker.explain import holdings, machine, probes, samplers
-from stoker.explain.census import Census
+from stoker.explain import contents, machine, probes, samplers
 from stoker.explain.history import Course, History, Moment
+from stoker.explain.processes import ProcessMonitor
 from stoker.explain.subject import Subject, Workers
 from stoker.system import load
 
 _CALLS_KEPT = 2048
 _SHORT_RUN_SECONDS = 0.1
-"""Not worth reading the machine for."""
+"""During a run's first moments, neither the machine nor the workers are read."""
 _FED_SECONDS = 3.0
-"""Between readings while the trainer never waits: it loses all of their time, and little is changing."""
+"""The pause between readings while the trainer never waits: each one delays it, and little is changing."""
 
 
 class Observer:
     def __init__(self, counters: Counters, gauge: Gauge[Any]) -> None:
         self.counters = counters
         self.subject = Subject()
-        self.turns = 0
+        self.epoch_boundaries = 0
         """How often an epoch has begun or ended."""
-        self.census = Census(gauge)
-        self.passes = samplers.Passes()
-        self.keeping = probes.Keeping()
+        self.monitor = ProcessMonitor(gauge)
+        self.passes = samplers.SamplerPasses()
+        self.kept = probes.KeptBatches()
         self.padding = probes.Padding()
-        self.echo = probes.Echo(0)
+        self.repeats = probes.RepeatedStreams(0)
         self.history = History()
         self.memory_room: int | None = None
         self.pressure: machine.Pressure | None = None
-        """At the start of loading, as are the next two."""
+        """Read at the start of loading, like ``own_usage`` and ``thread_times``."""
         self.own_usage = self.latest_usage = load.Usage()
         self.thread_times = (0.0, 0.0)
-        self._held: holdings.Holdings | None = None
+        self._held: contents.Contents | None = None
         self._calls: deque[tuple[float, float]] = deque(maxlen=_CALLS_KEPT)
         self._first_of_epoch = 1
         self._next_batch = 2
@@ -49,13 +49,13 @@ class Observer:
     def begin(self, subject: Subject) -> None:
         """An epoch starts. Nothing is read here: its first batch is being waited for."""
         self.subject, self._held, now = subject, None, perf_counter()
-        self.turns += 1
+        self.epoch_boundaries += 1
         self.passes.begin(subject.sampler, self.counters.batches, resumed=subject.resumed)
         if not self.history.moments:
             self.history.add(Moment(now, 0, 0, 0.0, 0.0, 0.0, 0, 0))
-        if self.echo.wants_more or subject.streams != self.echo.streams:
-            self.echo = probes.Echo(subject.streams)
-        self._next_time = 0.0 if self.echo.wants_more else max(self._next_time, now + self.history.interval)
+        if self.repeats.wants_more or subject.streams != self.repeats.streams:
+            self.repeats = probes.RepeatedStreams(subject.streams)
+        self._next_time = 0.0 if self.repeats.wants_more else max(self._next_time, now + self.history.interval)
         self._first_of_epoch = self.counters.batches + 1
 
     def delivered(self, asked_at: float) -> bool:
@@ -67,8 +67,8 @@ class Observer:
     def look(self, workers: Workers, batch: Any, *, ending: bool = False) -> None:
         number = self.counters.batches
         with contextlib.suppress(Exception):  # Whatever is odd about a batch, the consumer must get it.
-            if self.echo.wants_more and batch is not None:
-                self.echo.add(probes.leaves_of(batch))
+            if self.repeats.wants_more and batch is not None:
+                self.repeats.add(probes.leaves_of(batch))
         if number == self._first_of_epoch and not ending:
             return
         probing = number >= self._next_batch
@@ -77,16 +77,16 @@ class Observer:
             with contextlib.suppress(Exception):
                 leaves = probes.leaves_of(batch)
                 if not self.subject.collected and (workers.processes or self.subject.fresh_batches):
-                    self.keeping.add(number, leaves)
+                    self.kept.add(number, leaves)
                 self.padding.add(leaves)
         if ending:
-            self.turns += 1
-            self.census.look(workers, ending=True)
+            self.epoch_boundaries += 1
+            self.monitor.look(workers, ending=True)
         if probing or perf_counter() >= self.history.moments[-1].time + self.history.interval:
             self._measure(workers)
         fed, self._waited = self.counters.waited == self._waited, self.counters.waited
         pause = max(self.history.interval, _FED_SECONDS if fed else 0.0)
-        self._next_time = 0.0 if self.echo.wants_more else self.history.moments[-1].time + pause
+        self._next_time = 0.0 if self.repeats.wants_more else self.history.moments[-1].time + pause
 
     def _measure(self, workers: Workers) -> None:
         usage, self.memory_room = load.usage(os.getpid()), workers.memory_room
@@ -95,17 +95,17 @@ class Observer:
             self.own_usage, self.thread_times = usage, load.thread_times()
         if perf_counter() > self.history.moments[0].time + _SHORT_RUN_SECONDS:
             self.pressure = self.pressure or machine.Pressure.read()
-            self.census.look(workers, ending=False)
-        in_workers = len(workers.processes) * self.census.gauge.mean
+            self.monitor.look(workers, ending=False)
+        in_workers = len(workers.processes) * self.monitor.gauge.mean
         self.history.add(Moment(perf_counter(), *self._totals(workers.size), usage.resident, in_workers))
 
     def _totals(self, workers: int) -> tuple[int, int, float, float, float]:
         return self.counters.batches, workers, self.counters.wall, self.counters.cpu, self.counters.runqueue
 
     @property
-    def held(self) -> holdings.Holdings:
+    def held(self) -> contents.Contents:
         if self._held is None:
-            self._held = holdings.inspect(self.subject)
+            self._held = contents.inspect(self.subject)
         return self._held
 
     def course(self) -> Course:

@@ -18,7 +18,7 @@ from stoker.explain.objects import container_type, items_of, subscript
 _LEAVES, _ROWS, _WIDTH = 32, 32, 8192
 _KEPT_BYTES = 32 << 20
 _KEPT_AGE = 16
-"""Batches. A loop may well hold a few, to accumulate gradients or to prefetch."""
+"""The fewest live batches that are a fault. A loop may hold a few, to accumulate gradients or to prefetch."""
 _PADDED_SHARE = 0.3
 _ROUNDS_COMPARED = 3
 
@@ -59,7 +59,7 @@ def _on_host(value: Any) -> Any:
     return None
 
 
-class Keeping:
+class KeptBatches:
     """Whether the memory of batches that are long past is still alive."""
 
     def __init__(self) -> None:
@@ -156,30 +156,30 @@ def _padded_positions(rows: Any) -> int | None:
     return padded
 
 
-class Echo:
+class RepeatedStreams:
     """Whether the workers of an iterable dataset deliver the same data. They take turns, so a round has one of each."""
 
     def __init__(self, streams: int) -> None:
         self.streams = streams
-        self._prints: list[tuple[int | None, ...]] = []
+        self._fingerprints: list[tuple[int | None, ...]] = []
 
     @property
     def wants_more(self) -> bool:
-        return self.streams > 1 and len(self._prints) < _ROUNDS_COMPARED * self.streams
+        return self.streams > 1 and len(self._fingerprints) < _ROUNDS_COMPARED * self.streams
 
     def add(self, leaves: Leaves) -> None:
-        self._prints.append(tuple(_fingerprint(leaf) for _, leaf in leaves))
+        self._fingerprints.append(tuple(_fingerprint(leaf) for _, leaf in leaves))
 
     def findings(self, *, may_split: bool) -> Iterator[Finding]:
         """Random changes may hide a repeat in some leaves. The others count unless the code may split its work."""
         size = max(1, self.streams)
-        whole = self._prints[: len(self._prints) // size * size]
+        whole = self._fingerprints[: len(self._fingerprints) // size * size]
         if may_split and any(None in each for each in whole):
             return  # The leaves that cannot be read may be the ones that differ.
         leaves = [whole] if may_split else list(zip(*whole, strict=False))
-        for prints in leaves:
-            rounds = [set(prints[at : at + size]) for at in range(0, len(prints), size)]
-            if all(len(each) == 1 for each in rounds) and len(set(prints)) > 1:
+        for fingerprints in leaves:
+            rounds = [set(fingerprints[at : at + size]) for at in range(0, len(fingerprints), size)]
+            if all(len(each) == 1 for each in rounds) and len(set(fingerprints)) > 1:
                 yield Finding(
                     "repeated-stream",
                     "Every worker repeats the iterable dataset",

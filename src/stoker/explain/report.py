@@ -13,10 +13,10 @@ from typing import Any
 from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
 from stoker.explain import charts, finding, forms, page, plots, trace
-from stoker.explain.census import Process
 from stoker.explain.diagnosis import Diagnosis
 from stoker.explain.finding import Finding
 from stoker.explain.history import Course
+from stoker.explain.processes import Process
 from stoker.explain.speed import Verdict
 
 FORMAT_VERSION = 1

@@ -48,7 +48,7 @@ class ReportingEngine(Engine):
     def report(self, advice: Sequence[str] = ()) -> Report:
         """Within an epoch the diagnosis is reused for a while, so that a loop may ask at every step."""
         setting, launcher, course = self.tuner.setting, self.launcher, self.observer.course()
-        stage = (self.observer.turns, self.counters.batches.bit_length())
+        stage = (self.observer.epoch_boundaries, self.counters.batches.bit_length())
         if self._last is None or self._last[0] != stage or time.monotonic() >= self._last[1]:
             began, live = time.thread_time(), (_workers_of(run) for run in list(self.runs) if not run.closed)
             workers = next((each for each in live if each.size), Workers())._replace(size=setting.workers)

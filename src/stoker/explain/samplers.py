@@ -10,7 +10,7 @@ from stoker.explain.objects import attributes_of
 
 _DEEPEST = 8
 _REAL_PASS = 2
-"""Batches. Taking one to look at it is no epoch."""
+"""The fewest batches that count as a pass. A program may take one only to look at it."""
 
 
 def _chain_of(sampler: Any) -> Iterator[Any]:
@@ -60,7 +60,7 @@ def epoch_not_set(evidence: str, **numbers: Any) -> Finding:
     )
 
 
-class Passes:
+class SamplerPasses:
     """Follows the epoch and seed that a ``DistributedSampler`` had at each pass."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ _FED_SHARE = 0.1
 _CROWDED, _QUEUED_SHARE = 1.5, 0.3
 _ENOUGH_TASKS, _ENOUGH_SECONDS = 3, 0.02
 _STEEPEST = 3
-"""A steeper rise than this many times the readers' is that from cached data to uncached."""
+"""If reads slow down by more than this many times the rise in readers, the cause is a cache miss, not contention."""
 
 
 class Work(NamedTuple):
@@ -41,25 +41,25 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setting:
+class Resources:
     workers: int
     threads: int
     threaded: bool
     cores: float
     memory_room: int | None
-    """For the batches in flight."""
+    """Bytes that the batches in flight may take."""
     worker_bytes: int
     memory_is_low: bool
     is_map: bool = False
 
 
-def verdict(counters: Counters, work: Work, setting: Setting) -> tuple[Verdict, str]:
+def verdict(counters: Counters, work: Work, resources: Resources) -> tuple[Verdict, str]:
     """What limits the loop, and why that is believed."""
     lost = counters.waited + counters.overhead
     if not counters.batches and not lost:
         return "consumer", "No batch has been asked for yet."
     share = lost / (lost + counters.stepped)
-    giver, taker, doing = ("map", "caller", "mapping") if setting.is_map else ("loader", "trainer", "loading")
+    giver, taker, doing = ("map", "caller", "mapping") if resources.is_map else ("loader", "trainer", "loading")
     if share < _FED_SHARE:
         return "consumer", f"The {giver} keeps up, and takes {share:.1%} of the {taker}'s time."
     start = f"The {giver} takes {share:.0%} of the {taker}'s time"
@@ -69,36 +69,40 @@ def verdict(counters: Counters, work: Work, setting: Setting) -> tuple[Verdict, 
             (name for name, seconds in parts.items() if seconds > counters.overhead / 2), "handing over batches"
         )
         return "cpu", f"{start}, mostly in its own process, for {name}."
-    if setting.memory_room is not None and setting.memory_room < setting.workers * counters.batch_bytes:
+    if resources.memory_room is not None and resources.memory_room < resources.workers * counters.batch_bytes:
         return "memory", (
-            f"{start}. The memory limit leaves {format_bytes(setting.memory_room)} for batches of "
-            f"{format_bytes(counters.batch_bytes)}, too little to keep {setting.workers} worker(s) busy."
+            f"{start}. The memory limit leaves {format_bytes(resources.memory_room)} for batches of "
+            f"{format_bytes(counters.batch_bytes)}, too little to keep {resources.workers} worker(s) busy."
         )
     if not work.wall:
         return "io", f"{start}, and no batch has been finished."
-    if _is_held_back(counters, work, setting):
+    if _is_held_back(counters, work, resources):
         return "memory", f"{start}. There are idle cores, but the memory limit has no room for another worker."
     # Threads that wait for the GIL look blocked too.
-    saturated = work.cpu > 0.8 * work.elapsed * (1 if setting.threaded else setting.cores)
+    saturated = work.cpu > 0.8 * work.elapsed * (1 if resources.threaded else resources.cores)
     if work.waits_on_io and not saturated:
         blocked = f"{doing} is blocked for {work.blocked / work.wall:.0%} of its time"
-        if setting.memory_is_low:
+        if resources.memory_is_low:
             return "memory", f"{start}. Memory is nearly used up, and {blocked}, probably on paging."
         return "io", f"{start}, and {blocked} on storage, the network or locks."
     computing = min(1.0, (work.cpu + work.runqueue) / work.wall)
     return "cpu", f"{start}, and {doing} computes or waits for a core for {computing:.0%} of its time."
 
 
-def _is_held_back(counters: Counters, work: Work, setting: Setting) -> bool:
+def _is_held_back(counters: Counters, work: Work, resources: Resources) -> bool:
     """Whether the tuner would add workers if they fitted."""
-    if setting.memory_room is None or not setting.workers or not any(e.kind == "tuning" for e in list(counters.events)):
+    if (
+        resources.memory_room is None
+        or not resources.workers
+        or not any(e.kind == "tuning" for e in list(counters.events))
+    ):
         return False
-    full = setting.memory_room < (setting.workers + 1) * counters.batch_bytes + setting.worker_bytes
-    return full and (work.waits_on_io or setting.workers + 1 <= setting.cores)
+    full = resources.memory_room < (resources.workers + 1) * counters.batch_bytes + resources.worker_bytes
+    return full and (work.waits_on_io or resources.workers + 1 <= resources.cores)
 
 
-def too_many_workers(work: Work, setting: Setting, ranks: int) -> Iterator[Finding]:
-    workers, threads, cores = setting.workers, setting.threads, setting.cores
+def too_many_workers(work: Work, resources: Resources, ranks: int) -> Iterator[Finding]:
+    workers, threads, cores = resources.workers, resources.threads, resources.cores
     computing = min(1.0, work.cpu / max(1e-9, work.wall - work.runqueue))
     wanted = ranks * workers * threads * computing
     queued = min(1.0, work.runqueue / work.wall) if work.wall >= _ENOUGH_SECONDS else 0.0
@@ -121,8 +125,8 @@ def io_contention(tasks: Sequence[Timing], calls: Sequence[tuple[float, float]])
     """
     tasks = [task for task in tasks if task.wall > 0 and task.samples]
     pairs = sorted(
-        (company, blocked / task.samples)
-        for task, company in zip(tasks, _company(tasks), strict=True)
+        (concurrency, blocked / task.samples)
+        for task, concurrency in zip(tasks, _concurrency(tasks), strict=True)
         if (blocked := task.wall - task.cpu - task.runqueue) > task.cpu and _in_a_wait(task.started + task.wall, calls)
     )
     if len(pairs) < 2 * _ENOUGH_TASKS:
@@ -149,7 +153,7 @@ def _in_a_wait(moment: float, calls: Sequence[tuple[float, float]]) -> bool:
     return before > 0 and moment <= calls[before - 1][1]
 
 
-def _company(tasks: Sequence[Timing]) -> list[float]:
+def _concurrency(tasks: Sequence[Timing]) -> list[float]:
     """For each task, the mean number that were running during it."""
     starts, ends = sorted(task.started for task in tasks), sorted(task.started + task.wall for task in tasks)
     origin = starts[0] if starts else 0.0

@@ -9,7 +9,7 @@ from typing import Any
 
 import grain
 
-from stoker.cli.doctor.stacks import AnswerWhenUnpickled
+from stoker.cli.doctor.stacks import EnableDumpsWhenUnpickled
 from stoker.cli.doctor.stock import StockLoader, StockWorker, advance, by_owner
 from stoker.cli.doctor.watch import Watcher
 from stoker.explain.subject import Subject
@@ -31,7 +31,7 @@ class GrainLoader(StockLoader):
         self._others, self.workers, self._read_at = _children(), [], 0.0
 
     def collect(self) -> None:
-        """No task is seen, so the workers count as being on one all the time. That holds while the trainer waits."""
+        """Tasks cannot be seen, so the workers count as always busy. That is true while the trainer waits."""
         if len(self.workers) < self._count:
             pids = sorted(filter(None, _children() - self._others))[: self._count]
             self.workers, self.start = [StockWorker(index, pid, 1) for index, pid in enumerate(pids)], "spawn"
@@ -59,7 +59,7 @@ def attach(watcher: Watcher) -> None:
 
     def start(plain: Any, process: Any) -> Any:
         """Grain's loader takes no function to start a worker with, but a spawned process unpickles this object."""
-        process.stoker_doctor = AnswerWhenUnpickled(watcher.folder)
+        process.stoker_doctor = EnableDumpsWhenUnpickled(watcher.folder)
         return plain(process)
 
     watcher.intercept(multiprocessing.context.SpawnProcess, "start", start)

@@ -30,7 +30,7 @@ class Checkup:
 
     @property
     def own_findings(self) -> list[Finding]:
-        """Those that no loader's report has."""
+        """The hang, and the machine's findings that no loader's report has."""
         known = {each.code for _, report in self.loaders for each in report.findings}
         return [*filter(None, [self.hang]), *(each for each in self.machine.findings if each.code not in known)]
 
@@ -53,7 +53,7 @@ class Checkup:
         stacks = (page.card(name, "", page.preformatted(stack)) for name, stack in self.stacks.items())
         return page.document(
             f"stoker doctor {self.script or ''}".strip(),
-            page.banner(self._tally(), self.ending, good=not self.findings),
+            page.banner(self._summary(), self.ending, good=not self.findings),
             finding.as_html(self.own_findings),
             page.section("Stacks", *stacks),
             page.section("Machine", page.table(("part", "state"), self.machine.rows())),
@@ -68,9 +68,9 @@ class Checkup:
         yield from (_block(name, str(report)) for name, report in self.loaders)
         yield from (_block(f"Stack of {name}", stack) for name, stack in self.stacks.items())
         yield from map(str, self.own_findings)
-        yield f"{self.ending} {self._tally()}.".strip()
+        yield f"{self.ending} {self._summary()}.".strip()
 
-    def _tally(self) -> str:
+    def _summary(self) -> str:
         codes = [each.code for each in self.findings]
         return f"{len(codes)} finding(s): {', '.join(dict.fromkeys(codes))}" if codes else "No findings"
 

@@ -19,24 +19,24 @@ _IDLE_THREAD = re.compile(r'^Thread .*\n  File ".*futures.thread\.py", line \d+ 
 """Few threads are shown, and those of a pool that have no work would hide the one that hangs."""
 
 
-def answer_in(folder: str) -> None:
-    """From now on this process can be asked."""
-    with contextlib.suppress(OSError):  # The doctor has left.
+def enable_dumps(folder: str) -> None:
+    """From now on this process writes its stacks into ``folder`` when it is signalled."""
+    with contextlib.suppress(OSError):  # The doctor has ended, and removed the folder.
         path = _file(folder, os.getpid())
         faulthandler.register(DUMP_SIGNAL, os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT, 0o600), all_threads=True)
         os.rename(f"{path}.new", path)  # Only now: without a handler, the signal would kill it.
 
 
 @dataclass
-class AnswerWhenUnpickled:
+class EnableDumpsWhenUnpickled:
     folder: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return answer_in, (self.folder,)
+        return enable_dumps, (self.folder,)
 
 
-def ask(folder: str, pids: Iterable[int], threads: dict[int, int] | None = None) -> dict[int, str]:
-    """faulthandler's text from those that can be asked. ``threads`` has, by pid, the thread to interrupt."""
+def request_dumps(folder: str, pids: Iterable[int], threads: dict[int, int] | None = None) -> dict[int, str]:
+    """faulthandler's text from those that have enabled dumps. ``threads`` has, by pid, the thread to interrupt."""
     files = {pid: path for pid in pids if (path := _file(folder, pid)).exists()}
     for pid in files:
         with contextlib.suppress(ProcessLookupError):

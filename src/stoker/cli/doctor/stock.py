@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from stoker.cli.doctor.stacks import ask
+from stoker.cli.doctor.stacks import request_dumps
 from stoker.cli.doctor.watch import Watcher
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
@@ -34,7 +34,7 @@ class StockWorker:
 
 class StockLoader:
     stages: Sequence[str] = ("waiting",)
-    """Those that can be seen from outside."""
+    """The stages of loading that can be timed from outside."""
 
     def __init__(self, watcher: Watcher, name: str) -> None:
         self.name = name
@@ -70,7 +70,7 @@ class StockLoader:
         self.collect()
         alive = {each.pid for each in psutil.Process().children(recursive=True)}
         workers = [each for each in self.workers if each.pid in alive]
-        dumps = ask(self.watcher.folder, [each.pid for each in workers])
+        dumps = request_dumps(self.watcher.folder, [each.pid for each in workers])
         return {f"worker {each.index} of {self.name}": readable(dumps.get(each.pid, "")) for each in workers}
 
     def next(self, plain: Any, iterator: Any) -> Any:
@@ -107,7 +107,7 @@ class StockLoader:
             diagnosis,
             course,
             workers=len(self.workers),
-            threads=self.observer.census.busy_threads or 1,
+            threads=self.observer.monitor.busy_threads or 1,
             start=self.start,
             why="the script's loader is set that way",
             advice=[],

@@ -25,7 +25,7 @@ class TorchLoader(StockLoader):
 
     def __init__(self, watcher: Watcher, loader: DataLoader[Any]) -> None:
         super().__init__(watcher, f"torch's loader of {type(loader.dataset).__name__}")
-        self.observer.census.helper_threads = 2  # One feeds the queue, and one hands out descriptors.
+        self.observer.monitor.helper_threads = 2  # One feeds the queue, and one hands out descriptors.
         self._pipe: tuple[str, int] | None = None
         self.follow(loader)
 

@@ -24,9 +24,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 import psutil
 
 from stoker.cli.doctor import stacks
+from stoker.cli.doctor.hangs import HangDetector, descendants, kill_descendants
 from stoker.cli.doctor.machine import survey
 from stoker.cli.doctor.report import Checkup
-from stoker.cli.doctor.sentry import Sentry, descendants, kill_descendants
 from stoker.common.patches import Patches
 from stoker.explain import samplers
 from stoker.explain.finding import Finding
@@ -56,7 +56,7 @@ class Watched(Protocol):
         """Of its live workers, by name."""
 
 
-class _Gone(NamedTuple):
+class _DroppedLoader(NamedTuple):
     """A loader that the script has dropped."""
 
     name: str
@@ -73,9 +73,9 @@ class Watcher:
         self._timeout = timeout
         self._deliver = deliver
         self._pid = os.getpid()
-        self._loaders: list[Watched | _Gone] = []
+        self._loaders: list[Watched | _DroppedLoader] = []
         self._names: collections.Counter[str] = collections.Counter()
-        self._sentry = Sentry(timeout, self._end_hung, self._end_stuck)
+        self._detector = HangDetector(timeout, self._end_hung, self._kill_hung)
         self._waits: dict[object, float] = {}
         self._over = threading.Event()
         self._ending = threading.Lock()
@@ -85,8 +85,8 @@ class Watcher:
         self.folder = tempfile.mkdtemp(prefix="stoker-doctor-")
         tempfile.tempdir = cached  # The script may yet set TMPDIR.
         if self._timeout:
-            self._sentry.start(self.folder)
-            stacks.answer_in(self.folder)
+            self._detector.start(self.folder)
+            stacks.enable_dumps(self.folder)
         for module, adapter in _ADAPTERS.items():
             when_imported(module, functools.partial(self._attach, adapter))
         return self
@@ -95,7 +95,7 @@ class Watcher:
         if os.getpid() == self._pid:
             with self._ending:
                 self._over.set()
-            self._sentry.dismiss()
+            self._detector.stop()
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _attach(self, adapter: str, _module: object) -> None:
@@ -120,12 +120,14 @@ class Watcher:
             loader.name += f" ({count})"
         self._loaders.append(loader)
         if len(self._loaders) > _LOADERS_KEPT:
-            del self._loaders[next((at for at, each in enumerate(self._loaders) if isinstance(each, _Gone)), 0)]
+            del self._loaders[
+                next((at for at, each in enumerate(self._loaders) if isinstance(each, _DroppedLoader)), 0)
+            ]
 
     def retire(self, loader: Watched, report: Callable[[], Report]) -> None:
         """Keep only its report, so that its dataset is freed as it would be without the doctor."""
         if self.active and loader in self._loaders:
-            gone = _Gone(loader.name, report())
+            gone = _DroppedLoader(loader.name, report())
             with contextlib.suppress(ValueError):
                 self._loaders[self._loaders.index(loader)] = gone
 
@@ -144,16 +146,16 @@ class Watcher:
             self._note_waits()
 
     def _note_waits(self) -> None:
-        self._sentry.note_wait(min(list(self._waits.values()), default=0.0))
+        self._detector.note_wait(min(list(self._waits.values()), default=0.0))
 
     def checkup(self, ending: str = "", *, cut_short: bool = False) -> Checkup:
         loaders = [(each.name, self._report_of(each, cut_short=cut_short)) for each in list(self._loaders)]
         unseen = "" if loaders else " It used no loader of torch's, Grain's or stoker's in its own process."
         return Checkup(survey(), self._script, (ending or "The script has ended.") + unseen, loaders)
 
-    def _report_of(self, loader: Watched | _Gone, *, cut_short: bool) -> Report:
+    def _report_of(self, loader: Watched | _DroppedLoader, *, cut_short: bool) -> Report:
         """A script that is cut short has no second epoch to show its order."""
-        if isinstance(loader, _Gone):
+        if isinstance(loader, _DroppedLoader):
             return loader.report
         report = loader.report()
         shuffler = samplers.shuffling_by_epoch(loader.observer.subject.sampler)
@@ -166,12 +168,12 @@ class Watcher:
     def _end_hung(self, in_loader: bool) -> None:
         self._end(HUNG, "The script hung, and was ended.", self._hang(in_loader))
 
-    def _end_stuck(self, in_loader: bool) -> None:
-        """In the sentry's process, which knows nothing of the loaders."""
+    def _kill_hung(self, in_loader: bool) -> None:
+        """In the hang detector's process, which knows nothing of the loaders."""
         script = psutil.Process(self._pid)
         try:
             pids = [self._pid, *(each.pid for each in descendants(script))]
-            dumps = stacks.ask(self.folder, pids, {self._pid: self._sentry.thread})
+            dumps = stacks.request_dumps(self.folder, pids, {self._pid: self._detector.thread})
             found = {"the script": _without_the_doctor(dumps.pop(self._pid, ""))}
             found |= {f"the worker with pid {pid}": readable(dump) for pid, dump in dumps.items()}
             ending = "The script hung in C code that keeps the GIL, and was killed. Its loaders could not be examined."
@@ -197,7 +199,7 @@ class Watcher:
             if self._over.is_set():
                 return
             try:
-                self._sentry.dismiss()
+                self._detector.stop()
                 found = self._stacks() if hang else {}
                 checkup = self.checkup(ending, cut_short=True)
                 code = self._deliver(dataclasses.replace(checkup, hang=hang, stacks=found), code)
@@ -213,7 +215,7 @@ class Watcher:
             each for each in frames[first:] if not each.filename.startswith(_PACKAGE) and "contextlib" not in each[0]
         ]
         found = {"the script": "".join(traceback.format_list(own)).rstrip()}
-        for loader in [each for each in self._loaders if not isinstance(each, _Gone)]:
+        for loader in [each for each in self._loaders if not isinstance(each, _DroppedLoader)]:
             found |= {name: stack or "  It did not answer." for name, stack in loader.stacks().items()}
         return found
 

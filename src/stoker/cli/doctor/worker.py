@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stoker.cli.doctor.stacks import answer_in
+from stoker.cli.doctor.stacks import enable_dumps
 from stoker.common import torch_internals as internals
 from stoker.common.patches import Patches
 from stoker.common.text import short
@@ -37,8 +37,8 @@ class WorkerStart:
     pipe: str
 
     def __call__(self, worker: int) -> None:
-        answer_in(self.folder)
-        with contextlib.suppress(OSError):  # The doctor has left.
+        enable_dumps(self.folder)
+        with contextlib.suppress(OSError):  # The doctor has ended, and removed the pipe.
             send = functools.partial(_send, os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK))
             internals.wrap_fetchers(Patches().wrap, functools.partial(_fetch_in_worker, worker, send))
         if self.init is not None:

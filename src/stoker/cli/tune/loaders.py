@@ -75,7 +75,7 @@ def kind_of(loader: object) -> Kind:
 
 
 def streams_per_worker(loader: Any) -> bool:
-    """Whether each worker iterates over the dataset by itself, so that the count changes the data."""
+    """Whether each worker iterates over the dataset by itself, so that another count gives other batches."""
     if kind_of(loader) not in ("torch", "stoker.torch"):
         return False
     return isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.explain.memory.ledger import Copy, Ledger
+from stoker.explain.memory.ledger import ArrayLedger, Copy
 from stoker.explain.memory.loops import Loops
 from stoker.explain.memory.meter import Interval, Level, Meter
 from stoker.explain.memory.source import Line
@@ -51,7 +51,7 @@ class Tally:
 
 
 class Account:
-    def __init__(self, ledger: Ledger, meter: Meter) -> None:
+    def __init__(self, ledger: ArrayLedger, meter: Meter) -> None:
         self.first_serial = ledger.serial + 1
         self.peak = {"host": meter.level.host, "live": meter.level.live, "device": 0}
         self.lines: dict[Line, Tally] = {}

@@ -21,14 +21,14 @@ from dgl.ndarray import NDArray
 
 from stoker.common.patches import Patches
 from stoker.common.torch_internals import storage_of
-from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
+from stoker.explain.memory.ledger import DEVICE, HOST, ArrayLedger
 
 _CPU, _GPU = dgl.ndarray.cpu(0), dgl.ndarray.gpu(0)
 _MARK = "_stoker_device_memory"
 _CARRIERS = (NDArray, ObjectBase, Function)
 
 
-def install(ledger: Ledger, patches: Patches) -> None:
+def install(ledger: ArrayLedger, patches: Patches) -> None:
     graphs = _Graphs(ledger)
     patches.wrap(HeteroGraphIndex, "copy_to", graphs.copy_to)
     for backend in (dgl.backend, sys.modules["dgl.backend.pytorch.tensor"]):
@@ -61,7 +61,7 @@ def _arrays(graph: Any, layout: str) -> list[Any]:
 
 
 class _Graphs(threading.local):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: ArrayLedger) -> None:
         self._ledger = ledger
         self._looking = False
 

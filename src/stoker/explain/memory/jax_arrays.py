@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.common.patches import Patches
-from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
+from stoker.explain.memory.ledger import DEVICE, HOST, ArrayLedger, MemoryBlock
 
 ARRAY_CLASS = "jax._src.array", "ArrayImpl"
 
@@ -37,7 +37,7 @@ def pools() -> list[tuple[int, int, int]]:
 class JaxArrays:
     """JAX tells of no new array, so the list of live ones is compared after each line."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: ArrayLedger) -> None:
         self._ledger = ledger
         self._known: dict[int, tuple[weakref.ref[Any], set[int]]] = {}
         self._addresses: set[int] = set()
@@ -57,7 +57,7 @@ class JaxArrays:
         for key in [key for key in live if key not in self._known]:
             self._enter(live[key])
 
-    def _enter(self, array: Any, *, older: bool = False) -> Block | None:
+    def _enter(self, array: Any, *, older: bool = False) -> MemoryBlock | None:
         """A shard is an array too, over its parent's memory."""
         whole = array.sharding.num_devices == 1
         parts = [array] if whole else [shard.data for shard in array.addressable_shards]
@@ -74,7 +74,7 @@ class JaxArrays:
     def _forget(self, key: int) -> None:
         ref, addresses = self._known.pop(key)
         self._addresses -= addresses
-        if isinstance(ref, Block):
+        if isinstance(ref, MemoryBlock):
             self._ledger.remove(ref)
 
     def count_copies(self, patches: Patches) -> None:

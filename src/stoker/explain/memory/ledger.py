@@ -16,7 +16,7 @@ HOST, DEVICE = 0, 1
 PLACES = ("host", "device")
 
 
-class Block(weakref.ref[Any]):
+class MemoryBlock(weakref.ref[Any]):
     """The memory of one array. It refers weakly to whatever owns that memory."""
 
     __slots__ = ("dtype", "extent", "key", "line", "name", "place", "serial", "shape", "size", "steps", "tentative")
@@ -39,15 +39,15 @@ class Copy(NamedTuple):
     size: int
     dtype: Any
     shape: Any
-    ends: tuple[Block | None, ...]
+    ends: tuple[MemoryBlock | None, ...]
 
 
-class Ledger:
+class ArrayLedger:
     def __init__(self, card: Card | None = None) -> None:
         self.card = card
         self.line = Line("before the first line")
         self.steps: tuple[Any, ...] = ()
-        self.blocks: dict[int, Block] = {}
+        self.blocks: dict[int, MemoryBlock] = {}
         self.held: dict[tuple[Line, int], tuple[int, int]] = {}
         """The count and bytes alive for each line and place."""
         self.held_at_peak: list[dict[tuple[Line, int], tuple[int, int]]] = [{}, {}]
@@ -62,16 +62,16 @@ class Ledger:
         self.changed = False
         self.lock = threading.RLock()
         # A collection can strike in the middle of any method here, so deaths wait in a queue.
-        self.dead: deque[Block] = deque()
+        self.dead: deque[MemoryBlock] = deque()
         self._noted_peak = [0.0, 0.0]
 
-    def find(self, owner: Any) -> Block | None:
+    def find(self, owner: Any) -> MemoryBlock | None:
         block = self.blocks.get(id(owner))
         return block if block is not None and owner is not None and block() is owner else None
 
-    def add(self, owner: Any, size: int, place: int, dtype: Any, shape: Any) -> Block:
+    def add(self, owner: Any, size: int, place: int, dtype: Any, shape: Any) -> MemoryBlock:
         """Enter ``owner``, in place of any entry that it has."""
-        block = Block(owner, self.dead.append)
+        block = MemoryBlock(owner, self.dead.append)
         block.key = key = id(owner)
         block.size, block.place, block.dtype, block.shape, block.name = size, place, dtype, shape, ""
         block.line, block.steps, block.extent, block.tentative = self.line, self.steps, None, False
@@ -93,7 +93,7 @@ class Ledger:
                 block.extent = self.card.take(size, live, block.line)
         return block
 
-    def remove(self, block: Block) -> None:
+    def remove(self, block: MemoryBlock) -> None:
         if self.blocks.get(block.key) is not block:
             return
         del self.blocks[block.key]
@@ -115,7 +115,7 @@ class Ledger:
         self.peak, self.freed, self.copies = self.live.copy(), [0, 0], []
         self.changed, self.touched = False, [False, False]
 
-    def copy(self, to: int, size: int, dtype: Any, shape: Any, *ends: Block | None) -> None:
+    def copy(self, to: int, size: int, dtype: Any, shape: Any, *ends: MemoryBlock | None) -> None:
         if size:
             with self.lock:
                 self.copies.append(Copy(to, size, dtype, shape, ends))

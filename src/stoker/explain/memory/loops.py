@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from stoker.explain.memory import variables
-from stoker.explain.memory.ledger import HOST, Ledger
+from stoker.explain.memory.ledger import HOST, ArrayLedger
 from stoker.explain.memory.meter import Interval, Level, Meter
 from stoker.explain.memory.source import Line
 
 FEWEST_PASSES = 3
-_MOST_SAMPLES = 128
+_MOST_RECORDS = 128
 _PROBED_PASSES = (1, 2, 3, 8, 24)
-_PROBED_VISITS = 3
+_PROBED_RUNS = 3
 
 
-class Sample(NamedTuple):
+class PassRecord(NamedTuple):
     passes: int
     level: Level
     arrays: int
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Graph:
+class KeptGraph:
     """The autograd nodes that one variable kept, at each probe."""
 
     nodes: list[int] = field(default_factory=list)
@@ -39,16 +39,16 @@ class Graph:
 
 
 @dataclass
-class Visit:
+class LoopRun:
     """One run of a loop, from its first pass to its last. Growth counts from the end of the first."""
 
-    loop: Loop
+    loop: LoopTally
     floor: tuple[int, int]
     """The bytes of arrays on the device and on the host as the current pass began."""
     passes: int = 0
     stride: int = 1
-    samples: list[Sample] = field(default_factory=list)
-    graphs: dict[str, Graph] = field(default_factory=dict)
+    records: list[PassRecord] = field(default_factory=list)
+    graphs: dict[str, KeptGraph] = field(default_factory=dict)
     held: dict[tuple[Line, int], tuple[int, int]] = field(default_factory=dict)
     """The ledger's ``held`` after the first pass; once the run has ended, what it has added to that."""
     host: Counter[Line] = field(default_factory=Counter)
@@ -56,79 +56,79 @@ class Visit:
 
 
 @dataclass
-class Loop:
+class LoopTally:
     head: Line
-    visits: int = 0
+    runs: int = 0
     passes: int = 0
     moved: Counter[int] = field(default_factory=Counter)
     live_peak: int = 0
     host_peak: int = 0
-    longest: Visit | None = None
+    longest: LoopRun | None = None
 
 
 class Loops:
-    def __init__(self, ledger: Ledger, meter: Meter) -> None:
+    def __init__(self, ledger: ArrayLedger, meter: Meter) -> None:
         self._ledger, self._meter = ledger, meter
-        self._loops: dict[Line, Loop] = {}
-        self._open: list[Visit] = []
+        self._loops: dict[Line, LoopTally] = {}
+        self._open: list[LoopRun] = []
 
     def enter(self, head: Line) -> None:
-        loop = self._loops.get(head) or self._loops.setdefault(head, Loop(head))
-        loop.visits += 1
-        self._open.append(Visit(loop, (self._meter.level.live, self._ledger.live[HOST])))
+        loop = self._loops.get(head) or self._loops.setdefault(head, LoopTally(head))
+        loop.runs += 1
+        self._open.append(LoopRun(loop, (self._meter.level.live, self._ledger.live[HOST])))
 
     def add(self, part: Interval) -> None:
-        for visit in self._open:
-            loop = visit.loop
-            loop.live_peak = max(loop.live_peak, part.live_peak - visit.floor[0])
-            loop.host_peak = max(loop.host_peak, part.host_tensors_peak - visit.floor[1])
+        for run in self._open:
+            loop = run.loop
+            loop.live_peak = max(loop.live_peak, part.live_peak - run.floor[0])
+            loop.host_peak = max(loop.host_peak, part.host_tensors_peak - run.floor[1])
             for copy in part.copies:
                 loop.moved[copy.to] += copy.size
-            if visit.passes and (grown := part.after.host - part.before.host):
-                visit.host[part.line] += grown
+            if run.passes and (grown := part.after.host - part.before.host):
+                run.host[part.line] += grown
 
     def count_pass(self, look_up: Callable[[Any], dict[str, Any]]) -> None:
         if not self._open:  # The loop began before this account did.
             return
-        visit, ledger, level, resident = self._open[-1], self._ledger, self._meter.level, self._meter.resident
-        visit.passes += 1
-        visit.floor = level.live, ledger.live[HOST]
-        if visit.passes == 1:
-            visit.held = ledger.held.copy()
-        if visit.passes in _PROBED_PASSES and visit.loop.visits <= _PROBED_VISITS and ledger.blocks:
-            self._probe(visit, look_up)
-        if (visit.passes - 1) % visit.stride == 0:
-            visit.samples.append(Sample(visit.passes, level, len(ledger.blocks), ledger.live[HOST], resident))
-            if len(visit.samples) > _MOST_SAMPLES:
-                visit.samples, visit.stride = visit.samples[::2], visit.stride * 2
+        run, ledger, level = self._open[-1], self._ledger, self._meter.level
+        run.passes += 1
+        run.floor = level.live, ledger.live[HOST]
+        if run.passes == 1:
+            run.held = ledger.held.copy()
+        if run.passes in _PROBED_PASSES and run.loop.runs <= _PROBED_RUNS and ledger.blocks:
+            self._probe(run, look_up)
+        if (run.passes - 1) % run.stride == 0:
+            run.records.append(PassRecord(run.passes, level, len(ledger.blocks), ledger.live[HOST], self._meter.resident))
+            if len(run.records) > _MOST_RECORDS:
+                run.records, run.stride = run.records[::2], run.stride * 2
 
     def leave(self, *, midway: bool) -> None:
         if self._open:
-            visit = self._open.pop()
-            self._close(visit, visit.loop, midway)
+            run = self._open.pop()
+            self._close(run, run.loop, midway)
 
-    def so_far(self) -> list[Loop]:
+    def so_far(self) -> list[LoopTally]:
         loops = dict(self._loops)
-        for visit in self._open:
-            loops[visit.loop.head] = self._close(replace(visit), replace(loops[visit.loop.head]), True)
+        for run in self._open:
+            loops[run.loop.head] = self._close(replace(run), replace(loops[run.loop.head]), True)
         return [loop for loop in loops.values() if loop.passes >= FEWEST_PASSES]
 
-    def _close(self, visit: Visit, loop: Loop, midway: bool) -> Loop:
-        loop.passes += visit.passes + midway
-        if visit.passes >= FEWEST_PASSES and (loop.longest is None or visit.passes > loop.longest.passes):
-            held, visit.held = visit.held, {}
+    def _close(self, run: LoopRun, loop: LoopTally, midway: bool) -> LoopTally:
+        loop.passes += run.passes + midway
+        if run.passes >= FEWEST_PASSES and (loop.longest is None or run.passes > loop.longest.passes):
+            held, run.held = run.held, {}
             for key, (count, size) in self._ledger.held.copy().items():
                 count_before, size_before = held.get(key, (0, 0))
-                visit.held[key] = count - count_before, size - size_before
-            visit.graphs = visit.graphs or (loop.longest.graphs if loop.longest else {})
-            loop.longest = visit
+                run.held[key] = count - count_before, size - size_before
+            run.graphs = run.graphs or (loop.longest.graphs if loop.longest else {})
+            loop.longest = run
         return loop
 
     @staticmethod
-    def _probe(visit: Visit, look_up: Callable[[Any], dict[str, Any]]) -> None:
-        names = tuple({name: None for line in visit.loop.head.body for name in sorted(line.changes) if name})
+    def _probe(run: LoopRun, look_up: Callable[[Any], dict[str, Any]]) -> None:
+        names = tuple({name: None for line in run.loop.head.body for name in sorted(line.changes) if name})
         for name, (nodes, root) in variables.graphs(look_up(names)).items():
-            graph = visit.graphs.setdefault(name, Graph())
+            graph = run.graphs.setdefault(name, KeptGraph())
             if graph.nodes and nodes > graph.nodes[-1]:
                 root.register_prehook(graph.use)
             graph.nodes.append(nodes)

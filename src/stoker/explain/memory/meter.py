@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.explain.memory import jax_arrays
-from stoker.explain.memory.ledger import DEVICE, HOST, Copy, Ledger
+from stoker.explain.memory.ledger import DEVICE, HOST, ArrayLedger, Copy
 from stoker.explain.memory.source import Line
 from stoker.system import nvml
 from stoker.system.resident import Resident
@@ -36,7 +36,7 @@ class Interval(NamedTuple):
     copies: list[Copy]
 
 
-class Budget:
+class TimeBudget:
     """Keeps a measurement to a share of the running time, after a first allowance."""
 
     def __init__(self, share: float, allowance: float) -> None:
@@ -48,8 +48,8 @@ class Budget:
 
 
 class Meter:
-    def __init__(self, ledger: Ledger) -> None:
-        self.driver = Driver()
+    def __init__(self, ledger: ArrayLedger) -> None:
+        self.driver = DriverMemory()
         self._ledger = ledger
         self._resident = Resident()
         self.resident = self._resident.read()[0]
@@ -121,7 +121,7 @@ def _torch_pools() -> Iterator[tuple[int, int, int]]:
             yield live["current"], reserved["current"], live["peak"]
 
 
-class Driver:
+class DriverMemory:
     """Splits what NVML charges this process beyond the frameworks' pools.
 
     NVML gives one sum. What is there when the process first shows on a GPU is taken for the context.
@@ -137,7 +137,7 @@ class Driver:
         self._others = self._earlier - {os.getpid()} if self._may_appear else set()
         self._alias: int | None = None
         self._reserved = 0
-        self._budget = Budget(0.02, 0.5)
+        self._budget = TimeBudget(0.02, 0.5)
 
     def update(self, reserved: int, *, exact: bool) -> None:
         began = time.perf_counter()

@@ -13,66 +13,66 @@ from stoker.common.units import parse_size
 from stoker.errors import StokerError
 from stoker.explain.memory import variables
 from stoker.explain.memory.account import Account
+from stoker.explain.memory.recorder import Recorder
 from stoker.explain.memory.report import MemoryReport
 from stoker.explain.memory.summary import summarise
 from stoker.explain.memory.tracer import is_library, variables_of
-from stoker.explain.memory.watch import Watch
 
 
-class Run:
+class MemoryRun:
     """Watches memory while it is open. Without named steps, the caller's lines are the steps."""
 
     def __init__(self, *, pretend_gpu: int | str | None = None, script: str | None = None) -> None:
         self._capacity = capacity_of(pretend_gpu)
         self._script = script
-        self._open: tuple[Watch, Account] | None = None
+        self._open: tuple[Recorder, Account] | None = None
         self._report: MemoryReport | None = None
         self._frame: FrameType | None = None
 
-    def __enter__(self) -> Run:
+    def __enter__(self) -> MemoryRun:
         if self._open is not None or self._report is not None:
             raise StokerError("This run has been used. Call stoker.explain() again for a new one.")
         self._frame = None if self._script else _users_frame()
-        watch = Watch.current
-        if watch is None:
-            watch = Watch(self._script or (self._frame or sys._getframe(1)).f_code.co_filename, self._capacity)
+        recorder = Recorder.current
+        if recorder is None:
+            recorder = Recorder(self._script or (self._frame or sys._getframe(1)).f_code.co_filename, self._capacity)
         else:
-            self._join(watch)
-        self._open = watch, Account(watch.ledger, watch.meter)
-        watch.accounts.append(self._open[1])
-        if Watch.current is None:
-            watch.start(self._frame)
+            self._join(recorder)
+        self._open = recorder, Account(recorder.ledger, recorder.meter)
+        recorder.accounts.append(self._open[1])
+        if Recorder.current is None:
+            recorder.start(self._frame)
         return self
 
     def __exit__(self, *error: object) -> None:
         assert self._open is not None
-        watch, account = self._open
+        recorder, account = self._open
         try:
-            if watch is Watch.current:
+            if recorder is Recorder.current:
                 self._report = self.report()
         finally:
             self._open = self._frame = None
-            watch.accounts.remove(account)
-            if not watch.accounts and watch is Watch.current:
-                watch.stop()
+            recorder.accounts.remove(account)
+            if not recorder.accounts and recorder is Recorder.current:
+                recorder.stop()
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
         """Steps of one name are added up. A step inside another counts in both."""
         if self._open is None:
             raise StokerError("run.step() belongs inside `with stoker.explain() as run:`.")
-        watch, account = self._open
-        watch.cut(None)
-        step = account.open_step(str(name), watch.meter.level)
+        recorder, account = self._open
+        recorder.cut(None)
+        step = account.open_step(str(name), recorder.meter.level)
         entry = account.open[-1]
-        watch.ledger.steps += (step,)
+        recorder.ledger.steps += (step,)
         try:
             yield
         finally:
-            if watch is Watch.current:
-                watch.cut(None)
+            if recorder is Recorder.current:
+                recorder.cut(None)
             account.open.remove(entry)
-            watch.ledger.steps = tuple(each for each in watch.ledger.steps if each is not step)
+            recorder.ledger.steps = tuple(each for each in recorder.ledger.steps if each is not step)
 
     def report(self) -> MemoryReport:
         """What has happened so far, or up to the end of the ``with`` block."""
@@ -80,19 +80,19 @@ class Run:
             return self._report
         if self._open is None:
             raise StokerError("Nothing has been watched yet. Use `with stoker.explain() as run:`, then run.report().")
-        watch, account = self._open
-        watch.cut(None, exact=True)
+        recorder, account = self._open
+        recorder.cut(None, exact=True)
         names = variables_of(self._frame) if self._frame else vars(sys.modules["__main__"]).copy()
         names = {name: value for name, value in names.items() if value is not self}
-        variables.name_arrays(names, watch.ledger, adopt=False, rename=True)
-        return summarise(watch, account)
+        variables.name_arrays(names, recorder.ledger, adopt=False, rename=True)
+        return summarise(recorder, account)
 
-    def _join(self, watch: Watch) -> None:
-        if watch.thread is not threading.current_thread():
+    def _join(self, recorder: Recorder) -> None:
+        if recorder.thread is not threading.current_thread():
             raise StokerError("Another thread is inside stoker.explain(). One run covers the whole process.")
-        if self._capacity is not None and watch.ledger.card is None:
+        if self._capacity is not None and recorder.ledger.card is None:
             raise StokerError("pretend_gpu= cannot begin inside another run. Give it to the outer one.")
-        watch.cut(None, exact=True)
+        recorder.cut(None, exact=True)
 
 
 def capacity_of(size: int | str | None) -> int | None:

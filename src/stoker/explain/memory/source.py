@@ -27,7 +27,7 @@ class Line:
     scans: int = 0
 
 
-class Source:
+class SourceFile:
     def __init__(self, path: str, label: str) -> None:
         self._label = label
         self._lines: dict[int, Line] = {}

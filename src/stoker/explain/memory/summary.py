@@ -9,19 +9,19 @@ from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
 from stoker.explain.memory.account import Account, Tally
 from stoker.explain.memory.growth import Growth, judge
-from stoker.explain.memory.ledger import DEVICE, HOST, PLACES, Block, describe
-from stoker.explain.memory.loops import Loop
+from stoker.explain.memory.ledger import DEVICE, HOST, PLACES, MemoryBlock, describe
+from stoker.explain.memory.loops import LoopTally
 from stoker.explain.memory.pretend.card import Card
+from stoker.explain.memory.recorder import Recorder
 from stoker.explain.memory.report import MemoryReport
 from stoker.explain.memory.results import Holding, LoopCost, Step, Transfer
 from stoker.explain.memory.source import Line
-from stoker.explain.memory.watch import Watch
 
 _NAMED = 3
 
 
-def summarise(watch: Watch, account: Account) -> MemoryReport:
-    ledger, card = watch.ledger, watch.ledger.card
+def summarise(recorder: Recorder, account: Account) -> MemoryReport:
+    ledger, card = recorder.ledger, recorder.ledger.card
     blocks = [block for block in list(ledger.blocks.values()) if block.serial >= account.first_serial and block.size]
     lines = [
         _step(tally, line.runs, sum(block.size for block in blocks if block.line is line and block.place))
@@ -46,13 +46,13 @@ def summarise(watch: Watch, account: Account) -> MemoryReport:
         loops=[_loop(loop, growth) for loop, growth in loops],
         alive=_holdings(blocks),
         at_peak=sorted(at_peak, key=lambda each: -each.bytes),
-        now=watch.meter.level._asdict(),
+        now=recorder.meter.level._asdict(),
         peak=account.peak.copy(),
         pretend_gpu=card.capacity if card else None,
         overflow=card.overflow if card else None,
         findings=[*_overflow(card, account), *_growths(loops)],
         estimated=["host", "host_peak", "live_peak", "cache", "context"] if card else ["context", "outside"],
-        notes=list(_notes(watch, account)),
+        notes=list(_notes(recorder, account)),
     )
 
 
@@ -76,8 +76,8 @@ def _step(tally: Tally, runs: int, alive: int) -> Step:
     )
 
 
-def _holdings(blocks: list[Block]) -> list[Holding]:
-    groups: dict[tuple[Line, int], list[Block]] = defaultdict(list)
+def _holdings(blocks: list[MemoryBlock]) -> list[Holding]:
+    groups: dict[tuple[Line, int], list[MemoryBlock]] = defaultdict(list)
     for block in sorted(blocks, key=lambda block: -block.size):
         groups[block.line, block.place].append(block)
     holdings = [
@@ -94,12 +94,12 @@ def _holdings(blocks: list[Block]) -> list[Holding]:
     return sorted(holdings, key=lambda each: (each.place, -each.bytes))
 
 
-def _costs(loop: Loop) -> bool:
+def _costs(loop: LoopTally) -> bool:
     return bool(loop.moved or loop.live_peak or loop.host_peak)
 
 
-def _loop(loop: Loop, growth: Growth) -> LoopCost:
-    samples = loop.longest.samples if loop.longest else []
+def _loop(loop: LoopTally, growth: Growth) -> LoopCost:
+    records = loop.longest.records if loop.longest else []
     return LoopCost(
         line=loop.head.label,
         code=loop.head.code,
@@ -113,15 +113,15 @@ def _loop(loop: Loop, growth: Growth) -> LoopCost:
         cause=growth.line,
         evidence=growth.evidence,
         history={
-            "pass": [each.passes for each in samples],
-            "host": [each.level.host for each in samples],
-            "live": [each.level.live for each in samples],
-            "cache": [each.level.cache for each in samples],
+            "pass": [each.passes for each in records],
+            "host": [each.level.host for each in records],
+            "live": [each.level.live for each in records],
+            "cache": [each.level.cache for each in records],
         },
     )
 
 
-def _growths(loops: list[tuple[Loop, Growth]]) -> Iterator[Finding]:
+def _growths(loops: list[tuple[LoopTally, Growth]]) -> Iterator[Finding]:
     """An outer loop leaks what its inner one does, which is one fault."""
     causes = {
         growth.line or growth.kind: (loop, growth) for loop, growth in loops if growth.kind in ("leak", "outside")
@@ -147,22 +147,22 @@ def _overflow(card: Card | None, account: Account) -> Iterator[Finding]:
     )
 
 
-def _notes(watch: Watch, account: Account) -> Iterator[str]:
-    if watch.jax.on_cpu:
+def _notes(recorder: Recorder, account: Account) -> Iterator[str]:
+    if recorder.jax.on_cpu:
         yield "JAX runs on the CPU here, so its arrays count both as the device's and in host memory."
-    if watch.ledger.card is not None:
+    if recorder.ledger.card is not None:
         yield (
             "The GPU is pretended. Copies and live tensors are counted. Figures marked ~ are estimates: "
             "CUDA's kernels keep other temporaries and workspaces than the CPU's."
         )
         return
-    driver = watch.meter.driver
+    driver = recorder.meter.driver
     for gpu in driver.gpus.values():
         known_as = "hidden by CUDA_VISIBLE_DEVICES" if gpu.ordinal is None else f"cuda:{gpu.ordinal}"
         model = f"{gpu.name}, {format_bytes(gpu.total)}"
         yield f"This process holds memory on GPU {gpu.number} ({model}), which is {known_as}."
     if driver.gpus:
         yield "The driver gives context and outside memory as one sum, so their split (~) is an estimate."
-    elif account.peak["device"] and not watch.jax.on_cpu:
+    elif account.peak["device"] and not recorder.jax.on_cpu:
         why = "NVML does not tell this process's share" if driver.present else "that needs NVML and the 'gpu' extra"
         yield f"The context and memory outside the allocator are not counted: {why}."

@@ -13,7 +13,7 @@ import torch
 from stoker.common import torch_internals
 from stoker.common.patches import Patches
 from stoker.common.torch_internals import FRESH, IN_PLACE, MAYBE_VIEW, VIEW, parts_of, storage_of
-from stoker.explain.memory.ledger import DEVICE, HOST, Block, Ledger
+from stoker.explain.memory.ledger import DEVICE, HOST, ArrayLedger, MemoryBlock
 from stoker.explain.memory.variables import arrays_in
 from stoker.system.imports import when_imported
 
@@ -44,7 +44,7 @@ def shape_of(tensor: Any) -> Any:
 class Ops(torch_internals.dispatch_mode()):  # type: ignore[misc]
     """Sees each operator below autograd, so backward passes and optimizers too."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: ArrayLedger) -> None:
         super().__init__()
         self.ledger = ledger
         self.active = True
@@ -99,7 +99,7 @@ class Ops(torch_internals.dispatch_mode()):  # type: ignore[misc]
     def place_of(self, tensor: Any) -> int | None:
         return HOST if tensor.is_cpu else None if tensor.device.type in WITHOUT_MEMORY else DEVICE
 
-    def block_of(self, tensor: Any) -> Block | None:
+    def block_of(self, tensor: Any) -> MemoryBlock | None:
         return self.ledger.find(storage_of(tensor))
 
     def enter_results(self, kind: int, result: Any, args: Any, place: int | None) -> None:

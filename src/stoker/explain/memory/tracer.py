@@ -13,8 +13,8 @@ from types import FrameType
 from typing import Any
 
 from stoker.explain.memory.account import Account
-from stoker.explain.memory.ledger import Ledger
-from stoker.explain.memory.source import Line, Source
+from stoker.explain.memory.ledger import ArrayLedger
+from stoker.explain.memory.source import Line, SourceFile
 
 _LIBRARIES = tuple(folder + os.sep for folder in (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib")))
 _EXPRESSIONS = frozenset({"<lambda>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
@@ -29,7 +29,9 @@ def is_library(path: str) -> bool:
 class Tracer:
     """The user's files are ``main`` and those in and below its folder, installed packages aside."""
 
-    def __init__(self, main: str, ledger: Ledger, accounts: list[Account], move: Callable[[Line, Scope], None]) -> None:
+    def __init__(
+        self, main: str, ledger: ArrayLedger, accounts: list[Account], move: Callable[[Line, Scope], None]
+    ) -> None:
         """``move`` is told of each change of line, and the accounts of each loop."""
         self.ledger, self.accounts, self.move = ledger, accounts, move
         self.active = False
@@ -61,15 +63,15 @@ class Tracer:
         source = self._source(frame.f_code.co_filename)
         return None if source is None or frame.f_code.co_name in _EXPRESSIONS else Scope(self, source, frame).event
 
-    def _read(self, path: str) -> Source | None:
+    def _read(self, path: str) -> SourceFile | None:
         own = path == self._main or (path.startswith(self._folder) and not is_library(path))
-        return Source(path, path.removeprefix(self._folder)) if own else None
+        return SourceFile(path, path.removeprefix(self._folder)) if own else None
 
 
 class Scope:
     """One call of a function of the user's. It holds the frame only during an event, or no local would be freed."""
 
-    def __init__(self, tracer: Tracer, source: Source, frame: FrameType) -> None:
+    def __init__(self, tracer: Tracer, source: SourceFile, frame: FrameType) -> None:
         self._tracer, self._source = tracer, source
         self._caller = tracer.ledger.line
         self._line: Line | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.common.torch_internals import MODULE_REGISTRIES, storage_of
 from stoker.explain.memory.jax_arrays import ARRAY_CLASS
-from stoker.explain.memory.ledger import HOST, Ledger
+from stoker.explain.memory.ledger import HOST, ArrayLedger
 from stoker.explain.objects import attributes_of, container_type, items_of, subscript
 
 _WIDTH, _DEPTH, _MOST_VISITS, _MOST_NODES = 32, 5, 4000, 50_000
@@ -20,7 +20,7 @@ _OPAQUE = (ModuleType, type, FunctionType, str, bytes, int, float, type(None))
 _IMPLIED = tuple(f".{name}" for name in MODULE_REGISTRIES)
 
 
-def name_arrays(variables: dict[str, Any], ledger: Ledger, *, adopt: bool, rename: bool = False) -> None:
+def name_arrays(variables: dict[str, Any], ledger: ArrayLedger, *, adopt: bool, rename: bool = False) -> None:
     """NumPy tells of no new array, so with ``adopt`` those found here are entered as the current line's."""
     tensor, ndarray, named = _class("torch", "Tensor"), _class("numpy", "ndarray"), set()
     for path, owner in arrays_in(variables):
@@ -58,7 +58,7 @@ def _count_nodes(roots: list[Any]) -> int:
     return len(seen)
 
 
-def _adopt(array: Any, ledger: Ledger) -> None:
+def _adopt(array: Any, ledger: ArrayLedger) -> None:
     if array.flags.owndata and array.nbytes >= _SMALLEST_NUMPY and array.ctypes.data not in ledger.host_addresses:
         ledger.host_addresses[array.ctypes.data] = array
         ledger.add(array, array.nbytes, HOST, f"numpy.{array.dtype}", array.shape)

@@ -13,7 +13,7 @@ import torch
 
 from stoker.common.patches import Patches
 from stoker.common.units import format_bytes
-from stoker.explain.memory.ledger import Ledger
+from stoker.explain.memory.ledger import ArrayLedger
 from stoker.explain.memory.pretend.card import Card
 from stoker.explain.memory.pretend.ops import CUDA
 from stoker.explain.memory.pretend.tensors import as_device
@@ -65,7 +65,7 @@ class Stream(torch.Stream):
     query, is_capturing = _answer(True), _answer(False)
 
 
-def install(ledger: Ledger, card: Card, patches: Patches) -> None:
+def install(ledger: ArrayLedger, card: Card, patches: Patches) -> None:
     cuda = torch.cuda
     for name, function in {**_queries(card), **_memory(ledger, card)}.items():
         for module in (cuda, cuda.memory, cuda.random, torch.accelerator):
@@ -119,7 +119,7 @@ def _set_device(device: Any) -> None:
         as_device(device)
 
 
-def _memory(ledger: Ledger, card: Card) -> dict[str, _Call]:
+def _memory(ledger: ArrayLedger, card: Card) -> dict[str, _Call]:
     allocator = card.allocator
 
     def stats(device: Any = None) -> dict[str, int]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stoker.common.torch_internals import IN_PLACE, in_backward, storage_of
-from stoker.explain.memory.ledger import DEVICE, HOST, Ledger
+from stoker.explain.memory.ledger import DEVICE, HOST, ArrayLedger
 from stoker.explain.memory.torch_ops import Ops, shape_of
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -29,7 +29,7 @@ class _Intent(threading.local):
 class PretendOps(Ops):
     """Results follow their operands, unless the call names a device."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: ArrayLedger) -> None:
         super().__init__(ledger)
         self.intent = _Intent()
 

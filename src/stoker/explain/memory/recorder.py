@@ -1,4 +1,4 @@
-"""The one watcher of a process: it cuts time into intervals at each line, and hands them to the open accounts."""
+"""The one recorder of a process: it cuts time into intervals at each line, and hands them to the open accounts."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from stoker.common.patches import Patches
 from stoker.explain.memory import variables
 from stoker.explain.memory.account import Account
 from stoker.explain.memory.jax_arrays import JaxArrays
-from stoker.explain.memory.ledger import Ledger
-from stoker.explain.memory.meter import Budget, Meter
+from stoker.explain.memory.ledger import ArrayLedger
+from stoker.explain.memory.meter import Meter, TimeBudget
 from stoker.explain.memory.pretend.card import Card
 from stoker.explain.memory.source import Line
 from stoker.explain.memory.tracer import Scope, Tracer
@@ -26,11 +26,11 @@ _FIRST_RUNS = 3
 _NUMPY_HINT = 1 << 18
 
 
-class Watch:
-    current: Watch | None = None
+class Recorder:
+    current: Recorder | None = None
 
     def __init__(self, main: str, capacity: int | None) -> None:
-        self.ledger = Ledger(None if capacity is None else Card(capacity))
+        self.ledger = ArrayLedger(None if capacity is None else Card(capacity))
         self.thread = threading.current_thread()
         self.accounts: list[Account] = []
         self.meter = Meter(self.ledger)
@@ -39,18 +39,18 @@ class Watch:
         self._ops: Any = None
         self._before_line: Callable[[str], None] | None = None
         self._tracer = Tracer(main, self.ledger, self.accounts, self._move)
-        self._budget = Budget(0.02, 0.05)
+        self._budget = TimeBudget(0.02, 0.05)
         self._since = time.perf_counter()
 
     def start(self, frame: FrameType | None) -> None:
-        Watch.current = self
+        Recorder.current = self
         self._on_import("torch", self._follow_torch)
         self._on_import("dgl", self._follow_dgl)
         self._on_import("jax", lambda: self.jax.count_copies(self.patches))
         self._tracer.start(frame)
 
     def stop(self) -> None:
-        Watch.current = None
+        Recorder.current = None
         self._tracer.stop()
         self.patches.close()
         self.meter.close()
@@ -87,7 +87,7 @@ class Watch:
 
     def _on_import(self, name: str, action: Callable[[], None]) -> None:
         if sys.modules.get(name, name) is not None:
-            when_imported(name, lambda _: action() if Watch.current is self else None)
+            when_imported(name, lambda _: action() if Recorder.current is self else None)
 
     def _follow_torch(self) -> None:
         from stoker.explain.memory.torch_ops import Ops
@@ -96,7 +96,7 @@ class Watch:
             self._ops = Ops(self.ledger)
         else:
             from stoker.explain.memory.pretend import cuda, parallel, tensors
-            from stoker.explain.memory.pretend.numbers import NumberedDevices
+            from stoker.explain.memory.pretend.device_numbers import NumberedDevices
             from stoker.explain.memory.pretend.ops import PretendOps
 
             self._ops = PretendOps(self.ledger)
@@ -116,12 +116,12 @@ class Watch:
     @classmethod
     def _after_fork(cls) -> None:
         """A child runs at full speed, unwatched. A pretended GPU goes on answering there."""
-        if (watch := cls.current) is not None:
+        if (recorder := cls.current) is not None:
             cls.current = None
-            watch._tracer.stop()
-            watch.ledger.lock = threading.RLock()
-            if watch._ops is not None:
-                watch._ops.retire()
+            recorder._tracer.stop()
+            recorder.ledger.lock = threading.RLock()
+            if recorder._ops is not None:
+                recorder._ops.retire()
 
 
-os.register_at_fork(after_in_child=Watch._after_fork)
+os.register_at_fork(after_in_child=Recorder._after_fork)

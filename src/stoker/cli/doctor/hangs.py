@@ -21,10 +21,10 @@ import psutil
 _IDLE_SHARE = 0.005
 _ANSWER_SECONDS = 5.0
 _WAIT, _THREAD = 0, 1
-_IN_LOADER, _OUTSIDE, _DISMISSED = b"l", b"o", b"x"
+_IN_LOADER, _OUTSIDE, _STOP = b"l", b"o", b"x"
 
 
-class Sentry:
+class HangDetector:
     """Calls ``inside(in_loader)`` on a thread of the script or, if that cannot run, ``outside`` in its own process."""
 
     def __init__(self, timeout: float, inside: Callable[[bool], None], outside: Callable[[bool], None]) -> None:
@@ -32,11 +32,11 @@ class Sentry:
         self._inside, self._outside = inside, outside
         self._shared = memoryview(mmap.mmap(-1, 16)).cast("d")
         self._script = psutil.Process()
-        self._line: socket.socket | None = None
+        self._channel: socket.socket | None = None
 
     @property
     def thread(self) -> int:
-        """A signal that is sent here interrupts none of the script's calls."""
+        """The listening thread's id. A signal that is sent to it interrupts none of the script's calls."""
         return int(self._shared[_THREAD]) or self._script.pid
 
     def note_wait(self, since: float) -> None:
@@ -44,12 +44,12 @@ class Sentry:
         self._shared[_WAIT] = since
 
     def start(self, folder: str) -> None:
-        """The folder is removed if the script dies without dismissing the sentry."""
+        """The folder is removed if the script dies without calling ``stop``."""
         near, far = socket.socketpair()
         if middle := os.fork():
             far.close()
             os.waitpid(middle, 0)
-            self._line = near
+            self._channel = near
             threading.Thread(target=self._listen, args=(near,), name="StokerDoctor", daemon=True).start()
             return
         try:
@@ -64,34 +64,34 @@ class Sentry:
         finally:
             os._exit(0)
 
-    def dismiss(self) -> None:
-        if self._line is not None:
+    def stop(self) -> None:
+        if self._channel is not None:
             with contextlib.suppress(OSError):
-                self._line.send(_DISMISSED, getattr(socket, "MSG_NOSIGNAL", 0))
+                self._channel.send(_STOP, getattr(socket, "MSG_NOSIGNAL", 0))
 
-    def _listen(self, line: socket.socket) -> None:
+    def _listen(self, channel: socket.socket) -> None:
         if sys.platform == "linux":
             self._shared[_THREAD] = threading.get_native_id()
         with contextlib.suppress(OSError):
-            if word := line.recv(1):
+            if word := channel.recv(1):
                 self._inside(word == _IN_LOADER)
 
-    def _watch(self, line: socket.socket) -> bool:
-        """Whether it was dismissed."""
+    def _watch(self, channel: socket.socket) -> bool:
+        """True if the script called ``stop``, and False if it died or was killed."""
         with contextlib.suppress(psutil.NoSuchProcess, ConnectionError):
-            if (in_loader := self._await_hang(line)) is not None:
-                line.send(_IN_LOADER if in_loader else _OUTSIDE)
-                if not select.select([line], [], [], min(_ANSWER_SECONDS, 2 * self._timeout))[0]:
+            if (in_loader := self._await_hang(channel)) is not None:
+                channel.send(_IN_LOADER if in_loader else _OUTSIDE)
+                if not select.select([channel], [], [], min(_ANSWER_SECONDS, 2 * self._timeout))[0]:
                     self._outside(in_loader)
-            return bool(select.select([line], [], [], 0)[0] and line.recv(1))
+            return bool(select.select([channel], [], [], 0)[0] and channel.recv(1))
         return False
 
-    def _await_hang(self, line: socket.socket) -> bool | None:
-        """Whether it hangs in a loader, or None once there is nothing to watch."""
+    def _await_hang(self, channel: socket.socket) -> bool | None:
+        """True for a hang in a loader, False for one elsewhere, and None once there is nothing to watch."""
         pause = min(1.0, self._timeout / 4)
         idle = waited = spent = 0.0
         # Time is counted in pauses, so that a suspended job has not hung.
-        while not select.select([line], [], [], pause)[0]:
+        while not select.select([channel], [], [], pause)[0]:
             if (status := self._script.status()) == psutil.STATUS_ZOMBIE or not self._script.is_running():
                 break
             if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
@@ -114,7 +114,7 @@ class Sentry:
 
 
 def descendants(script: Any) -> list[Any]:
-    """Without the caller, which a script that is a container's first process adopts."""
+    """The detector's own process is left out: it is among them if the script is a container's first process."""
     return [each for each in script.children(recursive=True) if each.pid != os.getpid()]
 
 

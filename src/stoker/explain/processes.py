@@ -23,13 +23,13 @@ class Process:
     name: str
     pid: int
     private_bytes: int
-    """What it alone has written."""
+    """The memory that it alone has written."""
     shared_bytes: int
     """The rest of what is resident: pages shared with other processes, mapped files and batches."""
     gpu_bytes: int | None
     """None if it holds no context, or NVML does not tell."""
     estimated: bool
-    """Whether the private bytes follow from another worker's."""
+    """Whether the private bytes are estimated from another worker's."""
 
 
 @dataclass
@@ -41,17 +41,17 @@ class _Record:
     estimated: bool = True
 
 
-class Census:
+class ProcessMonitor:
     def __init__(self, gauge: Gauge[Any]) -> None:
         self.gauge = gauge
         self.busy_threads = 0
-        """In a worker; 0 if that is not known."""
+        """How many threads of a worker do real work; 0 if that is not known."""
         self.helper_threads = 0
         """How many of a worker's threads only pass its batches on, taking turns with it."""
         self._records: dict[int, _Record] = {}
         self._on_gpu: dict[int, int] = {}
         self._turn = 0
-        self._next_close_look = self._next_end = 0.0
+        self._next_slow_reading = self._next_end = 0.0
 
     def look(self, workers: Workers, *, ending: bool) -> None:
         """Read one worker, or as an epoch ends all of them, within a thousandth of the consumer's time."""
@@ -67,15 +67,15 @@ class Census:
             self._read(worker)
         if ending:
             self._next_end = began + (time.monotonic() - began) / _TIME_SHARE
-        if began >= self._next_close_look or (ending and not self.busy_threads):
-            self._look_closely(chosen.pid)
+        if began >= self._next_slow_reading or (ending and not self.busy_threads):
+            self._read_threads_and_gpus(chosen.pid)
 
-    def _look_closely(self, pid: int) -> None:
+    def _read_threads_and_gpus(self, pid: int) -> None:
         began = time.thread_time()
         self._count_threads(pid)
         if load.has_gpu_open(pid):
             self.note_gpus(nvml.memory_by_pid())
-        self._next_close_look = time.monotonic() + (time.thread_time() - began) / _TIME_SHARE
+        self._next_slow_reading = time.monotonic() + (time.thread_time() - began) / _TIME_SHARE
 
     def _count_threads(self, pid: int) -> None:
         if busy := load.busy_threads(pid):
@@ -86,7 +86,7 @@ class Census:
             self._records[worker.index] = _Record(worker.pid, usage, *self.gauge.estimate(worker))
 
     def read_exactly(self, workers: Workers) -> None:
-        """For a report, which may take its time."""
+        """Read every worker's private memory. That is slow, so only a report does it."""
         for worker in [each for each in workers.processes if each.pid]:
             self._read(worker)
             if (record := self._records.get(worker.index)) and (private := proc.private_memory(worker.pid)):

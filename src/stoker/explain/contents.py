@@ -37,7 +37,7 @@ _HANDLES: dict[str, tuple[str, Callable[[Any], object]]] = {
 
 
 @dataclass
-class Holdings:
+class Contents:
     """Each map is by attribute path."""
 
     copied: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Holdings:
     handles: dict[str, str] = field(default_factory=dict)
     read_only_files: list[str] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
-    """Those that the loading code uses."""
+    """The names that the loading code uses."""
     unread: set[str] = field(default_factory=set)
     """The handles and containers that the loading code never names."""
     init_names: set[str] = field(default_factory=set)
@@ -57,8 +57,8 @@ class Holdings:
     """The function that opens images with Pillow."""
 
 
-def inspect(subject: Subject) -> Holdings:
-    found, code = Holdings(), LoadingCode()
+def inspect(subject: Subject) -> Contents:
+    found, code = Contents(), LoadingCode()
     values = dict(generators.reachable(subject.objects, is_leaf=lambda kind: _is_leaf(kind, subject)))
     for path, value in values.items():
         with contextlib.suppress(Exception):  # A closed handle or a proxy may refuse any question.
@@ -92,7 +92,7 @@ def _is_leaf(kind: type, subject: Subject) -> bool:
     return package_of(kind) in ("stoker", "multiprocessing") or (is_model and (subject.threaded or subject.worker_gpus))
 
 
-def _note_data(found: Holdings, path: str, value: Any) -> None:
+def _note_data(found: Contents, path: str, value: Any) -> None:
     kind, torch, jax, pandas = type(value), *map(sys.modules.get, ("torch", "jax", "pandas"))
     if torch is not None and issubclass(kind, torch.Tensor):
         # A collate function may be a method of the model.
@@ -118,7 +118,7 @@ def _note_data(found: Holdings, path: str, value: Any) -> None:
         found.caches.append(path)
 
 
-def _note_objects(found: Holdings, path: str, length: int, sample: list[Any], sampled: int) -> None:
+def _note_objects(found: Contents, path: str, length: int, sample: list[Any], sampled: int) -> None:
     if length >= _LEAST_ITEMS:
         seen: set[int] = set()
         found.copied[path] = (length, sum(_weight(each, seen) for each in sample) * length // sampled)
@@ -138,7 +138,7 @@ def _weight(value: Any, seen: set[int], depth: int = 4) -> int:
     return size + (_weight(fields, seen, depth - 1) if (fields := attributes_of(value)) else 0)
 
 
-def _note_handle(found: Holdings, path: str, value: Any) -> None:
+def _note_handle(found: Contents, path: str, value: Any) -> None:
     kind = type(value)
     if kind in _FILES:
         if value.readable() and value.seekable() and value.fileno() > 2:
