@@ -98,7 +98,9 @@ class Loops:
         if run.passes in _PROBED_PASSES and run.loop.runs <= _PROBED_RUNS and ledger.blocks:
             self._probe(run, look_up)
         if (run.passes - 1) % run.stride == 0:
-            run.records.append(PassRecord(run.passes, level, len(ledger.blocks), ledger.live[HOST], self._meter.resident))
+            run.records.append(
+                PassRecord(run.passes, level, len(ledger.blocks), ledger.live[HOST], self._meter.resident)
+            )
             if len(run.records) > _MOST_RECORDS:
                 run.records, run.stride = run.records[::2], run.stride * 2
 

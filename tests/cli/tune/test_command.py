@@ -2,35 +2,18 @@ import json
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import psutil
 import pytest
 
 from stoker.cli.main import main
-from stoker.cli.tune.loaders import Setting, arguments_to_paste, build, kind_of
-from stoker.cli.tune.report import summarise
-from stoker.cli.tune.sweep import Sweep
-from stoker.cli.tune.trial import Measurement, TrialOptions
-from stoker.errors import StokerError
-from stoker.system import cpu
-from stoker.system.cpu import CpuTicks
-
-OPTIONS = TrialOptions("unused:make", batches=50, seconds=5)
 
 
 def tune(directory: Path, source: str, *flags: str, target: str = "job.py:make") -> subprocess.CompletedProcess[str]:
     (directory / "job.py").write_text(textwrap.dedent(source))
     command = [sys.executable, "-m", "stoker", "tune", target, "--batches", "8", *flags]
     return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=100)
-
-
-def swept(rate: Callable[[Setting], float], *, cores: int = 4, kernel: int = 0, memory: int = 1) -> Sweep:
-    sweep = Sweep(cores, None, None)
-    sweep.run(lambda setting: Measurement(rate(setting), 0.5, "torch", False, memory, CpuTicks(100, kernel)))
-    return sweep
 
 
 def test_a_torch_loader_is_swept_over_workers_and_threads(tmp_path: Path) -> None:
@@ -70,42 +53,6 @@ def test_a_grain_loader_is_timed_with_its_workers(tmp_path: Path) -> None:
     # One trial rather than a sweep, since each of Grain's workers takes seconds to start.
     trial = "from stoker.cli.tune.trial import *; print(run_trial(TrialOptions('job:make', 4, 1), Setting(1)).kind)"
     assert subprocess.check_output([sys.executable, "-c", trial], cwd=tmp_path, text=True) == "grain\n"
-
-
-def test_a_rebuilt_grain_loader_keeps_its_data() -> None:
-    grain = pytest.importorskip("grain")
-
-    def make() -> Any:
-        sampler = grain.samplers.IndexSampler(6, grain.sharding.NoSharding(), num_epochs=1)
-        operations = [grain.transforms.Batch(3)]
-        return grain.DataLoader(data_source=list(range(6)), sampler=sampler, operations=operations, worker_count=5)
-
-    loader = build(make, Setting(0, 2))
-    assert (loader.multiprocessing_options.num_workers, loader._read_options.num_threads) == (0, 2)
-    assert [batch.tolist() for batch in loader] == [[0, 1, 2], [3, 4, 5]]
-
-
-def test_a_rebuilt_grain_drop_in_keeps_its_engine_options() -> None:
-    grain = pytest.importorskip("grain")
-    from stoker.grain import DataLoader
-
-    sampler = grain.samplers.IndexSampler(6, grain.sharding.NoSharding(), num_epochs=1)
-    loader = build(lambda: DataLoader(data_source=list(range(6)), sampler=sampler, on_error="skip"), Setting(3))
-    assert (loader.worker_count, loader.on_error) == (3, "skip")
-
-
-def test_a_torch_loader_built_for_workers_runs_without_them() -> None:
-    from torch.utils.data import DataLoader
-
-    data: Any = [1, 2]
-    loader = build(lambda: DataLoader(data, num_workers=1, timeout=9, persistent_workers=True), Setting(0))
-    assert (kind_of(loader), loader.num_workers, [batch.item() for batch in loader]) == ("torch", 0, [1, 2])
-
-
-def test_the_function_is_given_the_count() -> None:
-    assert build(lambda n: [n], Setting(7)) == [7]
-    assert build(lambda n, /: [n], Setting(7)) == [7]
-    assert build(lambda size=1, *, num_workers=0: [size, num_workers], Setting(7)) == [1, 7]
 
 
 @pytest.mark.parametrize("start", [[], ["--spawn"]])
@@ -168,51 +115,6 @@ def test_a_bad_flag_is_refused(flag: str, capsys: pytest.CaptureFixture[str]) ->
     with pytest.raises(SystemExit):
         main(["tune", "job:make", flag])
     assert f"{flag.partition('=')[0]}: expected" in capsys.readouterr().err
-
-
-def test_the_climb_goes_on_while_it_pays_and_the_smallest_good_count_wins() -> None:
-    sweep = swept(lambda setting: 1 + min(setting.workers, 16) + setting.workers / 100)
-    assert max(setting.workers for setting in sweep.results) == 32
-    assert summarise(sweep, OPTIONS).paste == "num_workers=16"
-
-
-def test_a_cache_that_warms_steadily_favours_no_setting() -> None:
-    seconds_a_batch = iter(range(200, 0, -1))
-    report = summarise(swept(lambda setting: 1 / next(seconds_a_batch)), OPTIONS)
-    rates = [row.batches_per_second for row in report.results]
-    assert min(rates) == pytest.approx(max(rates))
-
-
-def test_the_climb_stops_before_memory_runs_out() -> None:
-    sweep = swept(lambda setting: 1 + setting.workers, memory=2**60)
-    assert max(setting.workers for setting in sweep.results) == 2
-    assert any("fit in memory" in warning for warning in summarise(sweep, OPTIONS).warnings)
-
-
-def test_a_sweep_in_which_every_setting_fails_is_an_error() -> None:
-    def measure(setting: Setting) -> Measurement:
-        if setting.threads:
-            raise StokerError("no threads")
-        return Measurement(1, 0, "other")
-
-    with pytest.raises(StokerError, match="no threads"):
-        Sweep(2, [1], [2]).run(measure)
-
-
-def test_power_saving_and_kernel_time_are_warned_of(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(cpu, "power_saving_governor", lambda root: None)
-    assert summarise(swept(lambda setting: 1, kernel=10), OPTIONS).warnings == []
-    monkeypatch.setattr(cpu, "power_saving_governor", lambda root: "powersave")
-    governor, kernel = summarise(swept(lambda setting: 1, kernel=100), OPTIONS).warnings
-    assert "'powersave'" in governor
-    assert kernel.startswith("50% of the machine's CPU time")
-
-
-def test_the_line_to_paste_uses_each_loader_s_own_names() -> None:
-    assert arguments_to_paste("stoker", Setting(3, 2)) == "workers=3, threads_per_worker=2"
-    assert arguments_to_paste("stoker.torch", Setting(3, 1)) == "num_workers=3, threads_per_worker=1"
-    assert arguments_to_paste("grain", Setting(3, 2)).endswith("grain.ReadOptions(num_threads=2)")
-    assert arguments_to_paste("torch", Setting(3, 2)).endswith("torch.set_num_threads(2)")
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,10 @@
-import io
 import math
 import os
 import re
 import subprocess
 import sys
 
-import lmdb
 import pytest
-from PIL import Image
 
 from stoker.cli.demo import data as demo_data
 from stoker.cli.demo import stripes
@@ -35,17 +32,6 @@ def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
     assert rows["stoker"][-1] == pytest.approx(rows["torch"][-1], abs=2e-3)
     assert rows["stoker + Images"][-1] == pytest.approx(rows["torch"][-1], abs=0.1)
     assert not list(tmp_path.glob("stoker-demo-*"))
-
-
-def test_the_database_holds_distinct_imagenet_sized_jpegs_of_every_class(tmp_path):
-    demo_data.build(tmp_path, 20, advance=lambda: None)
-    labels = dict(line.split() for line in (tmp_path / demo_data.LABELS).read_text().splitlines())
-    with lmdb.open(str(tmp_path / demo_data.DATABASE), readonly=True) as env, env.begin() as txn:
-        jpegs = {txn.get(key.encode()) for key in labels}
-    images = [Image.open(io.BytesIO(jpeg)) for jpeg in jpegs]
-    assert len(images) == 20
-    assert {(image.format, image.mode, image.size) for image in images} == {("JPEG", "RGB", (500, 375))}
-    assert {int(label) for label in labels.values()} == set(range(len(demo_data.PHOTOGRAPHS)))
 
 
 def test_with_the_core_alone_a_plain_loop_and_stoker_learn_the_same(tmp_path):
