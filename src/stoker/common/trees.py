@@ -127,8 +127,9 @@ def size_of(tree: Any, depth: int = 0) -> int:
     except Exception:
         if depth > _DEPTH_MEASURED:
             return 0
-    if isinstance(tree, (list, tuple)) and len(tree) > _ITEMS_MEASURED:  # The start stands for the rest.
-        return size_of(tree[:_ITEMS_MEASURED], depth) * len(tree) // _ITEMS_MEASURED
-    if isinstance(tree, (dict, list, tuple, Mapping)):
-        return sum([size_of(child, depth + 1) for _, child in items(tree)])
+    if isinstance(tree, (list, tuple)):
+        start = tree[:_ITEMS_MEASURED]  # It stands for the rest, and runs no ``__iter__`` of a subclass's.
+        return sum([size_of(child, depth + 1) for child in start]) * len(tree) // max(1, len(start))
+    if isinstance(tree, (dict, Mapping)):
+        return sum([size_of(child, depth + 1) for child in tree.values()])
     return size_of(vars(tree), depth + 1) if hasattr(tree, "__dict__") else 0

@@ -94,8 +94,10 @@ class Observer:
         if not self.own_usage.resident:
             self.own_usage, self.thread_times = usage, load.thread_times()
         if perf_counter() > self.history.moments[0].time + _SHORT_RUN_SECONDS:
-            self.pressure = self.pressure or machine.Pressure.read()
-            self.monitor.look(workers, ending=False)
+            if self.pressure is None:  # One at a time, so that no single batch is held up for long.
+                self.pressure = machine.Pressure.read()
+            else:
+                self.monitor.look(workers, ending=False)
         in_workers = len(workers.processes) * self.monitor.gauge.mean
         self.history.add(Moment(perf_counter(), *self._totals(workers.size), usage.resident, in_workers))
 
