@@ -243,7 +243,7 @@ def test_a_large_uncached_result_is_mapped_from_disk():
         ({"remove_columns": ["nope"]}, ValueError, "remove_columns names"),
         ({"num_proc": -1}, ValueError, "num_proc must be"),
         ({"num_proc": 2, "workers": 3}, ValueError, "mean the same"),
-        ({"num_workers": 2}, TypeError, "Unknown argument 'num_workers'"),
+        ({"num_workers": 2}, TypeError, "unexpected keyword argument 'num_workers'. Its engine options are"),
         ({"keep_in_memory": True, "cache_file_name": "a.arrow"}, ValueError, "not both"),
         ({"cache_file_name": "bare"}, ValueError, "extension"),
         ({"suffix_template": "_{rank}"}, ValueError, "suffix_template"),
