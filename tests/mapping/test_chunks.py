@@ -3,23 +3,23 @@ import heapq
 import pytest
 
 from stoker.engine.chunker import Chunker
-from stoker.mapping.chunks import Agenda, Done, Grain
+from stoker.mapping.chunks import Backlog, ChunkResult, Partition
 
 
 def simulate(rows, cost, workers):
     """The share of the time that workers are busy, and the number of chunks. ``cost`` is of a range of rows."""
-    grain = Grain.of(rows, 10, sorts=False)
-    agenda, chunker = Agenda(grain), Chunker(grain.unit)
+    partition = Partition.of(rows, 10, sorts=False)
+    backlog, chunker = Backlog(partition), Chunker(partition.unit)
     running, now, count = [], 0.0, 0
-    while agenda.done < rows:
-        while len(running) < workers and (taken := agenda.take(chunker.size(left=agenda.left, workers=workers))):
+    while backlog.done < rows:
+        while len(running) < workers and (taken := backlog.take(chunker.size(left=backlog.left, workers=workers))):
             stop, limit = taken.stop, chunker.patience(len(taken), now)
             while stop - taken.start > 10 and cost(taken.start, stop - 10) > limit:
                 stop -= max(10, (stop - taken.start) // 200 * 10)
             seconds = cost(taken.start, stop)
-            heapq.heappush(running, (now + seconds + 0.0005, Done(taken.start, stop, taken.stop, seconds, None)))
+            heapq.heappush(running, (now + seconds + 0.0005, ChunkResult(taken.start, stop, taken.stop, seconds, None)))
         now, done = heapq.heappop(running)
-        agenda.settle(done)
+        backlog.settle(done)
         chunker.observe(done.stop - done.start, done.seconds, now)
         count += 1
     return cost(0, rows) / (now * workers), count

@@ -141,13 +141,18 @@ def test_random_functions_give_one_result_at_any_worker_count(cut):
     assert stoker.map([0], lambda _: random.random()) != stoker.map([0], lambda _: random.random())
 
 
-def test_pinned_workers_draw_the_same_streams_in_every_run():
+def test_assigned_workers_draw_the_same_streams_in_every_run():
     def run():
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         return stoker.map(range(20), lambda _: random.random(), num_proc=2, seeding="worker")
 
     assert run() == run()
+
+
+def test_assigned_workers_get_batches_larger_than_a_streamed_chunk():
+    sizes = stoker.imap(range(5000), lambda rows: [len(rows)], batched=True, batch_size=2000, seeding="worker")
+    assert list(sizes) == [2000, 2000, 1000]
 
 
 def test_coroutines_run_at_once_even_inside_a_running_loop():
@@ -226,7 +231,7 @@ def test_free_workers_go_on_while_one_is_held_up(tmp_path):
 
 
 def test_the_cores_are_divided_among_the_workers(monkeypatch):
-    monkeypatch.setattr("stoker.mapping.driver.usable_workers", lambda: 8)
+    monkeypatch.setattr("stoker.mapping.runner.usable_workers", lambda: 8)
 
     def threads(items, **options):
         return set(stoker.map(items, lambda _: torch.get_num_threads(), **options))

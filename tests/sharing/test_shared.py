@@ -292,7 +292,7 @@ def test_serving_waits_for_a_fresh_fork_to_let_go_of_the_address():
             assert load(model, 2, workers=1) == [0, 1]
 
 
-def test_a_models_own_generator_does_not_pin_the_workers():
+def test_a_models_own_generator_does_not_assign_batches_to_workers():
     with stoker.Loader(range(2), None, transform=stoker.share(Homebound()).function, workers=2) as loader:
         assert list(loader) == [0, 2]
         assert loader.state_dict() == load_state_without_a_model()

@@ -18,9 +18,9 @@ MAPPED_FILE = """
     kept = mapped.map_file(__file__)
 """
 EVENT_LOOP = """
-    from stoker.mapping.coroutines import Loop
+    from stoker.mapping.coroutines import EventLoop
 
-    kept = Loop()
+    kept = EventLoop()
 """
 GRAIN_ARRAY = """
     import numpy as np

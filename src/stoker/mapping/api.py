@@ -12,11 +12,11 @@ from urllib.parse import quote
 
 from stoker.common.checks import check_flag
 from stoker.engine.options import AllOptions, Count, takes
-from stoker.errors import StokerError, require
+from stoker.errors import require
 from stoker.explain.report import Report
-from stoker.mapping import arguments, driver, sequences
+from stoker.mapping import arguments, sequences
 from stoker.mapping.arguments import Arguments
-from stoker.mapping.driver import Driver
+from stoker.mapping.runner import MapRunner, latest_report
 from stoker.mapping.sorting import SortBy
 
 if TYPE_CHECKING:
@@ -31,15 +31,8 @@ class _Reporting(Protocol[P]):
     def report(self) -> Report: ...
 
 
-def _latest_report() -> Report:
-    """The report of the ``map`` or ``imap`` that ended last in this process, whether it succeeded or not."""
-    if driver.latest is None:
-        raise StokerError("No map has run in this process yet. Call stoker.map first.")
-    return driver.latest
-
-
 def _reporting(function: Callable[P, Any]) -> _Reporting[P]:
-    vars(function)["report"] = _latest_report
+    vars(function)["report"] = latest_report
     return cast("_Reporting[P]", function)
 
 
@@ -116,7 +109,7 @@ def map(
         output=arguments.local_path("output", output),
         parquet=format == "parquet",
     )
-    with Driver(arguments.engine_options("map", num_proc, options), desc, progress=progress) as runner:
+    with MapRunner(arguments.engine_options("map", num_proc, options), desc, progress=progress) as runner:
         if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
             return _map_sequence(runner, dataset, asked)
         if features is not None and not isinstance(features, datasets.Features):
@@ -147,7 +140,7 @@ def _by_split(dataset: Any, asked: Arguments, with_split: bool, files: Any) -> d
     return splits
 
 
-def _map_sequence(runner: Driver, items: Any, asked: Arguments) -> Any:
+def _map_sequence(runner: MapRunner, items: Any, asked: Arguments) -> Any:
     if isinstance(items, (str, bytes, Mapping)) or not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(
             f"stoker.map takes a Dataset, a DatasetDict or a sequence, and then the function, but got "
@@ -158,14 +151,13 @@ def _map_sequence(runner: Driver, items: Any, asked: Arguments) -> Any:
     for name in ("input_columns", "remove_columns", "features", "disable_nullable", "cache_file"):
         if getattr(asked, name):
             raise TypeError(f"{name.replace('_file', '_file_name')} is for a Dataset, not a {type(items).__name__}.")
-    work = (runner, items, asked.call(len(items)), asked.grain(len(items)), asked.length(runner.options))
+    spec = asked.spec(sequences.Items(items), len(items), runner.options)
     if asked.output is None:
-        return sequences.map_items(*work)
+        return sequences.map_to_list(runner, spec)
     require("pyarrow", "datasets")
-    from stoker.mapping import stored
+    from stoker.mapping.stored import map_to_rows
 
-    reuse = asked.reuse is not False
-    return stored.map_items(*work, asked.output, parquet=asked.parquet, name=asked.new_fingerprint, reuse=reuse)
+    return map_to_rows(runner, spec, items, asked)
 
 
 @takes(AllOptions)
@@ -198,6 +190,6 @@ def imap(
     asked = Arguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
     if batched and asked.batch_size is None:
         raise ValueError(f"imap does not know the number of items, so batch_size must be positive, not {batch_size}.")
-    runner = Driver(arguments.engine_options("imap", num_proc, options), desc, progress=progress)
-    drop_last = batched and drop_last_batch
-    return sequences.Results(runner, iterable, asked.call(0), asked.length(runner.options), drop_last=drop_last)
+    runner = MapRunner(arguments.engine_options("imap", num_proc, options), desc, progress=progress)
+    spec = asked.spec(sequences.Items(None), 0, runner.options)
+    return sequences.Results(runner, iterable, spec, drop_last=batched and drop_last_batch)

@@ -12,12 +12,13 @@ from typing import Any
 
 from stoker.common.checks import check_count, check_flag
 from stoker.engine.options import Options, with_defaults
-from stoker.mapping.chunks import Grain
-from stoker.mapping.job import Call
+from stoker.mapping.chunks import Partition
+from stoker.mapping.job import Call, MapInput, MapSpec
 from stoker.mapping.sorting import Length, SortBy
 
 
 def _identity(row: Any, *_: Any) -> Any:
+    """Its name is part of the hash of a map without a function."""
     return row
 
 
@@ -93,20 +94,14 @@ class Arguments:
             if missing := [name for name in names if name not in present]:
                 raise ValueError(f"{argument} names {missing}, but the dataset's columns are {present}.")
 
-    def call(self, rows: int) -> Call:
+    def spec(self, source: MapInput, rows: int, options: Options) -> MapSpec:
         size = int(self.batch_size or max(1, rows)) if self.batched else None
-        keywords = dict(self.fn_kwargs or {})
-        function = _identity if self.function is None else self.function
-        return Call(function, size, bool(self.with_indices), bool(self.with_rank), self.last_arguments, keywords)
-
-    def grain(self, rows: int) -> Grain:
-        size = self.call(rows).batch_size
         if size is not None and self.drop_last_batch:
             rows -= rows % size
-        return Grain.of(rows, size, sorts=self.sort_by is not None)
-
-    def length(self, options: Options) -> Length | None:
-        return None if self.sort_by is None else Length(self.sort_by, forgiving=options.on_error == "skip")
+        function, keywords = _identity if self.function is None else self.function, dict(self.fn_kwargs or {})
+        call = Call(function, size, bool(self.with_indices), bool(self.with_rank), self.last_arguments, keywords)
+        length = None if self.sort_by is None else Length(self.sort_by, forgiving=options.on_error == "skip")
+        return MapSpec(call, source, Partition.of(rows, size, sorts=length is not None), length)
 
     def identity(self) -> tuple[Any, ...]:
         """All that decides the result, beyond the call and the input."""

@@ -13,8 +13,8 @@ SORTED_BATCHES = 128
 """The window of ``sort_by``. It decides which rows share a batch, so it depends on nothing else."""
 
 
-class Grain(NamedTuple):
-    """Where a map may be cut."""
+class Partition(NamedTuple):
+    """Where a map may be cut. The fields are part of a map's hash, in this order."""
 
     rows: int
     unit: int
@@ -23,13 +23,9 @@ class Grain(NamedTuple):
     """Rows that are sorted together. No chunk spans two windows."""
 
     @classmethod
-    def of(cls, rows: int, batch_size: int | None, *, sorts: bool) -> Grain:
+    def of(cls, rows: int, batch_size: int | None, *, sorts: bool = False) -> Partition:
         unit = batch_size or min(64, max(1, rows // 4096))
         return cls(rows, unit, unit * SORTED_BATCHES if sorts else None)
-
-    @property
-    def units(self) -> int:
-        return -(-self.rows // self.unit)
 
 
 class Chunk:
@@ -62,27 +58,27 @@ class Chunk:
         return [self[place] for place in places]
 
 
-class Done(NamedTuple):
+class ChunkResult(NamedTuple):
     """What a worker made of a chunk."""
 
     start: int
     stop: int
     end: int
-    """Of the chunk. From ``stop`` on it was handed back."""
+    """Where the chunk ends. The rows from ``stop`` to here were handed back unmapped."""
     seconds: float
     value: Any
     failure: Raised | None = None
-    """What ended it early, where the results before it are wanted."""
+    """The exception that ended it early. Only ``imap`` asks for the results before one."""
 
 
-class Agenda:
-    """The rows that nobody has, for a map that lives in one process."""
+class Backlog:
+    """The rows that no worker has been given yet. ``Journal`` extends it to several ranks and to resuming."""
 
-    def __init__(self, grain: Grain) -> None:
-        self.grain = grain
+    def __init__(self, partition: Partition) -> None:
+        self.partition = partition
         self.done = 0
         self.ranks = 1
-        self._free = Ranges([(0, grain.rows)])
+        self._free = Ranges([(0, partition.rows)])
 
     @property
     def left(self) -> int:
@@ -90,15 +86,15 @@ class Agenda:
 
     def take(self, size: int) -> range | None:
         start, end = next(iter(self._free), (0, 0))
-        if window := self.grain.window:
+        if window := self.partition.window:
             end = min(end, (start // window + 1) * window)
         taken = range(start, min(end, start + size))
         self._free.remove(taken.start, taken.stop)
         return taken or None
 
-    def settle(self, done: Done) -> None:
-        self.done += done.stop - done.start
-        self._free.add(done.stop, done.end)
+    def settle(self, result: ChunkResult) -> None:
+        self.done += result.stop - result.start
+        self._free.add(result.stop, result.end)
 
     def wait(self) -> Iterator[None]:
         """Ends once there is something to take, or everything is done. Yields while other ranks are at work."""

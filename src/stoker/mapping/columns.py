@@ -39,11 +39,8 @@ class ColumnTypes:
     """Chooses the types of results as pyarrow infers them."""
 
     uses_json = False
-    keeps_empty_rows = True
-    """Whether there are rows even if none has a column."""
-
-    def is_table(self, result: Any) -> bool:
-        return False
+    is_plain = True
+    """True for a sequence's results: one that is no dict is a row too, and so is a dict without columns."""
 
     def of_table(self, result: Any) -> TypedTable:
         raise NotImplementedError

@@ -16,7 +16,7 @@ AT_ONCE = 1000
 T = TypeVar("T")
 
 
-class Loop:
+class EventLoop:
     """One for a worker's life: the function's semaphores and clients bind to the loop that first uses them."""
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ class FeatureTypes(ColumnTypes):
     tries_old: bool = True
     uses_json: bool = True
     nullable: bool = True
-    keeps_empty_rows = False
+    is_plain = False
 
     def __post_init__(self) -> None:
         self._old_types = dict(zip(self.old, self.old.arrow_schema.types, strict=True))
@@ -37,9 +37,6 @@ class FeatureTypes(ColumnTypes):
         self._tables: tuple[Any, dict[str, Any]] = (None, {})
         self._described: tuple[Any, Any, Any] = (None, None, None)
         self.uses_json = self.uses_json and self.given is None
-
-    def is_table(self, result: Any) -> bool:
-        return hf.is_table(result)
 
     def of_table(self, result: Any) -> TypedTable:
         if not isinstance(result, pa.Table):

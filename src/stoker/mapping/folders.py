@@ -82,16 +82,19 @@ class ScratchFolder:
             self.path = root / f"{_PRIVATE}{secrets.token_hex(8)}"
             held = _lock(self.path)
         self._held = held
+        self.is_mapped = False
+        """Set it if the result reads the files, which then stay until the process exits."""
 
-    def retire(self) -> None:
-        """Rename the folder of a finished map, so that no later call finds it."""
-        if not self.path.name.startswith(_PRIVATE):
-            self.path = self.path.rename(self.path.with_name(f"{_PRIVATE}{secrets.token_hex(8)}"))
-
-    def keep_until_exit(self) -> None:
-        atexit.register(_remove, self.path, os.getpid())
+    def retire(self, files: list[Path]) -> list[Path]:
+        """Rename the folder of a finished map, so that no later call finds it. Gives the new paths of ``files``."""
+        before = self.path
+        self.path = before.rename(before.with_name(f"{_PRIVATE}{secrets.token_hex(8)}"))
+        return [self.path / file.relative_to(before) for file in files]
 
     def close(self) -> None:
+        if self.is_mapped:
+            atexit.register(_remove, self.path, os.getpid())
+            return
         if self.path.name.startswith(_PRIVATE) or not any(self.path.rglob("*.arrow")):
             _remove(self.path, os.getpid())
         os.close(self._held)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -16,30 +17,45 @@ import pyarrow.compute as pc
 from datasets import formatting, table
 from datasets.formatting.formatting import LazyDict
 
-from stoker.mapping import columns, unify
+from stoker.mapping import unify
 from stoker.mapping.chunks import Chunk
-from stoker.mapping.job import Places, Reader
+from stoker.mapping.columns import ARROW, KEPT
+from stoker.mapping.job import MapInput, Places
 from stoker.system.files import MappedFiles
 from stoker.system.pages import FilePages
 
 _RELEASE_BYTES = 2 << 20
+_SENT_BYTES = 16 << 20
 
 
-class DatasetSource:
-    """A dataset as a source. Without ``data``, the rows come with each chunk."""
+@dataclasses.dataclass
+class DatasetRows(MapInput):
+    dataset: Any
+    """None in a copy, which has only the tables and the formatter."""
+    inputs: list[str] | None
+    removed: list[str] | None
+    """None keeps the function's result as it is, and none of the input's columns."""
+    sent: bool
+    """True if the rows go with each chunk, since another machine may not see the input's files."""
 
-    def __init__(self, dataset: Any, inputs: list[str] | None, removed: list[str]) -> None:
-        self.data = dataset.data
-        self.indices = dataset._indices
-        self.inputs = inputs
-        self.removed = removed
-        self.format = (dataset._format_type, dict(dataset._format_kwargs), dataset.features)
-        self.row_bytes = 1 + _row_bytes(dataset.data)
+    def __post_init__(self) -> None:
+        self.data, self.indices = self.dataset.data, self.dataset._indices
+        kind, options = self.dataset._format_type, self.dataset._format_kwargs
+        self._lazy = kind is None and not self.inputs
+        lazily = {"lazy": True} if self._lazy else {}
+        self._formatter = formatting.get_formatter(kind, features=self.dataset.features, **options, **lazily)
+        sample = self.data.fast_slice(0, 1000)
+        self._row_bytes = 1 + int(sample.nbytes // max(1, sample.num_rows))
+        if self.sent:
+            self.most_rows = _SENT_BYTES // self._row_bytes
         self._pages: FilePages | None = None
         self._unreleased = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pages": None}
+        return {**vars(self), **dict.fromkeys(["dataset", "_pages", *(["data", "indices"] if self.sent else [])])}
+
+    def for_sort_by(self) -> MapInput:
+        return dataclasses.replace(self, inputs=None, removed=None)
 
     def stored(self, rows: Sequence[int]) -> pa.Table:
         if self.indices is None and isinstance(rows, range):
@@ -62,19 +78,71 @@ class DatasetSource:
 
     def count(self, rows: int) -> None:
         """Count rows that were read, and now and then release the input's pages, so that memory stays bounded."""
-        self._unreleased += rows * self.row_bytes
+        self._unreleased += rows * self._row_bytes
         if self._unreleased >= _RELEASE_BYTES and self.data is not None:
             self._pages = self._pages or _pages(self.data)
             self._pages.release()
             self._unreleased = 0
 
-    def reader(self, chunk: Chunk, *, batched: bool) -> Reader:
-        return _RowReader(self, chunk, batched)
+    def payload(self, chunk: Chunk) -> pa.Buffer | None:
+        """As a stream, because a slice would be pickled with all of the buffers that it is cut from."""
+        if not self.sent:
+            return None
+        rows, stream = self.stored(chunk.rows(range(len(chunk)))), pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, rows.schema) as writer:
+            writer.write_table(rows.combine_chunks())
+        self.count(len(chunk))
+        return stream.getvalue()
+
+    def columns(self, chunk: Chunk, places: Places) -> pa.Table:
+        if chunk.payload is None:
+            return self.stored(chunk.rows(places))
+        if isinstance(chunk.payload, pa.Buffer):
+            chunk.payload = table.InMemoryTable.from_buffer(chunk.payload)
+        return formatting.query_table(chunk.payload, places)
+
+    def read(self, chunk: Chunk, places: Places, batched: bool) -> tuple[list[Any], Any]:
+        stored, names = self.columns(chunk, places), self.inputs
+        self.count(len(places))
+        chosen = stored if names is None else stored.select(list(dict.fromkeys(names)))
+        given = self._formatter(chosen, "batch" if batched else "row")
+        return [given] if names is None else [given[name] for name in names], (stored, given)
+
+    def merge(self, memo: tuple[pa.Table, Any], returned: Any, batched: bool) -> Any:
+        (stored, given), removed = memo, self.removed
+        if removed is None or returned is None or (type(returned) is not dict and _is_table(returned)):
+            return returned
+        if isinstance(returned, LazyDict):
+            unread = returned.keys_to_format
+            returned = {name: value for name, value in returned.data.items() if not (name in unread or name in removed)}
+        _check_result(returned, batched)
+        if not isinstance(given, Mapping):
+            return dict(returned)
+        old = given.data if self._lazy else dict.fromkeys(stored.column_names)  # type: ignore[attr-defined]
+        unread = given.keys_to_format if self._lazy else old  # type: ignore[attr-defined]
+        merged = {
+            name: value if name not in unread else stored[name] if batched else KEPT
+            for name, value in old.items()
+            if name not in removed
+        }
+        merged.update(returned)
+        return merged
 
 
-def _row_bytes(data: Any) -> int:
-    sample = data.fast_slice(0, 1000)
-    return int(sample.nbytes // max(1, sample.num_rows))
+def _check_result(returned: Any, batched: bool) -> None:
+    if not isinstance(returned, Mapping):
+        raise TypeError(f"The function must return a dict of columns, a table or None, not {type(returned).__name__}.")
+    for name, values in returned.items() if batched else ():
+        if not isinstance(values, (list, *ARROW)) and not getattr(values, "shape", ()):
+            raise TypeError(
+                f"With batched=True each column must be a list, array, Series or tensor, "
+                f"but {name!r} is {type(values).__name__}."
+            )
+
+
+def _is_table(result: Any) -> bool:
+    polars = sys.modules.get("polars")
+    return isinstance(result, (pa.Table, pd.DataFrame)) or (polars is not None and isinstance(result, polars.DataFrame))
 
 
 def blocks_of(data: Any) -> list[Any]:
@@ -89,72 +157,6 @@ def _addresses(block: Any) -> list[int]:
 
 def _pages(data: Any) -> FilePages:
     return FilePages(address for block in blocks_of(data) for address in _addresses(block))
-
-
-class _RowReader:
-    def __init__(self, source: DatasetSource, chunk: Chunk, batched: bool) -> None:
-        kind, options, features = source.format
-        self._lazy = kind is None and not source.inputs
-        self._formatter = formatting.get_formatter(
-            kind, features=features, **options, **({"lazy": True} if self._lazy else {})
-        )
-        self._source = source
-        self._chunk = chunk
-        self._batched = batched
-        self._sent = None if chunk.payload is None else table.InMemoryTable.from_buffer(chunk.payload)
-
-    def columns(self, places: Places) -> pa.Table:
-        if self._sent is not None:
-            return formatting.query_table(self._sent, places)
-        return self._source.stored(self._chunk.rows(places))
-
-    def read(self, places: Places) -> tuple[list[Any], Any]:
-        stored, names = self.columns(places), self._source.inputs
-        self._source.count(len(places))
-        given = self._formatter(stored if names is None else stored.select(list(dict.fromkeys(names))), self._query)
-        return [given] if names is None else [given[name] for name in names], (stored, given)
-
-    @property
-    def _query(self) -> str:
-        return "batch" if self._batched else "row"
-
-    def merge(self, memo: tuple[pa.Table, Any], returned: Any) -> Any:
-        stored, given = memo
-        if returned is None or (type(returned) is not dict and is_table(returned)):
-            return returned
-        removed = self._source.removed
-        if isinstance(returned, LazyDict):
-            unread = returned.keys_to_format
-            returned = {name: value for name, value in returned.data.items() if not (name in unread or name in removed)}
-        self._check(returned)
-        if not isinstance(given, Mapping):
-            return dict(returned)
-        old = given.data if self._lazy else dict.fromkeys(stored.column_names)  # type: ignore[attr-defined]
-        unread = given.keys_to_format if self._lazy else old  # type: ignore[attr-defined]
-        merged = {
-            name: value if name not in unread else stored[name] if self._batched else columns.KEPT
-            for name, value in old.items()
-            if name not in removed
-        }
-        merged.update(returned)
-        return merged
-
-    def _check(self, returned: Any) -> None:
-        if not isinstance(returned, Mapping):
-            raise TypeError(
-                f"The function must return a dict of columns, a table or None, not {type(returned).__name__}."
-            )
-        for name, values in returned.items() if self._batched else ():
-            if not isinstance(values, (list, *columns.ARROW)) and not getattr(values, "shape", ()):
-                raise TypeError(
-                    f"With batched=True each column must be a list, array, Series or tensor, "
-                    f"but {name!r} is {type(values).__name__}."
-                )
-
-
-def is_table(result: Any) -> bool:
-    polars = sys.modules.get("polars")
-    return isinstance(result, (pa.Table, pd.DataFrame)) or (polars is not None and isinstance(result, polars.DataFrame))
 
 
 def settings_of(dataset: Any) -> tuple[Any, ...]:

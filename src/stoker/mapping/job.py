@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import abc
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Protocol
@@ -17,8 +17,9 @@ from stoker.engine.task import Skipped
 from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.errors import add_note
-from stoker.mapping.chunks import Chunk, Done
+from stoker.mapping.chunks import Chunk, ChunkResult, Partition
 from stoker.mapping.seeding import Seeder
+from stoker.mapping.sorting import Length, Lengths
 from stoker.transport.board import NO_SAMPLE
 
 Places = Sequence[int]
@@ -27,7 +28,7 @@ Places = Sequence[int]
 
 @dataclass(frozen=True)
 class Call:
-    """How the function is called."""
+    """How the function is called. Its name and fields are part of a map's hash."""
 
     function: Callable[..., Any]
     batch_size: int | None = None
@@ -38,29 +39,45 @@ class Call:
     keywords: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def batched(self) -> bool:
+        return self.batch_size is not None
+
+    @property
     def is_async(self) -> bool:
         function = self.function
         return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-class Reader(Protocol):
-    """The rows of one chunk."""
+class MapInput(abc.ABC):
+    """The rows that are mapped: those of a sequence or of a dataset."""
 
-    def read(self, places: Places) -> tuple[list[Any], Any]:
+    most_rows = 1 << 40
+    """In one chunk."""
+
+    @abc.abstractmethod
+    def read(self, chunk: Chunk, places: Places, batched: bool) -> tuple[list[Any], Any]:
         """The function's first arguments, and what ``merge`` needs."""
 
-    def merge(self, memo: Any, returned: Any) -> Any:
+    @abc.abstractmethod
+    def merge(self, memo: Any, returned: Any, batched: bool) -> Any:
         """What to keep, given what the function returned."""
 
-    def columns(self, places: Places) -> Any:
+    def columns(self, chunk: Chunk, places: Places) -> Any:
         """The stored rows, for those columns that ``merge`` left as they were."""
+        return None
+
+    def payload(self, chunk: Chunk) -> Any:
+        """The chunk's rows, if workers cannot read them by themselves."""
+        return None
+
+    def for_sort_by(self) -> MapInput:
+        """The same rows as ``sort_by`` gets them: whole, and with nothing merged into its result."""
+        return self
 
 
-class Source(Protocol):
-    def reader(self, chunk: Chunk, *, batched: bool) -> Reader: ...
+class ResultWriter(Protocol):
+    """Takes the results of one chunk."""
 
-
-class Writer(Protocol):
     def add(self, places: Places, result: Any) -> None: ...
 
     def close(self, stop: int, skipped: int) -> Any:
@@ -69,147 +86,143 @@ class Writer(Protocol):
     def abort(self) -> None: ...
 
 
-class Sink(Protocol):
-    def writer(self, chunk: Chunk, reader: Reader, *, batched: bool) -> Writer: ...
+@dataclass
+class MapSpec:
+    """What a map computes, wherever its results go."""
+
+    call: Call
+    source: MapInput
+    partition: Partition
+    length: Length | None = None
+    """``sort_by``, as a function of a row."""
+    lengths: Lengths | None = None
+    """Its values, once they are known."""
+
+    def measuring(self) -> MapSpec:
+        """The map that gives each row's length."""
+        assert self.length is not None
+        return MapSpec(Call(self.length), self.source.for_sort_by(), Partition.of(self.partition.rows, None))
 
 
 class MapJob(Job):
-    def __init__(self, call: Call, source: Source, sink: Sink, unit: int, roots: Roots) -> None:
-        self.call = call
-        self.source = source
-        self.sink = sink
-        self.unit = unit
+    def __init__(self, spec: MapSpec, open_writer: Callable[[Chunk], ResultWriter], roots: Roots) -> None:
+        self.call = spec.call
+        self.source = spec.source
+        self.unit = spec.partition.unit
         self.roots = roots
         self.has_ranks = True
         """``datasets`` gives the rank as None unless there are several processes."""
         self.keeps_partial = False
-        """Whether the results before an exception are wanted."""
-        self._worker = WorkerInfo(0, 0, 0, "inline")
-        self._seeder: Seeder | None = None
-        self._loop: Any = None
+        """True if the results before an exception are wanted."""
+        self.loop: Any = None
+        """The worker's event loop, if the function is a coroutine."""
+        self._open_writer = open_writer
 
     def start(self, worker: WorkerInfo) -> None:
-        self._worker = worker
-        self._seeder = Seeder(self.roots, {"function": self.call.function, "fn_kwargs": self.call.keywords})
+        self.worker = worker
+        self.seeder = Seeder(self.roots, {"function": self.call.function, "fn_kwargs": self.call.keywords})
+        if self.call.is_async and self.loop is None:
+            from stoker.mapping.coroutines import EventLoop  # It brings asyncio, which the others need not load.
+
+            self.loop = EventLoop()
         if worker.kind == "process":
             # A tokenizer's pool does not survive a fork, and would take every core in each worker.
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-    def run(self, chunk: Chunk, step: Step) -> Done:
-        began, batched, failure = perf_counter(), self.call.batch_size is not None, None
-        reader = self.source.reader(chunk, batched=batched)
-        writer = self.sink.writer(chunk, reader, batched=batched)
-        rank = self._worker.index if self.has_ranks else None
-        work = _Work(self.call, rank, chunk, reader, writer, step)
+    def run(self, chunk: Chunk, step: Step) -> ChunkResult:
+        began, failure, writer = perf_counter(), None, self._open_writer(chunk)
+        calls = _ChunkCalls(self, chunk, writer, step)
         try:
             try:
-                self._work_through(work, began + chunk.seconds)
+                calls.run_until(began + chunk.seconds)
             except Exception as error:
                 if not self.keeps_partial:
                     raise
-                failure = Raised(error, self._worker.index)
+                failure = Raised(error, self.worker.index)
             step.now_reading(NO_SAMPLE)
             step.fetched_at = perf_counter()
-            value = writer.close(work.reached, len(step.skipped))
+            value = writer.close(calls.reached, len(step.skipped))
         except BaseException:
             writer.abort()
             raise
         finally:
-            if self._seeder is not None and self._worker.kind == "inline" and step.seed is not None:
-                self._seeder.restore()
-        return Done(chunk.start, chunk.start + work.reached, chunk.stop, perf_counter() - began, value, failure)
-
-    def _work_through(self, work: _Work, deadline: float) -> None:
-        size, seeder = len(work.chunk), self._seeder if work.step.seed is not None else None
-        is_async = self.call.is_async
-        for start in range(0, size, size if is_async else self.unit):
-            work.reseed = functools.partial(seeder.seed, work.chunk.start + start) if seeder else _nothing
-            work.reseed()
-            if is_async:
-                self._await_all(work)
-                return
-            work.reached = min(size, start + self.unit)
-            for places in work.calls(range(start, work.reached)):
-                work.run(places)
-            if perf_counter() > deadline:
-                return
-
-    def _await_all(self, work: _Work) -> None:
-        from stoker.mapping.coroutines import Loop
-
-        self._loop = loop = self._loop or Loop()
-        work.wait, work.reached = loop.run, len(work.chunk)
-        calls = work.calls(range(work.reached))
-        if work.step.careful or work.step.excluded:
-            for places in calls:
-                work.run(places)
-            return
-        for places, result, error in loop.each(work.attempt_async, calls):
-            if error is None:
-                work.keep(places, result)
-            else:
-                work.recover(places, error)
+            if self.worker.kind == "inline" and step.seed is not None:
+                self.seeder.restore()
+        return ChunkResult(chunk.start, chunk.start + calls.reached, chunk.stop, perf_counter() - began, value, failure)
 
 
-def _nothing() -> None:
-    pass
+class _ChunkCalls:
+    """The function's calls for one chunk, and what becomes of those that fail."""
 
-
-class _Work:
-    """The calls of one chunk, and what becomes of those that fail."""
-
-    def __init__(self, call: Call, rank: int | None, chunk: Chunk, reader: Reader, writer: Writer, step: Step) -> None:
+    def __init__(self, job: MapJob, chunk: Chunk, writer: ResultWriter, step: Step) -> None:
         self.chunk = chunk
         self.step = step
         self.reached = 0
-        self.reseed: Callable[[], None] = _nothing
-        self.wait: Callable[[Any], Any] | None = None
-        self._call = call
-        self._reader = reader
+        """The end of the unit that is being mapped, or that was last."""
+        self._unit_start = 0
+        self._job = job
         self._writer = writer
-        self._batched = call.batch_size is not None
-        self._last = (*([rank] if call.with_rank else []), *call.last_arguments)
+        self._batched = job.call.batched
+        rank = job.worker.index if job.has_ranks else None
+        self._last = (*([rank] if job.call.with_rank else []), *job.call.last_arguments)
 
-    def calls(self, places: range) -> Iterator[Places]:
-        size = self._call.batch_size or 1
-        return (range(at, min(at + size, places.stop)) for at in places[::size])
+    def run_until(self, deadline: float) -> None:
+        """Map one unit at least. Coroutines run at once, so for them the whole chunk is one unit."""
+        size, loop, batch = len(self.chunk), self._job.loop, self._job.call.batch_size or 1
+        unit = self._job.unit if loop is None else size
+        for start in range(0, size, unit):
+            self._unit_start, self.reached = start, min(size, start + unit)
+            self._reseed()
+            calls = (range(at, min(at + batch, size)) for at in range(start, self.reached, batch))
+            if loop is None or self.step.careful or self.step.excluded:
+                for places in calls:
+                    self._run(places)
+            else:
+                for places, result, error in loop.each(self._attempt_async, calls):
+                    self._keep(places, result) if error is None else self._recover(places, error)
+            if perf_counter() > deadline:
+                return
 
-    def run(self, places: Places) -> None:
+    def _reseed(self) -> None:
+        if self.step.seed is not None:
+            self._job.seeder.seed(self.chunk.start + self._unit_start)
+
+    def _run(self, places: Places) -> None:
         step = self.step
-        if step.excluded or (step.careful and len(places) > 1):
-            places = self._sound(places, probe=step.careful and len(places) > 1, failing=False)
+        if (probe := step.careful and len(places) > 1) or step.excluded:
+            places = self._without_bad_rows(places, probe=probe, failing=False)
         if not places:
             return
         began = perf_counter()
         try:
             result = self._attempt(places)
         except Exception as error:
-            self.recover(places, error)
+            self._recover(places, error)
             return
         if (seconds := perf_counter() - began) > step.slowest_seconds:
             step.slowest_seconds, step.slowest_position = seconds, places[0]
-        self.keep(places, result)
+        self._keep(places, result)
 
-    def keep(self, places: Places, result: Any) -> None:
+    def _keep(self, places: Places, result: Any) -> None:
         self.step.samples += len(places)
         self._writer.add(places, result)
 
-    def recover(self, places: Places, error: Exception) -> None:
+    def _recover(self, places: Places, error: Exception) -> None:
         if len(places) == 1 and self.step.skipping:
             self.step.fail_sample(self.chunk[places[0]], error)
         elif not self.step.skipping:
             add_note(error, f"It was mapping {name_rows(self.chunk.rows(places))}.")
             raise error
-        elif places := self._sound(places, probe=True, failing=True):
+        elif places := self._without_bad_rows(places, probe=True, failing=True):
             try:
                 result = self._attempt(places)
             except Exception as again:
                 add_note(again, f"It was mapping {name_rows(self.chunk.rows(places))}, each of which maps alone.")
                 raise
-            self.keep(places, result)
+            self._keep(places, result)
 
-    def _sound(self, places: Places, *, probe: bool, failing: bool) -> Places:
-        """Without the rows that have killed a worker, nor, if ``failing``, those that raise when tried alone."""
+    def _without_bad_rows(self, places: Places, *, probe: bool, failing: bool) -> Places:
+        """Drop rows that have killed a worker. ``probe`` tries each alone, and ``failing`` drops those that raise."""
         kept, step = [], self.step
         for place in places:
             if place in step.excluded:
@@ -224,28 +237,37 @@ class _Work:
                     continue
             kept.append(place)
         if probe:
-            self.reseed()
+            self._reseed()
         return places if len(kept) == len(places) else kept
 
     def _invoke(self, places: Places) -> tuple[Any, Any]:
-        arguments, memo = self._reader.read(places)
-        if self._call.with_indices:
+        call = self._job.call
+        arguments, memo = self._job.source.read(self.chunk, places, self._batched)
+        if call.with_indices:
             arguments.append(list(self.chunk.rows(places)) if self._batched else self.chunk[places[0]])
-        return memo, self._call.function(*arguments, *self._last, **self._call.keywords)
+        return memo, call.function(*arguments, *self._last, **call.keywords)
 
     def _attempt(self, places: Places) -> Any:
         self.step.now_reading(places[0] if len(places) == 1 else NO_SAMPLE)
-        if self.wait is not None:
-            return self.wait(self.attempt_async(places))
-        return self._reader.merge(*self._invoke(places))
+        if self._job.loop is not None:
+            return self._job.loop.run(self._attempt_async(places))
+        return self._job.source.merge(*self._invoke(places), self._batched)
 
-    async def attempt_async(self, places: Places) -> Any:
+    async def _attempt_async(self, places: Places) -> Any:
         self.step.check_cancelled()
         memo, coroutine = self._invoke(places)
-        return self._reader.merge(memo, await coroutine)
+        return self._job.source.merge(memo, await coroutine, self._batched)
 
 
 def name_rows(rows: Sequence[int]) -> str:
     if len(rows) == 1:
         return f"row {rows[0]}"
     return f"rows {rows[0]} to {rows[-1]}" if isinstance(rows, range) else f"rows {short(rows)}"
+
+
+def check_one_each(chunk: Chunk, places: Places, count: int) -> None:
+    if count != len(places):
+        raise ValueError(
+            f"The function made {count} rows of {name_rows(chunk.rows(places))}. sort_by restores the order, "
+            "so it needs one result for each row. Drop sort_by, or filter in another step."
+        )

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from stoker.common.files import replacing, target_of
 from stoker.engine.random.seeds import Roots
 from stoker.errors import StateError, StokerError
-from stoker.mapping.chunks import Agenda, Done, Grain
+from stoker.mapping.chunks import Backlog, ChunkResult, Partition
 from stoker.transport.ranges import Ranges
 
 FORMAT = 1
@@ -56,25 +56,25 @@ class Piece(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(path: Path, grain: Grain, roots: Roots, *, reuse: bool) -> Iterator[Journal]:
+def opened(path: Path, partition: Partition, roots: Roots, *, reuse: bool) -> Iterator[Journal]:
     path.mkdir(parents=True, exist_ok=True)
     # Record locks end with their process and are not inherited by a fork, but do not keep threads apart.
     with _in_use_guard:
         lock = _in_use.setdefault((os.getpid(), os.path.realpath(path)), threading.Lock())
     with lock, open(path / _LOCKS, "a+b", buffering=0) as locks:
-        yield Journal(path, grain, roots, locks.fileno(), reuse=reuse)
+        yield Journal(path, partition, roots, locks.fileno(), reuse=reuse)
 
 
-class Journal(Agenda):
-    def __init__(self, path: Path, grain: Grain, roots: Roots, locks: int, *, reuse: bool) -> None:
-        super().__init__(grain)
+class Journal(Backlog):
+    def __init__(self, path: Path, partition: Partition, roots: Roots, locks: int, *, reuse: bool) -> None:
+        super().__init__(partition)
         self.path = path
         self.pieces: list[Piece] = []
         self.sealed: dict[str, Any] | None = None
         """The plan of the finished files, once every row is mapped."""
         self._locks = locks
         self._owner = _FIRST_OWNER + secrets.randbelow(1 << 30)
-        self._undone = Ranges([(0, grain.rows)])
+        self._undone = Ranges([(0, partition.rows)])
         self._claims: defaultdict[int, Ranges] = defaultdict(Ranges)
         self._offset = 0
         with self._locked(_EDITING):
@@ -87,7 +87,7 @@ class Journal(Agenda):
                 self._clear()
                 manifest = None
             if manifest is None:
-                manifest = {"rows": grain.rows, "roots": list(roots)}
+                manifest = {"rows": partition.rows, "roots": list(roots)}
                 self._write(MANIFEST, manifest)
             self.roots = tuple(manifest["roots"])
             self._read_new_entries()
@@ -118,23 +118,23 @@ class Journal(Agenda):
                 self._append({"owner": self._owner, "claim": [taken.start, taken.stop]})
             return taken
 
-    def settle(self, done: Done) -> None:
-        if any(piece.skipped for piece in done.value):
+    def settle(self, result: ChunkResult) -> None:
+        if any(piece.skipped for piece in result.value):
             (self.path / SKIPS).touch()
         with self._locked(_EDITING):
             self._read_new_entries()
             if self.sealed is None:
-                self._append({"owner": self._owner, "release": [done.start, done.end], "pieces": done.value})
+                self._append({"owner": self._owner, "release": [result.start, result.end], "pieces": result.value})
                 before = self.done
                 self._read_new_entries()
-                if self.done == before and self._is_undone(done.start, done.stop):
+                if self.done == before and self._is_undone(result.start, result.stop):
                     raise StokerError(f"A worker's output did not appear in {self.path}. Is that folder shared?")
 
     def wait(self) -> Iterator[None]:
         while True:
             with self._locked(_EDITING):
                 self._read_new_entries()
-            if self.left or self.done == self.grain.rows:
+            if self.left or self.done == self.partition.rows:
                 return
             yield
             time.sleep(_POLL_SECONDS)
@@ -167,7 +167,7 @@ class Journal(Agenda):
     def _read_new_entries(self) -> None:
         self.sealed = self.sealed or self._read(_PARTS)
         if self.sealed is not None:
-            self.done, self._free = self.grain.rows, Ranges()
+            self.done, self._free = self.partition.rows, Ranges()
             return
         with contextlib.suppress(FileNotFoundError), open(self.path / _JOURNAL, "rb") as file:
             file.seek(self._offset)

@@ -21,9 +21,9 @@ from stoker.engine.task import Draw
 from stoker.engine.worker.step import Step
 from stoker.mapping import pieces, schemas, unify
 from stoker.mapping.columns import ROW
-from stoker.mapping.driver import Driver, own_cores
 from stoker.mapping.journal import Journal, Piece
-from stoker.mapping.pieces import FileSink, TableWriter
+from stoker.mapping.pieces import Storage, TableWriter
+from stoker.mapping.runner import MapRunner, own_cores
 
 _MOST_PIECES = 512
 _MOST_PARTS = 4096
@@ -33,13 +33,7 @@ _TRIVIAL_BYTES = 4 << 20
 _SLICE_BYTES = 4 << 20
 
 
-class Layout(NamedTuple):
-    parquet: bool = False
-    single: bool = False
-    """Whether the Arrow output must be one file."""
-
-
-class Finished(NamedTuple):
+class FinishedFiles(NamedTuple):
     arrow: list[Path]
     """Empty if the function returned only None."""
     parquet: list[Path]
@@ -55,16 +49,16 @@ class _Part(NamedTuple):
         return self.name
 
 
-def finish(driver: Driver, journal: Journal, sink: FileSink, layout: Layout, *, batched: bool) -> Finished:
+def finish(runner: MapRunner, journal: Journal, storage: Storage, *, batched: bool) -> FinishedFiles:
     with journal.finishing():
         if journal.sealed is None:
-            journal.seal(_plan(journal, sink, layout, batched))
+            journal.seal(_plan(journal, storage, batched))
         plan, folder = journal.sealed, journal.path
         assert plan is not None
         if plan["unchanged"]:
-            return Finished([], [], 0)
+            return FinishedFiles([], [], 0)
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(plan["schema"])))
-        job = _RewriteJob(sink, schema, plan["restored"])
+        job = _RewriteJob(folder, storage, schema, plan["restored"])
         parts = [_Part(part["name"], part["sources"]) for part in plan["parts"]]
         sizes = [part["weight"] for part in plan["parts"]]
         copies = [
@@ -72,30 +66,29 @@ def finish(driver: Driver, journal: Journal, sink: FileSink, layout: Layout, *, 
             for number, group in enumerate(_grouped(parts, sizes, _part_bytes(sum(sizes))))
         ]
         job.syncs = sum(sizes) > _PART_BYTES
-        _write(driver, job, parts, sum(sizes), consume=True)
-        if layout.parquet:
-            _write(driver, job, copies, sum(sizes), consume=False)
+        _write(runner, job, parts, sum(sizes), consume=True)
+        if storage.parquet:
+            _write(runner, job, copies, sum(sizes), consume=False)
         if any(part["size"] is None for part in plan["parts"]):
             done = [{**part, "size": (folder / part["name"]).stat().st_size} for part in plan["parts"]]
             journal.seal({**plan, "parts": done})
         journal.keep_only({part.name for part in (*parts, *copies)})
-    parquet = [folder / part.name for part in copies if layout.parquet]
-    return Finished([folder / part.name for part in parts], parquet, plan["skipped"])
+    parquet = [folder / part.name for part in copies if storage.parquet]
+    return FinishedFiles([folder / part.name for part in parts], parquet, plan["skipped"])
 
 
-def _plan(journal: Journal, sink: FileSink, layout: Layout, batched: bool) -> dict[str, Any]:
+def _plan(journal: Journal, storage: Storage, batched: bool) -> dict[str, Any]:
     everything = sorted(journal.pieces)
     stored = [piece for piece in everything if piece.rows] or [piece for piece in everything if piece.name][:1]
     if empty := next((piece for piece in everything if piece.returned_none), None):
-        if answered := next((piece for piece in everything if not (piece.returned_none or piece.skipped)), None):
-            raise pieces.partly_none(empty.start, answered.start)
-        if not stored:
-            return {"unchanged": True, "parts": []}
-        raise pieces.partly_none(empty.start, stored[0].start)
-    head = stored[:1] if batched else [piece for piece in stored if piece.start < sink.window]
-    choice = schemas.choose(journal.path, stored, head, sink.column_types)
+        answered = [piece for piece in everything if not (piece.returned_none or piece.skipped)] or stored
+        if answered:
+            raise pieces.partly_none(empty.start, answered[0].start)
+        return {"unchanged": True, "parts": []}
+    head = stored[:1] if batched else [piece for piece in stored if piece.start < storage.writer_batch]
+    choice = schemas.choose(journal.path, stored, head, storage.column_types)
     parts = []
-    for number, part in enumerate(_parts(stored, journal.grain.window, layout) or [[]]):
+    for number, part in enumerate(_parts(stored, journal.partition.window, storage.single_file) or [[]]):
         names = [[piece.name for piece in group] for group in part]
         stays = len(names) == 1 and names[0][0] in choice.fitting
         name = names[0][0] if stays else f"part-{number:05}.arrow"
@@ -110,11 +103,11 @@ def _plan(journal: Journal, sink: FileSink, layout: Layout, batched: bool) -> di
     }
 
 
-def _parts(stored: list[Piece], window: int | None, layout: Layout) -> list[list[list[Piece]]]:
+def _parts(stored: list[Piece], window: int | None, single_file: bool) -> list[list[list[Piece]]]:
     groups = [list(group) for _, group in itertools.groupby(stored, lambda piece: piece.start // (window or 1))]
     sizes = [sum(piece.size for piece in group) for group in groups]
     total = sum(sizes)
-    if layout.single or total < _TRIVIAL_BYTES:
+    if single_file or total < _TRIVIAL_BYTES:
         return _grouped(groups, sizes, total)
     return _grouped(groups, sizes, _part_bytes(total) if window or len(groups) > _MOST_PIECES else 0)
 
@@ -135,14 +128,14 @@ def _grouped(items: list[Any], sizes: list[int], limit: int) -> list[list[Any]]:
     return groups
 
 
-def _write(driver: Driver, job: _RewriteJob, parts: list[_Part], size: int, *, consume: bool) -> None:
+def _write(runner: MapRunner, job: _RewriteJob, parts: list[_Part], size: int, *, consume: bool) -> None:
     missing = [part for part in parts if not (job.folder / part.name).exists()]
     if not missing:
         return
-    if driver.is_remote and size > _PART_BYTES:
-        options = Options(workers=driver.options.workers, executor=driver.options.executor)
+    if runner.is_remote and size > _PART_BYTES:
+        options = Options(workers=runner.options.workers, executor=runner.options.executor)
     else:
-        alone = len(missing) == 1 or driver.options.workers == 0
+        alone = len(missing) == 1 or runner.options.workers == 0
         options = Options(workers=0 if alone else min(len(missing), own_cores()), executor="thread")
     # An engine of its own, so that the report is about the user's function.
     with contextlib.closing(Engine()) as engine:
@@ -154,27 +147,25 @@ def _write(driver: Driver, job: _RewriteJob, parts: list[_Part], size: int, *, c
 class _RewriteJob(Job):
     description = Description(Code.BUILT_IN)
 
-    def __init__(self, sink: FileSink, schema: pa.Schema, restored: list[str]) -> None:
-        self.folder = sink.folder
+    def __init__(self, folder: Path, storage: Storage, schema: pa.Schema, restored: list[str]) -> None:
+        self.folder = folder
         self._schema = schema
         self._restored = restored
-        self._column_types = sink.column_types
-        self._batch_rows = sink.batch_rows
+        self._column_types = storage.column_types
+        self._batch_rows = storage.batch_rows
         self.syncs = False
         """Whether the output is large enough to be worth guarding against a power cut."""
 
     def run(self, part: _Part, step: Step) -> _Part:
         parquet = part.name.endswith(".parquet")
-        with replacing(self.folder / part.name) as draft:
-            writer = TableWriter(draft, self._schema, None if parquet else self._batch_rows, parquet=parquet)
-            try:
-                for table in itertools.chain.from_iterable(map(self._tables, part.sources)):
-                    step.check_cancelled()
-                    writer.add(table)
-                writer.close(sync=self.syncs)
-            except BaseException:
-                writer.abort()
-                raise
+        with (
+            replacing(self.folder / part.name) as draft,
+            contextlib.closing(TableWriter(draft, self._schema, self._batch_rows, parquet=parquet)) as writer,
+        ):
+            for table in itertools.chain.from_iterable(map(self._tables, part.sources)):
+                step.check_cancelled()
+                writer.add(table)
+            writer.finish(sync=self.syncs)
         return part
 
     def _tables(self, names: list[str]) -> Iterator[pa.Table]:

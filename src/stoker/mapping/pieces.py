@@ -16,11 +16,10 @@ from stoker.errors import StokerError, add_note
 from stoker.mapping import unify
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.columns import ARROW, BARE, KEPT, NOTHING, ROW, ColumnTypes, TypedTable
-from stoker.mapping.job import Places, Reader, name_rows
+from stoker.mapping.job import MapInput, Places, check_one_each, name_rows
 from stoker.mapping.journal import MANIFEST, Piece
-from stoker.mapping.sequences import check_one_each
 
-USUAL_WINDOW = 1000
+DEFAULT_WRITER_BATCH = 1000
 _BUFFER_BYTES = 4 << 20
 _BUFFER_TABLES = 64
 _WORTH_SYNCING_SECONDS = 1.0
@@ -33,7 +32,7 @@ class TableWriter:
         self.path = path
         self.schema = schema
         self.rows = 0
-        self._batch_rows = batch_rows
+        self._batch_rows = None if parquet else batch_rows
         self._tables: list[pa.Table] = []
         self._bytes = 0
         self._limit = _BUFFER_BYTES * (8 if parquet else 1)
@@ -57,7 +56,8 @@ class TableWriter:
         if tables and (table := pa.concat_tables(tables).combine_chunks()).num_rows:
             self._writer.write_table(table, self._batch_rows)
 
-    def close(self, *, sync: bool) -> int:
+    def finish(self, *, sync: bool) -> int:
+        """Complete the file, and give its size."""
         self._flush()
         self._writer.close()
         if sync:
@@ -65,11 +65,11 @@ class TableWriter:
         self._file.close()
         return self.path.stat().st_size
 
-    def abort(self) -> None:
+    def close(self) -> None:
+        """Let go of the file, whether it is complete or not."""
         for each in (self._writer, self._file):
             with contextlib.suppress(OSError, pa.ArrowException):
                 each.close()
-        self.path.unlink(missing_ok=True)
 
 
 def read(path: Path) -> pa.Table:
@@ -77,34 +77,36 @@ def read(path: Path) -> pa.Table:
         return pa.ipc.open_stream(file).read_all()
 
 
-class FileSink(NamedTuple):
-    """A sink that writes into a map's folder."""
+class Storage(NamedTuple):
+    """How a map's results are stored."""
 
-    folder: Path
-    column_types: ColumnTypes
-    window: int = USUAL_WINDOW
+    column_types: ColumnTypes = ColumnTypes()
+    writer_batch: int = DEFAULT_WRITER_BATCH
     """``writer_batch_size``: how many single rows are converted to a table at once."""
-    wraps: bool = False
-    """True if a result that is not a dict is stored as a row too, as for a sequence."""
+    output: Path | None = None
+    """The folder at whose top the finished files are linked."""
+    parquet: bool = False
+    single_file: bool = False
 
     @property
     def batch_rows(self) -> int | None:
-        return None if self.window == USUAL_WINDOW else self.window
+        """The most rows in a record batch."""
+        return None if self.writer_batch == DEFAULT_WRITER_BATCH else self.writer_batch
 
-    def writer(self, chunk: Chunk, reader: Reader, *, batched: bool) -> _PieceWriter:
-        if not (self.folder / MANIFEST).exists():
+
+class PieceWriter:
+    """Writes one chunk's results into a map's folder."""
+
+    def __init__(self, folder: Path, storage: Storage, source: MapInput, batched: bool, chunk: Chunk) -> None:
+        if not (folder / MANIFEST).exists():
             raise StokerError(
-                f"This worker cannot see {self.folder}. Name a folder with output= that every machine "
+                f"This worker cannot see {folder}. Name a folder with output= that every machine "
                 "has at the same path, and leave it alone while the map runs."
             )
-        return _PieceWriter(self, chunk, reader, batched)
-
-
-class _PieceWriter:
-    def __init__(self, sink: FileSink, chunk: Chunk, reader: Reader, batched: bool) -> None:
-        self._sink = sink
+        self._folder = folder
+        self._storage = storage
+        self._source = source
         self._chunk = chunk
-        self._reader = reader
         self._batched = batched
         self._began = perf_counter()
         self._pieces: list[Piece] = []
@@ -117,8 +119,8 @@ class _PieceWriter:
         """The first row for which the function returned None, and the first for which it did not."""
 
     def add(self, places: Places, result: Any) -> None:
-        sink = self._sink
-        if sink.wraps and not isinstance(result, Mapping):
+        types, rows = self._storage.column_types, self._storage.writer_batch
+        if types.is_plain and not isinstance(result, Mapping):
             result = {BARE: result}
         if (result is None) not in self._first:
             self._first[result is None] = self._chunk[places[0]]
@@ -126,17 +128,17 @@ class _PieceWriter:
                 raise partly_none(self._first[True], self._first[False])
         if result is None:
             return
-        if type(result) is not dict and sink.column_types.is_table(result):
+        if type(result) is not dict and not isinstance(result, Mapping):
             self._flush_rows()
             with self._naming(places):
-                self._store(places, sink.column_types.of_table(result))
+                self._store(places, types.of_table(result))
         elif self._batched:
             if any(map(len, result.values())) or self._chunk.order is not None:
                 with self._naming(places):
-                    self._store(places, sink.column_types.of_columns(result, head=self._chunk.start + places[0] == 0))
+                    self._store(places, types.of_columns(result, head=self._chunk.start + places[0] == 0))
         else:
             start = self._chunk.start
-            if self._places and (start + places[0]) // sink.window != (start + self._places[0]) // sink.window:
+            if self._places and (start + places[0]) // rows != (start + self._places[0]) // rows:
                 self._flush_rows()
             self._places.append(places[0])
             self._rows.append(result)
@@ -156,10 +158,10 @@ class _PieceWriter:
         places = range(listed[0], listed[-1] + 1) if listed[-1] - listed[0] + 1 == len(listed) else listed
         names = dict.fromkeys(name for row in rows for name in row)
         with self._naming(places):
-            stored = self._reader.columns(places)
+            stored = self._source.columns(self._chunk, places)
             columns = {name: _column([row.get(name) for row in rows], name, stored) for name in names}
-            head = self._chunk.start + places[0] < self._sink.window
-            self._store(places, self._sink.column_types.of_columns(columns, head=head))
+            head = self._chunk.start + places[0] < self._storage.writer_batch
+            self._store(places, self._storage.column_types.of_columns(columns, head=head))
 
     def _store(self, places: Places, batch: TypedTable) -> None:
         table, writer = batch.table, self._writer
@@ -174,9 +176,9 @@ class _PieceWriter:
         if writer is None or fitted is None:
             if writer is not None:
                 self._end_piece(self._chunk.start + places[0])
-            schema = self._sink.column_types.describe(table.schema, batch.features)
-            path = self._sink.folder / f"chunk-{self._start:012}-{secrets.token_hex(4)}.arrow"
-            writer = self._writer = TableWriter(path, schema, self._sink.batch_rows)
+            schema = self._storage.column_types.describe(table.schema, batch.features)
+            path = self._folder / f"chunk-{self._start:012}-{secrets.token_hex(4)}.arrow"
+            writer = self._writer = TableWriter(path, schema, self._storage.batch_rows)
             fitted = _conformed(table, schema)
         self._retyped |= batch.retyped
         writer.add(fitted)
@@ -185,7 +187,7 @@ class _PieceWriter:
         returned_none, retyped = True in self._first, tuple(sorted(self._retyped))
         piece = Piece(self._start, stop, skipped=skipped, returned_none=returned_none, retyped=retyped)
         if (writer := self._writer) is not None:
-            size = writer.close(sync=perf_counter() - self._began > _WORTH_SYNCING_SECONDS)
+            size = writer.finish(sync=perf_counter() - self._began > _WORTH_SYNCING_SECONDS)
             piece = piece._replace(name=writer.path.name, size=size, rows=writer.rows)
         self._pieces.append(piece)
         self._start, self._writer, self._retyped = stop, None, set()
@@ -197,10 +199,11 @@ class _PieceWriter:
 
     def abort(self) -> None:
         if self._writer is not None:
-            self._writer.abort()
+            self._writer.close()
+            self._writer.path.unlink(missing_ok=True)
         for piece in self._pieces:
             if piece.name:
-                (self._sink.folder / piece.name).unlink(missing_ok=True)
+                (self._folder / piece.name).unlink(missing_ok=True)
 
 
 def _column(values: list[Any], name: str, stored: pa.Table) -> Any:

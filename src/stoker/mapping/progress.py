@@ -12,7 +12,7 @@ _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 30.0
 
 
-class Bar:
+class ProgressBar:
     def __init__(self, label: str, total: int | None, done: int = 0, *, shown: bool) -> None:
         datasets = sys.modules.get("datasets")
         self._shown = shown and not (datasets is not None and datasets.utils.are_progress_bars_disabled())
@@ -36,7 +36,7 @@ class Bar:
         self._due = time.monotonic() + self._pause
         self._done = done
 
-    def __enter__(self) -> Bar:
+    def __enter__(self) -> ProgressBar:
         if self._shown and self._live:
             self._bar.start()
             self._bar.console.show_cursor()  # A process that is killed could not bring it back.

@@ -43,7 +43,7 @@ def choose(folder: Path, stored: list[Piece], head: list[Piece], column_types: C
     if not groups:
         return FinalSchema(column_types.empty_schema(), [], set())
     names = dict.fromkeys(name for group in groups for name in group.schema.names if not _is_ours(name))
-    if not names and column_types.keeps_empty_rows:
+    if not names and column_types.is_plain:
         names = {NOTHING: None}
     retyped = {name for piece in stored for name in piece.retyped}
     heads = [group for group in groups if group.pieces[0] in head]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from stoker.engine.chunker import Chunker
+from stoker.engine.dispatcher import Delivery
 from stoker.explain.report import Report
 from stoker.mapping import seeding, sorting
-from stoker.mapping.chunks import Agenda, Chunk, Grain
-from stoker.mapping.driver import Driver
-from stoker.mapping.job import Call, MapJob, Places, Reader, name_rows
-from stoker.mapping.progress import Bar
+from stoker.mapping.chunks import Backlog, Chunk
+from stoker.mapping.job import MapInput, MapJob, MapSpec, Places, check_one_each
+from stoker.mapping.progress import ProgressBar
+from stoker.mapping.runner import MapRunner
 
 _STREAMED_SECONDS = 0.02
 """Results wait for the end of their chunk, and no file is written, so chunks stay short."""
@@ -25,38 +27,30 @@ _STREAMED_ROWS = 1024
 _FILL_SECONDS = 0.02
 
 
-class Items:
-    """A sequence as a source. With None, the items come with each chunk."""
+class Items(MapInput):
+    """The items of a sequence. With None, they come with each chunk."""
 
     def __init__(self, items: Any) -> None:
-        self.items = items
-
-    def reader(self, chunk: Chunk, *, batched: bool) -> Reader:
-        return _ItemReader(self.items, chunk, batched)
-
-
-class _ItemReader:
-    def __init__(self, items: Any, chunk: Chunk, batched: bool) -> None:
-        self._items = getattr(items, "iloc", items)  # pandas would look the numbers up as labels.
+        self._items = items
+        self._is_pandas = hasattr(items, "iloc")
         self._is_array = isinstance(items, np.ndarray) or hasattr(items, "__torch_function__")
-        self._chunk = chunk
-        self._batched = batched
 
-    def read(self, places: Places) -> tuple[list[Any], None]:
-        chunk = self._chunk
-        if self._items is None:
+    def read(self, chunk: Chunk, places: Places, batched: bool) -> tuple[list[Any], None]:
+        stored = self._items.iloc if self._is_pandas else self._items  # pandas would look the numbers up as labels.
+        if stored is None:
             items = [chunk.payload[place] for place in places]
-        elif self._batched and self._is_array:
-            return [self._items[list(chunk.rows(places))]], None
+        elif batched and self._is_array:
+            items = stored[list(chunk.rows(places))]
         else:
-            items = [self._items[row] for row in chunk.rows(places)]
-        return [items] if self._batched else items, None
+            items = [stored[row] for row in chunk.rows(places)]
+        return [items] if batched else items, None
 
-    def merge(self, memo: None, returned: Any) -> Any:
-        if not self._batched:
+    def merge(self, memo: None, returned: Any, batched: bool) -> Any:
+        if not batched:
             return returned
         if is_table(returned):
-            return returned.to_pydict() if hasattr(returned, "to_pydict") else _frame_columns(returned)
+            is_arrow = hasattr(returned, "to_pydict")
+            return returned.to_pydict() if is_arrow else {name: returned[name].to_list() for name in returned.columns}
         for values in returned.values() if isinstance(returned, Mapping) else [returned]:
             if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
                 raise TypeError(
@@ -65,28 +59,16 @@ class _ItemReader:
                 )
         return list(returned) if isinstance(returned, Iterator) else returned
 
-    def columns(self, places: Places) -> None:
-        """Items have none."""
-
 
 def is_table(value: Any) -> bool:
     """Iterating over one gives its columns or their names, never its rows."""
     return hasattr(type(value), "columns") and hasattr(type(value), "shape")
 
 
-def _frame_columns(frame: Any) -> dict[Any, list[Any]]:
-    return {name: frame[name].to_list() for name in frame.columns}
-
-
-class Lists:
-    """A sink that sends the results back, with their rows where they were sorted."""
-
-    def writer(self, chunk: Chunk, reader: Reader, *, batched: bool) -> _ListWriter:
-        return _ListWriter(chunk, batched)
-
-
 class _ListWriter:
-    def __init__(self, chunk: Chunk, batched: bool) -> None:
+    """Sends the results back, with their rows if they were sorted."""
+
+    def __init__(self, batched: bool, chunk: Chunk) -> None:
         self._chunk = chunk
         self._batched = batched
         self._rows: list[int] = []
@@ -112,14 +94,6 @@ class _ListWriter:
         pass
 
 
-def check_one_each(chunk: Chunk, places: Places, count: int) -> None:
-    if count != len(places):
-        raise ValueError(
-            f"The function made {count} rows of {name_rows(chunk.rows(places))}. sort_by restores the order, "
-            "so it needs one result for each row. Drop sort_by, or filter in another step."
-        )
-
-
 def _in_order(values: Iterable[tuple[list[int], list[Any]]]) -> list[Any]:
     rows: list[int] = []
     results: list[Any] = []
@@ -129,38 +103,34 @@ def _in_order(values: Iterable[tuple[list[int], list[Any]]]) -> list[Any]:
     return [results[at] for at in np.argsort(rows).tolist()] if rows else results
 
 
-def map_items(
-    driver: Driver, items: Any, call: Call, grain: Grain, length: sorting.Length | None, note: str = ""
-) -> list[Any]:
-    roots = seeding.draw_roots()
-    lengths: list[float] = []
-    if length is not None:
-        lengths = map_items(driver, items, Call(length), Grain.of(grain.rows, None, sorts=False), None, " (sort_by)")
-    cut = sorting.Cutter(grain, lambda start, stop: lengths[start:stop])
-    job = MapJob(call, Items(items), Lists(), grain.unit, roots)
-    finished = sorted(driver.run(job, Agenda(grain), cut, note=note), key=operator.attrgetter("start"))
-    return _in_order(done.value for done in finished)
+def _job(spec: MapSpec) -> MapJob:
+    return MapJob(spec, functools.partial(_ListWriter, spec.call.batched), seeding.draw_roots())
+
+
+def map_to_list(runner: MapRunner, spec: MapSpec) -> list[Any]:
+    job = _job(spec)
+    if spec.length is not None:
+        lengths = map_to_list(runner, spec.measuring())
+        spec.lengths = lambda start, stop: lengths[start:stop]
+    results = sorted(runner.run(spec, job, Backlog(spec.partition)), key=operator.attrgetter("start"))
+    return _in_order(result.value for result in results)
 
 
 class Results(Iterator[Any]):
     """What ``imap`` returns. Its workers start at the first ``next()`` and end with it."""
 
-    def __init__(
-        self, driver: Driver, items: Iterable[Any], call: Call, length: sorting.Length | None, *, drop_last: bool
-    ) -> None:
-        self._driver = driver
+    def __init__(self, runner: MapRunner, items: Iterable[Any], spec: MapSpec, *, drop_last: bool) -> None:
+        self._runner = runner
         total = len(items) if isinstance(items, Sized) else None
-        feed = _Feed(iter(items), Grain.of(0, call.batch_size, sorts=length is not None), length, drop_last)
-        job = MapJob(call, Items(None), Lists(), feed.grain.unit, seeding.draw_roots())
         if total is not None and drop_last:
-            total -= total % job.unit
-        self._results = _stream(driver, job, feed, total)
+            total -= total % spec.partition.unit
+        self._results = _stream(runner, _job(spec), _Feed(iter(items), spec, drop_last), total)
 
     def __next__(self) -> Any:
         return next(self._results)
 
     def report(self) -> Report:
-        return self._driver.report()
+        return self._runner.report()
 
     def close(self) -> None:
         self._results.close()
@@ -175,15 +145,15 @@ class Results(Iterator[Any]):
 class _Feed:
     """Reads an iterable into chunks. Its own exception is kept until the results before it are out."""
 
-    def __init__(self, items: Iterator[Any], grain: Grain, length: sorting.Length | None, drop_last: bool) -> None:
-        self.grain = grain
+    def __init__(self, items: Iterator[Any], spec: MapSpec, drop_last: bool) -> None:
+        self.partition = spec.partition
         self.error: Exception | None = None
         self._items = items
-        self._length = length
+        self._length = spec.length
         self._drop_last = drop_last
 
     def chunks(self, chunker: Chunker) -> Iterator[Chunk]:
-        start, window = 0, self.grain.window
+        start, window = 0, self.partition.window
         while items := self._read(window or chunker.size(), hurry=window is None):
             if self._length is None:
                 yield Chunk(start, start + len(items), payload=items)
@@ -196,12 +166,12 @@ class _Feed:
 
     def _read(self, count: int, *, hurry: bool) -> list[Any]:
         items: list[Any] = []
-        unit, deadline = self.grain.unit, perf_counter() + _FILL_SECONDS
+        unit, deadline = self.partition.unit, perf_counter() + _FILL_SECONDS
         try:
             for item in itertools.islice(self._items, count):
                 items.append(item)
                 if hurry and not len(items) % unit and perf_counter() > deadline:
-                    return items  # What a slow source has given is not held up by what it has not.
+                    return items  # A slow iterable does not delay the items that it has given.
         except Exception as error:
             self.error = error
         if len(items) < count:
@@ -209,24 +179,22 @@ class _Feed:
         return items[: len(items) - len(items) % unit] if self._drop_last else items
 
 
-def _stream(driver: Driver, job: MapJob, feed: _Feed, total: int | None) -> Generator[Any, None, None]:
-    units = None if total is None else max(1, -(-total // job.unit))
-    options, chunker = (
-        driver.options_for(units),
-        driver.chunker(job, units, _STREAMED_ROWS // job.unit, _STREAMED_SECONDS),
-    )
-    job.has_ranks, job.keeps_partial = options.workers not in (0, 1), True
-    window, held = feed.grain.window, []
-    with driver, Bar(driver.label, total, shown=driver.progress) as bar:
-        for done in driver.stream(job, feed.chunks(chunker), options, ordered=True):
-            chunker.observe(done.stop - done.start, done.seconds)
-            bar.show(done.stop)
-            held.append(done.value)
-            if window is None or (done.stop % window == 0 and done.failure is None):
+def _stream(runner: MapRunner, job: MapJob, feed: _Feed, total: int | None) -> Generator[Any, None, None]:
+    options, chunker = runner.fit(job, total, _STREAMED_ROWS, _STREAMED_SECONDS)
+    job.keeps_partial = True
+    window, held = feed.partition.window, []
+    with runner, ProgressBar(runner.label, total, shown=runner.progress) as bar:
+        delivery = Delivery(long_tasks=True, keeps_workers=True)
+        run = runner.start_pass(job, feed.chunks(chunker), options, delivery)
+        for result in run:
+            chunker.observe(result.stop - result.start, result.seconds)
+            bar.show(result.stop)
+            held.append(result.value)
+            if window is None or (result.stop % window == 0 and result.failure is None):
                 yield from _in_order(held)
                 held.clear()
-            if done.failure is not None:
-                raise done.failure.exception()
+            if result.failure is not None:
+                raise result.failure.exception()
         yield from _in_order(held)
         if feed.error is not None:
             raise feed.error

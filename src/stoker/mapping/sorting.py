@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.mapping.chunks import Chunk, Grain
+from stoker.mapping.chunks import Partition
 
 SortBy = str | Callable[[Any], Any]
 Lengths = Callable[[int, int], Any]
@@ -17,7 +18,7 @@ Lengths = Callable[[int, int], Any]
 
 
 class Length:
-    """``sort_by`` as a function from a row to a number."""
+    """``sort_by`` as a function from a row to a number. Its name and attributes are part of a map's hash."""
 
     def __init__(self, sort_by: SortBy, *, forgiving: bool) -> None:
         self._key = operator.itemgetter(sort_by) if isinstance(sort_by, str) else sort_by
@@ -29,7 +30,7 @@ class Length:
         except Exception:
             if not self._forgiving:
                 raise
-            return 0.0  # Whether the row is skipped is for the map's own function to show.
+            return 0.0  # The map's own function decides whether the row is skipped.
         if value is None or isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0:
             return float(value or 0)
         if not hasattr(value, "__len__"):
@@ -38,25 +39,18 @@ class Length:
 
 
 def longest_first(lengths: Sequence[float], start: int) -> list[int]:
-    """So that a batch too large for memory fails early, and the window ends on quick ones."""
+    """A window's rows in this order, so that a batch too large for memory fails early and the last ones are quick."""
     return list((np.argsort(-np.asarray(lengths, np.float64), kind="stable") + start).tolist())
 
 
-class Cutter:
-    """Makes the chunk for a range of places."""
+def sorted_order(partition: Partition, lengths: Lengths | None) -> Callable[[range], list[int] | None]:
+    """A function from a chunk's places to the rows that stand there. It gives None if the map is not sorted."""
+    if lengths is None or (window := partition.window) is None:
+        return lambda _: None
+    order = functools.lru_cache(1)(lambda at: longest_first(lengths(at, min(partition.rows, at + window)), at))
 
-    def __init__(self, grain: Grain, lengths: Lengths | None) -> None:
-        self._grain = grain
-        self._lengths = lengths
-        self._start = -1
-        self._order: list[int] = []
-
-    def __call__(self, places: range) -> Chunk:
-        window = self._grain.window
-        if self._lengths is None or window is None:
-            return Chunk(places.start, places.stop)
+    def rows_at(places: range) -> list[int]:
         start = places.start // window * window
-        if start != self._start:
-            self._order = longest_first(self._lengths(start, min(self._grain.rows, start + window)), start)
-            self._start = start
-        return Chunk(places.start, places.stop, self._order[places.start - start : places.stop - start])
+        return order(start)[places.start - start : places.stop - start]
+
+    return rows_at

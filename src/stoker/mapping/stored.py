@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import errno
+import functools
 import itertools
 import operator
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,69 +16,54 @@ import pyarrow as pa
 
 from stoker.engine.random.seeds import Roots
 from stoker.errors import add_note, warn
-from stoker.mapping import fingerprint, folders, journal, parts, pieces, seeding, sorting
-from stoker.mapping.chunks import Chunk, Grain
+from stoker.mapping import fingerprint, folders, journal, parts, pieces, seeding
+from stoker.mapping.arguments import Arguments
 from stoker.mapping.columns import NOTHING, VALUE, ColumnTypes
-from stoker.mapping.driver import Driver
-from stoker.mapping.job import Call, MapJob, Source
-from stoker.mapping.pieces import FileSink
-from stoker.mapping.sequences import Items
+from stoker.mapping.job import MapJob, MapSpec
+from stoker.mapping.pieces import PieceWriter, Storage
+from stoker.mapping.runner import MapRunner
+from stoker.mapping.sorting import Lengths
 
 _WHOLE = "-whole"
+"""Ends the name of the folder for a map that must not reuse one from which rows are missing."""
 
 
-@dataclasses.dataclass
-class StoredMap:
-    call: Call
-    grain: Grain
-    source: Source
-    column_types: ColumnTypes
-    window: int = pieces.USUAL_WINDOW
-    layout: parts.Layout = parts.Layout()  # noqa: RUF009
-    lengths: sorting.Lengths | StoredMap | None = None
-    """For ``sort_by``: the lengths, or the map that measures them."""
-    load: Callable[[Chunk], Any] | None = None
-    """The rows of a chunk, if they are to be sent with it."""
-    most: int = 1 << 40
-    """Rows in one chunk."""
-    note: str = ""
+def map_to_folder(
+    runner: MapRunner, spec: MapSpec, storage: Storage, folder: Path, roots: Roots, *, reuse: bool
+) -> parts.FinishedFiles:
+    """With ``storage.output``, the name of ``folder`` is the map's key."""
+    key = folder.name
+    if storage.output is not None:
+        folders.check_replaceable(storage.output, key)
+    if reuse and runner.options.on_error == "raise" and (folder / journal.SKIPS).exists():
+        folder = folder.with_name(key + _WHOLE)
+    try:
+        with journal.opened(folder, spec.partition, roots, reuse=reuse) as backlog:
+            earlier = backlog.sealed["skipped"] if backlog.sealed and backlog.sealed["parts"] else 0
+            if earlier := earlier or sum(piece.skipped for piece in backlog.pieces):
+                warn(f"{earlier} row(s) were skipped in the run that this map goes on from, and stay so.")
+            if spec.length is not None and spec.lengths is None and backlog.done < spec.partition.rows:
+                spec.lengths = _measure(runner, spec.measuring(), backlog)
+            open_writer = functools.partial(PieceWriter, folder, storage, spec.source, spec.call.batched)
+            for _ in runner.run(spec, MapJob(spec, open_writer, backlog.roots), backlog):
+                pass
+            finished = parts.finish(runner, backlog, storage, batched=spec.call.batched)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            add_note(error, f"There is no room in {folder}. Make some and repeat the call, or change output=.")
+        raise
+    if storage.output is not None:
+        folders.publish(finished.parquet or finished.arrow, storage.output, key)
+    return finished
 
-    def run(self, driver: Driver, folder: Path, roots: Roots, *, reuse: bool) -> parts.Finished:
-        if reuse and driver.options.on_error == "raise" and (folder / journal.SKIPS).exists():
-            folder = folder.with_name(folder.name + _WHOLE)
-        files = FileSink(folder, self.column_types, self.window, wraps=isinstance(self.source, Items))
-        try:
-            with journal.opened(folder, self.grain, roots, reuse=reuse) as agenda:
-                earlier = agenda.sealed["skipped"] if agenda.sealed and agenda.sealed["parts"] else 0
-                if earlier := earlier or sum(piece.skipped for piece in agenda.pieces):
-                    warn(f"{earlier} row(s) were skipped in the run that this map goes on from, and stay so.")
-                job = MapJob(self.call, self.source, files, self.grain.unit, agenda.roots)
-                lengths = None if agenda.done == self.grain.rows else self._measure(driver, agenda)
-                cut = self._loading(sorting.Cutter(self.grain, lengths))
-                for _ in driver.run(job, agenda, cut, self.most // self.grain.unit, self.note):
-                    pass
-                return parts.finish(driver, agenda, files, self.layout, batched=self.call.batch_size is not None)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                add_note(error, f"There is no room in {folder}. Make some and repeat the call, or change output=.")
-            raise
 
-    def _measure(self, driver: Driver, agenda: journal.Journal) -> sorting.Lengths | None:
-        if not isinstance(self.lengths, StoredMap):
-            return self.lengths
-        found = self.lengths.run(driver, agenda.path / "lengths", agenda.roots, reuse=True)
-        column = pa.concat_tables([pieces.read(path) for path in found.arrow])[VALUE]
-        if len(column) != self.grain.rows:
-            raise ValueError("sort_by could not measure every row. Sort by a column instead.")
-        return lambda start, stop: column.slice(start, stop - start).to_numpy()
-
-    def _loading(self, cut: sorting.Cutter) -> Callable[[range], Chunk]:
-        def loaded(places: range) -> Chunk:
-            chunk = cut(places)
-            chunk.payload = None if self.load is None else self.load(chunk)
-            return chunk
-
-        return loaded
+def _measure(runner: MapRunner, spec: MapSpec, backlog: journal.Journal) -> Lengths:
+    """The lengths are stored too, so that ranks share the work and a resumed map sorts as before."""
+    found = map_to_folder(runner, spec, Storage(), backlog.path / "lengths", backlog.roots, reuse=True)
+    column = pa.concat_tables([pieces.read(path) for path in found.arrow])[VALUE]
+    if len(column) != spec.partition.rows:
+        raise ValueError("sort_by could not measure every row. Sort by a column instead.")
+    return lambda start, stop: column.slice(start, stop - start).to_numpy()
 
 
 def key_of(*identity: Any, trusted: bool, lasting: bool) -> str | None:
@@ -98,33 +83,13 @@ def random_key() -> str:
     return secrets.token_hex(16)
 
 
-def publish(finished: parts.Finished, output: Path, key: str) -> None:
-    folders.publish(finished.parquet or finished.arrow, output, key)
-
-
-def map_items(
-    driver: Driver,
-    items: Any,
-    call: Call,
-    grain: Grain,
-    length: sorting.Length | None,
-    output: Path,
-    *,
-    parquet: bool,
-    name: str | None,
-    reuse: bool,
-) -> StoredRows:
-    roots = seeding.draw_roots()
-    work = StoredMap(call, grain, Items(items), ColumnTypes(), layout=parts.Layout(parquet))
-    if length is not None:
-        single = Grain.of(grain.rows, None, sorts=False)
-        work.lengths = StoredMap(Call(length), single, work.source, ColumnTypes(), note=" (sort_by)")
-    identity = (name, call, tuple(grain), length, driver.options.seeding, items)
-    key = key_of(*identity, trusted=name is not None, lasting=True) or random_key()
-    folders.check_replaceable(output, key)
-    finished = work.run(driver, output / folders.HIDDEN / key, roots, reuse=reuse)
-    publish(finished, output, key)
-    return StoredRows(finished.arrow)
+def map_to_rows(runner: MapRunner, spec: MapSpec, items: Any, asked: Arguments) -> StoredRows:
+    assert asked.output is not None
+    roots, name = seeding.draw_roots(), asked.new_fingerprint
+    identity = (name, spec.call, tuple(spec.partition), spec.length, runner.options.seeding, items)
+    folder = asked.output / folders.HIDDEN / (key_of(*identity, trusted=name is not None, lasting=True) or random_key())
+    storage = Storage(output=asked.output, parquet=asked.parquet)
+    return StoredRows(map_to_folder(runner, spec, storage, folder, roots, reuse=asked.reuse is not False).arrow)
 
 
 class StoredRows(Sequence[Any]):
