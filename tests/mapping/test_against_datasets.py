@@ -143,6 +143,15 @@ def test_a_format_shapes_the_input_and_is_inherited(batched, cut):
     both(doubled, lambda row: {"j": row["d"]}, **arguments)
 
 
+@pytest.mark.parametrize("arguments", [{}, {"batched": True, "batch_size": 4, "sort_by": lambda row: row["text"]}])
+def test_rows_that_are_sent_with_their_chunks_give_the_same_result(arguments, cut, monkeypatch):
+    cut(1, 3)
+    monkeypatch.setattr("stoker.mapping.runner.MapRunner.is_remote", True)  # The workers then get no table.
+    dataset = table(30).shuffle(0)
+    result = stoker.map(dataset, lambda rows: {"j": rows["i"]}, num_proc=1, start="clean", **arguments)
+    assert result.to_list() == [{**row, "j": row["i"]} for row in dataset]
+
+
 def test_images_are_inferred_decoded_and_encoded(cut):
     cut(1, 2)
     pictures = both(table(7), lambda row: {"image": Pil.new("L", (4, 4), row["i"])})

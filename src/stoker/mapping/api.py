@@ -15,7 +15,7 @@ from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import require
 from stoker.explain.report import Report
 from stoker.mapping import arguments, sequences
-from stoker.mapping.arguments import Arguments
+from stoker.mapping.arguments import MapArguments
 from stoker.mapping.runner import MapRunner, latest_report
 from stoker.mapping.sorting import SortBy
 
@@ -93,7 +93,7 @@ def map(
     check_flag("progress", progress)
     if not has_splits and (with_split or cache_file_names is not None):
         raise TypeError("with_split and cache_file_names are for a DatasetDict.")
-    asked = Arguments(
+    asked = MapArguments(
         *(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by),
         input_columns=arguments.column_names("input_columns", input_columns),
         remove_columns=arguments.column_names("remove_columns", remove_columns) or [],
@@ -114,7 +114,7 @@ def map(
             return _map_sequence(runner, dataset, asked)
         if features is not None and not isinstance(features, datasets.Features):
             raise TypeError(f"features must be a datasets.Features, not {type(features).__name__}.")
-        from stoker.mapping.tables import map_dataset
+        from stoker.mapping.dataset import map_dataset
 
         if not has_splits:
             return map_dataset(runner, dataset, asked)
@@ -122,7 +122,7 @@ def map(
         return datasets.DatasetDict({name: map_dataset(runner, dataset[name], each) for name, each in splits.items()})
 
 
-def _by_split(dataset: Any, asked: Arguments, with_split: bool, files: Any) -> dict[str, Arguments]:
+def _by_split(dataset: Any, asked: MapArguments, with_split: bool, files: Any) -> dict[str, MapArguments]:
     """All are checked before the first is mapped."""
     if asked.cache_file is not None:
         raise TypeError("A DatasetDict takes cache_file_names, with one for each split.")
@@ -140,7 +140,7 @@ def _by_split(dataset: Any, asked: Arguments, with_split: bool, files: Any) -> d
     return splits
 
 
-def _map_sequence(runner: MapRunner, items: Any, asked: Arguments) -> Any:
+def _map_sequence(runner: MapRunner, items: Any, asked: MapArguments) -> Any:
     if isinstance(items, (str, bytes, Mapping)) or not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(
             f"stoker.map takes a Dataset, a DatasetDict or a sequence, and then the function, but got "
@@ -187,7 +187,7 @@ def imap(
     if sequences.is_table(iterable):
         raise TypeError(f"Iterating over a {type(iterable).__name__} gives its columns. Pass its rows.")
     check_flag("progress", progress)
-    asked = Arguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
+    asked = MapArguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
     if batched and asked.batch_size is None:
         raise ValueError(f"imap does not know the number of items, so batch_size must be positive, not {batch_size}.")
     runner = MapRunner(arguments.engine_options("imap", num_proc, options), desc, progress=progress)

@@ -23,7 +23,7 @@ def _identity(row: Any, *_: Any) -> Any:
 
 
 @dataclasses.dataclass
-class Arguments:
+class MapArguments:
     function: Callable[..., Any] | None
     with_indices: bool
     with_rank: bool

@@ -29,7 +29,7 @@ class Partition(NamedTuple):
 
 
 class Chunk:
-    """One task. The engine takes it for a batch's indices, and names a sample by its row."""
+    """One task. It is a sequence of row numbers, so that the engine can name a sample in its errors."""
 
     __slots__ = ("order", "payload", "seconds", "start", "stop")
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import itertools
 import os
 import sys
 from collections import deque
@@ -17,7 +19,7 @@ T = TypeVar("T")
 
 
 class EventLoop:
-    """One for a worker's life: the function's semaphores and clients bind to the loop that first uses them."""
+    """A worker keeps one for life, since semaphores and clients bind to the loop that first uses them."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -35,31 +37,24 @@ class EventLoop:
 
     def each(
         self, function: Callable[[T], Coroutine[Any, Any, Any]], items: Iterable[T]
-    ) -> Iterator[tuple[T, Any, Exception | None]]:
-        """Each item with its result or its exception."""
+    ) -> Iterator[tuple[T, asyncio.Task[Any]]]:
+        """Each item with its task, once that has ended."""
+        starting = ((item, self._loop.create_task(function(item))) for item in items)
         running: deque[tuple[T, asyncio.Task[Any]]] = deque()
         try:
-            for item in items:
-                running.append((item, self._loop.create_task(function(item))))
-                if len(running) >= AT_ONCE:
-                    yield self._first(running)
+            running += itertools.islice(starting, AT_ONCE)
             while running:
-                yield self._first(running)
+                if not (task := running[0][1]).done():
+                    with contextlib.suppress(Exception):  # The task keeps it for the caller.
+                        self.run(task)
+                yield running.popleft()
+                running += itertools.islice(starting, 1)
         finally:
             tasks = [task for _, task in running]
             for task in tasks:
                 task.cancel()
             if tasks:
                 self.run(asyncio.gather(*tasks, return_exceptions=True))
-
-    def _first(self, running: deque[tuple[T, asyncio.Task[Any]]]) -> tuple[T, Any, Exception | None]:
-        item, task = running[0]
-        try:
-            result, error = task.result() if task.done() else self.run(task), None
-        except Exception as raised:
-            result, error = None, raised
-        running.popleft()
-        return item, result, error
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing() and self._pid == os.getpid() and not self._loop.is_running():

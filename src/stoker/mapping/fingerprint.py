@@ -18,7 +18,7 @@ import threading
 import types
 import weakref
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,10 @@ class Hasher:
             else:
                 self.add(*some)
 
-    def _add_unordered(self, items: Iterable[Any]) -> None:
+    def _add_set(self, items: Any) -> None:
+        if set(map(type, items)) <= _ATOMS:
+            self._add_items("set", sorted(marshal.dumps(item, 2) for item in items))
+            return
         digests = []
         for item in items:
             own = Hasher(ChainMap({}, self._seen), self._count)
@@ -138,12 +141,6 @@ class Hasher:
             self._add_open_file(value)
         else:
             self._add_reduced(value, kind)
-
-    def _add_set(self, items: Any) -> None:
-        if set(map(type, items)) <= _ATOMS:
-            self._add_items("set", sorted(marshal.dumps(item, 2) for item in items))
-        else:
-            self._add_unordered(items)
 
     def _add_array(self, array: Any) -> None:
         self.add("array", str(array.dtype), array.shape)
@@ -212,7 +209,7 @@ class Hasher:
         else:
             self.add(kind, reduced)
             if code.chooses_its_state(kind):
-                # A forked worker uses what pickle would drop, such as a model. Handles in that are ignored.
+                # A forked worker uses what pickle would drop, such as a model. Unreadable parts of it are no fault.
                 known = len(self.opaque)
                 self.add(getattr(value, "__dict__", None))
                 del self.opaque[known:]

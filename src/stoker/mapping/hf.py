@@ -73,10 +73,10 @@ class DatasetRows(MapInput):
         elif not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
             raise TypeError(f"Column {name!r} has {column.type}, which has no length. Give sort_by a function.")
         lengths = np.array(column.fill_null(0).to_numpy())
-        self.count(stop - start)
+        self.count_read(stop - start)
         return lengths
 
-    def count(self, rows: int) -> None:
+    def count_read(self, rows: int) -> None:
         """Count rows that were read, and now and then release the input's pages, so that memory stays bounded."""
         self._unreleased += rows * self._row_bytes
         if self._unreleased >= _RELEASE_BYTES and self.data is not None:
@@ -91,7 +91,7 @@ class DatasetRows(MapInput):
         rows, stream = self.stored(chunk.rows(range(len(chunk)))), pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, rows.schema) as writer:
             writer.write_table(rows.combine_chunks())
-        self.count(len(chunk))
+        self.count_read(len(chunk))
         return stream.getvalue()
 
     def columns(self, chunk: Chunk, places: Places) -> pa.Table:
@@ -103,7 +103,7 @@ class DatasetRows(MapInput):
 
     def read(self, chunk: Chunk, places: Places, batched: bool) -> tuple[list[Any], Any]:
         stored, names = self.columns(chunk, places), self.inputs
-        self.count(len(places))
+        self.count_read(len(places))
         chosen = stored if names is None else stored.select(list(dict.fromkeys(names)))
         given = self._formatter(chosen, "batch" if batched else "row")
         return [given] if names is None else [given[name] for name in names], (stored, given)

@@ -52,7 +52,7 @@ class MapInput(abc.ABC):
     """The rows that are mapped: those of a sequence or of a dataset."""
 
     most_rows = 1 << 40
-    """In one chunk."""
+    """The most rows that one chunk may have."""
 
     @abc.abstractmethod
     def read(self, chunk: Chunk, places: Places, batched: bool) -> tuple[list[Any], Any]:
@@ -178,8 +178,9 @@ class _ChunkCalls:
                 for places in calls:
                     self._run(places)
             else:
-                for places, result, error in loop.each(self._attempt_async, calls):
-                    self._keep(places, result) if error is None else self._recover(places, error)
+                for places, task in loop.each(self._attempt_async, calls):
+                    error = task.exception()
+                    self._recover(places, error) if isinstance(error, Exception) else self._keep(places, task.result())
             if perf_counter() > deadline:
                 return
 
@@ -208,11 +209,11 @@ class _ChunkCalls:
         self._writer.add(places, result)
 
     def _recover(self, places: Places, error: Exception) -> None:
-        if len(places) == 1 and self.step.skipping:
-            self.step.fail_sample(self.chunk[places[0]], error)
-        elif not self.step.skipping:
+        if not self.step.skipping:
             add_note(error, f"It was mapping {name_rows(self.chunk.rows(places))}.")
             raise error
+        if len(places) == 1:
+            self.step.fail_sample(self.chunk[places[0]], error)
         elif places := self._without_bad_rows(places, probe=True, failing=True):
             try:
                 result = self._attempt(places)

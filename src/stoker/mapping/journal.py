@@ -66,6 +66,8 @@ def opened(path: Path, partition: Partition, roots: Roots, *, reuse: bool) -> It
 
 
 class Journal(Backlog):
+    """The rows that are left, by the claims and the finished pieces that all ranks have written down."""
+
     def __init__(self, path: Path, partition: Partition, roots: Roots, locks: int, *, reuse: bool) -> None:
         super().__init__(partition)
         self.path = path

@@ -27,8 +27,9 @@ from stoker.mapping.sorting import Length, sorted_order
 from stoker.system.limits import local_world_size, usable_workers
 
 _AWAITED_UNITS = 1000
-"""The least in a chunk of coroutines, since only those of one chunk run at once."""
+"""The fewest units in a chunk of coroutines, since only those of one chunk run at once."""
 _ASSIGNED_CHUNKS = 256
+"""Under ``seeding="worker"`` a map is cut into about this many equal chunks, whatever they take."""
 
 _latest: Report | None = None
 

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from stoker.mapping import pieces, unify
 from stoker.mapping.columns import AS_JSON, NOTHING, ROW, ColumnTypes
 from stoker.mapping.job import name_rows
 from stoker.mapping.journal import Piece
+
+_OURS = (ROW, NOTHING, AS_JSON)
 
 
 class FinalSchema(NamedTuple):
@@ -42,7 +45,7 @@ def choose(folder: Path, stored: list[Piece], head: list[Piece], column_types: C
     groups = list(found.values())
     if not groups:
         return FinalSchema(column_types.empty_schema(), [], set())
-    names = dict.fromkeys(name for group in groups for name in group.schema.names if not _is_ours(name))
+    names = dict.fromkeys(name for group in groups for name in group.schema.names if not name.startswith(_OURS))
     if not names and column_types.is_plain:
         names = {NOTHING: None}
     retyped = {name for piece in stored for name in piece.retyped}
@@ -64,32 +67,30 @@ def choose(folder: Path, stored: list[Piece], head: list[Piece], column_types: C
     return FinalSchema(schema, restored, {piece.name for group in fitting for piece in group.pieces})
 
 
-def _is_ours(name: str) -> bool:
-    return name in (ROW, NOTHING) or name.startswith(AS_JSON)
-
-
 def source_of(name: str, schema: pa.Schema, *, json: bool) -> str | None:
     """The stored column that holds the values of ``name``, given whether they are wanted as JSON."""
     return next((each for each in ([AS_JSON + name] if json else []) + [name] if each in schema.names), None)
 
 
+@dataclasses.dataclass
 class _ColumnUnifier:
-    def __init__(self, folder: Path, name: str, groups: list[_SchemaGroup], column_types: ColumnTypes) -> None:
-        self._folder = folder
-        self._name = name
-        self._groups = groups
-        self._column_types = column_types
+    """Chooses the type of one column."""
+
+    folder: Path
+    name: str
+    groups: list[_SchemaGroup]
+    column_types: ColumnTypes
 
     def _types(self, groups: list[_SchemaGroup], *, json: bool) -> Iterator[tuple[_SchemaGroup, str, pa.DataType]]:
         for group in groups:
-            if (source := source_of(self._name, group.schema, json=json)) is not None:
+            if (source := source_of(self.name, group.schema, json=json)) is not None:
                 yield group, source, group.schema.field(source).type
 
     def unified(self, heads: list[_SchemaGroup]) -> pa.DataType:
-        mixing = self._column_types.uses_json
+        mixing = self.column_types.uses_json
         first = self._common(heads, pa.null(), json=False, mixing=mixing, add_fields=not mixing)
         json = unify.has_json(first)
-        whole = self._common(self._groups, first, json=json, mixing=json, add_fields=True)
+        whole = self._common(self.groups, first, json=json, mixing=json, add_fields=True)
         narrow = unify.narrowed(whole, first, float_to_int=True)
         return narrow if narrow != whole and self.fits(narrow) else whole
 
@@ -100,7 +101,7 @@ class _ColumnUnifier:
         seen: list[tuple[_SchemaGroup, pa.DataType]] = []
         for group, _, own in self._types(groups, json=json):
             try:
-                if unify.has_json(own) and self._column_types.uses_json and not mixing:
+                if unify.has_json(own) and self.column_types.uses_json and not mixing:
                     raise unify.NoCommonType
                 found = unify.common(found, own, json=mixing, add_fields=add_fields)
             except unify.NoCommonType:
@@ -112,20 +113,21 @@ class _ColumnUnifier:
         last = seen[-1][1]
         rivals = [(group, own) for group, own in seen[:-1] if not _agree(own, last)]
         said = [
-            f"{'values of mixed types' if unify.has_json(own) else own} in {_rows(group.pieces[0])}"
+            f"{'values of mixed types' if unify.has_json(own) else own} in "
+            + name_rows(range(group.pieces[0].start, group.pieces[0].stop))
             for group, own in [*rivals[:1], seen[-1]]
         ]
         return TypeError(
-            f"Column {self._name!r} has {' and '.join(said)}, and no one type holds them all. "
+            f"Column {self.name!r} has {' and '.join(said)}, and no one type holds them all. "
             "Have the function return one type, or name the type with features=."
         )
 
     def fits(self, wanted: pa.DataType, *, old: bool = False) -> bool:
         try:
-            for group, source, own in self._types(self._groups, json=unify.has_json(wanted)):
+            for group, source, own in self._types(self.groups, json=unify.has_json(wanted)):
                 for piece in group.pieces if own != wanted else ():
-                    for chunk in pieces.read(self._folder / piece.name)[source].chunks:
-                        self._column_types.cast(self._name, chunk, wanted, old=old)
+                    for chunk in pieces.read(self.folder / piece.name)[source].chunks:
+                        self.column_types.cast(self.name, chunk, wanted, old=old)
         except unify.CAST_ERRORS:
             return False
         return True
@@ -137,7 +139,3 @@ def _agree(one: pa.DataType, other: pa.DataType) -> bool:
     except unify.NoCommonType:
         return False
     return True
-
-
-def _rows(piece: Piece) -> str:
-    return name_rows(range(piece.start, piece.stop))

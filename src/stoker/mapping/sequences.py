@@ -23,7 +23,7 @@ from stoker.mapping.runner import MapRunner
 _STREAMED_SECONDS = 0.02
 """Results wait for the end of their chunk, and no file is written, so chunks stay short."""
 _STREAMED_ROWS = 1024
-"""In one chunk of ``imap``, which has no way to hand rows back and holds each until its result is taken."""
+"""The most rows in a chunk of ``imap``, which cannot hand rows back and holds each until its result is taken."""
 _FILL_SECONDS = 0.02
 
 

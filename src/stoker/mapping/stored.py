@@ -17,7 +17,7 @@ import pyarrow as pa
 from stoker.engine.random.seeds import Roots
 from stoker.errors import add_note, warn
 from stoker.mapping import fingerprint, folders, journal, parts, pieces, seeding
-from stoker.mapping.arguments import Arguments
+from stoker.mapping.arguments import MapArguments
 from stoker.mapping.columns import NOTHING, VALUE, ColumnTypes
 from stoker.mapping.job import MapJob, MapSpec
 from stoker.mapping.pieces import PieceWriter, Storage
@@ -83,7 +83,7 @@ def random_key() -> str:
     return secrets.token_hex(16)
 
 
-def map_to_rows(runner: MapRunner, spec: MapSpec, items: Any, asked: Arguments) -> StoredRows:
+def map_to_rows(runner: MapRunner, spec: MapSpec, items: Any, asked: MapArguments) -> StoredRows:
     assert asked.output is not None
     roots, name = seeding.draw_roots(), asked.new_fingerprint
     identity = (name, spec.call, tuple(spec.partition), spec.length, runner.options.seeding, items)

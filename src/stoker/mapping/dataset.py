@@ -10,7 +10,7 @@ from typing import Any
 import datasets
 
 from stoker.mapping import folders, hf, seeding, stored
-from stoker.mapping.arguments import Arguments
+from stoker.mapping.arguments import MapArguments
 from stoker.mapping.features import FeatureTypes
 from stoker.mapping.pieces import DEFAULT_WRITER_BATCH, Storage
 from stoker.mapping.runner import MapRunner
@@ -19,7 +19,7 @@ _IN_MEMORY_BYTES = 16 << 20
 """A result that is not cached is read into memory up to this size, and mapped from a temporary folder beyond."""
 
 
-def map_dataset(runner: MapRunner, dataset: Any, asked: Arguments) -> Any:
+def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
     asked.check_columns(dataset.column_names)
     _check_cache_file(dataset, asked.cache_file)
     rows = hf.DatasetRows(dataset, asked.input_columns, asked.remove_columns, sent=runner.is_remote)
@@ -29,7 +29,7 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: Arguments) -> Any:
             folders.publish([], asked.output, stored.random_key())
         # Where drop_last_batch leaves the function uncalled, ``datasets`` changes nothing.
         return dataset if len(dataset) else dataset.map(remove_columns=asked.remove_columns or None)
-    rows.count(len(dataset))
+    rows.count_read(len(dataset))  # Releases the pages that opening the dataset touched.
     if isinstance(asked.sort_by, str):
         spec.lengths = functools.partial(rows.lengths, asked.sort_by)
         spec.lengths(0, 1)  # A column without a length is refused before any worker starts.
@@ -61,12 +61,12 @@ def _check_cache_file(dataset: Any, file: Path | None) -> None:
         raise ValueError(f"The result would replace {file}, which holds the input. Choose another cache_file_name.")
 
 
-def _result(dataset: Any, asked: Arguments, paths: list[Path], skipped: int, key: str, *, in_memory: bool) -> Any:
+def _result(dataset: Any, asked: MapArguments, paths: list[Path], skipped: int, key: str, *, in_memory: bool) -> Any:
     name = asked.new_fingerprint or key[:16] + (f"-{skipped}" if skipped else "")
     return hf.rebuild(dataset, paths, name, in_memory=in_memory) if paths else dataset
 
 
-def _home(dataset: Any, asked: Arguments) -> Path | None:
+def _home(dataset: Any, asked: MapArguments) -> Path | None:
     """The folder that holds the folders of this dataset's maps, or None if they are not cached."""
     if asked.output is not None:
         return asked.output / folders.HIDDEN
@@ -79,7 +79,7 @@ def _home(dataset: Any, asked: Arguments) -> Path | None:
     return home if not folders.is_scratch(first) and folders.is_writable(home) else None
 
 
-def _storage(dataset: Any, asked: Arguments) -> Storage:
+def _storage(dataset: Any, asked: MapArguments) -> Storage:
     types = FeatureTypes(
         dataset.features,
         asked.features,
