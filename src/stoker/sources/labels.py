@@ -14,7 +14,6 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TextIO
 
@@ -51,16 +50,20 @@ class Labels(NamedTuple):
 
 def read_labels(path: str, exists: Callable[[str], bool], place: str) -> Labels:
     """``exists`` says whether ``place`` holds a key. It is asked about a few lines only."""
-    with _open(path) as file, _named_faults(path):
-        sample = list(itertools.islice(_lines(file, 1, exists), _SAMPLE))
-        if not sample:
-            raise ValueError(f"The label file {path} is empty. It needs a line of `key label` for each image.")
-        texts = [text for _, text in sample]
-        split = _layout(texts, exists, path, place)
-        first = _preamble(texts, split, exists)
-        column = _Column(path, split, set(texts[:first]))
-        keys = SharedList(itertools.chain(column.take(sample[first:]), column.take_rest(file, sample[-1][0], exists)))
-    return Labels(keys, *column.finish())
+    try:
+        with _open(path) as file:
+            sample = list(itertools.islice(_lines(file, 1, exists), _SAMPLE))
+            if not sample:
+                raise ValueError(f"The label file {path} is empty. It needs a line of `key label` for each image.")
+            texts = [text for _, text in sample]
+            split = _layout(texts, exists, path, place)
+            first = _preamble(texts, split, exists)
+            parser = _LineParser(path, split, set(texts[:first]))
+            rest = parser.take_rest(file, sample[-1][0], exists)
+            keys = SharedList(itertools.chain(parser.take(sample[first:]), rest))
+    except (csv.Error, UnicodeDecodeError) as error:
+        raise ValueError(f"The label file {path} is damaged ({error}). Save it again, as UTF-8.") from None
+    return Labels(keys, *parser.finish())
 
 
 def spellings(key: str) -> Iterator[str]:
@@ -97,14 +100,6 @@ def _open(path: str) -> TextIO:
         if 2 * high.count(0) > len(high) and 0 not in low:
             return open(path, encoding=encoding)
     raise ValueError(f"The label file {path} is not text. Save it as text or CSV, with `key label` on each line.")
-
-
-@contextmanager
-def _named_faults(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (csv.Error, UnicodeDecodeError) as error:
-        raise ValueError(f"The label file {path} is damaged ({error}). Save it again, as UTF-8.") from None
 
 
 def _lines(lines: Iterable[str], start: int, exists: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
@@ -165,7 +160,7 @@ def _two_columns(separator: str) -> Split:
 
 
 @dataclass(frozen=True)
-class _Columns:
+class _NamedColumns:
     separator: str
     key: int
     label: int
@@ -188,7 +183,7 @@ def _named_columns(lines: list[str], hits: Callable[[Split], int]) -> Iterator[S
             keys = [at for at, heading in enumerate(headings) if heading and at not in named]
             # Where keys are numbers, other columns hold them too. Failing a heading, an early one is a row number.
             keys.sort(key=lambda at: (not _KEY_HEADING.fullmatch(headings[at]), headings[at] != "id", -at))
-            found = {split: hits(split) for split in (_Columns(separator, key, named[0]) for key in keys)}
+            found = {split: hits(split) for split in (_NamedColumns(separator, key, named[0]) for key in keys)}
             yield from [split for split, count in found.items() if 2 * count > max(found.values())][:1]
 
 
@@ -242,14 +237,14 @@ def _integer(text: str) -> int | None:
     return int(number) if exact and not _THOUSANDS.fullmatch(text) else None
 
 
-class _Column:
-    """The labels as they are read: plain integers as themselves, and any other text by its number."""
+class _LineParser:
+    """Yields the keys and keeps the labels: a plain integer as itself, and other text as a code below all of those."""
 
     def __init__(self, path: str, split: Split, headers: set[str]) -> None:
         self._path, self._split, self._headers = path, split, headers
         self._key_first = any(split(f"key{separator}1") == ("key", "1") for separator in " " + _SEPARATORS)
         # In any other layout, the last word of an odd line would be another column's value.
-        self._label_last = self._key_first and not isinstance(split, _Columns)
+        self._label_last = self._key_first and not isinstance(split, _NamedColumns)
         self._values = array("q")
         self._texts: dict[str, int] = {}
         self._first_lines: list[int] = []
@@ -266,7 +261,6 @@ class _Column:
             done += len(block)
 
     def take(self, lines: Iterable[tuple[int, str]]) -> Iterator[str]:
-        """Yield the keys and keep the labels."""
         append, texts, split = self._values.append, self._texts, self._split
         for number, line in lines:
             key, label = split(line)

@@ -8,13 +8,12 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_unclassified
+from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image
 from stoker.sources.labels import Labels, read_labels, spellings
 
 SUFFIXES = (".tar", ".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -72,14 +71,12 @@ class Archives(Collection):
         inside = {name.removeprefix(root): each for name, each in members.items() if name.startswith(root)}
         keys = sorted((key for key, each in inside.items() if each.kind != _FOLDER and is_image(key)), key=_order)
         if any(name.endswith(_LABEL) for name in inside) and any(_sidecar(key, inside) in inside for key in keys):
-            index = by_folder(keys, [], self.path)
+            index = by_folder(keys, iter(()), [], self.path)
             index.values[:] = [self._label_beside(key, inside) for key in keys]
             return index
-        if not any("/" in key for key in keys):
-            return by_folder(keys, [], self.path)
-        warn_of_unclassified([key for key in keys if "/" not in key], self.path)
+        loose = [key for key in keys if "/" not in key]
         classes = {key.partition("/")[0] for key, each in inside.items() if "/" in key or each.kind == _FOLDER}
-        return by_folder((key for key in keys if "/" in key), sorted(classes), self.path)
+        return by_folder(loose, (key for key in keys if "/" in key), sorted(classes), self.path)
 
     def _label_beside(self, key: str, members: dict[str, _Member]) -> int:
         try:
@@ -90,9 +87,6 @@ class Archives(Collection):
     def describe(self, row: int) -> str:
         member = _Member(*self._members[row].tolist())
         return f"{self.index.keys[row]!r} in {self.path if member.kind == _ABSENT else self._paths[member.archive]}"
-
-    def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
-        return nullcontext(self._read)
 
     def _read(self, row: int) -> bytes:
         member = _Member(*self._members[row].tolist())

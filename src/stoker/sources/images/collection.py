@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import abc
+import itertools
 import os
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -23,15 +23,18 @@ SUFFIXES = tuple(
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
-class Collection(abc.ABC):
-    """It holds paths and no handles, so it can be forked and pickled at any time."""
+class Collection:
+    """Image files with labels. It holds paths and no handles, so it can be forked and pickled at any time."""
 
     path: str
     index: Labels
 
-    @abc.abstractmethod
     def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
         """A function from a row to its file's bytes. Its errors name the file."""
+        return nullcontext(self._read)
+
+    def _read(self, row: int) -> bytes:
+        raise NotImplementedError
 
     def describe(self, row: int) -> str:
         return f"{self.index.keys[row]!r} in {self.path}"
@@ -49,8 +52,15 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def by_folder(keys: Iterable[str], classes: list[str], path: str) -> Labels:
-    """Label each key by its first folder. Without classes, no image has a label."""
+def by_folder(loose: list[str], nested: Iterator[str], classes: list[str], path: str) -> Labels:
+    """Label each ``nested`` key by its first folder. If there is none, the rows are the ``loose`` keys, unlabelled."""
+    if not (first := list(itertools.islice(nested, 1))):
+        first, classes = loose, []
+    elif loose:
+        warn(
+            f"{len(loose)} of the images in {path}, such as {loose[0]!r}, are in no class's folder and are left "
+            "out. Move them into one, or pass labels=."
+        )
     numbers = {name: at for at, name in enumerate(classes)}
     values: list[int] = []
 
@@ -58,18 +68,10 @@ def by_folder(keys: Iterable[str], classes: list[str], path: str) -> Labels:
         values.append(numbers[key.partition("/")[0]] if classes else NO_LABEL)
         return key
 
-    kept = SharedList(map(labelled, keys))
+    kept = SharedList(map(labelled, itertools.chain(first, nested)))
     if not kept:
         raise FileNotFoundError(f"{path} holds no images. Their names must end in one of {' '.join(SUFFIXES)}.")
     return Labels(kept, np.array(values, np.int64), classes)
-
-
-def warn_of_unclassified(keys: list[str], path: str) -> None:
-    if keys:
-        warn(
-            f"{len(keys)} of the images in {path}, such as {keys[0]!r}, are in no class's folder and are left "
-            "out. Move them into one, or pass labels=."
-        )
 
 
 def absolute(path: object, argument: str) -> str:

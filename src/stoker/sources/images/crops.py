@@ -13,17 +13,8 @@ _TRIES = 10
 DRAWS = 3 + 2 * _TRIES
 """Uniform numbers for each sample. The count is fixed, so that skipping one sample leaves the others as they were."""
 
-# For each EXIF orientation: whether the stored picture is transposed, then mirrored across, then upside down.
-_ORIENTATIONS = {
-    1: (False, False, False),
-    2: (False, True, False),
-    3: (False, True, True),
-    4: (False, False, True),
-    5: (True, False, False),
-    6: (True, True, False),
-    7: (True, True, True),
-    8: (True, False, True),
-}
+# The EXIF orientations under which the stored picture is transposed, then mirrored across, then upside down.
+TRANSPOSED, _MIRRORED, _UPSIDE_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 
 
 @dataclass(frozen=True)
@@ -69,16 +60,11 @@ def _centred(width: int, height: int, ratio: float, fraction: float) -> Box:
     return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2
 
 
-def is_transposed(orientation: int) -> bool:
-    return _ORIENTATIONS[orientation][0]
-
-
 def unmirrored(box: Box, width: int, height: int, orientation: int) -> Box:
     """A box of the upright picture, of this size, in the stored one after any transposition."""
-    _, across, down = _ORIENTATIONS[orientation]
     left, top, right, bottom = box
-    if across:
+    if orientation in _MIRRORED:
         left, right = width - left, width - right
-    if down:
+    if orientation in _UPSIDE_DOWN:
         top, bottom = height - top, height - bottom
     return left, top, right, bottom

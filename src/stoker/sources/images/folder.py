@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 
-from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image, warn_of_unclassified
+from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image
 from stoker.sources.images.database import is_lmdb
 from stoker.sources.labels import Labels, read_labels, spellings
 
@@ -24,12 +23,9 @@ class Folder(Collection):
         classes, loose = _listing(self.path)
         # After `stoker pack . out`, the pack must not move the labels of the classes that follow it.
         classes = [name for name in classes if not is_lmdb(os.path.join(self.path, name))]
-        if loose and not any(files for name in classes for _, files in self._walk(name, {self.path})):
-            return by_folder(loose, [], self.path)
-        warn_of_unclassified(loose, self.path)
         above = {os.path.realpath(self.path)}
         folders = (folder for name in classes for folder in sorted(self._walk(name, above)))
-        return by_folder((f"{folder}/{file}" for folder, files in folders for file in files), classes, self.path)
+        return by_folder(loose, (f"{folder}/{file}" for folder, files in folders for file in files), classes, self.path)
 
     def _walk(self, folder: str, above: set[str]) -> Iterator[tuple[str, list[str]]]:
         real = os.path.realpath(os.path.join(self.path, folder))
@@ -41,9 +37,6 @@ class Folder(Collection):
 
     def describe(self, row: int) -> str:
         return os.path.join(self.path, self.index.keys[row])
-
-    def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
-        return nullcontext(self._read)
 
     def _read(self, row: int) -> bytes:
         for key in spellings(self.index.keys[row]):

@@ -41,7 +41,7 @@ class Painter:
     def paint(self, picture: Picture, box: crops.Box, orientation: int, out: NDArray[Any], rough: bool = False) -> None:
         """``box`` is in the upright picture. If ``rough``, libjpeg does all the reducing that it can."""
         height, width = self._size(out)
-        transposed = crops.is_transposed(orientation)
+        transposed = orientation in crops.TRANSPOSED
         if orientation != 1:
             box = crops.unmirrored(box, *upright_size(picture, orientation), orientation)
         left, top, right, bottom = box
@@ -72,4 +72,4 @@ def painter(dtype: str = "uint8", statistics: Statistics | None = None, planar: 
 
 def upright_size(picture: Picture, orientation: int) -> tuple[int, int]:
     """Width and height."""
-    return (picture.height, picture.width) if crops.is_transposed(orientation) else (picture.width, picture.height)
+    return (picture.height, picture.width) if orientation in crops.TRANSPOSED else (picture.width, picture.height)

@@ -98,13 +98,23 @@ class Images(Source):
     def batch(self, rows: Rows, reading: Reading) -> tuple[NDArray[Any], NDArray[np.int64]]:
         painter, count = _render().painter(*self._output), len(rows)
         draws = reading.rng.random((count, crops.DRAWS)).tolist() if self._cropping.is_random else [()] * count
-        slots = _BatchBuffer(count, painter.dtype)
+        images = np.empty((0, *painter.shape(*self._cropping.size or (0, 0))), painter.dtype)
         kept: list[int] = []
+
+        def slot(shape: tuple[int, ...]) -> Any:
+            """The next image's memory. The batch takes the shape of its first image."""
+            nonlocal images
+            if not len(images) or images.shape[1:] != shape:
+                if kept:
+                    raise _SizesDiffer(shape)
+                images = arena.empty((count, *shape), painter.dtype)
+            return images[len(kept)]
+
         with self._collection.reader() as read:
             for position in reading.positions():
                 row = int(rows[position])
                 try:
-                    self._render_row(row, read(row), draws[position], painter, functools.partial(slots.get, len(kept)))
+                    self._render_row(row, read(row), draws[position], painter, slot)
                     kept.append(row)
                 except _SizesDiffer as error:
                     raise ValueError(
@@ -113,8 +123,7 @@ class Images(Source):
                     ) from None
                 except Exception as error:
                     reading.fail(position, error)
-        images = slots.first(len(kept), painter.shape(*self._cropping.size or (0, 0)))
-        return images, self._collection.index.values[kept]
+        return images if len(kept) == count else images[: len(kept)], self._collection.index.values[kept]
 
     def _render_row(
         self, row: int, data: bytes, draws: Sequence[float], painter: Any, slot: Callable[..., Any]
@@ -151,26 +160,6 @@ def _render() -> Any:
 
 class _SizesDiffer(Exception):
     pass
-
-
-class _BatchBuffer:
-    """A batch's memory, which takes the shape of its first image."""
-
-    def __init__(self, count: int, dtype: np.dtype[Any]) -> None:
-        self._count, self._dtype = count, dtype
-        self._images: NDArray[Any] | None = None
-
-    def get(self, position: int, shape: tuple[int, ...]) -> Any:
-        if self._images is None or self._images.shape[1:] != shape:
-            if position:
-                raise _SizesDiffer(shape)
-            self._images = arena.empty((self._count, *shape), self._dtype)
-        return self._images[position]
-
-    def first(self, count: int, usual: tuple[int, ...]) -> NDArray[Any]:
-        if self._images is None:
-            return np.empty((0, *usual), self._dtype)
-        return self._images if count == self._count else self._images[:count]
 
 
 def _checked(result: Any) -> NDArray[np.uint8]:

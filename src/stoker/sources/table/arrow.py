@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import require
-from stoker.sources.table.catalog import Catalog, Key
+from stoker.sources.table.catalog import Key
 from stoker.sources.table.columns import ChunkedColumn, Column, DenseColumn, ObjectColumn
 from stoker.system import mapped, shm
 
@@ -20,7 +19,7 @@ _FILE_MAGIC = b"ARROW1"
 _STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 
-def read(path: str, catalog: Catalog, choose: Callable[[list[Key]], list[Key]]) -> None:
+def read(path: str, choose: Callable[[list[Key]], list[Key]]) -> dict[Key, Column]:
     """Only the columns that ``choose`` keeps are decompressed."""
     file = mapped.map_file(path)
     head = file[:8].tobytes()
@@ -50,8 +49,7 @@ def read(path: str, catalog: Catalog, choose: Callable[[list[Key]], list[Key]]) 
         raise ValueError(f"{path} is truncated or damaged ({error}). Write it again.") from None
     if len(set(table.column_names)) < table.num_columns:
         raise ValueError(f"{path} has several columns of one name. Rename them, or leave them out with columns=.")
-    for key in keys:
-        catalog.columns[key] = functools.partial(_column, arrow, file, table, key)
+    return {key: _column(arrow, file, table, key) for key in keys}
 
 
 def _is_compressed(file: shm.Bytes, reader: Any) -> bool:
@@ -69,18 +67,14 @@ def _keys(arrow: Any, field: Any) -> list[Key]:
 
 
 def _column(arrow: Any, file: shm.Bytes, table: Any, key: Key) -> Column:
-    chunks = [chunk for chunk in table.column(key[0]).chunks if len(chunk)]
+    column = table.column(key[0])
     for name in key[1:]:
-        chunks = [chunk.flatten()[chunk.type.get_field_index(name)] for chunk in chunks]
-    arrays = list(itertools.takewhile(lambda array: array is not None, (_array(arrow, chunk) for chunk in chunks)))
-    return _joined(file, arrays) if chunks and _are_alike(arrays, len(chunks)) else _objects(arrow, chunks)
-
-
-def _are_alike(arrays: list[Any], count: int) -> bool:
-    return len(arrays) == count and len({(array.shape[1:], array.dtype) for array in arrays}) == 1
-
-
-def _joined(file: shm.Bytes, arrays: list[Any]) -> Column:
+        column = column.flatten()[column.type.get_field_index(name)]
+    chunks = [chunk for chunk in column.chunks if len(chunk)]
+    found = itertools.takewhile(lambda array: array is not None, (_array(arrow, chunk) for chunk in chunks))
+    arrays: list[Any] = list(found)
+    if len(arrays) < len(chunks) or len({(array.shape[1:], array.dtype) for array in arrays}) != 1:
+        return ObjectColumn(len(column), functools.partial(_object, arrow, column))
     if len(arrays) == 1:
         return DenseColumn(arrays[0])
     start = shm.address_of(file)
@@ -121,18 +115,7 @@ def _as_tensors(array: NDArray[Any], kind: Any) -> NDArray[Any]:
     return array.transpose(0, *(axis + 1 for axis in kind.permutation)) if kind.permutation else array
 
 
-def _objects(arrow: Any, chunks: list[Any]) -> ObjectColumn:
-    starts = [0, *itertools.accumulate(map(len, chunks))]
-
-    def sample(row: int) -> Any:
-        at = bisect.bisect_right(starts, row) - 1
-        value = chunks[at][row - starts[at]]
-        if (
-            isinstance(value, arrow.ListScalar)
-            and value.is_valid
-            and (array := _array(arrow, value.values)) is not None
-        ):
-            return array.copy()
-        return value.as_py()
-
-    return ObjectColumn(starts[-1], sample)
+def _object(arrow: Any, column: Any, row: int) -> Any:
+    value = column[row]
+    array = _array(arrow, value.values) if isinstance(value, arrow.ListScalar) and value.is_valid else None
+    return value.as_py() if array is None else array.copy()

@@ -48,7 +48,7 @@ class BlockShuffle:
         return np.asarray(windows * self._window + mixed)
 
     def upcoming(self, own: range, step: range, *, first: bool) -> list[range]:
-        """Where windows are mixed, each step asks for its share of the next window, all of which every rank needs."""
+        """With mixed windows every rank needs the whole next window, so each step asks for a share of it."""
         if not self._mixes:
             return self._blocks_from(own.start, own.stop, partly=True)
         start = step.start - step.start % self._window if first else step.start + self._window

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import numbers
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,16 +18,10 @@ from stoker.system import mapped
 from stoker.transport.tensors import is_tensor
 
 Key = tuple[Any, ...]
+Opener = Callable[[], Column]
+BatchShapes = dict[Key, tuple[int, ...]]
+"""For each group that is a TensorDict: its batch size after the first dimension."""
 _NAMES_SHOWN = 40
-
-
-@dataclass
-class Catalog:
-    """The columns that a table could have, each with the function that opens it."""
-
-    columns: dict[Key, Callable[[], Column]] = field(default_factory=dict)
-    batch_shapes: dict[Key, tuple[int, ...]] = field(default_factory=dict)
-    """For each group that is a TensorDict: its batch size after the first dimension."""
 
 
 def name_of(key: Key) -> str:
@@ -54,15 +46,15 @@ def _is_called(key: Key, name: Any) -> bool:
     return any(name == mark.join(parts[:end]) for mark in "./" for end in range(1, len(key) + 1))
 
 
-def leaves_of(data: Any, catalog: Catalog, prefix: Key = ()) -> dict[Key, Any]:
-    """The arrays, tensors and lists in a nested dict or a TensorDict."""
+def leaves_of(data: Any, shapes: BatchShapes, prefix: Key = ()) -> dict[Key, Any]:
+    """The arrays, tensors and lists in a nested dict or a TensorDict. Its batch sizes are added to ``shapes``."""
     if _is_tensordict(data):
-        catalog.batch_shapes[prefix] = tuple(data.batch_size[1:])
+        shapes[prefix] = tuple(data.batch_size[1:])
     leaves: dict[Key, Any] = {}
     for name, value in data.items():
         if _is_tensordict(value) and sys.modules["tensordict"].utils.is_non_tensor(value):
             value = value.tolist()
-        leaves.update(leaves_of(value, catalog, (*prefix, name)) if is_group(value) else {(*prefix, name): value})
+        leaves.update(leaves_of(value, shapes, (*prefix, name)) if is_group(value) else {(*prefix, name): value})
     return leaves
 
 
@@ -78,19 +70,15 @@ def column_of(key: Key, value: Any) -> Column:
     try:
         if is_tensor(value):
             if value.is_nested:
-                return _objects([dtypes.to_array(row) for row in value.unbind()])
+                return ObjectColumn.of([dtypes.to_array(row) for row in value.unbind()])
             value = dtypes.to_array(value)
         if isinstance(value, (list, tuple, range)) and not _are_numbers(value):
-            return _objects(value)
+            return ObjectColumn.of(value)
         if not (array := np.asarray(value)).ndim:
             raise TypeError(f"it is a single {type(value).__name__}, which has no rows")
     except TypeError as error:
         raise TypeError(f"The column {name_of(key)} cannot be read: {error}. Leave it out with columns=.") from None
-    return _objects(array) if array.dtype.hasobject or array.dtype.kind == "T" else DenseColumn(array)
-
-
-def _objects(values: Any) -> ObjectColumn:
-    return ObjectColumn(len(values), lambda row: copy.deepcopy(values[row]))  # A batch is the user's to change.
+    return ObjectColumn.of(array) if array.dtype.hasobject or array.dtype.kind == "T" else DenseColumn(array)
 
 
 def _are_numbers(values: Any) -> bool:
@@ -106,14 +94,14 @@ def _are_numbers(values: Any) -> bool:
         return False
 
 
-def npy_folder(folder: str, catalog: Catalog, prefix: Key = ()) -> None:
+def npy_folder(folder: str, prefix: Key = ()) -> Iterator[tuple[Key, Opener]]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith("."):
             continue
         if entry.is_dir():
-            npy_folder(entry.path, catalog, (*prefix, entry.name))
+            yield from npy_folder(entry.path, (*prefix, entry.name))
         elif entry.name.lower().endswith(".npy"):
-            catalog.columns[(*prefix, entry.name[:-4])] = functools.partial(_npy_column, entry.path)
+            yield (*prefix, entry.name[:-4]), functools.partial(_npy_column, entry.path)
 
 
 def _npy_column(path: str) -> Column:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -143,6 +144,10 @@ class ObjectColumn:
     def __init__(self, length: int, sample: Callable[[int], Any]) -> None:
         self.length = length
         self.sample = sample
+
+    @classmethod
+    def of(cls, values: Any) -> ObjectColumn:
+        return cls(len(values), lambda row: copy.deepcopy(values[row]))  # A batch is the user's to change.
 
 
 Column = ArrayColumn | ObjectColumn

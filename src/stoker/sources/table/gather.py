@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -30,17 +28,18 @@ def gather(columns: Sequence[ArrayColumn], rows: Rows, outs: Sequence[NDArray[An
         for column, out in zip(columns, outs, strict=True):
             _fill(column, rows, out, edges)
         return
-    tasks: deque[Callable[[], None]] = deque()
+    parts = []
     for column, out in sorted(zip(columns, outs, strict=True), key=lambda pair: -pair[0].row_bytes):
         size = -(-len(rows) // (1 + 4 * threads * out.nbytes // total))
         for start in range(0, len(rows), size):
             part = slice(start, start + size)
             own_edges = edges and (edges if size == len(rows) else _run_edges(rows[part]))
-            tasks.append(functools.partial(_fill, column, rows[part], out[part], own_edges))
+            parts.append((column, rows[part], out[part], own_edges))
+    left = iter(parts)  # Each thread takes the next part that no other has.
     # Threads that last one batch cost 0.1 ms, and leave nothing to close, or for a fork to lose.
     with ThreadPoolExecutor(threads - 1, "StokerGather") as pool:
-        helpers = [pool.submit(_drain, tasks) for _ in range(threads - 1)]
-        _drain(tasks)
+        helpers = [pool.submit(list, itertools.starmap(_fill, left)) for _ in range(threads - 1)]
+        list(itertools.starmap(_fill, left))
     for helper in helpers:
         helper.result()
 
@@ -57,12 +56,3 @@ def _fill(column: ArrayColumn, rows: Rows, out: NDArray[Any], edges: list[int] |
     else:
         for start, stop in itertools.pairwise(edges):
             column.copy(int(rows[start]), out[start:stop])
-
-
-def _drain(tasks: deque[Callable[[], None]]) -> None:
-    while True:
-        try:
-            task = tasks.popleft()
-        except IndexError:
-            return
-        task()

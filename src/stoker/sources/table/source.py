@@ -15,7 +15,7 @@ from stoker.errors import require
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
 from stoker.sources.table import arrow, catalog, tensordicts
 from stoker.sources.table.blocks import BlockShuffle
-from stoker.sources.table.catalog import Catalog, Key, name_of
+from stoker.sources.table.catalog import BatchShapes, Key, name_of
 from stoker.sources.table.columns import ArrayColumn, Column
 from stoker.sources.table.gather import gather
 from stoker.system import files, limits, mapped
@@ -55,12 +55,12 @@ class Table(Source):
             require("tensordict", "table")
         self._tensordict = bool(tensordict)
         self._wanted = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-        self._batch_shapes: dict[Key, tuple[int, ...]] = {}
+        self._batch_shapes: BatchShapes = {}
         self._origin: str | dict[Key, Any]
         if isinstance(path_or_arrays, (str, os.PathLike)):
             self._origin = os.path.abspath(os.path.expanduser(path_or_arrays))
         elif catalog.is_group(path_or_arrays):
-            leaves = catalog.leaves_of(path_or_arrays, Catalog(batch_shapes=self._batch_shapes))
+            leaves = catalog.leaves_of(path_or_arrays, self._batch_shapes)
             self._origin = {key: leaves[key] for key in self._choose(list(leaves))}
         else:
             raise TypeError(
@@ -77,23 +77,19 @@ class Table(Source):
     def _choose(self, keys: list[Key]) -> list[Key]:
         return keys if self._wanted is None else catalog.choose(keys, self._wanted)
 
-    def _find_columns(self) -> Catalog:
-        origin, found = self._origin, Catalog(batch_shapes=self._batch_shapes)
-        if isinstance(origin, dict):
-            found.columns = {key: functools.partial(catalog.column_of, key, origin[key]) for key in origin}
-        elif not os.path.isdir(origin):
-            arrow.read(origin, found, self._choose)
-        elif tensordicts.is_saved_in(origin):
-            tensordicts.read(origin, found)
-        else:
-            catalog.npy_folder(origin, found)
-            if not found.columns:
-                raise ValueError(f"{origin} holds no .npy file and no TensorDict. For Arrow, pass the file itself.")
-        return found
+    def _open_columns(self) -> dict[Key, Column]:
+        if isinstance(origin := self._origin, dict):
+            return {key: catalog.column_of(key, values) for key, values in origin.items()}
+        if not os.path.isdir(origin):
+            return arrow.read(origin, self._choose)
+        if tensordicts.is_saved_in(origin):
+            openers = dict(tensordicts.read(origin, self._batch_shapes))
+        elif not (openers := dict(catalog.npy_folder(origin))):
+            raise ValueError(f"{origin} holds no .npy file and no TensorDict. For Arrow, pass the file itself.")
+        return {key: openers[key]() for key in self._choose(list(openers))}
 
     def _open(self) -> None:
-        found = self._find_columns().columns
-        self._columns: dict[Key, Column] = {key: found[key]() for key in self._choose(list(found))}
+        self._columns = self._open_columns()
         if not self._columns:
             raise ValueError("The table has no columns. Pass at least one.")
         (first, model), *others = self._columns.items()

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from stoker.common import dtypes
 from stoker.errors import require
-from stoker.sources.table.catalog import Catalog, Key
+from stoker.sources.table.catalog import BatchShapes, Key, Opener
 from stoker.sources.table.columns import Column, DenseColumn, ObjectColumn
 from stoker.system import mapped
 
@@ -34,7 +35,8 @@ def is_saved_in(folder: str) -> bool:
         return False
 
 
-def read(folder: str, catalog: Catalog, prefix: Key = (), length: int = 0) -> None:
+def read(folder: str, shapes: BatchShapes, prefix: Key = (), length: int = 0) -> Iterator[tuple[Key, Opener]]:
+    """The folder's columns. Its batch sizes are added to ``shapes``."""
     meta = _meta(folder)
     if isinstance(version := meta.get("_format_version", 0), int) and version > _FORMAT_VERSION:
         raise ValueError(
@@ -43,16 +45,16 @@ def read(folder: str, catalog: Catalog, prefix: Key = (), length: int = 0) -> No
         )
     if not isinstance(meta.get("shape"), list):
         if os.path.isdir(inner := os.path.join(folder, "_tensordict")):  # A tensorclass.
-            read(inner, catalog, prefix, length)
+            yield from read(inner, shapes, prefix, length)
         else:
-            catalog.columns[prefix] = functools.partial(_non_tensor, folder, meta, length)
+            yield prefix, functools.partial(_non_tensor, folder, meta, length)
         return
-    catalog.batch_shapes[prefix] = tuple(meta["shape"][1:])
+    shapes[prefix] = tuple(meta["shape"][1:])
     for name, entry in meta.items():
         if isinstance(entry, dict) and "type" in entry:
-            read(_path(folder, name, ""), catalog, (*prefix, name), meta["shape"][0] if meta["shape"] else length)
+            yield from read(_path(folder, name, ""), shapes, (*prefix, name), next(iter(meta["shape"]), length))
         elif isinstance(entry, dict) and "dtype" in entry:
-            catalog.columns[(*prefix, name)] = functools.partial(_tensor, _path(folder, name, ".memmap"), entry)
+            yield (*prefix, name), functools.partial(_tensor, _path(folder, name, ".memmap"), entry)
 
 
 def _meta(folder: str) -> dict[str, Any]:
@@ -101,7 +103,7 @@ def _map(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any
 def _non_tensor(folder: str, meta: dict[str, Any], length: int) -> Column:
     data = meta.get("data")
     if "stack_dim" in meta and isinstance(data, list):
-        return ObjectColumn(len(data), lambda row: copy.deepcopy(data[row]))
+        return ObjectColumn.of(data)
     if "stack_dim" not in meta and "data" in meta:
         return ObjectColumn(length, lambda _: copy.deepcopy(data))
     raise ValueError(
@@ -110,7 +112,7 @@ def _non_tensor(folder: str, meta: dict[str, Any], length: int) -> Column:
     )
 
 
-def build(values: dict[Any, Any], rows: tuple[int, ...], batch_shapes: dict[Key, tuple[int, ...]], at: Key = ()) -> Any:
+def build(values: dict[Any, Any], rows: tuple[int, ...], batch_shapes: BatchShapes, at: Key = ()) -> Any:
     """``rows`` is the batch's length, or empty for one sample."""
     tensordict = require("tensordict", "table")
     entries = {}

@@ -29,7 +29,7 @@ _WRITTEN_AT_ONCE = 1 << 22
 PathLike = str | os.PathLike[str]
 
 
-class Shard(NamedTuple):
+class TokenFile(NamedTuple):
     path: str
     dtype: np.dtype[Any]
     offset: int
@@ -74,7 +74,7 @@ def _expand(path: str) -> list[str]:
     raise FileNotFoundError(f"No file matches {path}. Check the path of the token shards.")
 
 
-def inspect(path: str, headerless_dtype: np.dtype[Any] | None, *, certain: bool) -> Shard:
+def inspect(path: str, headerless_dtype: np.dtype[Any] | None, *, certain: bool) -> TokenFile:
     """``certain`` is false if the user may have meant ``headerless_dtype`` for the output alone."""
     with open(path, "rb", buffering=0) as file:
         stamp = stamp_of(file.fileno())
@@ -83,10 +83,10 @@ def inspect(path: str, headerless_dtype: np.dtype[Any] | None, *, certain: bool)
         if not size:
             raise ValueError(f"{path} is empty, so it was truncated. Write or download it again.")
         if head.startswith(npy.MAGIC) or path.lower().endswith(".npy"):
-            return Shard(path, *_npy_layout(file, path), False, sample, stamp)
+            return TokenFile(path, *_npy_layout(file, path), False, sample, stamp)
     if headerless_dtype is None or _has_magic(head) or (not certain and _is_header_shaped(head)):
-        return Shard(path, *_header_layout(path, head, size), False, sample, stamp)
-    return Shard(path, *_bare_layout(path, head, size, headerless_dtype, certain), True, sample, stamp)
+        return TokenFile(path, *_header_layout(path, head, size), False, sample, stamp)
+    return TokenFile(path, *_bare_layout(path, head, size, headerless_dtype, certain), True, sample, stamp)
 
 
 def _has_magic(head: bytes) -> bool:

@@ -25,7 +25,7 @@ from stoker.common.files import create_synced, replacing
 from stoker.engine.random import seeds
 from stoker.errors import warn
 from stoker.sources.tokens import packing
-from stoker.sources.tokens.files import PathLike, Shard
+from stoker.sources.tokens.files import PathLike, TokenFile
 from stoker.sources.tokens.packing import Positions
 from stoker.system import limits, mapped, shm
 
@@ -71,7 +71,7 @@ def default_folder() -> str:
     return os.path.join(home, "stoker", "tokens")
 
 
-def load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: PathLike) -> Index:
+def load(shards: Sequence[TokenFile], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: PathLike) -> Index:
     try:
         return _load(shards, tokens, row_format, os.fspath(folder))
     except OSError as error:
@@ -83,7 +83,7 @@ def load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], row_format: Ro
         return _load(shards, tokens, row_format, scratch)  # A mapping outlives its file's name.
 
 
-def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: str) -> Index:
+def _load(shards: Sequence[TokenFile], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: str) -> Index:
     paths = [os.path.join(folder, _name(shard, row_format)) for shard in shards]
     trailers = [_cached(path, shard) for path, shard in zip(paths, shards, strict=True)]
     missing = [number for number, trailer in enumerate(trailers) if trailer is None]
@@ -105,13 +105,13 @@ def _load(shards: Sequence[Shard], tokens: Sequence[NDArray[Any]], row_format: R
     return Index(shelf.bytes.view("<i8"), shelf.offsets // 8, rows, segments, kept)
 
 
-def _name(shard: Shard, row_format: RowFormat) -> str:
+def _name(shard: TokenFile, row_format: RowFormat) -> str:
     """Machines that share the cache may have different shards under one path, or copies that differ only in times."""
     key = seeds.digest(os.fsencode(shard.path), shard.dtype.str, shard.tokens, shard.sample, *row_format)
     return f"{key:016x}.v{VERSION}.index"
 
 
-def _digest(shard: Shard) -> int:
+def _digest(shard: TokenFile) -> int:
     return seeds.digest(shard.sample, *shard.stamp)
 
 
@@ -123,14 +123,14 @@ def _trailer_of(file: BinaryIO) -> _Trailer | None:
     return trailer if (trailer.magic, trailer.version, trailer.size) == (_MAGIC, VERSION, size) else None
 
 
-def _cached(path: str, shard: Shard) -> _Trailer | None:
+def _cached(path: str, shard: TokenFile) -> _Trailer | None:
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
         if (trailer := _trailer_of(file)) and trailer.shard == _digest(shard):
             return trailer
     return None
 
 
-def _build(path: str, shard: Shard, tokens: NDArray[Any], row_format: RowFormat) -> _Trailer:
+def _build(path: str, shard: TokenFile, tokens: NDArray[Any], row_format: RowFormat) -> _Trailer:
     write = _write_bos if row_format.packing == "bos" else _write_best_fit
     with replacing(path, publish=_publish) as draft, create_synced(draft) as file:
         counts = write(file, _documents(shard, tokens, row_format.bos_id), shard.tokens, row_format.width)
@@ -154,7 +154,7 @@ def _publish(draft: Path, path: Path) -> None:
     os.replace(draft, path)
 
 
-def _documents(shard: Shard, tokens: NDArray[Any], bos_id: int) -> Iterator[Positions]:
+def _documents(shard: TokenFile, tokens: NDArray[Any], bos_id: int) -> Iterator[Positions]:
     found = 0
     for start in range(0, len(tokens) if bos_id <= np.iinfo(tokens.dtype).max else 0, _SCANNED_AT_ONCE):
         stretch = tokens[start : start + _SCANNED_AT_ONCE]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.sources.base import Rows
 from stoker.sources.tokens import index
-from stoker.sources.tokens.files import PathLike, Shard, stamp_of
+from stoker.sources.tokens.files import PathLike, TokenFile, stamp_of
 from stoker.sources.tokens.index import RowFormat
 from stoker.system import mapped
 
@@ -27,7 +27,7 @@ def check_shard_count(shards: int) -> None:
 
 
 class RowReader:
-    def __init__(self, shards: Sequence[Shard], row_format: RowFormat, cache: PathLike) -> None:
+    def __init__(self, shards: Sequence[TokenFile], row_format: RowFormat, cache: PathLike) -> None:
         self._format = row_format
         self._map(shards)
         if row_format.packing == "stream":
@@ -46,7 +46,7 @@ class RowReader:
         if row_format.packing != "stream":
             self._shifts += self._index.offsets + 2 * self._index.segments
 
-    def _map(self, shards: Sequence[Shard]) -> None:
+    def _map(self, shards: Sequence[TokenFile]) -> None:
         shelf = mapped.Shelf([shard.stamp[0] for shard in shards])
         for number, shard in enumerate(shards):
             with open(shard.path, "rb", buffering=0) as file:

@@ -13,7 +13,7 @@ from stoker.common.checks import check_count, check_flag
 from stoker.engine.random import seeds
 from stoker.sources.base import Reading, Rows, Source
 from stoker.sources.tokens import files, index
-from stoker.sources.tokens.files import PathLike, Shard, integer_dtype
+from stoker.sources.tokens.files import PathLike, TokenFile, integer_dtype
 from stoker.sources.tokens.rows import RowReader, check_shard_count
 from stoker.transport import arena
 
@@ -152,7 +152,7 @@ class TokenShards(Source):
             raise ValueError(f"{self._files()} changed since the source was made. Make a new TokenShards.")
 
 
-def _check_headerless(shards: list[Shard]) -> None:
+def _check_headerless(shards: list[TokenFile]) -> None:
     """If shards with headers hold another type, ``dtype`` was meant for the output, not for headerless files."""
     bare = next((shard for shard in shards if shard.headerless), None)
     other = bare and next((shard for shard in shards if shard.dtype != bare.dtype), None)
