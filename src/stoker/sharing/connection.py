@@ -113,7 +113,7 @@ class ModelError(NamedTuple):
         return self.fallback.rebuild()
 
 
-class Connection:
+class ModelConnection:
     def __init__(self, connection: socket.socket, pickler: type[pickle.Pickler]) -> None:
         """It owns ``connection``. Nothing can be sent before ``handshake`` has succeeded."""
         self._connection = connection

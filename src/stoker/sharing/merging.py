@@ -14,7 +14,7 @@ from stoker.common import trees
 from stoker.sharing import arrays
 from stoker.transport.tensors import is_tensor
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes)
 
@@ -25,7 +25,7 @@ class Signature(NamedTuple):
     key: tuple[Any, ...]
     rows: int
     listed: bool
-    """Whether the rows are the items of the first argument, as in ``encode(sentences)``, and not those of arrays."""
+    """True if the rows are the items of the first argument, as in ``encode(sentences)``, and not those of arrays."""
 
 
 class Indivisible(Exception):
@@ -48,7 +48,7 @@ def _holds_arrays(node: Any) -> bool:
     return _has_rows(node) or any(_holds_arrays(child) for _, child in trees.items(node))
 
 
-def signature_of(arguments: Arguments) -> Signature | None:
+def signature_of(arguments: CallArguments) -> Signature | None:
     """None if the call must run alone."""
     positional, named = arguments
     first = positional[0] if positional else None
@@ -76,11 +76,11 @@ def _key(node: Any, counts: set[int]) -> tuple[Any, ...]:
     return type(node), tuple((key, _key(part, counts)) for key, part in trees.items(node))
 
 
-def join(calls: Sequence[Arguments], shape: Signature) -> Arguments:
-    if shape.listed:
+def join(calls: Sequence[CallArguments], signature: Signature) -> CallArguments:
+    if signature.listed:
         positional, named = calls[0]
         return ([row for each, _ in calls for row in each[0]], *positional[1:]), named
-    joined: Arguments = _join(calls)
+    joined: CallArguments = _join(calls)
     return joined
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker.sharing.merging import Arguments
+from stoker.sharing.merging import CallArguments
 
 AttributePath = tuple[str, ...]
 """Attribute names that lead from the model to what is called."""
@@ -49,7 +49,7 @@ def callers_device(holder: Any) -> Any:
     return "cpu" if isinstance(device, str) and device.startswith(("cuda", "mps", "xpu")) else None
 
 
-def call(module: Any, path: AttributePath, arguments: Arguments) -> Any:
+def call(module: Any, path: AttributePath, arguments: CallArguments) -> Any:
     """The answer if ``path`` ends in a method of ``module`` that cannot be run as it is, or else None."""
     name, (positional, named) = path[-1], arguments
     if name in ("parameters", "buffers"):

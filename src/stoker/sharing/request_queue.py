@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -10,28 +11,20 @@ from typing import Any
 
 from stoker.errors import warn
 from stoker.sharing import arrays, merging, modules
-from stoker.sharing.merging import Arguments
+from stoker.sharing.merging import CallArguments
 from stoker.sharing.modules import AttributePath, ModelPart
 
 
+@dataclasses.dataclass(eq=False, slots=True)
 class ModelRequest:
     """A call of the model or of a part of it, or a read of an attribute."""
 
-    __slots__ = ("arguments", "caller", "path", "reply", "signature")
-
-    def __init__(
-        self,
-        path: AttributePath,
-        arguments: Arguments | None,
-        reply: Callable[[Any, Exception | None], None],
-        caller: Any = None,
-    ) -> None:
-        self.path = path
-        self.arguments = arguments
-        """None to read the attribute instead."""
-        self.reply: Callable[[Any, Exception | None], None] | None = reply
-        self.caller = caller
-        self.signature: merging.Signature | None = None
+    path: AttributePath
+    arguments: Any
+    """``CallArguments``, or None to read the attribute instead."""
+    reply: Callable[[Any, Exception | None], None] | None
+    caller: Any = None
+    signature: merging.Signature | None = None
 
     def answer(self, result: Any, error: Exception | None) -> None:
         """Only the first answer counts. Give it before the model runs again, which may reuse its output's memory."""
@@ -49,7 +42,7 @@ class RequestQueue:
         self._lock = threading.RLock()
         self._local: list[ModelRequest] = []
         self._divisible: dict[AttributePath, bool] = {}
-        """Whether a path's results have one row for each input row. A call that ran alone must show it first."""
+        """Whether a path's results have one row for each input row. Nothing merges before a lone call shows so."""
 
     def find(self, path: AttributePath) -> Any:
         return functools.reduce(getattr, path, self.model)
@@ -59,7 +52,7 @@ class RequestQueue:
             request.signature = merging.signature_of(request.arguments)
         waiting.append(request)
 
-    def ask(self, path: AttributePath, arguments: Arguments | None) -> Any:
+    def ask(self, path: AttributePath, arguments: CallArguments | None) -> Any:
         """For the owner's threads. The one that gets the lock also runs the requests that merge with its own."""
         answers: list[tuple[Any, Exception | None]] = []
 
@@ -100,23 +93,17 @@ class RequestQueue:
         if first.signature is not None and self._divisible.get(first.path):
             rows = first.signature.rows
             for request in waiting.copy():
-                signature = None if request is first or request.path != first.path else request.signature
-                if (
-                    signature is not None
-                    and signature.key == first.signature.key
-                    and rows + signature.rows <= self._max_rows
-                ):
+                own = None if request is first or request.path != first.path else request.signature
+                if own is not None and own.key == first.signature.key and rows + own.rows <= self._max_rows:
                     group.append(request)
-                    rows += signature.rows
+                    rows += own.rows
         return group
 
     def _run_merged(self, group: list[ModelRequest]) -> bool:
         """False after any error. The requests then run one by one, so that only the one at fault fails."""
         path, signatures = group[0].path, [request.signature for request in group if request.signature is not None]
         try:
-            joined = merging.join(
-                [request.arguments for request in group if request.arguments is not None], signatures[0]
-            )
+            joined = merging.join([request.arguments for request in group], signatures[0])
             results = self._divide(path, self._run(path, joined), [signature.rows for signature in signatures])
         except Exception:
             return False
@@ -127,12 +114,11 @@ class RequestQueue:
         return True
 
     def _run_alone(self, request: ModelRequest) -> None:
+        path, arguments = request.path, request.arguments
         try:
-            result = (
-                self._read(request.path) if request.arguments is None else self._run(request.path, request.arguments)
-            )
-            if request.signature is not None and request.path not in self._divisible:
-                self._divide(request.path, result, [request.signature.rows])
+            result = self._read(path) if arguments is None else self._run(path, arguments)
+            if request.signature is not None and path not in self._divisible:
+                self._divide(path, result, [request.signature.rows])
         except Exception as error:
             request.answer(None, error)
         else:
@@ -153,7 +139,7 @@ class RequestQueue:
         self._divisible[path] = True
         return results
 
-    def _run(self, path: AttributePath, arguments: Arguments) -> Any:
+    def _run(self, path: AttributePath, arguments: CallArguments) -> Any:
         target = self.find(path)
         holder = getattr(target, "__self__", None) if path else None
         if modules.is_module(holder) and (answer := modules.call(holder, path, arguments)) is not None:

@@ -14,12 +14,12 @@ import time
 from typing import Any
 
 from stoker.errors import StokerError
-from stoker.sharing.connection import AnswerPickler, Connection, ModelError, is_own_user, new_address
+from stoker.sharing.connection import AnswerPickler, ModelConnection, ModelError, is_own_user, new_address
 from stoker.sharing.request_queue import ModelRequest, RequestQueue
 from stoker.system import forks
 from stoker.transport import codec
 
-_Answers = list[tuple[Connection, tuple[Any, ...]]]
+_Answers = list[tuple[ModelConnection, tuple[Any, ...]]]
 
 _JOIN_SECONDS = 0.5
 """If the model runs for longer, the thread is not waited for, and ends by itself."""
@@ -55,7 +55,7 @@ class Server:
             running.thread.join(_JOIN_SECONDS)
 
     def end(self, running: _ServerThread, *, if_unused: bool) -> bool:
-        """Under the lock, so that the address is free by the time the next thread binds it."""
+        """Stop listening, or return False. It holds the lock, so the address is free when the next thread binds it."""
         with self._lock:
             if if_unused and self._users:
                 return False
@@ -75,7 +75,7 @@ class _ServerThread:
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._connections: dict[int, Connection] = {}
+        self._connections: dict[int, ModelConnection] = {}
         self._waiting: list[ModelRequest] = []
         self._answers: _Answers = []
         self._poll = select.poll()
@@ -124,9 +124,9 @@ class _ServerThread:
             # If all the callers were in one call, the model would then stand idle while they prepare the next.
             self._server.requests.serve(first, self._waiting, most=(len(self._connections) + 1) // 2)
         except BaseException as error:  # A SystemExit would end this thread without a word.
-            for call in before:
-                if call not in self._waiting:
-                    call.answer(None, StokerError(f"The shared model raised {error!r}."))
+            for request in before:
+                if request not in self._waiting:
+                    request.answer(None, StokerError(f"The shared model raised {error!r}."))
 
     def _receive(self) -> bool:
         for fd, _ in self._poll.poll(0 if self._waiting or self._answers else None):
@@ -145,11 +145,11 @@ class _ServerThread:
             if not is_own_user(accepted):
                 accepted.close()
                 return
-            caller = Connection(accepted, AnswerPickler)
+            caller = ModelConnection(accepted, AnswerPickler)
             self._connections[caller.channel.fd] = caller
             self._poll.register(caller.channel.fd, select.POLLIN)
 
-    def _read(self, caller: Connection) -> None:
+    def _read(self, caller: ModelConnection) -> None:
         message = None
         try:
             if caller.is_ready:
@@ -161,19 +161,19 @@ class _ServerThread:
         if caller.channel.ended:
             self._drop(caller)
         elif message is not None:
-            call = ModelRequest(message[0], None, functools.partial(self._answer, caller), caller)
+            request = ModelRequest(message[0], None, functools.partial(self._answer, caller), caller)
             try:
-                call.arguments = codec.decode(*message[1])
-                self._server.requests.enqueue(call, self._waiting)
+                request.arguments = codec.decode(*message[1])
+                self._server.requests.enqueue(request, self._waiting)
             except Exception as error:
-                call.answer(None, error)
+                request.answer(None, error)
 
-    def _drop(self, caller: Connection) -> None:
-        self._waiting[:] = (call for call in self._waiting if call.caller is not caller)
+    def _drop(self, caller: ModelConnection) -> None:
+        self._waiting[:] = (request for request in self._waiting if request.caller is not caller)
         self._poll.unregister(caller.channel.fd)
         self._connections.pop(caller.channel.fd).close()
 
-    def _answer(self, caller: Connection, result: Any, error: Exception | None) -> None:
+    def _answer(self, caller: ModelConnection, result: Any, error: Exception | None) -> None:
         if error is None:
             try:
                 self._answers.append((caller, caller.pack(None, result, "result")))

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from stoker.common.checks import check_count, check_flag
 from stoker.errors import StokerError
-from stoker.sharing.connection import Connection, is_own_user
-from stoker.sharing.merging import Arguments
+from stoker.sharing.connection import ModelConnection, is_own_user
+from stoker.sharing.merging import CallArguments
 from stoker.sharing.modules import AttributePath, ModelPart, ModelWeights
 from stoker.sharing.request_queue import RequestQueue
 from stoker.sharing.server import Server
@@ -53,7 +53,7 @@ class _Client:
         self.parts: set[AttributePath] = set()
         """Paths that are known to be callable."""
         self._server = server
-        self._idle: dict[int, list[Connection]] = {}
+        self._idle: dict[int, list[ModelConnection]] = {}
         """Connections that are free, by pid: a fork inherits its parent's, closed."""
         weakref.finalize(self, _hang_up, self._idle).atexit = False
 
@@ -61,7 +61,7 @@ class _Client:
     def requests(self) -> RequestQueue | None:
         return self._server.requests if self._server is not None and self.owner == os.getpid() else None
 
-    def ask(self, path: AttributePath, arguments: Arguments | None) -> Any:
+    def ask(self, path: AttributePath, arguments: CallArguments | None) -> Any:
         if (requests := self.requests) is not None:
             return requests.ask(path, arguments)
         idle = self._idle.setdefault(os.getpid(), [])
@@ -83,14 +83,14 @@ class _Client:
             raise error.rebuild()
         return codec.decode(*result)
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> ModelConnection:
         end, connection = socket.socket(socket.AF_UNIX), None
         try:
             end.settimeout(None)
             end.connect(self.address)
             if not is_own_user(end):
                 raise ConnectionRefusedError
-            connection = Connection(end, pickle.Pickler)
+            connection = ModelConnection(end, pickle.Pickler)
             connection.handshake()
         except BaseException as error:
             (connection or end).close()
@@ -106,7 +106,7 @@ class _Client:
         ) from None
 
 
-def _hang_up(idle: dict[int, list[Connection]]) -> None:
+def _hang_up(idle: dict[int, list[ModelConnection]]) -> None:
     for each in idle.get(os.getpid(), ()):
         each.close()
 
