@@ -51,7 +51,9 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         enable_profiling: bool = False,
         **options: Unpack[OptionsButWorkers],
     ) -> None:
-        self.__dict__.update(with_defaults("DataLoader", options, _ENGINE_OPTIONS))
+        if "workers" in options:
+            raise TypeError("DataLoader() got an unexpected keyword argument 'workers'. Pass worker_count instead.")
+        vars(self).update(with_defaults("DataLoader", options, _ENGINE_OPTIONS))
         _check_kinds(data_source, sampler, shard_options, read_options)
         super().__init__(
             data_source=data_source,

@@ -11,9 +11,9 @@ from grain._src.core import sharding, tree_lib
 from grain._src.python.experimental.index_shuffle.python import index_shuffle_module
 
 map_structure: Callable[..., Any] = tree_lib.map_structure
-SharedMemoryArrayMetadata: Any = sys.modules[
-    grain.multiprocessing.SharedMemoryArray.__module__
-].SharedMemoryArrayMetadata
+shared_memory_array = sys.modules[grain.multiprocessing.SharedMemoryArray.__module__]
+"""It makes and opens every segment through its global ``shared_memory``."""
+SharedMemoryArrayMetadata: Any = shared_memory_array.SharedMemoryArrayMetadata
 """Not yet public in 0.2.13, the last release for Python 3.10."""
 _SHUFFLE_ROUNDS = 4
 

@@ -7,22 +7,23 @@ outside a pipeline are Grain's own.
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import copyreg
-import itertools
-import math
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing.shared_memory import SharedMemory
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from grain.multiprocessing import SharedMemoryArray
 from numpy.typing import NDArray
 
-from stoker.grain.internals import SharedMemoryArrayMetadata
+from stoker.common.patches import Patches
+from stoker.grain.internals import SharedMemoryArrayMetadata, shared_memory_array
 from stoker.transport import arena
 
 
@@ -32,20 +33,20 @@ class _Thread(threading.local):
 
 thread = _Thread()
 _in_worker = False
-_serials = itertools.count()
 metadata_seen = 0
-"""While it stands still, no element holds metadata, and none need be searched for it."""
+"""Counts the metadata that pipelines have made. Elements are searched for metadata only once it has grown."""
 
 
 def enter_pipeline() -> None:
     """From now on this thread runs nothing but pipelines."""
-    thread.in_pipeline = True
+    vars(thread).update(in_pipeline=True, patches=patches())
 
 
 def enter_worker() -> None:
     """From now on this process runs nothing but pipelines, and what it pickles goes to the consumer."""
     global _in_worker
     _in_worker = True
+    enter_pipeline()
     copyreg.pickle(SharedMemoryArrayMetadata, _reduce_metadata)
 
 
@@ -61,7 +62,6 @@ class _Segment(SharedMemory):
     def __init__(self, memory: NDArray[np.uint8]) -> None:
         self._memory = memory
         self._patches = patches()
-        self._label = f"stoker-nameless-{os.getpid()}-{next(_serials)}"
         self._copy: SharedMemory | None = None
 
     @property
@@ -76,7 +76,7 @@ class _Segment(SharedMemory):
     def name(self) -> str:
         """A consumer that asks means to open it elsewhere, and gets a copy that lasts as long as the array."""
         if _in_worker or thread.in_pipeline:
-            name = _Name(self._label)
+            name = _Name(f"stoker-nameless-{os.getpid()}-{id(self)}")
             name.segment = self
             _note_metadata()
             return name
@@ -131,74 +131,52 @@ def opened(leaf: Any) -> Any:
     return leaf
 
 
-class _Patches:
-    """Grain's classes are patched while one of these lives: a pipeline is open, or a nameless array is in use."""
+class _AnySharedMemory(abc.ABC):  # noqa: B024
+    """Stands in for ``SharedMemory`` in Grain's module, both as the constructor and in ``isinstance``."""
 
-    _lock = threading.RLock()
-    _count = 0
-    _originals: tuple[tuple[type, str, Any], ...] = ()
+    def __new__(cls, name: Any = None, create: bool = False, size: int = 0) -> Any:
+        if isinstance(name, _Name):
+            return name.segment
+        if not (create and (_in_worker or thread.in_pipeline)):
+            return SharedMemory(name, create, size)
+        if (memory := arena.allocate(size)) is None:
+            return _Segment(np.zeros(size, np.uint8))
+        memory.fill(0)  # A new segment is all zeros, and padding relies on that.
+        return _Segment(memory)
+
+
+_AnySharedMemory.register(SharedMemory)
+
+
+def _reduce(by_name: Callable[..., Any], array: Any, protocol: int) -> Any:
+    if _in_worker or array.shm is None or isinstance(array.shm, _Segment):
+        plain = array.view(np.ndarray)
+        return plain.__reduce__() if plain.dtype.hasobject else (as_shared, (plain, type(array)))
+    return by_name(array, protocol)
+
+
+class _Patched:
+    """Grain is patched while one of these lives. Two overlap if a thread makes one while another is collected."""
+
+    latest: Callable[[], _Patched | None] = staticmethod(lambda: None)
+    _lock, _count, _patches = threading.RLock(), 0, Patches()
 
     def __init__(self) -> None:
-        with self._lock:
-            if not _Patches._count:
-                wanted = _replacements()
-                _Patches._originals = tuple((owner, name, vars(owner)[name]) for owner, name, _ in wanted)
-                for each in wanted:
-                    setattr(*each)
-            _Patches._count += 1
+        self._add(1)
+        weakref.finalize(self, self._add, -1)
+        _Patched.latest = weakref.ref(self)
 
-    def __del__(self) -> None:
-        with self._lock:
-            type(self)._count -= 1
-            for each in () if self._count else self._originals:
-                setattr(*each)
-
-
-_current: Callable[[], _Patches | None] = lambda: None  # noqa: E731
+    @classmethod
+    def _add(cls, change: int) -> None:
+        with cls._lock:
+            cls._count += change
+            if not cls._count:
+                cls._patches.close()
+            elif cls._count == change:
+                cls._patches.set(shared_memory_array, "shared_memory", SimpleNamespace(SharedMemory=_AnySharedMemory))
+                cls._patches.wrap(SharedMemoryArray, "__reduce_ex__", _reduce)
 
 
-def patches() -> _Patches:
-    global _current
-    if (held := _current()) is None:
-        held = _Patches()
-        _current = weakref.ref(held)
-    return held
-
-
-def _replacements() -> list[tuple[type, str, Any]]:
-    named, reduce_by_name = SharedMemoryArray.__new__, SharedMemoryArray.__reduce_ex__
-    open_by_name = SharedMemoryArray.from_metadata.__func__
-    unlink_by_name = SharedMemoryArrayMetadata.close_and_unlink_shm
-
-    def new(cls: Any, shape: Any, dtype: Any = float) -> Any:
-        if not (_in_worker or thread.in_pipeline):
-            return named(cls, shape, dtype)
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        memory = arena.allocate(size)
-        if memory is None:
-            memory = np.zeros(size, np.uint8)
-        else:
-            memory.fill(0)  # A new segment is all zeros, and padding relies on that.
-        return cls.from_shared_memory(_Segment(memory), shape, dtype)
-
-    def from_metadata(cls: Any, metadata: Any) -> Any:
-        if isinstance(metadata.name, _Name):
-            return cls.from_shared_memory(metadata.name.segment, metadata.shape, metadata.dtype)
-        return open_by_name(cls, metadata)
-
-    def reduce(array: Any, protocol: int) -> Any:
-        if _in_worker or array.shm is None or isinstance(array.shm, _Segment):
-            plain = array.view(np.ndarray)
-            return plain.__reduce__() if plain.dtype.hasobject else (as_shared, (plain, type(array)))
-        return reduce_by_name(array, protocol)
-
-    def close_and_unlink(metadata: Any) -> None:
-        if not isinstance(metadata.name, _Name):
-            unlink_by_name(metadata)
-
-    return [
-        (SharedMemoryArray, "__new__", staticmethod(new)),
-        (SharedMemoryArray, "from_metadata", classmethod(from_metadata)),
-        (SharedMemoryArray, "__reduce_ex__", reduce),
-        (SharedMemoryArrayMetadata, "close_and_unlink_shm", close_and_unlink),
-    ]
+def patches() -> _Patched:
+    """Open pipelines and nameless arrays keep the result."""
+    return _Patched.latest() or _Patched()
