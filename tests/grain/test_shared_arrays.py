@@ -13,6 +13,7 @@ from grain.multiprocessing import SharedMemoryArray
 
 import stoker
 from tests.grain.pipelines import Apply, loader_of
+from tests.support import ROOT, run_script
 from tests.workers.probes import mapping_of
 
 SIZE = 1 << 18
@@ -125,6 +126,49 @@ def test_an_array_that_the_trainer_made_is_grains_own_and_stays_the_trainers():
     assert type(table.shm) is SharedMemory
     assert [row.tolist() for row in loader_of(table, worker_count=2)] == table.tolist()
     assert os.path.exists(f"/dev/shm/{table.shm.name}")
+
+
+def test_grain_is_as_it_defined_itself_except_while_a_loader_runs(tmp_path):
+    script = """
+        import gc, sys
+        import grain
+        from tests.support import wait_until
+
+        def definitions():
+            found = {}
+            for name, module in list(sys.modules.items()):
+                for member, value in vars(module).items() if name.partition(".")[0] == "grain" else ():
+                    found[name, member] = value
+                    if isinstance(value, type) and value.__module__ == name:
+                        found.update({(name, member, key): each for key, each in vars(value).items()})
+            # Python's own caches.
+            return {key: each for key, each in found.items() if key[-1] not in ("__slotnames__", "__annotations__")}
+
+        def changed():
+            now = definitions()
+            return [key for key in now | before if (key in now) != (key in before) or now[key] is not before[key]]
+
+        before = definitions()
+        from tests.grain.pipelines import Apply, loader_of
+
+        make = Apply(lambda _: grain.multiprocessing.SharedMemoryArray((4,), int))
+        for count, executor in ((0, "auto"), (2, "auto"), ("auto", "auto"), (2, "thread")):
+            for ending in ("close", "exhaust", "collect"):
+                loader = loader_of(range(50), make, worker_count=count, executor=executor)
+                elements = iter(loader)
+                assert changed() == []
+                next(elements)
+                assert changed()
+                if ending == "close":
+                    loader.close()
+                elif ending == "exhaust":
+                    list(elements)
+                else:
+                    del loader, elements
+                wait_until(lambda: (gc.collect(), not changed())[1], 5)
+                print(ending)
+        """
+    assert run_script(tmp_path, script, env={"PYTHONPATH": str(ROOT)}).stdout.count("\n") == 12
 
 
 def test_a_shared_memory_source_is_borrowed_by_a_clean_start_without_a_tracker_of_its_own():

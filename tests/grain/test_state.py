@@ -1,15 +1,18 @@
 import itertools
 import json
+import os
 import pickle
 import random
+import signal
+import sys
 
 import grain
 import pytest
 
 import stoker
 from stoker.grain import DataLoader
-from tests.grain.pipelines import Fan, Pack, Rows, history, loader_of, plain, random_arguments
-from tests.support import ROOT, run_script
+from tests.grain.pipelines import Apply, Fan, Pack, Rows, history, loader_of, plain, random_arguments
+from tests.support import ROOT, run_script, wait_until
 
 
 @pytest.mark.filterwarnings("ignore:A callable in operations")
@@ -68,6 +71,72 @@ def test_set_state_rewinds_an_iterator_in_use_or_at_its_end():
     for count in (3, None, None):
         assert list(itertools.islice(elements, count)) == list(range(1, 9))[:count]
         elements.set_state(state)
+
+
+@pytest.mark.parametrize("count", [0, 2, "auto"])
+def test_a_state_that_a_signal_handler_takes_leaves_out_the_batch_that_next_is_waiting_for(count, tmp_path):
+    trainer, states = os.getpid(), []
+
+    def signal_and_wait(at):
+        if at == 0:
+            os.kill(trainer, signal.SIGUSR1)
+            wait_until((tmp_path / "handled").exists)
+        return at
+
+    def handler(*_):
+        states.append((elements.get_state(), loader.state_dict()))
+        (tmp_path / "handled").touch()
+
+    loader = loader_of(range(12), Apply(signal_and_wait), grain.transforms.Batch(2), worker_count=count)
+    elements = iter(loader)
+    before, usual = (elements.get_state(), loader.state_dict()), signal.signal(signal.SIGUSR1, handler)
+    try:
+        assert next(elements)[0] == 0
+    finally:
+        loader.close()
+        signal.signal(signal.SIGUSR1, usual)
+    assert states == [before]
+    assert elements.get_state() != before[0]
+
+
+@pytest.mark.parametrize("count", [0, 2, "auto"])
+def test_the_state_stands_still_at_every_call_that_next_makes(count):
+    """A signal handler can run at any of them."""
+    elements, states = iter(loader_of(Rows(9), Fan(), worker_count=count)), set()
+    for _ in range(6):
+        before = elements.get_state()
+        sys.setprofile(lambda frame, event, _: is_inside_next(frame, event) and states.add(elements.get_state()))
+        try:
+            next(elements)
+        finally:
+            sys.setprofile(None)
+        assert states == {before} != {elements.get_state()}
+        states.clear()
+
+
+def is_inside_next(frame, event):
+    returns = event == "return" and frame.f_back.f_code.co_filename == __file__
+    return frame.f_code.co_filename != __file__ and not returns
+
+
+@pytest.mark.parametrize("count", [0, 2, "auto"])
+def test_a_forked_child_has_the_state_at_the_fork(count, tmp_path):
+    with loader_of(range(20), grain.transforms.Batch(2), worker_count=count) as loader:
+        elements = iter(loader)
+        next(elements), next(elements)
+        at_fork = (elements.get_state(), loader.state_dict())
+        if (child := os.fork()) == 0:
+            try:
+                wait_until((tmp_path / "finished").exists)
+                (tmp_path / "states").write_bytes(pickle.dumps((elements.get_state(), loader.state_dict())))
+            finally:
+                os._exit(0)
+        rest = plain(list(elements))
+        (tmp_path / "finished").touch()
+        os.waitpid(child, 0)
+        assert pickle.loads((tmp_path / "states").read_bytes()) == at_fork
+        elements.set_state(at_fork[0])
+        assert plain(list(elements)) == rest and len(rest) == 8
 
 
 def edited(**changes):

@@ -13,6 +13,7 @@ from types import ModuleType
 
 MOVED = {
     "stoker.explain.census:Process": "stoker.explain.processes:Process",
+    "stoker.grain.state:Place": "stoker.grain.state:Bookmark",
     "stoker.sources.mix:Mix": "stoker.sources.mix.source:Mix",
     "stoker.sources.mix_order:Pattern": "stoker.sources.mix.order:Interleaving",
     "stoker.sources.mix_order:Walk": "stoker.sources.mix.order:RowCycle",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from stoker.engine.chunker import Chunker
 from stoker.engine.counters import Counters
 from stoker.grain import columns
+from stoker.grain.operations import Pipeline
 
 _SECONDS = 0.004
 """Some forty times what the engine spends on a task."""
@@ -15,7 +17,7 @@ _BYTES = 1 << 20
 _MOST = 512
 
 
-class Portion:
+class ChunkRequest:
     """A task's indices: ``count`` elements of a stream, or as many as the records at ``positions`` make."""
 
     def __init__(self, count: int, positions: range | None, key_at: Callable[[int], Any] | None = None) -> None:
@@ -30,7 +32,7 @@ class Portion:
         return self._key_at(position)
 
     def __reduce__(self) -> Any:
-        return Portion, (self.count, self.positions)
+        return ChunkRequest, (self.count, self.positions)
 
     def __repr__(self) -> str:
         if self.positions is None:
@@ -40,7 +42,7 @@ class Portion:
 
 class Chunk(NamedTuple):
     items: list[tuple[Any, Any]]
-    """Each with where its stream stands after it."""
+    """Each element, after the mark that its stream has once it is delivered."""
     asked: int
     records: int
     seconds: float
@@ -49,18 +51,37 @@ class Chunk(NamedTuple):
         return Chunk, (columns.pack(self.items), *self[1:])
 
 
-class Portions:
-    """How many elements to ask of the next task."""
+class ChunkRequests:
+    """Cuts a pass into requests, which the chunker sizes by the chunks that have come back."""
 
-    def __init__(self, counters: Counters) -> None:
-        self.count = 1
-        self._chunker = Chunker(most=_MOST, longest=_SECONDS, most_bytes=_BYTES)
+    def __init__(self, pipeline: Pipeline, counters: Counters) -> None:
+        self.streams_ended = False
+        self._pipeline = pipeline
         self._counters = counters
+        self._chunker = Chunker(most=_MOST, longest=_SECONDS, most_bytes=_BYTES)
+        self._count = 1
         self._asked = self._records = 0
 
-    def observe(self, chunk: Chunk) -> None:
-        if chunk.items or chunk.records:
-            self._asked, self._records = self._asked + chunk.asked, self._records + chunk.records
-            record_bytes = self._counters.moved_bytes / max(1, self._counters.samples)
-            self._chunker.observe(chunk.asked, chunk.seconds)
-            self.count = self._chunker.size(item_bytes=record_bytes * self._records / self._asked)
+    def of_streams(self, streams: int) -> Iterator[ChunkRequest]:
+        """All streams get the same count in a round, so their chunks are used up in the order in which they come."""
+        while not self.streams_ended:
+            yield from [ChunkRequest(self._count, None, self._pipeline.key_at)] * streams
+
+    def of_ranges(self, start: int, records_per_element: int) -> Iterator[ChunkRequest]:
+        while positions := range(start, min(self._pipeline.length, start + self._count * records_per_element)):
+            yield ChunkRequest(self._count, positions, self._pipeline.key_at)
+            start = positions.stop
+
+    def items(self, chunks: Iterable[Chunk], *, padded: bool) -> Iterator[Any]:
+        """If ``padded``, None stands for each item that was asked for and did not come."""
+        for items, asked, records, seconds in chunks:
+            if items or records:
+                self._asked, self._records = self._asked + asked, self._records + records
+                record_bytes = self._counters.moved_bytes / max(1, self._counters.samples)
+                self._chunker.observe(asked, seconds)
+                self._count = self._chunker.size(item_bytes=record_bytes * self._records / self._asked)
+            missing = asked - len(items) if padded else 0
+            items.reverse()
+            while items:  # An element that was delivered is not kept.
+                yield items.pop()
+            yield from itertools.repeat(None, missing)

@@ -53,10 +53,7 @@ def _pack_arrays(arrays: Sequence[NDArray[Any]]) -> Any:
         return arrays
     if max(shapes)[0] * dtype.itemsize * int(np.prod(max(shapes)[1:])) >= arena.SMALL:
         return arrays  # These travel without a copy.
-    joined = np.concatenate(arrays, dtype=dtype)
-    if len(shapes) == 1:
-        return _Call(_rows, joined.reshape(len(arrays), *shapes.pop()))
-    return _Call(_pieces, joined, list(itertools.accumulate(map(len, arrays), initial=0)))
+    return _Call(_pieces, np.concatenate(arrays, dtype=dtype), list(itertools.accumulate(map(len, arrays), initial=0)))
 
 
 def _dicts(keys: tuple[str, ...], columns: list[Sequence[Any]]) -> list[Any]:
@@ -67,9 +64,6 @@ def _sequences(kind: Any, columns: list[Sequence[Any]]) -> list[Any]:
     return list(map(kind, zip(*columns, strict=True)))
 
 
-def _rows(stacked: NDArray[Any]) -> list[Any]:
-    return list(map(np.ndarray.copy, stacked))  # Copies, so that keeping one element does not keep its neighbours.
-
-
 def _pieces(joined: NDArray[Any], bounds: list[int]) -> list[Any]:
+    """Copies, so that keeping one element does not keep its neighbours."""
     return [joined[start:stop].copy() for start, stop in itertools.pairwise(bounds)]

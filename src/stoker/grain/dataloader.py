@@ -10,11 +10,11 @@ import grain
 
 from stoker.common.checks import check_count
 from stoker.engine.options import Count, Options, OptionsButWorkers, takes, with_defaults
-from stoker.grain import internals, operations, sampling
-from stoker.grain.feeds import GrainSession, Pass
+from stoker.grain import internals, sampling
+from stoker.grain.feeds import GrainSession, LoaderPass
 from stoker.grain.iterator import Cursor, DataLoaderIterator
-from stoker.grain.operations import Kind, Pipeline
-from stoker.grain.state import Format
+from stoker.grain.operations import Pipeline, classify
+from stoker.grain.state import StateFormat
 from stoker.loader.base import BaseLoader
 from stoker.loader.holder import session_of
 from stoker.loader.state import State, View
@@ -53,7 +53,7 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
     ) -> None:
         if "workers" in options:
             raise TypeError("DataLoader() got an unexpected keyword argument 'workers'. Pass worker_count instead.")
-        vars(self).update(with_defaults("DataLoader", options, _ENGINE_OPTIONS))
+        self.__dict__.update(with_defaults("DataLoader", options, _ENGINE_OPTIONS))
         _check_kinds(data_source, sampler, shard_options, read_options)
         super().__init__(
             data_source=data_source,
@@ -67,7 +67,7 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         self.enable_profiling = enable_profiling
         self._passes = 0
         self._options()
-        self._replays()
+        classify(operations)
 
     @property
     def _session(self) -> GrainSession:
@@ -94,19 +94,16 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         arguments = internals.arguments_of(self)
         return Pipeline(**arguments, length=sampling.shard_length(arguments["sampler"], arguments["shard_options"]))
 
-    def _replays(self) -> bool:
-        return bool(operations.count(operations.classify(internals.arguments_of(self)["operations"]), Kind.CALLABLE))
-
     def __iter__(self) -> DataLoaderIterator:
         pipeline, options = self._pipeline(), self._options()
-        state_format, session = Format(pipeline, self._streams), self._session
+        state_format, session = StateFormat(pipeline, self._streams), self._session
         if session.pending is not None and not session.pending.finished:
             cursor = Cursor.of(session.pending)
             state_format.checked(cursor.place)
         else:
             cursor = Cursor(state_format.beginning(), state_format.beginning(), number=self._passes)
-        this_pass = Pass(pipeline, options, int(self.worker_buffer_size), self._passes, session)
-        iterator = DataLoaderIterator(this_pass, state_format, cursor, replays=self._replays())
+        this_pass = LoaderPass(pipeline, options, int(self.worker_buffer_size), self._passes, session)
+        iterator = DataLoaderIterator(this_pass, state_format, cursor)
         session.latest, session.pending, self._passes = cursor, None, self._passes + 1
         session.iterators.add(iterator)
         return iterator
@@ -126,12 +123,12 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         }
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
-        beginning = Format(self._pipeline(), self._streams).beginning()
+        beginning = StateFormat(self._pipeline(), self._streams).beginning()
         return saved or Cursor(beginning, beginning, finished=True, number=self._passes - 1).state()
 
     def _take_over(self, saved: State | None) -> None:
         if saved is not None:
-            cursor, checked = Cursor.of(saved), Format(self._pipeline(), self._streams).checked
+            cursor, checked = Cursor.of(saved), StateFormat(self._pipeline(), self._streams).checked
             checked(cursor.origin)
             checked(cursor.place)
         self._passes = 0 if saved is None else saved.epoch + saved.finished

@@ -1,16 +1,14 @@
-"""The consumer's side: turn chunks back into elements, in Grain's order, and know the place after each."""
+"""The consumer's side: turn chunks back into elements, in Grain's order, and know the bookmark after each."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import operator
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 
@@ -24,15 +22,13 @@ from stoker.engine.task import Draw, RunKey
 from stoker.engine.worker.failure import Raised
 from stoker.explain.report import Report
 from stoker.grain import internals, operations, sampling, shared_arrays, stages
-from stoker.grain.chunks import Chunk, Portion, Portions
+from stoker.grain.chunks import ChunkRequest, ChunkRequests
 from stoker.grain.jobs import RangeJob, StreamJob
 from stoker.grain.monitor import Monitor
-from stoker.grain.operations import Kind, Pipeline
-from stoker.grain.records import Mark, Records
-from stoker.grain.state import Place, place_of
+from stoker.grain.operations import OpKind, Pipeline
+from stoker.grain.records import Mark
+from stoker.grain.state import Bookmark
 from stoker.loader.session import Session
-
-_NONE: frozenset[int] = frozenset()
 
 
 class GrainSession(Session):
@@ -47,9 +43,8 @@ class GrainSession(Session):
         return dataclasses.replace(report, batches=self.elements, batches_per_second=rate)
 
 
-@dataclass(frozen=True)
-class Pass:
-    """One pass over a loader."""
+class LoaderPass(NamedTuple):
+    """A loader as one ``iter()`` found it."""
 
     pipeline: Pipeline
     options: Options
@@ -57,122 +52,76 @@ class Pass:
     number: int
     session: GrainSession
 
+    def open(self, start: Bookmark) -> Feed:
+        if self.options.workers == 0:
+            return _Inline(self, start)
+        if self.options.workers == "auto" and not generators.held_by(self.pipeline.readers()):
+            return _Ranges(self, start)
+        return _Streams(self, start)
 
-class Feed:
-    survives_errors = False
-
-    def __init__(self) -> None:
-        self._patches = shared_arrays.patches()
-
-    def take(self) -> Any:
-        """The next element. Raises ``StopIteration`` at the end."""
-        raise NotImplementedError
-
-    def place(self) -> Place:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-
-def open_feed(plan: Pass, start: Place) -> Feed:
-    if plan.options.workers == 0:
-        return _Inline(plan, start)
-    if plan.options.workers == "auto" and not generators.held_by(plan.pipeline.readers()):
-        return _Ranges(plan, start)
-    return _Streams(plan, start)
+    def run(self, job: Job, start: Bookmark, requests: Iterator[ChunkRequest], extra: Any = None) -> Run:
+        pipeline, options, buffer_size, number, session = self
+        if job.description.streaming:
+            options = dataclasses.replace(options, workers=len(start.marks))
+        seed = seeds.digest(internals.seed_of(pipeline.sampler), pipeline.index_at(0), number, start.marks)
+        origin, delivery = Origin(RunKey(number, seed, extra)), Delivery(prefetch_factor=max(2, buffer_size + 1))
+        session.engine.announce(job, options)
+        return session.engine.run(job, map(Draw, requests), options, origin, delivery)
 
 
-def _launch(plan: Pass, job: Job, start: Place, portions: Iterator[Portion], extra: Any = None) -> Run:
-    pipeline, engine = plan.pipeline, plan.session.engine
-    seed = seeds.digest(internals.seed_of(pipeline.sampler), pipeline.index_at(0), plan.number, start.marks)
-    options = dataclasses.replace(plan.options, workers=len(start.marks)) if job.description.streaming else plan.options
-    origin, delivery = Origin(RunKey(plan.number, seed, extra)), Delivery(prefetch_factor=max(2, plan.buffer_size + 1))
-    engine.announce(job, options)
-    return engine.run(job, map(Draw, portions), options, origin, delivery)
-
-
-def _key_at(pipeline: Pipeline, position: int) -> Any:
-    return pipeline.sampler[pipeline.index_at(position)].record_key
-
-
-class _Streams(Feed):
+class _Streams:
     """Grain's workers: each runs the whole pipeline on its own stream, and their elements are taken in turn."""
 
-    def __init__(self, plan: Pass, start: Place) -> None:
-        super().__init__()
-        self._place = start
-        streams = len(start.marks)
-        order = [(start.turn + worker) % streams for worker in range(streams)]
-        self._arrivals = itertools.cycle(order)
-        self._waiting: list[deque[tuple[Mark, Any]]] = [deque() for _ in order]
-        self._spent: set[int] = set()
-        self._opens_metadata = plan.options.workers != "auto"
-        self._metadata_before = shared_arrays.metadata_seen
-        self._sizer = Portions(plan.session.engine.counters)
-        portions = self._portions(self._sizer, self._spent, streams, functools.partial(_key_at, plan.pipeline))
-        starts = [(stream, start.marks[stream]) for stream in order]
-        self._run = _launch(plan, StreamJob(plan.pipeline, streams), start, portions, starts)
+    survives_errors = False
 
-    @staticmethod
-    def _portions(sizer: Portions, spent: set[int], streams: int, key_at: Any) -> Iterator[Portion]:
-        while len(spent) < streams:
-            # The same count for all, or the elements of one stream would pile up while another's are waited for.
-            yield from [Portion(sizer.count, None, key_at)] * streams
+    def __init__(self, this_pass: LoaderPass, start: Bookmark) -> None:
+        self._patches = shared_arrays.patches()
+        self._bookmark = start
+        self._opens_metadata = this_pass.options.workers != "auto"
+        self._metadata_before = shared_arrays.metadata_seen
+        self._requests = ChunkRequests(this_pass.pipeline, this_pass.session.engine.counters)
+        job, starts = StreamJob(this_pass.pipeline, len(start.marks)), deque(enumerate(start.marks))
+        starts.rotate(-start.turn)  # Worker 0 has the stream whose turn it is.
+        self._run = this_pass.run(job, start, self._requests.of_streams(job.streams), list(starts))
+        self._items = [self._requests.items(self._run, padded=True) for _ in starts]
+        self.close = self._run.close
 
     def take(self) -> Any:
-        marks, turn, ended = self._place
+        marks, turn, ended = self._bookmark
         while len(ended) < len(marks):
-            stream, waiting, turn = turn, self._waiting[turn], (turn + 1) % len(marks)
-            while not waiting and stream not in self._spent:
-                self._receive(next(self._run))
-            if waiting:
-                mark, element = waiting.popleft()
-                if type(element) is Raised:
-                    raise element.exception()
-                self._place = place_of(((*marks[:stream], mark, *marks[stream + 1 :]), turn, ended))
-                return element
-            ended |= {stream}
-        self._place = Place(marks, turn, ended)
-        self._spent.update(ended)
+            stream, turn = turn, (turn + 1) % len(marks)
+            if (item := next(self._items[stream])) is None:
+                ended |= {stream}
+                continue
+            element = _unless_raised(item[1])
+            if self._opens_metadata and shared_arrays.metadata_seen != self._metadata_before:
+                element = internals.map_structure(shared_arrays.opened, element)
+            self._bookmark = Bookmark((*marks[:stream], item[0], *marks[stream + 1 :]), turn, ended)
+            return element
+        self._bookmark, self._requests.streams_ended = Bookmark(marks, turn, ended), True
         deque(self._run, 0)  # Only empty chunks are left, and the engine's verdict on a pass with many skips.
         raise StopIteration
 
-    def _receive(self, chunk: Chunk) -> None:
-        stream = next(self._arrivals)
-        items = chunk.items
-        if self._opens_metadata and shared_arrays.metadata_seen != self._metadata_before:
-            items = [(mark, internals.map_structure(shared_arrays.opened, element)) for mark, element in items]
-        self._waiting[stream] += items
-        if len(chunk.items) < chunk.asked:
-            self._spent.add(stream)
-        else:
-            self._sizer.observe(chunk)
-
-    def place(self) -> Place:
-        return self._place
-
-    def close(self) -> None:
-        self._run.close()
+    def bookmark(self) -> Bookmark:
+        return self._bookmark
 
 
-class _InConsumer(Feed):
-    """One stream, whose last stages run on the consumer's thread, each when its element is asked for."""
+class _OneStream:
+    """Its last stages run on the consumer's thread, each when its element is asked for."""
 
-    def __init__(self, plan: Pass) -> None:
-        super().__init__()
-        self._monitor = Monitor(plan.session.engine.counters, skipping=plan.options.on_error == "skip")
-        self._chain: stages.Chain
-        self._unbuilt: list[operations.Operation] = []
+    survives_errors = False
+    close: Callable[[], Any]
+    _chain: stages.Chain
+
+    def __init__(self, this_pass: LoaderPass) -> None:
+        self._patches = shared_arrays.patches()
+        self._counters = this_pass.session.engine.counters
+        self._monitor = Monitor(self._counters, skipping=this_pass.options.on_error == "skip")
 
     def take(self) -> Any:
         thread = shared_arrays.thread
         outer, thread.in_pipeline = thread.in_pipeline, True
         try:
-            if self._unbuilt:  # Only now: a callable may read records as soon as it is called.
-                self.survives_errors, survives = False, self.survives_errors
-                self._chain.extend(self._unbuilt, self._monitor)
-                self.survives_errors, self._unbuilt = survives, []
             return next(self._chain.records)[1]
         except StopIteration:
             self.survives_errors = False
@@ -181,28 +130,28 @@ class _InConsumer(Feed):
         finally:
             thread.in_pipeline = outer
 
-    def place(self) -> Place:
-        return place_of(((self._chain.mark(),), 0, _NONE))
+    def bookmark(self) -> Bookmark:
+        return Bookmark((self._chain.mark(),))
 
 
-class _Inline(_InConsumer):
+Feed = _Streams | _OneStream
+
+
+class _Inline(_OneStream):
     """No task runs ahead, so operations see the trainer's variables and generators just as they do under Grain."""
 
-    def __init__(self, plan: Pass, start: Place) -> None:
-        super().__init__(plan)
-        pipeline, self._counters = plan.pipeline, plan.session.engine.counters
-        self._unbuilt = operations.classify(pipeline.operations)
-        with_rng = operations.reads_rng(self._unbuilt)
-        self._records = Records(pipeline, pipeline.positions(0, 1), self._monitor, with_rng=with_rng)
-        self._records.seek(start.marks[0][0])
-        self._chain = stages.Chain(self._records, start.marks[0])
-        self._left_at = 0.0
-        self.survives_errors = True
+    survives_errors = True
+    _left_at = 0.0
+
+    def __init__(self, this_pass: LoaderPass, start: Bookmark) -> None:
+        super().__init__(this_pass)
+        self._chain = stages.Chain.of_stream(this_pass.pipeline, 0, 1, start.marks[0], self._monitor)
+        self.close = self._chain.source.close
 
     def take(self) -> Any:
         counters, entered = self._counters, perf_counter()
         counters.stepped += entered - (self._left_at or entered)
-        element = _InConsumer.take(self)
+        element = _OneStream.take(self)
         self._left_at = perf_counter()
         spent = self._left_at - entered
         counters.batches += 1
@@ -211,85 +160,60 @@ class _Inline(_InConsumer):
         counters.fetch += spent
         return element
 
-    def close(self) -> None:
-        self._records.close()
 
-
-class _Ranges(_InConsumer):
+class _Ranges(_OneStream):
     """``"auto"``: any number of workers run as much as they can of the one stream, and the consumer runs the rest."""
 
-    def __init__(self, plan: Pass, start: Place) -> None:
-        super().__init__(plan)
-        pipeline, steps = plan.pipeline, operations.classify(plan.pipeline.operations)
-        cut = operations.independent_prefix(steps, skipping=plan.options.on_error == "skip")
-        self._unbuilt = steps[cut:]
-        plan.session.advice = _advice(steps, cut)
+    def __init__(self, this_pass: LoaderPass, start: Bookmark) -> None:
+        super().__init__(this_pass)
+        pipeline, (mark,) = this_pass.pipeline, start.marks
+        steps = operations.classify(pipeline.operations)
+        cut = operations.independent_prefix(steps, skipping=this_pass.options.on_error == "skip")
+        this_pass.session.advice = _advice(steps, cut)
         prefix = dataclasses.replace(pipeline, operations=pipeline.operations[:cut])
-        job = RangeJob(prefix, rest_reads_rng=operations.reads_rng(self._unbuilt))
-        sizer, mark = Portions(plan.session.engine.counters), start.marks[0]
-        portions = self._portions(sizer, pipeline, mark[0], operations.records_per_element(steps[:cut]))
-        self._run = _launch(plan, job, start, portions)
-        self._chain = stages.Chain(_Nodes(self._run, sizer, mark[0], pipeline.length, self._monitor), mark)
-        for _ in range(operations.count(steps[:cut], Kind.FLAT_MAP)):
-            self._chain.flatten(list)
-            self._chain.records = map(_unless_raised, filter(_is_present, self._chain.records))
-        if self._unbuilt:
+        job = RangeJob(prefix, rest_reads_rng=operations.reads_rng(steps[cut:]))
+        requests = ChunkRequests(pipeline, self._counters)
+        run = this_pass.run(job, start, requests.of_ranges(mark[0], operations.records_per_element(steps[:cut])))
+        self.close = run.close
+        results = _RangeResults(requests.items(run, padded=False), mark[0], pipeline.length, self._monitor)
+        self._chain = chain = stages.Chain(results, mark)
+        for _ in range(operations.count(steps[:cut], OpKind.FLAT_MAP)):
+            chain.flatten(list)
+            chain.records = map(_unless_raised, filter(functools.partial(operator.is_not, None), chain.records))
+        if steps[cut:]:
             lookup = sampling.lookup(pipeline.sampler, with_rng=True) if job.rest_reads_rng else None
-            self._chain.records = map(functools.partial(_with_metadata, lookup), self._chain.records)
-
-    @staticmethod
-    def _portions(sizer: Portions, pipeline: Pipeline, start: int, unit: int) -> Iterator[Portion]:
-        key_at = functools.partial(_key_at, pipeline)
-        while start < pipeline.length:
-            positions = range(start, min(pipeline.length, start + sizer.count * unit))
-            yield Portion(sizer.count, positions, key_at)
-            start = positions.stop
-
-    def close(self) -> None:
-        self._run.close()
+            chain.records = map(functools.partial(_with_metadata, lookup), chain.records)
+            chain.extend(steps[cut:], self._monitor)
 
 
-class _Nodes:
-    """Stands in the consumer where ``Records`` stands in a worker."""
+class _RangeResults(Iterator[Any]):
+    """What the workers have made of each record. It is the consumer's source, as ``Records`` is a worker's."""
 
-    def __init__(self, run: Run, sizer: Portions, start: int, length: int, monitor: Monitor) -> None:
-        self._run = run
-        self._sizer = sizer
+    def __init__(self, items: Iterator[tuple[int, Any]], start: int, length: int, monitor: Monitor) -> None:
+        self._items = items
         self._count = start
-        self._length = length
+        self._end = (length, None)
         self._monitor = monitor
-        self._left: list[tuple[int, Any]] = []
 
     def mark(self) -> Mark:
         return (self._count,)
 
-    def __iter__(self) -> _Nodes:
-        return self
-
     def __next__(self) -> Any:
-        while not self._left:
-            chunk = next(self._run, None)
-            if chunk is None:
-                self._count = self._length
-                raise StopIteration
-            self._sizer.observe(chunk)
-            self._monitor.seen += len(chunk.items)
-            self._left = chunk.items
-            self._left.reverse()
-        self._count, node = self._left.pop()
-        return _unless_raised(node) if type(node) is Raised else node
+        self._count, result = next(self._items, self._end)
+        if result is None:
+            raise StopIteration
+        self._monitor.seen += 1
+        return _unless_raised(result)
 
 
-_is_present = functools.partial(operator.is_not, None)
-
-
-def _unless_raised(node: Any) -> Any:
-    if type(node) is Raised:
-        raise node.exception()
-    return node
+def _unless_raised(result: Any) -> Any:
+    if type(result) is Raised:
+        raise result.exception()
+    return result
 
 
 def _with_metadata(lookup: Any, record: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The reverse of ``RangeJob._label``."""
     label, data = record
     if type(label) is tuple:
         return grain.RecordMetadata(*label), data
@@ -297,7 +221,7 @@ def _with_metadata(lookup: Any, record: tuple[Any, Any]) -> tuple[Any, Any]:
 
 
 def _advice(steps: list[operations.Operation], cut: int) -> str:
-    if all(step.kind is Kind.BATCH for step in steps[cut:]):
+    if all(step.kind is OpKind.BATCH for step in steps[cut:]):
         return ""
     original = steps[cut].original
     return (

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import grain
 
 from stoker.errors import StokerError, warn
-from stoker.grain import feeds
-from stoker.grain.state import Format, Place
+from stoker.grain import feeds, operations
+from stoker.grain.state import Bookmark, StateFormat
 from stoker.loader.state import State, View
 
 _PLACES = ("origin", "place")
@@ -21,9 +21,9 @@ _PLACES = ("origin", "place")
 class Cursor:
     """It outlives its iterator, for the loader's ``state_dict``. Pickled loaders name this class."""
 
-    origin: Place
+    origin: Bookmark
     """Where the pipeline was last started afresh."""
-    place: Place
+    place: Bookmark
     delivered: int = 0
     """Since ``origin``."""
     finished: bool = False
@@ -33,7 +33,7 @@ class Cursor:
     @classmethod
     def of(cls, saved: State) -> Cursor:
         stored = [saved.order[name] for name in _PLACES]
-        origin, place = (Place(tuple(map(tuple, each["marks"])), each["turn"]) for each in stored)
+        origin, place = (Bookmark(tuple(map(tuple, each["marks"])), each["turn"]) for each in stored)
         return cls(origin, place, saved.order["delivered"], saved.finished, saved.epoch)
 
     def state(self, view: View | None = None) -> State:
@@ -45,13 +45,11 @@ class Cursor:
 class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
     """Orbax's ``save`` and ``load`` are inherited. Workers start at the first ``next`` or ``start_prefetch``."""
 
-    def __init__(self, plan: feeds.Pass, state_format: Format, cursor: Cursor, *, replays: bool) -> None:
-        """``replays`` if the pipeline holds records that a place does not, and so is exact only from its origin."""
-        self._plan = plan
-        self._session = plan.session
+    def __init__(self, this_pass: feeds.LoaderPass, state_format: StateFormat, cursor: Cursor) -> None:
+        self._pass = this_pass
+        self._session = this_pass.session
         self._format = state_format
         self._cursor = cursor
-        self._replays = replays
         self._feed: feeds.Feed | None = None
         self._reached = (cursor.place, cursor.delivered)
         self._to_discard = 0
@@ -72,7 +70,7 @@ class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
                 self._stop(feed, error)
                 del self, feed  # A traceback that is kept must not keep the workers.
                 raise
-            self._reached = (feed.place(), self._reached[1] + 1)
+            self._reached = (feed.bookmark(), self._reached[1] + 1)
             self._session.elements += 1
         # Only now, with no call left at which a signal handler could take a state that counts this element.
         cursor.place, cursor.delivered = self._reached
@@ -80,7 +78,7 @@ class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
 
     def _stop(self, feed: feeds.Feed, error: BaseException) -> None:
         if isinstance(error, StopIteration):
-            self._cursor.place, self._cursor.finished = feed.place(), True
+            self._cursor.place, self._cursor.finished = feed.bookmark(), True
         elif isinstance(error, Exception):
             if feed.survives_errors:
                 return
@@ -94,13 +92,15 @@ class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
         if cursor.finished or self._failed:
             return None
         self._reached = (cursor.place, cursor.delivered)
-        self._to_discard = cursor.delivered if self._replays else 0
+        # A callable may hold records that a bookmark does not, so it is exact only from the origin.
+        replays = operations.count(operations.classify(self._pass.pipeline.operations), operations.OpKind.CALLABLE)
+        self._to_discard = cursor.delivered if replays else 0
         if self._to_discard:
             warn(
                 f"A callable in operations may hold records, so the loader makes the {self._to_discard} elements "
                 "that were delivered again and discards them. That is exact only if the pipeline is reproducible."
             )
-        self._feed = feeds.open_feed(self._plan, cursor.origin if self._replays else cursor.place)
+        self._feed = self._pass.open(cursor.origin if replays else cursor.place)
         return self._feed
 
     def get_state(self) -> bytes:

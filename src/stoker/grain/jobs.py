@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -16,9 +16,9 @@ from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.grain import internals, operations, shared_arrays, stages
 from stoker.grain.batching import make_batch
-from stoker.grain.chunks import Chunk, Portion
+from stoker.grain.chunks import Chunk, ChunkRequest
 from stoker.grain.monitor import Monitor
-from stoker.grain.operations import Kind, Operation, Pipeline
+from stoker.grain.operations import OpKind, Pipeline
 from stoker.grain.records import Record, Records
 from stoker.grain.snapshot import snapshot
 from stoker.loader.sources import too_short
@@ -48,37 +48,37 @@ class _PipelineJob(Job):
             )
         self._operations = operations.classify(self.pipeline.operations)
         self._monitor = Monitor()
-        changing = [each for each in self._operations if each.kind is not Kind.FILTER]
+        changing = [each for each in self._operations if each.kind is not OpKind.FILTER]
         self._ends_in_batch = bool(changing) and changing[-1].function is make_batch
-        self._patches = shared_arrays.patches()
         if self._remote:
             shared_arrays.enter_worker()
         else:
             shared_arrays.enter_pipeline()
 
-    def run(self, indices: Portion, step: Step) -> Chunk:
+    def run(self, indices: ChunkRequest, step: Step) -> Chunk:
         monitor, started = self._monitor, perf_counter()
         monitor.step, seen = step, monitor.seen
-        items = self._make(indices)
+        items: list[tuple[Any, Any]] = []
+        try:
+            for item in self._make(indices):
+                items.append(item)
+        except Exception as error:
+            items.append((None, Raised(error, self._worker)))
         step.samples += max(0, monitor.seen - seen - len(step.skipped))
         return Chunk(items, indices.count, monitor.seen - seen, perf_counter() - started)
 
-    def _make(self, portion: Portion) -> list[tuple[Any, Any]]:
+    def _make(self, request: ChunkRequest) -> Iterator[tuple[Any, Any]]:
         raise NotImplementedError
 
-    def _keeper(self, *, alone: bool) -> Callable[[Any], Any]:
-        """A task's only element is sent before the pipeline goes on, and a batch is new."""
-        return _itself if self._ends_in_batch or (alone and self._remote) else snapshot
+    def _must_copy(self, *, alone: bool) -> bool:
+        """False if the pipeline cannot overwrite an element: a batch is new, and a lone element is sent at once."""
+        return not (self._ends_in_batch or (alone and self._remote))
 
 
 def _as_if_pickled(part: Any) -> Any:
     """Grain always pickles, so its users drop connections in ``__getstate__``. Forks would share them instead."""
     hooks = (getattr(type(part), name, None) for name in ("__getstate__", "__setstate__"))
     return copy.copy(part) if any(map(inspect.isfunction, hooks)) else part
-
-
-def _itself(value: Any) -> Any:
-    return value
 
 
 class StreamJob(_PipelineJob):
@@ -93,43 +93,24 @@ class StreamJob(_PipelineJob):
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         stream, mark = key.extra[self._worker]
         mark = state if resuming and state is not None else mark
-        positions = self.pipeline.positions(stream, self.streams)
-        records = Records(self.pipeline, positions, self._monitor, with_rng=operations.reads_rng(self._operations))
-        records.seek(mark[0])
-        self._chain = stages.Chain(records, mark)
-        self._built = self._ended = False
+        self._chain = stages.Chain.of_stream(self.pipeline, stream, self.streams, mark, self._monitor)
         self.progress = 0
-
-    def _elements(self, count: int) -> Any:
-        if not self._built:  # Only now: a callable may read records as soon as it is called.
-            self._built = True
-            self._chain.extend(self._operations, self._monitor)
-        return itertools.islice(self._chain.records, count)
 
     def save(self) -> Any:
         """A mark does not hold what a callable has read and not yet given out, so such a stream is replayed."""
-        return None if operations.count(self._operations, Kind.CALLABLE) else self._chain.mark()
+        return None if operations.count(self._operations, OpKind.CALLABLE) else self._chain.mark()
 
     def replay(self, progress: int, step: Step) -> None:
         self._monitor.step = step
-        self.progress = sum(1 for _ in self._elements(progress))
+        self.progress = sum(1 for _ in itertools.islice(self._chain.records, progress))
         if self.progress < progress:
             raise too_short(self.progress)
 
-    def _make(self, portion: Portion) -> list[tuple[Any, Any]]:
-        items: list[tuple[Any, Any]] = []
-        if self._ended:
-            return items
-        keep = self._keeper(alone=portion.count == 1)
-        try:
-            for _, data in self._elements(portion.count):
-                items.append((self._chain.mark(), keep(data)))
-                self.progress += 1
-        except Exception as error:
-            self._ended = True
-            items.append((None, Raised(error, self._worker)))
-        self._ended = self._ended or len(items) < portion.count
-        return items
+    def _make(self, request: ChunkRequest) -> Iterator[tuple[Any, Any]]:
+        copies = self._must_copy(alone=request.count == 1)
+        for _, data in itertools.islice(self._chain.records, request.count):
+            self.progress += 1
+            yield self._chain.mark(), snapshot(data) if copies else data
 
 
 class RangeJob(_PipelineJob):
@@ -145,28 +126,25 @@ class RangeJob(_PipelineJob):
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         steps, pipeline = self._operations, self.pipeline
-        unchanged = operations.count(steps, Kind.MAP, Kind.FILTER) == len(steps)
+        unchanged = operations.count(steps, OpKind.MAP, OpKind.FILTER) == len(steps)
         self._sends_index = self.rest_reads_rng and unchanged and internals.is_stock(pipeline.sampler)
         with_rng = operations.reads_rng(steps) or (self.rest_reads_rng and not self._sends_index)
         self._records = Records(pipeline, pipeline.positions(0, 1), self._monitor, with_rng=with_rng)
-        flat, self._levels = _cut_at_flat_maps(steps)
-        self._chain = stages.Chain(self._records, (0,)).extend(flat, self._monitor)
+        cuts = [at for at, step in enumerate(steps) if step.kind is OpKind.FLAT_MAP] + [len(steps)]
+        self._chain = stages.Chain(self._records, (0,)).extend(steps[: cuts[0]], self._monitor)
+        self._levels = [(steps[at], steps[at + 1 : stop]) for at, stop in itertools.pairwise(cuts)]
+        """Each FlatMap, with the operations that follow it."""
 
-    def _make(self, portion: Portion) -> list[tuple[Any, Any]]:
-        assert portion.positions is not None
-        records, items = self._records, []
-        records.seek(portion.positions.start, portion.positions.stop)
-        self._keep = self._keeper(alone=portion.count == 1 and not self._levels)
-        try:
-            for record in self._chain.records:
-                items.append((records.count, self._expand(record, 0)))
-        except Exception as error:
-            items.append((records.count, Raised(error, self._worker)))
-        return items
+    def _make(self, request: ChunkRequest) -> Iterator[tuple[Any, Any]]:
+        assert request.positions is not None
+        self._records.seek(request.positions.start, request.positions.stop)
+        self._copies = self._must_copy(alone=request.count == 1 and not self._levels)
+        for record in self._chain.records:
+            yield self._records.count, self._expand(record, 0)
 
     def _expand(self, record: Record, level: int) -> Any:
         if level == len(self._levels):
-            return self._label(record[0]), self._keep(record[1])
+            return self._label(record[0]), snapshot(record[1]) if self._copies else record[1]
         flat_map, after = self._levels[level]
         nodes: list[Any] = []
         try:
@@ -182,15 +160,3 @@ class RangeJob(_PipelineJob):
         if not self.rest_reads_rng:
             return metadata.index, metadata.record_key
         return metadata.index if self._sends_index else metadata
-
-
-def _cut_at_flat_maps(steps: Sequence[Operation]) -> tuple[list[Operation], list[tuple[Operation, list[Operation]]]]:
-    """The operations before the first FlatMap, and each FlatMap with those that follow it."""
-    flat: list[Operation] = []
-    levels: list[tuple[Operation, list[Operation]]] = []
-    for operation in steps:
-        if operation.kind is Kind.FLAT_MAP:
-            levels.append((operation, []))
-        else:
-            (levels[-1][1] if levels else flat).append(operation)
-    return flat, levels

@@ -15,7 +15,7 @@ from stoker.engine.random import generators
 from stoker.grain.batching import make_batch
 
 
-class Kind(enum.Enum):
+class OpKind(enum.Enum):
     MAP = enum.auto()
     RANDOM_MAP = enum.auto()
     FILTER = enum.auto()
@@ -26,17 +26,17 @@ class Kind(enum.Enum):
 
 
 class Operation(NamedTuple):
-    kind: Kind
+    kind: OpKind
     function: Callable[..., Any]
     original: Any
 
 
 _METHODS = (
-    (grain.transforms.Map, Kind.MAP, "map"),
-    (grain.transforms.RandomMap, Kind.RANDOM_MAP, "random_map"),
-    (grain.transforms.TfRandomMap, Kind.RANDOM_MAP, "np_random_map"),
-    (grain.experimental.FlatMapTransform, Kind.FLAT_MAP, "flat_map"),
-    (grain.transforms.Filter, Kind.FILTER, "filter"),
+    (grain.transforms.Map, OpKind.MAP, "map"),
+    (grain.transforms.RandomMap, OpKind.RANDOM_MAP, "random_map"),
+    (grain.transforms.TfRandomMap, OpKind.RANDOM_MAP, "np_random_map"),
+    (grain.experimental.FlatMapTransform, OpKind.FLAT_MAP, "flat_map"),
+    (grain.transforms.Filter, OpKind.FILTER, "filter"),
 )
 
 
@@ -50,7 +50,7 @@ def _classify(original: Any, name: str) -> Operation:
             return Operation(kind, getattr(original, method), original)
     if isinstance(original, grain.transforms.Batch):
         check_count(f"{name}.batch_size", original.batch_size, 1)
-        return Operation(Kind.BATCH, original.batch_fn or make_batch, original)
+        return Operation(OpKind.BATCH, original.batch_fn or make_batch, original)
     if isinstance(original, type):
         raise TypeError(f"{name} is the class {original.__name__}. Pass an instance of it.")
     if not callable(original):
@@ -58,30 +58,30 @@ def _classify(original: Any, name: str) -> Operation:
             f"{name} is a {type(original).__name__}. A DataLoader takes Grain's Map, RandomMap, Filter, FlatMap and "
             "Batch, and callables that turn an iterator of Records into another."
         )
-    return Operation(Kind.CALLABLE, original, original)
+    return Operation(OpKind.CALLABLE, original, original)
 
 
-def count(operations: Sequence[Operation], *kinds: Kind) -> int:
+def count(operations: Sequence[Operation], *kinds: OpKind) -> int:
     return sum(operation.kind in kinds for operation in operations)
 
 
 def reads_rng(operations: Sequence[Operation]) -> bool:
-    return bool(count(operations, Kind.RANDOM_MAP, Kind.CALLABLE))
+    return bool(count(operations, OpKind.RANDOM_MAP, OpKind.CALLABLE))
 
 
 def independent_prefix(operations: Sequence[Operation], *, skipping: bool) -> int:
     """How many leading operations give the same results when each range of records is run apart from the rest."""
     regular = not skipping
     for at, (kind, function, _) in enumerate(operations):
-        if kind is Kind.CALLABLE or (kind is Kind.BATCH and not regular) or generators.held_by({"": function}):
+        if kind is OpKind.CALLABLE or (kind is OpKind.BATCH and not regular) or generators.held_by({"": function}):
             return at
-        regular = regular and kind not in (Kind.FILTER, Kind.FLAT_MAP)
+        regular = regular and kind not in (OpKind.FILTER, OpKind.FLAT_MAP)
     return len(operations)
 
 
 def records_per_element(prefix: Sequence[Operation]) -> int:
     """The multiple at which ranges must be cut, so that no batch straddles two."""
-    return math.prod(int(each.original.batch_size) for each in prefix if each.kind is Kind.BATCH)
+    return math.prod(int(each.original.batch_size) for each in prefix if each.kind is OpKind.BATCH)
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,9 @@ class Pipeline:
 
     def positions(self, stream: int, streams: int) -> range:
         return range(stream, self.length, streams)
+
+    def key_at(self, position: int) -> Any:
+        return self.sampler[self.index_at(position)].record_key
 
     def readers(self) -> dict[str, Any]:
         return {"data_source": self.data_source, "sampler": self.sampler}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from stoker.common.text import short
 from stoker.engine.task import Skipped
 from stoker.grain import sampling, shared_arrays
-from stoker.grain.monitor import Monitor, name_of
+from stoker.grain.monitor import Monitor
 from stoker.grain.operations import Pipeline
 from stoker.transport.board import NO_SAMPLE
 
@@ -27,46 +27,44 @@ _SLOW_SCORE, _THREADED_SCORE, _TOP_SCORE = 8, 24, 64
 """A slow read adds the first, a quick one takes 1 away: three slow ones start threads, one in nine keeps them."""
 
 
-class _Fetch:
-    def __init__(self, pipeline: Pipeline, with_rng: bool) -> None:
-        self._source = pipeline.data_source
-        self._lookup = sampling.lookup(pipeline.sampler, with_rng=with_rng)
-        self._first = pipeline.index_at(0)
-        self._stride = pipeline.index_at(1) - self._first
-        try:
-            self._length: int | None = len(self._source)
-        except TypeError:
-            self._length = None
+def _reader(pipeline: Pipeline, with_rng: bool) -> Callable[[int], tuple[Any, Any, Exception | None, float]]:
+    """From a position to its metadata, data, error and seconds. Threads hold this, and so don't keep ``Records``."""
+    source, lookup = pipeline.data_source, sampling.lookup(pipeline.sampler, with_rng=with_rng)
+    first, stride = pipeline.index_at(0), int(pipeline.shard_options.shard_count)
+    try:
+        length = len(source)
+    except TypeError:
+        length = None
 
-    def metadata(self, position: int) -> Any:
-        return self._lookup(self._first + position * self._stride)
-
-    def read(self, position: int) -> tuple[Any, Any, Exception | None, float]:
-        metadata = self._lookup(self._first + position * self._stride)
+    def read(position: int) -> tuple[Any, Any, Exception | None, float]:
+        metadata = lookup(first + position * stride)
         key, started = metadata.record_key, perf_counter()
         try:
             try:  # noqa: SIM105
-                key = key % self._length  # As Grain does: a key past the end wraps around.
+                key = key % length  # As Grain does: a key past the end wraps around.
             except TypeError:
                 pass
-            return metadata, self._source[key], None, perf_counter() - started
+            return metadata, source[key], None, perf_counter() - started
         except Exception as error:
             return metadata, None, error, 0.0
 
+    return read
 
-class Records:
-    _pool: ThreadPoolExecutor | None = None
 
+class Records(Iterator[Record]):
     def __init__(self, pipeline: Pipeline, positions: range, monitor: Monitor, *, with_rng: bool) -> None:
         self.count = 0
         self._stop = len(positions)
         self._positions = positions
         self._monitor = monitor
-        self._fetch = _Fetch(pipeline, with_rng)
+        self._fetch = _reader(pipeline, with_rng)
+        self._key_at = pipeline.key_at
         self._reach = int(pipeline.read_options.prefetch_buffer_size)
         self._threads = min(self._reach, int(pipeline.read_options.num_threads))
         self._ahead: deque[Future[Any]] = deque()
         self._score = 0
+        self._pool = ThreadPoolExecutor(max(1, self._threads), "StokerReader", shared_arrays.enter_pipeline)
+        self.close = weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
 
     def seek(self, count: int, stop: int | None = None) -> None:
         self.count, self._stop = count, len(self._positions) if stop is None else stop
@@ -76,20 +74,15 @@ class Records:
     def mark(self) -> Mark:
         return (self.count,)
 
-    def __iter__(self) -> Records:
-        return self
-
     def __next__(self) -> Record:
         monitor = self._monitor
         while self.count < self._stop:
             step, position = monitor.step, self._positions[self.count]
-            if step.careful or step.excluded:  # A crash is being looked into, and a thread's cannot be placed.
+            if step.careful or step.excluded:  # The record that kills the worker shows only without threads.
                 self._threads = 0
                 self.seek(self.count, self._stop)
                 if position in step.excluded:
-                    step.skipped.append(
-                        Skipped(short(name_of(self._fetch.metadata(position))), step.excluded[position])
-                    )
+                    step.skipped.append(Skipped(short(self._key_at(position)), step.excluded[position]))
                     self.count += 1
                     continue
             metadata, data, error, seconds = self._read(position)
@@ -110,20 +103,9 @@ class Records:
             self._read_ahead()
         self._monitor.step.now_reading(NO_SAMPLE if self._ahead else position)
         self.count += 1
-        return self._ahead.popleft().result() if self._ahead else self._fetch.read(position)
+        return self._ahead.popleft().result() if self._ahead else self._fetch(position)
 
     def _read_ahead(self) -> None:
         wanted = self._positions[self.count + len(self._ahead) : min(self._stop, self.count + self._reach)]
         if len(wanted) + len(self._ahead) > 1:
-            if self._pool is None:
-                self._pool = ThreadPoolExecutor(self._threads, "StokerReader", shared_arrays.enter_pipeline)
-            self._ahead += (self._pool.submit(self._fetch.read, position) for position in wanted)
-
-    def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not finalizing():
-            self.close()
+            self._ahead += (self._pool.submit(self._fetch, position) for position in wanted)

@@ -15,7 +15,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing.shared_memory import SharedMemory
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from grain.multiprocessing import SharedMemoryArray
 from numpy.typing import NDArray
 
 from stoker.common.patches import Patches
-from stoker.grain.internals import SharedMemoryArrayMetadata, shared_memory_array
+from stoker.grain.internals import SharedMemoryArrayMetadata, replace_shared_memory
 from stoker.transport import arena
 
 
@@ -173,7 +172,7 @@ class _Patched:
             if not cls._count:
                 cls._patches.close()
             elif cls._count == change:
-                cls._patches.set(shared_memory_array, "shared_memory", SimpleNamespace(SharedMemory=_AnySharedMemory))
+                replace_shared_memory(cls._patches, _AnySharedMemory)
                 cls._patches.wrap(SharedMemoryArray, "__reduce_ex__", _reduce)
 
 

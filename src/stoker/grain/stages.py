@@ -14,22 +14,31 @@ import grain
 
 from stoker.grain.batching import make_batch
 from stoker.grain.monitor import Monitor, name_of
-from stoker.grain.operations import Kind, Operation
-from stoker.grain.records import Mark, Record
+from stoker.grain.operations import Operation, OpKind, Pipeline, classify, reads_rng
+from stoker.grain.records import Mark, Record, Records
 from stoker.transport import arena
 
-ELEMENTWISE = (Kind.MAP, Kind.RANDOM_MAP, Kind.FILTER)
-_MAP, _RANDOM_MAP = Kind.MAP, Kind.RANDOM_MAP
+ELEMENTWISE = (OpKind.MAP, OpKind.RANDOM_MAP, OpKind.FILTER)
+_MAP, _RANDOM_MAP = OpKind.MAP, OpKind.RANDOM_MAP
 
 
 class Chain:
     """A source of records and the stages that have been put behind it so far."""
 
     def __init__(self, source: Any, start: Mark) -> None:
+        self.source = source
         self.records: Iterator[Any] = source
         self.mark: Callable[[], Mark] = source.mark
         self._start = start
         self._splits = 0
+
+    @classmethod
+    def of_stream(cls, pipeline: Pipeline, stream: int, streams: int, start: Mark, monitor: Monitor) -> Chain:
+        """The whole pipeline over one of its streams."""
+        operations = classify(pipeline.operations)
+        records = Records(pipeline, pipeline.positions(stream, streams), monitor, with_rng=reads_rng(operations))
+        records.seek(start[0])
+        return cls(records, start).extend(operations, monitor)
 
     def extend(self, operations: Sequence[Operation], monitor: Monitor) -> Chain:
         for fused, group in itertools.groupby(operations, lambda operation: operation.kind in ELEMENTWISE):
@@ -37,12 +46,14 @@ class Chain:
                 self.records = filter(None, map(functools.partial(apply_each, list(group), monitor), self.records))
                 continue
             for operation in group:
-                if operation.kind is Kind.FLAT_MAP:
+                if operation.kind is OpKind.FLAT_MAP:
                     self.flatten(functools.partial(split, operation, monitor))
-                elif operation.kind is Kind.BATCH:
-                    self.records = _Batches(self.records, operation, monitor)
-                else:
-                    self.records = _through(operation.function, self.records)
+                elif operation.kind is OpKind.BATCH:
+                    self.records = map(
+                        functools.partial(_next_batch, operation, monitor), itertools.repeat(self.records)
+                    )
+                else:  # Called at the first next(), since it may read records at once.
+                    self.records = itertools.chain.from_iterable(map(_through, [operation.function], [self.records]))
         return self
 
     def flatten(self, function: Callable[[Any], list[Any]]) -> None:
@@ -78,7 +89,7 @@ def split(operation: Operation, monitor: Monitor, record: Record) -> list[Record
         return []
 
 
-class _Splits:
+class _Splits(Iterator[Any]):
     """Its mark is the parent's from before the element that it is handing out, which a resume splits again."""
 
     def __init__(
@@ -94,9 +105,6 @@ class _Splits:
     def mark(self) -> Mark:
         return (*self._before, self._taken)
 
-    def __iter__(self) -> _Splits:
-        return self
-
     def __next__(self) -> Any:
         while not self._left:
             resuming, self._resuming = self._resuming, False
@@ -108,33 +116,22 @@ class _Splits:
         return self._left.pop()
 
 
-class _Batches:
-    def __init__(self, parent: Iterator[Record], operation: Operation, monitor: Monitor) -> None:
-        self._parent = parent
-        self._size = int(operation.original.batch_size)
-        self._least = self._size if operation.original.drop_remainder else 1
-        self._function = operation.function
-        self._monitor = monitor
-        self._memory = monitor.memory if operation.function is make_batch else None
-
-    def __iter__(self) -> _Batches:
-        return self
-
-    def __next__(self) -> Record:
-        records = list(itertools.islice(self._parent, self._size))
-        if len(records) < self._least:
-            raise StopIteration
-        metadata, values = zip(*records, strict=True)
-        step = self._monitor.step
-        step.names = map(name_of, metadata)  # type: ignore[assignment]  # Only an error reads them.
-        outer = arena.recycle_with(self._memory) if self._memory else None
-        try:
-            return metadata[-1].remove_record_key(), step.collate(self._function, list(values))
-        except StopIteration as stop:
-            raise RuntimeError("batch_fn raised StopIteration, which would have ended the data early.") from stop
-        finally:
-            if self._memory:
-                arena.recycle_with(outer)
+def _next_batch(operation: Operation, monitor: Monitor, parent: Iterator[Record]) -> Record:
+    size = int(operation.original.batch_size)
+    records = list(itertools.islice(parent, size))
+    if len(records) < (size if operation.original.drop_remainder else 1):
+        raise StopIteration
+    metadata, values = zip(*records, strict=True)
+    monitor.step.names = map(name_of, metadata)  # type: ignore[assignment]  # Only an error reads them.
+    memory = monitor.memory if operation.function is make_batch else None
+    outer = arena.recycle_with(memory) if memory else None
+    try:
+        return metadata[-1].remove_record_key(), monitor.step.collate(operation.function, list(values))
+    except StopIteration as stop:
+        raise RuntimeError("batch_fn raised StopIteration, which would have ended the data early.") from stop
+    finally:
+        if memory:
+            arena.recycle_with(outer)
 
 
 def _through(function: Callable[..., Any], records: Iterator[Record]) -> Iterator[Record]:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.common import moved
 from stoker.errors import StateError
 from stoker.grain import operations
-from stoker.grain.operations import Kind, Pipeline
+from stoker.grain.operations import OpKind, Pipeline
 from stoker.grain.records import Mark
 
 GRAIN_VERSION = 2
+__getattr__ = functools.partial(moved.find, __name__)
 
 
-class Place(NamedTuple):
+class Bookmark(NamedTuple):
+    """Where all of an iterator's streams stand."""
+
     marks: tuple[Mark, ...]
     """One for each stream."""
     turn: int = 0
@@ -25,26 +28,22 @@ class Place(NamedTuple):
     ended: frozenset[int] = frozenset()
 
 
-place_of: Callable[[tuple[Any, ...]], Place] = functools.partial(tuple.__new__, Place)
-"""From all three fields. It is made for each element, and takes a third of the constructor's time."""
-
-
-class Format:
+class StateFormat:
     """Grain writes one of two formats: that of its datasets if there is a FlatMap, and else one of sampler indices."""
 
     def __init__(self, pipeline: Pipeline, worker_count: int) -> None:
         self._pipeline = pipeline
         self._worker_count = worker_count
         self._streams = max(1, worker_count)
-        self._flat_maps = operations.count(operations.classify(pipeline.operations), Kind.FLAT_MAP)
+        self._flat_maps = operations.count(operations.classify(pipeline.operations), OpKind.FLAT_MAP)
 
-    def beginning(self) -> Place:
-        return Place(((0,) * (1 + self._flat_maps),) * self._streams)
+    def beginning(self) -> Bookmark:
+        return Bookmark(((0,) * (1 + self._flat_maps),) * self._streams)
 
-    def dump(self, place: Place) -> bytes:
-        return json.dumps(self._nested(place) if self._flat_maps else self._indexed(place), indent=4).encode()
+    def dump(self, bookmark: Bookmark) -> bytes:
+        return json.dumps(self._nested(bookmark) if self._flat_maps else self._indexed(bookmark), indent=4).encode()
 
-    def parse(self, state: Any) -> Place:
+    def parse(self, state: Any) -> Bookmark:
         if not isinstance(state, (bytes, bytearray)):
             raise TypeError(f"set_state takes the bytes that get_state returned, not a {type(state).__name__}.")
         try:
@@ -60,19 +59,19 @@ class Format:
                 "Pass what get_state() returned, to a loader with the same worker_count and FlatMaps."
             ) from None
 
-    def checked(self, place: Place) -> Place:
-        if len(place.marks) != self._streams:
-            raise self._other_count(len(place.marks))
-        for stream, mark in enumerate(place.marks):
+    def checked(self, bookmark: Bookmark) -> Bookmark:
+        if len(bookmark.marks) != self._streams:
+            raise self._other_count(len(bookmark.marks))
+        for stream, mark in enumerate(bookmark.marks):
             whole = len(mark) == 1 + self._flat_maps and all(type(number) is int and number >= 0 for number in mark)
             if not whole or mark[0] > len(self._pipeline.positions(stream, self._streams)):
                 raise StateError(
                     f"This state puts stream {stream} at {list(mark)}, which is no place in this loader's "
                     f"{self._pipeline.length} records and {self._flat_maps} FlatMap(s). Build the loader as it was."
                 )
-        if place.turn not in range(self._streams):
-            raise StateError(f"This state is damaged: it gives the turn to stream {place.turn} of {self._streams}.")
-        return place
+        if bookmark.turn not in range(self._streams):
+            raise StateError(f"This state is damaged: it gives the turn to stream {bookmark.turn} of {self._streams}.")
+        return bookmark
 
     def _identity(self) -> dict[str, Any]:
         source = self._pipeline.data_source
@@ -82,19 +81,19 @@ class Format:
             "data_source": str(type(source)) if isinstance(source, (list, tuple, np.ndarray)) else repr(source),
         }
 
-    def _indexed(self, place: Place) -> dict[str, Any]:
+    def _indexed(self, bookmark: Bookmark) -> dict[str, Any]:
         last_seen = {
             str(stream): self._pipeline.index_at(stream + (mark[0] - 1) * self._streams)
-            for stream, mark in enumerate(place.marks)
+            for stream, mark in enumerate(bookmark.marks)
         }
         return {
             "version": GRAIN_VERSION,
             "last_seen_indices": last_seen,
-            "last_worker_index": place.turn - 1,
+            "last_worker_index": bookmark.turn - 1,
             **self._identity(),
         }
 
-    def _from_indexed(self, fields: dict[str, Any]) -> Place:
+    def _from_indexed(self, fields: dict[str, Any]) -> Bookmark:
         if fields["version"] != GRAIN_VERSION:
             raise StateError(
                 f"This state has Grain's format version {fields['version']}, and this stoker reads version "
@@ -112,28 +111,28 @@ class Format:
         index_at = self._pipeline.index_at
         stride = index_at(self._streams) - index_at(0)
         counts = [(fields["last_seen_indices"][str(at)] - index_at(at)) // stride + 1 for at in range(self._streams)]
-        return Place(tuple((count,) for count in counts), (fields["last_worker_index"] + 1) % self._streams)
+        return Bookmark(tuple((count,) for count in counts), (fields["last_worker_index"] + 1) % self._streams)
 
-    def _nested(self, place: Place) -> dict[str, Any]:
-        states = [_nest(mark) for mark in place.marks]
+    def _nested(self, bookmark: Bookmark) -> dict[str, Any]:
+        states = [_nest(mark) for mark in bookmark.marks]
         if not self._worker_count:
             return states[0]
         return {
-            "next_index_in_cycle": place.turn,
+            "next_index_in_cycle": bookmark.turn,
             "next_index_in_datasets": self._streams,
             "iterators_in_use_indices": list(range(self._streams)),
             "iterators_in_use_states": states,
-            "exhausted": [int(stream in place.ended) for stream in range(self._streams)],
+            "exhausted": [int(stream in bookmark.ended) for stream in range(self._streams)],
             "future_states": {},
         }
 
-    def _from_nested(self, fields: dict[str, Any]) -> Place:
+    def _from_nested(self, fields: dict[str, Any]) -> Bookmark:
         if (saved := len(fields.get("iterators_in_use_states", ()))) != self._worker_count:
             raise self._other_count(saved)
         if not self._worker_count:
-            return Place((_flatten(fields),))
+            return Bookmark((_flatten(fields),))
         ended = frozenset(stream for stream, flag in enumerate(fields["exhausted"]) if flag)
-        return Place(tuple(map(_flatten, fields["iterators_in_use_states"])), fields["next_index_in_cycle"], ended)
+        return Bookmark(tuple(map(_flatten, fields["iterators_in_use_states"])), fields["next_index_in_cycle"], ended)
 
     def _other_count(self, saved: Any) -> StateError:
         return StateError(
