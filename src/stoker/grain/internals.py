@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import grain
 from grain._src.core import sharding, tree_lib
 from grain._src.python.experimental.index_shuffle.python import index_shuffle_module
 
-from stoker.common.patches import Patches
-
 map_structure: Callable[..., Any] = tree_lib.map_structure
-_ARRAY_MODULE = grain.multiprocessing.SharedMemoryArray.__module__
-"""By name: Python would empty a module that is referred to at exit, before its arrays are collected."""
-SharedMemoryArrayMetadata: Any = sys.modules[_ARRAY_MODULE].SharedMemoryArrayMetadata
+shared_memory_array = sys.modules[grain.multiprocessing.SharedMemoryArray.__module__]
+"""It makes and opens every segment through its global ``shared_memory``."""
+SharedMemoryArrayMetadata: Any = shared_memory_array.SharedMemoryArrayMetadata
 """Not yet public in 0.2.13, the last release for Python 3.10."""
 _SHUFFLE_ROUNDS = 4
 
@@ -37,11 +34,6 @@ def arguments_of(loader: Any) -> dict[str, Any]:
         "shard_options": loader._shard_options,
         "read_options": loader._read_options,
     }
-
-
-def replace_shared_memory(patches: Patches, stand_in: type) -> None:
-    """Grain's arrays make and open every segment through this global of their module."""
-    patches.set(sys.modules[_ARRAY_MODULE], "shared_memory", SimpleNamespace(SharedMemory=stand_in))
 
 
 def is_stock(sampler: Any) -> bool:

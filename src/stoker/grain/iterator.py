@@ -52,6 +52,7 @@ class DataLoaderIterator(grain.DataLoaderIterator):  # type: ignore[misc]
         self._cursor = cursor
         self._feed: feeds.Feed | None = None
         self._reached = (cursor.place, cursor.delivered)
+        """What the cursor is set to as ``next`` returns."""
         self._to_discard = 0
         self._failed = False
         self._lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""What the stages of a pipeline need from whoever runs them: a place to report to."""
+"""Where a pipeline's stages report the records that fail, in a worker or in the consumer."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Monitor:
             error.__cause__ = cause
         self.step.fail_sample(name_of(metadata), error)
         skipped = self.step.skipped[-1] if self._in_task else self.step.skipped.pop()
-        # The engine judges a task when it is over, and one in which every record fails never is.
+        # The engine counts skips when a task ends, but a task in which every record fails would never end.
         if verdict := self._guard.add(self._loaded_since(failed=1), [skipped]):
             raise verdict
 

@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing.shared_memory import SharedMemory
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from grain.multiprocessing import SharedMemoryArray
 from numpy.typing import NDArray
 
 from stoker.common.patches import Patches
-from stoker.grain.internals import SharedMemoryArrayMetadata, replace_shared_memory
+from stoker.grain.internals import SharedMemoryArrayMetadata, shared_memory_array
 from stoker.transport import arena
 
 
@@ -154,6 +155,12 @@ def _reduce(by_name: Callable[..., Any], array: Any, protocol: int) -> Any:
     return by_name(array, protocol)
 
 
+def _delete(close_segment: Callable[[Any], None], array: Any, nameless: type = _Segment) -> None:
+    """A nameless array has nothing to close. At exit, the globals of Grain's module and of this one may be gone."""
+    if type(getattr(array, "shm", None)) is not nameless:
+        close_segment(array)
+
+
 class _Patched:
     """Grain is patched while one of these lives. Two overlap if a thread makes one while another is collected."""
 
@@ -162,7 +169,7 @@ class _Patched:
 
     def __init__(self) -> None:
         self._add(1)
-        weakref.finalize(self, self._add, -1)
+        weakref.finalize(self, self._add, -1).atexit = False
         _Patched.latest = weakref.ref(self)
 
     @classmethod
@@ -172,8 +179,9 @@ class _Patched:
             if not cls._count:
                 cls._patches.close()
             elif cls._count == change:
-                replace_shared_memory(cls._patches, _AnySharedMemory)
+                cls._patches.set(shared_memory_array, "shared_memory", SimpleNamespace(SharedMemory=_AnySharedMemory))
                 cls._patches.wrap(SharedMemoryArray, "__reduce_ex__", _reduce)
+                cls._patches.wrap(SharedMemoryArray, "__del__", _delete)
 
 
 def patches() -> _Patched:

@@ -90,7 +90,7 @@ def split(operation: Operation, monitor: Monitor, record: Record) -> list[Record
 
 
 class _Splits(Iterator[Any]):
-    """Its mark is the parent's from before the element that it is handing out, which a resume splits again."""
+    """A FlatMap. Its mark is the parent's from before the present element, which a resume splits again."""
 
     def __init__(
         self, parent: Iterator[Any], parent_mark: Callable[[], Mark], function: Callable[[Any], list[Any]], start: Mark
