@@ -23,7 +23,7 @@ _owned: set[Owned] = set()
 
 
 def keep_from_children(resource: Owned) -> None:
-    """Until ``forget``, which also keeps the collector from closing it before its owner does."""
+    """Have every forked child disown it, until ``forget``. It is not collected meanwhile."""
     _owned.add(resource)
 
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_type_hints
 
-from stoker.system import board, cgroups, limits
+from stoker.system import cgroups, limits, notes
 from stoker.system.shares import Claim, share_of_cores, share_of_memory
 
 FORMAT_VERSION = 1
 REFRESH_SECONDS = 2.0
 # A member that has been silent for this long is stopped, or busy with something other than loading.
 SILENCE_SECONDS = 10.0
+_FIELD_TYPES = get_type_hints(Claim)
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Ledger:
 
     def __init__(self, directory: str | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self.problem: str | None = None
-        self._board = board.Board(directory)
+        self._directory = directory
         self._clock = clock
-        self._entry: _Entry | None = None
+        self._note: notes.Note | None = None
         self._grant: Grant | None = None
         self._updated = -math.inf
 
@@ -56,51 +56,31 @@ class Ledger:
             held_bytes: What the workers and batches take now.
         """
         now = self._clock()
-        if self._entry is None or self._entry.pid != os.getpid():
-            self._entry, self._grant = _Entry(self._board), None
+        if self._note is None or self._note.pid != os.getpid():
+            self._note, self._grant = notes.Note(self._directory), None
         if self._grant is None or now - self._updated >= REFRESH_SECONDS:
             budget = limits.memory_budget()
             own = _own_claim(trainer_cores, wanted_cores, budget.limit, held_bytes)
-            others = self._exchange(self._entry.name, own, now)
+            try:
+                posted, self.problem = self._note.exchange(_encode(own, now)), None
+            except OSError as error:
+                posted, self.problem = [], f"cores are not shared with other loaders: {error}"
+            others = [claim for note in posted if (claim := _decode(note, now))]
             self._grant = Grant(share_of_cores(own, others), share_of_memory(own, others, budget), len(others) + 1)
             self._updated = now
         return self._grant
 
     def leave(self) -> None:
         """Give up the share, between epochs or for good. The next ``update`` joins again."""
-        entry, self._entry = self._entry, None
-        if entry is not None:
-            entry.withdraw()
-
-    def _exchange(self, name: str, own: Claim, now: float) -> list[Claim]:
-        try:
-            notes = self._board.exchange(name, _encode(own, now))
-        except OSError as error:
-            self.problem = f"cores are not shared with other loaders: {error}"
-            return []
-        self.problem = None
-        return [claim for note in notes if (claim := _decode(note, now))]
-
-
-class _Entry:
-    """A name on the board, withdrawn at the latest when it is collected or the interpreter exits."""
-
-    def __init__(self, on: board.Board) -> None:
-        self.name = board.new_name()
-        self.pid = os.getpid()
-        self.withdraw = weakref.finalize(self, _withdraw, on, self.name, self.pid)
-
-
-def _withdraw(on: board.Board, name: str, pid: int) -> None:
-    if pid == os.getpid():  # A forked child must leave its parent's entry alone.
-        with contextlib.suppress(OSError):
-            on.withdraw(name)
+        note, self._note = self._note, None
+        if note is not None:
+            note.withdraw()
 
 
 def _own_claim(trainer_cores: float, wanted_cores: float | None, memory_limit: int, held_bytes: int) -> Claim:
     quota, group = min(cgroups.cpu_quotas(), default=(math.inf, ""))
     return Claim(
-        process=board.process_identity(),
+        process=notes.process_identity(),
         cpus=limits.allowed_cpus(),
         quota=quota,
         quota_group=group,
@@ -121,16 +101,7 @@ def _decode(note: bytes, now: float) -> Claim | None:
         entry = json.loads(note)
         if entry["version"] != FORMAT_VERSION or abs(now - entry["time"]) > SILENCE_SECONDS:
             return None
-        claim = Claim(
-            process=str(entry["process"]),
-            cpus=frozenset(entry["cpus"]),
-            quota=float(entry["quota"]),
-            quota_group=str(entry["quota_group"]),
-            trainer_cores=float(entry["trainer_cores"]),
-            wanted_cores=float(entry["wanted_cores"]),
-            memory_limit=int(entry["memory_limit"]),
-            held_bytes=int(entry["held_bytes"]),
-        )
+        claim = Claim(**{name: kind(entry[name]) for name, kind in _FIELD_TYPES.items()})
     except (ValueError, TypeError, KeyError, OverflowError):
         return None
     amounts = (claim.quota, claim.trainer_cores, claim.wanted_cores, claim.held_bytes)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 
 from stoker.common.files import replacing, target_of
@@ -18,52 +19,52 @@ _PREFIX = "stoker-"
 _MAX_NOTE_BYTES = 2**16
 
 
-class Board:
-    """Holds no descriptor between calls. Every method raises ``OSError`` if the directory is unfit."""
+class Note:
+    """One author's note. It is withdrawn at the latest when this is collected or the interpreter exits."""
 
     def __init__(self, directory: str | None = None) -> None:
         chosen = directory or os.environ.get(DIRECTORY_VARIABLE)
         # Not TMPDIR: schedulers point it at a directory of one job, or one that many machines mount.
         parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
-        self.directory = os.path.abspath(chosen or f"{parent}/stoker-ledger-{os.geteuid()}")
-        self._is_default = not chosen
+        self._path = os.path.abspath(chosen or f"{parent}/stoker-ledger-{os.geteuid()}")
+        self._name = f"{_PREFIX}{process_identity()}-{os.urandom(4).hex()}"
+        self.pid = os.getpid()
+        self.withdraw = weakref.finalize(self, _withdraw, self._path, self._name, self.pid, not chosen)
 
-    def exchange(self, name: str, note: bytes) -> list[bytes]:
-        """Post a note, and return those of the other living authors."""
+    def exchange(self, content: bytes) -> list[bytes]:
+        """Post it, and return the notes of the other living authors. ``OSError`` if the directory is unfit."""
         with contextlib.suppress(FileExistsError):
-            os.mkdir(self.directory, 0o700)
-        with self._open() as directory:
-            _write(directory, name, note)
+            os.mkdir(self._path, 0o700)
+        with _opened(self._path) as directory:
+            _write(directory, self._name, content)
             posted = [each for each in os.listdir(directory) if (target_of(each) or each).startswith(_PREFIX)]
-            return [note for other in posted if other != name and (note := _read_or_clear(directory, other))]
+            return [note for other in posted if other != self._name and (note := _read_or_clear(directory, other))]
 
-    def withdraw(self, name: str) -> None:
-        with self._open() as directory:
+
+def _withdraw(path: str, name: str, author: int, removes_directory: bool) -> None:
+    if author == os.getpid():  # A forked child must leave its parent's note alone.
+        with contextlib.suppress(OSError), _opened(path) as directory:
             os.unlink(name, dir_fd=directory)
-        if self._is_default:
-            with contextlib.suppress(OSError):  # Others still use it.
-                os.rmdir(self.directory)
+            if removes_directory:
+                os.rmdir(path)  # It fails while others use it.
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[int]:
-        """All access goes through the descriptor that was checked, so the path cannot be swapped later."""
-        directory = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            status = os.fstat(directory)
-            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-                raise PermissionError(f"{self.directory} belongs to another user, or others may write to it")
-            yield directory
-        finally:
-            os.close(directory)
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[int]:
+    """All access goes through the descriptor that was checked, so the path cannot be swapped later."""
+    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        status = os.fstat(directory)
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(f"{path} belongs to another user, or others may write to it")
+        yield directory
+    finally:
+        os.close(directory)
 
 
 def process_identity() -> str:
     """Tells this process from any other, also from a later one with its pid."""
     return f"{_pid_namespace()}-{os.getpid()}-{_start_time(os.getpid())}"
-
-
-def new_name() -> str:
-    return f"{_PREFIX}{process_identity()}-{os.urandom(4).hex()}"
 
 
 def _write(directory: int, name: str, note: bytes) -> None:

@@ -68,7 +68,7 @@ def memory_by_pid() -> dict[int, int]:
 
 
 def has_context(pid: int) -> bool:
-    """Whether the process maps CUDA's memory driver, as a context does and NVML does not."""
+    """True if the process maps CUDA's memory driver, as a context does and NVML does not."""
     return "/dev/nvidia-uvm" in read_text(PROC, f"{pid}/maps")
 
 
