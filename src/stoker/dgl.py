@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.engine.options import AllOptions, takes
 from stoker.graph import Graph, arrays, block, dgl_internals, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build
 from stoker.graph.dgl_internals import dgl
-from stoker.graph.dropin import DropIn, as_rows, gatherer, say_the_move_can_go, tensor_of, width_of
+from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, tensor_of
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
-from stoker.graph.sampler import Sample
+from stoker.graph.sampler import Sample, gather
+from stoker.transport import arena
 from stoker.transport.recycler import Recycler
 
 __all__ = ["DataLoader", "MultiLayerFullNeighborSampler", "NeighborSampler"]
@@ -37,6 +39,7 @@ class DataLoader(DropIn):
     batch is finished on the host, and copied to ``device`` ahead of time.
     """
 
+    @takes(AllOptions)
     def __init__(
         self,
         graph: Any,
@@ -63,7 +66,6 @@ class DataLoader(DropIn):
         self.graph_sampler = graph_sampler
         self.use_ddp = use_ddp
         self.use_uva = use_uva
-        self._host: tuple[Any, Graph] | None = None
         _check_sampler(graph_sampler)
         self._host_graph()
         if graph.device.type != "cpu":
@@ -92,11 +94,8 @@ class DataLoader(DropIn):
         return int(np.random.randint(1 << 62))
 
     def _host_graph(self) -> Graph:
-        known = self._host
-        if known is None or known[0] is not dgl_internals.structure_of(self.graph):
-            graph = Graph.from_edges(*peers.dgl_edges(self.graph), self.graph.num_nodes())
-            known = self._host = (dgl_internals.structure_of(self.graph), graph)
-        return known[1]
+        graph, structure = self.graph, dgl_internals.structure_of(self.graph)
+        return self._cached("edges", lambda: Graph.from_edges(*peers.dgl_edges(graph), graph.num_nodes()), structure)
 
     def _read_seeds(self) -> Array:
         if isinstance(self.indices, Mapping):
@@ -122,7 +121,7 @@ class DataLoader(DropIn):
             names = _names(getattr(sampler, argument))
             for name in names or tensors[role]:
                 tensor = _named(tensors[role], name, argument)
-                columns.append(Column(name, role, width_of(tensor), as_rows(tensor) if names else None))
+                columns.append(Column(name, role, arrays.row_bytes(tensor), as_rows(tensor) if names else None))
         fanouts = checked_fanouts(sampler.fanouts, "fanouts")[::-1]
         dtype = np.dtype(np.int32 if self.graph.idtype == torch.int32 else np.int64)
         return Recipe(edges, fanouts, dtype, bool(sampler.replace), True, tuple(columns), numbers_edges=True)
@@ -158,10 +157,16 @@ class DataLoader(DropIn):
         return build
 
     def _selector(self, tensor: Any, memory: Recycler) -> Any:
-        rows = as_rows(tensor)
-        return dgl_internals.selector(
-            tensor, self.device, None if rows is None else gatherer(rows, tensor.dtype, memory)
-        )
+        rows: Any = as_rows(tensor)
+
+        def gather_rows(ids: Any) -> Any:
+            outer = arena.recycle_with(memory)
+            try:
+                return tensor_of(gather(rows, ids.cpu().numpy()), tensor.dtype)
+            finally:
+                arena.recycle_with(outer)
+
+        return dgl_internals.selector(tensor, self.device, None if rows is None else gather_rows)
 
 
 def _check_sampler(sampler: Any) -> Any:

@@ -14,6 +14,7 @@ from torch_geometric.sampler import SamplerOutput
 
 from stoker.common.checks import check_flag
 from stoker.common.torch_internals import parts_of
+from stoker.engine.options import AllOptions, takes
 from stoker.graph import Graph, arrays, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build
@@ -31,6 +32,7 @@ _SUBGRAPHS = ("directional", "bidirectional", "induced")
 class NeighborLoader(DropIn):
     """PyG's loader, with ``max_batch_bytes``, ``plan()``, ``device``, ``seed``, ``shard`` and the engine options."""
 
+    @takes(AllOptions)
     def __init__(
         self,
         data: Any,
@@ -81,9 +83,7 @@ class NeighborLoader(DropIn):
         self.transform_sampler_output = transform_sampler_output
         self.sampler = sampler
         self.generator = generator
-        src, dst = peers.pyg_edges(data)
-        self._graph = Graph.from_edges(src, dst, data.num_nodes or 0)
-        home = getattr(src, "device", torch.device("cpu"))
+        home = getattr(peers.pyg_edges(data)[0], "device", torch.device("cpu"))
         if home.type != "cpu":
             say_the_move_can_go("The graph", home, f'pass device="{home}"')
         self._moves_all = device is not None
@@ -99,6 +99,12 @@ class NeighborLoader(DropIn):
             shard=shard,
             device=home if device is None else torch.device(device),
         )
+
+    @property
+    def _graph(self) -> Graph:
+        """As in PyG, the edges are those that ``data`` had when the loader got it."""
+        data = self.data
+        return self._cached("edges", lambda: Graph.from_edges(*peers.pyg_edges(data), data.num_nodes or 0), data)
 
     def _draw_seed(self) -> int:
         return int(torch.randint(1 << 62, (), generator=self.generator, device="cpu"))
@@ -122,11 +128,6 @@ class NeighborLoader(DropIn):
         if self.input_id is not None and len(self.input_id) != len(seeds):
             raise ValueError(f"input_id has {len(self.input_id)} entries, but there are {len(seeds)} input nodes.")
         return seeds
-
-    @property
-    def _reshapes(self) -> bool:
-        """Whether the subgraph changes after sampling, so that its data cannot be gathered before."""
-        return self.subgraph_type == "bidirectional" or self.transform_sampler_output is not None
 
     def _read_recipe(self) -> Recipe:
         if isinstance(self.num_neighbors, Mapping):
@@ -160,9 +161,11 @@ class NeighborLoader(DropIn):
 
     def _columns(self, names: list[str], role: Role) -> list[Column]:
         columns, count = [], self._graph.num_edges if role == "edges" else self._graph.num_nodes
+        # A subgraph that changes after sampling cannot have its data gathered ahead.
+        is_final = self.subgraph_type != "bidirectional" and self.transform_sampler_output is None
         for name in names:
             value = self.data[name]
-            plain = not self._reshapes and self.data.__cat_dim__(name, value) == 0 and len(value) == count
+            plain = is_final and self.data.__cat_dim__(name, value) == 0 and len(value) == count
             columns.append(Column(name, role, _width(value, count), as_rows(value) if plain else None))
         return columns
 
@@ -171,17 +174,18 @@ class NeighborLoader(DropIn):
         gathered = [(each.name, model[each.name].dtype) for each in recipe.columns if each.array is not None]
         late = [each for each in recipe.columns if each.array is None]
         counts_nodes, has_node_ids, has_edge_ids = (name in model for name in ("num_nodes", "n_id", "e_id"))
-        edges_into, reshape = _edge_setter(model), self._reshaper()
-        on_host = self.device.type == "cpu" and all(value.is_cpu for _, value in model if torch.is_tensor(value))
-        transform, device = self.transform, self.device if self._moves_all and not on_host else None
-        input_id = None if self.input_id is None else torch.as_tensor(self.input_id).to(self.device)
+        edges_into, transform, device = _edge_setter(model), self.transform, torch.device(self.device)
+        both_ways, hook = self.subgraph_type == "bidirectional", self.transform_sampler_output
+        homes = {value.device.type for _, value in model if torch.is_tensor(value)}
+        moves = (self._moves_all or device.type not in homes) and homes | {device.type} != {"cpu"}
+        input_id = None if self.input_id is None else torch.as_tensor(self.input_id).to(device)
 
         def build(sample: Sample) -> Any:
             edge_index, fields = _cut(sample, recipe)
             if input_id is not None:
                 fields["input_id"] = input_id[fields["input_id"]]
-            if reshape is not None:
-                edge_index = reshape(edge_index, fields)
+            if both_ways or hook is not None:
+                edge_index = _reshape(edge_index, fields, both_ways, hook)
             out, nodes, edges = copy.copy(model), fields["n_id"], fields["e_id"]
             for (name, dtype), rows in zip(gathered, sample.arrays[2:], strict=False):
                 out[name] = tensor_of(rows, dtype)
@@ -193,26 +197,21 @@ class NeighborLoader(DropIn):
             for name, value in fields.items():  # As in PyG, ids that the data has of its own win.
                 if not ((name == "n_id" and has_node_ids) or (name == "e_id" and has_edge_ids)):
                     out[name] = value
-            out = out if device is None else out.to(device)
+            out = out.to(device) if moves else out
             return out if transform is None else transform(out)
 
         return build
 
-    def _reshaper(self) -> Callable[[Any, dict[str, Any]], Any] | None:
-        both_ways, hook = self.subgraph_type == "bidirectional", self.transform_sampler_output
 
-        def reshape(edge_index: Any, fields: dict[str, Any]) -> Any:
-            counts = {name: fields[name] for name in ("batch", "num_sampled_nodes", "num_sampled_edges")}
-            out = SamplerOutput(
-                fields["n_id"], *edge_index, fields["e_id"], metadata=(fields["input_id"], None), **counts
-            )
-            out = out.to_bidirectional() if both_ways else out
-            out = out if hook is None else hook(out)
-            fields.update({name: getattr(out, name) for name in counts}, n_id=out.node, e_id=out.edge)
-            fields.update(input_id=out.metadata[0], batch_size=len(out.metadata[0]))
-            return torch.stack([out.row, out.col])
-
-        return reshape if self._reshapes else None
+def _reshape(edge_index: Any, fields: dict[str, Any], both_ways: bool, hook: Callable[[Any], Any] | None) -> Any:
+    """Pass a subgraph through PyG's own steps. It updates ``fields``, and returns the new edges."""
+    counts = {name: fields[name] for name in ("batch", "num_sampled_nodes", "num_sampled_edges")}
+    out = SamplerOutput(fields["n_id"], *edge_index, fields["e_id"], metadata=(fields["input_id"], None), **counts)
+    out = out.to_bidirectional() if both_ways else out
+    out = out if hook is None else hook(out)
+    fields.update({name: getattr(out, name) for name in counts}, n_id=out.node, e_id=out.edge)
+    fields.update(input_id=out.metadata[0], batch_size=len(out.metadata[0]))
+    return torch.stack([out.row, out.col])
 
 
 def _width(value: Any, count: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import numbers
 import sys
 from collections.abc import Mapping
@@ -26,9 +27,7 @@ def to_host(value: Any) -> Array:
     """A NumPy array in host memory. It is not copied if it is there already."""
     if not is_tensor(value):
         return np.asarray(value)
-    tensor = value.detach().cpu()
-    if tensor.layout is not sys.modules["torch"].strided:
-        tensor = tensor.to_dense()
+    tensor = value.detach().cpu().to_dense()
     if str(tensor.dtype) == "torch.bfloat16":
         return np.asarray(tensor.view(sys.modules["torch"].int16).numpy().view(bfloat16()))
     return np.asarray(tensor.numpy())
@@ -39,6 +38,10 @@ def bfloat16() -> np.dtype[Any]:
         return np.dtype(importlib.import_module("ml_dtypes").bfloat16)  # type: ignore[no-any-return]
     except ModuleNotFoundError:
         raise MissingExtra("NumPy has no bfloat16 without ml_dtypes. Install that, or use float16.") from None
+
+
+def row_bytes(array_or_tensor: Any) -> int:
+    return int(math.prod(array_or_tensor.shape[1:]) * array_or_tensor.itemsize)
 
 
 def read_only(array: Array) -> Array:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from stoker.errors import warn
 from stoker.graph import adjacency, order, plan
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
-from stoker.graph.order import Part, Splitter, Walk
+from stoker.graph.order import SampleTask, SeedWalk, Splitter
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample, Sampler, Workspace
 from stoker.loader import ranks
@@ -33,6 +34,7 @@ from stoker.loader.order import Steps
 from stoker.transport.tensors import is_tensor
 
 Build = Callable[[Sample], Any]
+T = TypeVar("T")
 
 
 class SampleJob(Job):
@@ -43,12 +45,12 @@ class SampleJob(Job):
         self._seeds = seeds
         self._limit = limit
 
-    def run(self, part: Part, step: Step) -> Sample:
+    def run(self, part: SampleTask, step: Step) -> Sample:
         rows = self._those_that_fit(part, step) if part.too_large else part.rows
         step.samples += len(rows)
         return self._sampler.sample(self._seeds[rows], rows, part.key)
 
-    def _those_that_fit(self, part: Part, step: Step) -> Array:
+    def _those_that_fit(self, part: SampleTask, step: Step) -> Array:
         """All ranks raise, so that none is left waiting for another."""
         assert self._limit is not None
         for row in part.too_large:
@@ -64,13 +66,14 @@ class SampleJob(Job):
 class GraphLoader(Loader):
     """``source`` is the checked seeds. A subclass says what to sample, and what to make of each sample."""
 
+    _draws_seed = False
+    """True if each epoch's seed comes from ``_draw_seed``."""
+
     def __init__(
         self, batch_size: int, max_batch_bytes: int | str | None, options: Mapping[str, Any], **order: Any
     ) -> None:
         check_count("batch_size", batch_size, 1)
         self.max_batch_bytes = max_batch_bytes
-        self._workspace: Workspace | None = None
-        self._weighed: tuple[Any, Any, Any, Adjacency] | None = None
         super().__init__(np.empty(0, np.int64), batch_size, **order, **with_defaults(type(self).__name__, options))
         self._prepare()
 
@@ -78,6 +81,10 @@ class GraphLoader(Loader):
         raise NotImplementedError
 
     def _read_recipe(self) -> Recipe:
+        raise NotImplementedError
+
+    def _draw_seed(self) -> int:
+        """From the generator that decides the peer's order."""
         raise NotImplementedError
 
     def _builder(self, recipe: Recipe) -> Build:
@@ -89,34 +96,36 @@ class GraphLoader(Loader):
         move = None if is_host(self.device) else copies.mover_for(self.device)
         return move and (lambda sample: sample._replace(arrays=move(sample.arrays)))
 
-    def _reseed(self) -> None:
-        """Before each epoch that is not resumed."""
-
     def _rows(self, key: int) -> Array:
         return order.shuffled(len(self.source), key) if self.shuffle else np.arange(len(self.source))
 
+    def _cached(self, name: str, make: Callable[[], T], *inputs: Any, version: int = 0) -> T:
+        """What ``make`` returned last time, if ``inputs`` are still the same objects."""
+        cache = vars(self).setdefault("_cache", {})
+        if name not in cache or cache[name][1] != version or not all(map(operator.is_, cache[name][2], inputs)):
+            cache[name] = (make(), version, inputs)
+        result: T = cache[name][0]
+        return result
+
     def _weighted(self, edges: Adjacency, weights: Any, what: str) -> Adjacency:
-        """Kept for as long as the weights are the same array, and torch has seen no change to it."""
-        version, known = version_of(weights) if is_tensor(weights) else 0, self._weighed
-        if known is None or known[0] is not edges or known[1] is not weights or known[2] != version:
-            known = self._weighed = (edges, weights, version, adjacency.weighted(edges, weights, what))
-        return known[3]
+        changes = version_of(weights) if is_tensor(weights) else 0
+        return self._cached(
+            "weights", lambda: adjacency.weighted(edges, weights, what), edges, weights, version=changes
+        )
 
     def _prepare(self) -> tuple[Sampler, int | None]:
         """Read the attributes afresh. The limit is None if no batch can reach it."""
         check_count("batch_size", self.batch_size, 1)
         recipe, limit = self._read_recipe(), parse_size(self.max_batch_bytes, "max_batch_bytes")
         self.source = self._read_seeds()
-        if self._workspace is None or self._workspace.edges is not recipe.edges:
-            self._workspace = Workspace(recipe.edges)
         if limit is not None and recipe.ceiling(self.batch_size or 1, recipe.fanouts) <= limit:
             limit = None
-        return Sampler(recipe, self._workspace), limit
+        return Sampler(recipe, self._cached("workspace", lambda: Workspace(recipe.edges), recipe.edges)), limit
 
-    def _walk(self) -> Walk:
+    def _walk(self) -> SeedWalk:
         key = seeds.digest("graph", int(self.seed), self._next_epoch)
         rows = self._rows(key)
-        return Walk(self.source, rows, self._steps_over(len(rows)), key)
+        return SeedWalk(self.source, rows, self._steps_over(len(rows)), key)
 
     def _steps_over(self, length: int) -> Steps:
         return Steps(length, int(self.batch_size or 1), ranks.resolve(self.shard), self.drop_last, self.pad)
@@ -124,13 +133,13 @@ class GraphLoader(Loader):
     def _start(self) -> Batches:
         session, options, (sampler, limit) = self._session, self._checked_options(), self._prepare()
         saved, number = session.pending, self._next_epoch
-        if saved is None or saved.finished:
-            self._reseed()
+        if self._draws_seed and (saved is None or saved.finished):
+            self.seed = self._draw_seed()
         # Kernels are compiled here: once for all workers, and where that cannot pass for a stall.
         sampler.sample(self.source[:0], self.source[:0], 0)
         walk, recipe = self._walk(), sampler.recipe
         splitter = None if limit is None else Splitter(walk, sampler, limit)
-        steps = order.Order(walk, int(self.seed), saved, splitter, inline=options.workers == 0)
+        steps = order.GraphOrder(walk, int(self.seed), saved, splitter, inline=options.workers == 0)
         job, batches = SampleJob(sampler, self.source, limit), Batches()
         batches.build = self._builder(recipe)
         session.engine.announce(job, options)
@@ -171,7 +180,7 @@ class GraphLoader(Loader):
 
     def close(self) -> None:
         super().close()
-        self._workspace = None
+        vars(self).get("_cache", {}).pop("workspace", None)
 
 
 def is_host(device: Any) -> bool:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.errors import warn
-from stoker.graph import arrays, peers, sampler
+from stoker.graph import arrays, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import GraphLoader
-from stoker.transport import arena
-from stoker.transport.recycler import Recycler
 
 _WITHOUT_EFFECT = (
     "pin_memory",
@@ -43,24 +39,12 @@ class DropIn(GraphLoader):
         own["seed"] = 0 if self._draws_seed else own["seed"]
         super().__init__(batch_size, max_batch_bytes, given, **own)
 
-    def _draw_seed(self) -> int:
-        """From the generator that decides the peer's order."""
-        raise NotImplementedError
-
-    def _reseed(self) -> None:
-        if self._draws_seed:
-            self.seed = self._draw_seed()
-
 
 def say_the_move_can_go(what: str, device: Any, instead: str) -> None:
     warn(
         f"{what} is on {device}. stoker samples from a host copy and sends only the batches there, so the move can "
         f"go, and its memory with it: keep the graph and the seeds on the CPU, and {instead}."
     )
-
-
-def width_of(tensor: Any) -> int:
-    return int(math.prod(tensor.shape[1:]) * tensor.element_size())
 
 
 def as_rows(tensor: Any) -> Array | None:
@@ -75,14 +59,3 @@ def as_rows(tensor: Any) -> Array | None:
 def tensor_of(array: Any, dtype: Any = None) -> Any:
     tensor = torch.from_numpy(array) if type(array) is np.ndarray else array
     return tensor if dtype is None or tensor.dtype is dtype else tensor.view(dtype)
-
-
-def gatherer(array: Array, dtype: Any, memory: Recycler) -> Callable[[Any], Any]:
-    def gather(ids: Any) -> Any:
-        outer = arena.recycle_with(memory)
-        try:
-            return tensor_of(sampler.gather(array, ids.cpu().numpy()), dtype)
-        finally:
-            arena.recycle_with(outer)
-
-    return gather

@@ -106,7 +106,7 @@ class NeighborLoader(GraphLoader):
         if isinstance(wanted, (str, list, tuple)):
             wanted = {name: _named(data, name, argument) for name in ([wanted] if isinstance(wanted, str) else wanted)}
         found = arrays.table(data if wanted is None else wanted, count, argument, unit)
-        return [Column.of(name, role, array) for name, array in found.items()]
+        return [Column(name, role, arrays.row_bytes(array), array) for name, array in found.items()]
 
     def _finisher(self, recipe: Recipe) -> Build | None:
         if not is_jax(self.device):

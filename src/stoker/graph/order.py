@@ -33,21 +33,21 @@ class Stretch(NamedTuple):
     start: int
     ends: tuple[int, ...]
     whole: bool = True
-    """Whether it is a step that was not split."""
+    """True for a step that was not split."""
     too_large: tuple[int, ...] = ()
     """Positions of the seeds that do not fit even alone."""
 
 
-class Part(NamedTuple):
+class SampleTask(NamedTuple):
     """One rank's task."""
 
     rows: Array
     """Places in the list of seeds."""
     key: int
     too_large: tuple[int, ...] = ()
-    """Such places, on any rank."""
+    """The places of the seeds, on any rank, that do not fit even alone."""
     may_be_empty: bool = False
-    """Whether other ranks have a batch, so that this one needs one too."""
+    """True if other ranks have a batch, so that this one needs one too."""
 
     def tolist(self) -> Any:
         """How the engine names it in messages."""
@@ -62,7 +62,7 @@ def shuffled(length: int, key: int) -> Array:
 
 
 @dataclass
-class Walk:
+class SeedWalk:
     """One epoch's way through the seeds."""
 
     seeds: Array
@@ -71,9 +71,10 @@ class Walk:
     key: int
 
     def stretches(self, done: int, ends: tuple[int, ...] = ()) -> Iterator[Stretch]:
-        if ends:
-            yield Stretch(done, ends, whole=False)
-            done = ends[-1]
+        """``ends`` are those of the parts that are left of a step that was split."""
+        for at, end in enumerate(ends):
+            yield Stretch(done, ends[at:], whole=False)
+            done = end
         while size := self.steps.size(done):
             yield Stretch(done, (done + size,))
             done += size
@@ -94,14 +95,16 @@ class Walk:
         if not len(rows) and stretch.whole and not stretch.too_large:
             rows = self.share(stretch, Shard(shard.rank % size, shard.world))
         too_large = tuple([int(self.rows[each]) for each in stretch.too_large])
-        part = Part(rows, self.key_of(stretch), too_large, pad and len(too_large) < size)
+        part = SampleTask(rows, self.key_of(stretch), too_large, pad and len(too_large) < size)
         return Draw(part, (stretch.ends[0], stretch.ends[1:]))
 
 
 class Splitter(Job):
+    """Halves a step until every rank's share of each part is within the limit."""
+
     description = Description(Code.NATIVE)
 
-    def __init__(self, walk: Walk, sampler: Sampler, limit: int) -> None:
+    def __init__(self, walk: SeedWalk, sampler: Sampler, limit: int) -> None:
         self._walk = walk
         self._sampler = sampler
         self._limit = limit
@@ -111,20 +114,18 @@ class Splitter(Job):
         return list(self.split(stretch, step.check_cancelled))
 
     def split(self, stretch: Stretch, check: Callable[[], None] = lambda: None) -> Iterator[Stretch]:
-        world = self._walk.steps.shard.world
-        while stretch.ends:
-            check()
-            start, ends = stretch.start, stretch.ends
-            size = ends[0] - start
-            over = (rank for rank in range(min(world, size)) if not self._fits(stretch, Shard(rank, world)))
-            if size <= world:
-                yield stretch._replace(too_large=tuple(start + rank for rank in over))
-            elif next(over, None) is None:
-                yield stretch
-            else:
-                stretch = Stretch(start, (start + (size // world + 1) // 2 * world, *ends), whole=False)
-                continue
-            stretch = Stretch(ends[0], ends[1:], whole=False)
+        check()
+        start, ends, world = stretch.start, stretch.ends, self._walk.steps.shard.world
+        size = ends[0] - start
+        over = (rank for rank in range(min(world, size)) if not self._fits(stretch, Shard(rank, world)))
+        if size <= world:
+            yield stretch._replace(too_large=tuple(start + rank for rank in over))
+        elif next(over, None) is None:
+            yield stretch
+        else:
+            middle = start + (size // world + 1) // 2 * world
+            yield from self.split(Stretch(start, (middle, *ends), whole=False), check)
+            yield from self.split(Stretch(middle, ends, whole=False), check)
 
     def _fits(self, stretch: Stretch, shard: Shard) -> bool:
         walk = self._walk
@@ -137,8 +138,8 @@ class Splitter(Job):
 
 
 @dataclass
-class Order:
-    walk: Walk
+class GraphOrder:
+    walk: SeedWalk
     seed: int
     saved: State | None
     splitter: Splitter | None
@@ -152,20 +153,11 @@ class Order:
         stretches = self.walk.stretches(*mark)
         if self.splitter is not None:
             stretches = _split_ahead(self.splitter, stretches, self.inline)
-        elif ends:
-            stretches = _unfolded(stretches)
         return filter(None, map(self.walk.draw, stretches)), mark
 
     def save(self, state: State) -> None:
         done, ends = state.position.mark or (0, ())
         state.order = {"seed": self.seed, "done": done, "ends": list(ends), "world": self.walk.steps.shard.world}
-
-
-def _unfolded(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
-    """For a state that was saved between two parts, and is resumed with no budget."""
-    for stretch in stretches:
-        for at, start in enumerate((stretch.start, *stretch.ends[:-1])):
-            yield Stretch(start, stretch.ends[at:], stretch.whole)
 
 
 def _split_ahead(splitter: Splitter, stretches: Iterator[Stretch], inline: bool) -> Iterator[Stretch]:

@@ -13,7 +13,7 @@ import numpy as np
 from stoker.common.units import format_bytes
 from stoker.engine.scheduler import AHEAD
 from stoker.graph.arrays import Array
-from stoker.graph.order import Splitter, Stretch, Walk, shuffled
+from stoker.graph.order import SeedWalk, Splitter, Stretch, shuffled
 from stoker.graph.recipe import Recipe, Sizes
 from stoker.graph.sampler import Sampler
 
@@ -113,8 +113,10 @@ def _bytes(spread: Spread) -> str:
 
 @dataclass
 class _Survey:
+    """The sizes of the steps that were sampled, and of the batches that they are split into."""
+
     sampler: Sampler
-    walk: Walk
+    walk: SeedWalk
     limit: int | None
     steps: list[Sizes] = field(default_factory=list)
     batches: list[Sizes] = field(default_factory=list)
@@ -141,7 +143,7 @@ class _Survey:
         return [sizes] if sizes else []
 
     def is_enough(self, steps: int) -> bool:
-        """Whether the epoch's median is near the sample's, by three standard errors of its rank."""
+        """True once the epoch's median is near the sample's, by three standard errors of its rank."""
         if self.edges > _MOST_EDGES:
             return True
         if steps < _FIRST_LOOK or steps & (steps - 1) or not self.batches:
@@ -152,7 +154,7 @@ class _Survey:
         return bool(max(median - low, high - median) <= _TOLERANCE * median)
 
 
-def make(sampler: Sampler, walk: Walk, limit: int | None, device: Any) -> Plan:
+def make(sampler: Sampler, walk: SeedWalk, limit: int | None, device: Any) -> Plan:
     survey, recipe = _Survey(sampler, walk, limit), sampler.recipe
     starts, seen = np.fromiter((each.start for each in walk.stretches(0)), np.int64), 0
     for seen, start in enumerate(starts[shuffled(len(starts), walk.key)[:_MOST_STEPS]].tolist(), 1):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,10 +28,6 @@ class Column(NamedTuple):
     array: Array | None = None
     """None if the drop-in gathers it later. Its bytes still count as part of the batch."""
 
-    @classmethod
-    def of(cls, name: str, role: Role, array: Array) -> Column:
-        return cls(name, role, math.prod(array.shape[1:]) * array.itemsize, array)
-
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
@@ -50,9 +45,9 @@ class Recipe:
     """If given, the batch has all of these edges that join its nodes."""
     edge_copies: int = 1
     numbers_edges: bool = False
-    """Whether a batch also holds 0, 1, 2, ... for as many edges as a block has, which a DGL block needs."""
+    """True to add an array of 0, 1, 2, ... as long as the largest block's edges, which a DGL block needs."""
     tags_rows: bool = False
-    """Whether a batch names its seeds by their places in the list of seeds, and not by their ids."""
+    """True if a batch gives its seeds' places in the list of seeds in place of their ids."""
 
     def width(self, role: Role) -> int:
         return sum(column.width for column in self.columns if column.role == role)
