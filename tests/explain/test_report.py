@@ -93,7 +93,7 @@ def test_a_limit_with_no_room_for_a_batch_a_worker_is_the_verdict():
 def test_a_tuner_that_memory_holds_back_is_the_verdict():
     counters = Counters(batches=100, waited=9.0, stepped=1.0, batch_bytes=1 << 20)
     counters.note("tuning", "0 -> 2")
-    work = speed.Work(wall=20.0, cpu=20.0, runqueue=0.0, elapsed=10.0)
+    work = speed.TaskTimes(wall=20.0, cpu=20.0, runqueue=0.0, elapsed=10.0)
 
     def verdict(room):
         return speed.verdict(counters, work, speed.Resources(2, 1, False, 16, room, 1 << 30, False))[0]

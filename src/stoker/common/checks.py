@@ -16,6 +16,11 @@ def check_count(name: str, value: Any, least: int, *, auto: bool = False) -> Non
         raise ValueError(f"{expected}, not {value!r}.")
 
 
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
 def check_flag(name: str, value: Any) -> None:
     if isinstance(value, (str, float)) or getattr(value, "ndim", 0) != 0 or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -87,13 +88,15 @@ def _with_fields(model: Any, fields: dict[str, Any]) -> Any:
     return clone
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nesting, in new containers, with each leaf replaced by ``function(leaf)``."""
-    if type(tree) is np.ndarray or not is_container(tree):
+def map_leaves(function: Callable[[Any], Any], tree: Any, opens: Callable[[Any], bool] = is_container) -> Any:
+    """The same nesting, with each leaf replaced by ``function(leaf)``. A container in which none changes is kept."""
+    if type(tree) is np.ndarray or not opens(tree):
         return function(tree)
     if is_tensordict(tree):
         return tree.apply(function, device=None)
-    return rebuild(tree, [map_leaves(function, child) for _, child in items(tree)])
+    old = [child for _, child in items(tree)]
+    new = [map_leaves(function, child, opens) for child in old]
+    return tree if all(map(operator.is_, new, old)) else rebuild(tree, new)
 
 
 def join(function: Callable[[Sequence[Any], str], Any], nodes: Sequence[Any], path: str = "") -> Any:

@@ -25,7 +25,7 @@ W = TypeVar("W", bound=Gauged)
 
 
 @dataclass
-class Reading:
+class WorkerMemory:
     private: int
     anonymous: int
     """The cheap figure, whose changes stand in for those of ``private`` between exact readings."""
@@ -42,7 +42,7 @@ class Reading:
 
 class Gauge(Generic[W]):
     def __init__(self) -> None:
-        self.readings: dict[W, Reading] = {}
+        self.readings: dict[W, WorkerMemory] = {}
         self.mean = 0
         self._newborn = 0
         self._next_look = self._next_exact = 0.0
@@ -77,7 +77,7 @@ class Gauge(Generic[W]):
 
     def _update(self, worker: W) -> None:
         anonymous = proc.anonymous_memory(worker.pid)
-        reading = self.readings.setdefault(worker, Reading(self._newborn, anonymous, self._newborn, self._newborn))
+        reading = self.readings.setdefault(worker, WorkerMemory(self._newborn, anonymous, self._newborn, self._newborn))
         reading.previous = reading.private
         reading.private = max(0, reading.private + anonymous - reading.anonymous)
         reading.anonymous, reading.looked = anonymous, time.monotonic()

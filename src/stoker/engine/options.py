@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
-from stoker.common.checks import check_count, check_flag
+from stoker.common.checks import check_choice, check_count, check_flag
 from stoker.common.units import parse_size
 
 Count = int | Literal["auto"]
@@ -64,8 +64,7 @@ class Options:
         check_count("retries", self.retries, 0)
         check_flag("worker_gpus", self.worker_gpus)
         for name, kind in _CHOICES.items():
-            if getattr(self, name) not in (choices := get_args(kind)):
-                raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {getattr(self, name)!r}.")
+            check_choice(name, getattr(self, name), get_args(kind))
         parse_size(self.memory_limit)
         self._check_timeout()
         if self.worker_gpus and self.start == "fork":

@@ -56,16 +56,16 @@ def diagnose(observer: Observer, workers: Workers, course: Course, *, threads: i
     return Diagnosis(verdict, reason, findings, [observer.monitor.trainer(), *processes])
 
 
-def _work(observer: Observer, course: Course, workers: int) -> speed.Work:
+def _work(observer: Observer, course: Course, workers: int) -> speed.TaskTimes:
     """Since the worker count last changed, if that says enough; else since the start."""
     counters, moments = observer.counters, course.moments
-    work = speed.Work(counters.wall, counters.cpu, counters.runqueue, counters.elapsed)
+    work = speed.TaskTimes(counters.wall, counters.cpu, counters.runqueue, counters.elapsed)
     changed = max((at for at, moment in enumerate(moments) if at and moment.workers != workers), default=None)
     if changed is not None and changed + 2 < len(moments):
         first, last = moments[changed + 1], moments[-1]
         if last.time - first.time >= _STEADY_SECONDS and last.wall > first.wall:
             spent = (last.wall - first.wall, last.cpu - first.cpu, last.runqueue - first.runqueue)
-            work = speed.Work(*spent, last.time - first.time)
+            work = speed.TaskTimes(*spent, last.time - first.time)
     if not workers and not work.runqueue:  # Inline tasks read no such clock, so they get their part of the thread's.
         ran, queued = (now - then for now, then in zip(load.thread_times(), observer.thread_times, strict=True))
         work = work._replace(runqueue=max(0.0, min(work.wall - work.cpu, work.cpu * queued / ran)) if ran > 0 else 0.0)

@@ -23,7 +23,7 @@ _STEEPEST = 3
 """If reads slow down by more than this many times the rise in readers, the cause is a cache miss, not contention."""
 
 
-class Work(NamedTuple):
+class TaskTimes(NamedTuple):
     """Seconds that tasks took, summed over workers, within ``elapsed``."""
 
     wall: float
@@ -53,7 +53,7 @@ class Resources:
     is_map: bool = False
 
 
-def verdict(counters: Counters, work: Work, resources: Resources) -> tuple[Verdict, str]:
+def verdict(counters: Counters, work: TaskTimes, resources: Resources) -> tuple[Verdict, str]:
     """What limits the loop, and why that is believed."""
     lost = counters.waited + counters.overhead
     if not counters.batches and not lost:
@@ -89,7 +89,7 @@ def verdict(counters: Counters, work: Work, resources: Resources) -> tuple[Verdi
     return "cpu", f"{start}, and {doing} computes or waits for a core for {computing:.0%} of its time."
 
 
-def _is_held_back(counters: Counters, work: Work, resources: Resources) -> bool:
+def _is_held_back(counters: Counters, work: TaskTimes, resources: Resources) -> bool:
     """Whether the tuner would add workers if they fitted."""
     if (
         resources.memory_room is None
@@ -101,7 +101,7 @@ def _is_held_back(counters: Counters, work: Work, resources: Resources) -> bool:
     return full and (work.waits_on_io or resources.workers + 1 <= resources.cores)
 
 
-def too_many_workers(work: Work, resources: Resources, ranks: int) -> Iterator[Finding]:
+def too_many_workers(work: TaskTimes, resources: Resources, ranks: int) -> Iterator[Finding]:
     workers, threads, cores = resources.workers, resources.threads, resources.cores
     computing = min(1.0, work.cpu / max(1e-9, work.wall - work.runqueue))
     wanted = ranks * workers * threads * computing

@@ -40,7 +40,7 @@ class ChunkRequest:
         return f"at positions {self.positions[0]} to {self.positions[-1]}"
 
 
-class Chunk(NamedTuple):
+class ChunkOutput(NamedTuple):
     items: list[tuple[Any, Any]]
     """Each element, after the mark that its stream has once it is delivered."""
     asked: int
@@ -48,7 +48,7 @@ class Chunk(NamedTuple):
     seconds: float
 
     def __reduce__(self) -> Any:
-        return Chunk, (columns.pack(self.items), *self[1:])
+        return ChunkOutput, (columns.pack(self.items), *self[1:])
 
 
 class ChunkRequests:
@@ -72,7 +72,7 @@ class ChunkRequests:
             yield ChunkRequest(self._count, positions, self._pipeline.key_at)
             start = positions.stop
 
-    def items(self, chunks: Iterable[Chunk], *, padded: bool) -> Iterator[Any]:
+    def items(self, chunks: Iterable[ChunkOutput], *, padded: bool) -> Iterator[Any]:
         """If ``padded``, None stands for each item that was asked for and did not come."""
         for items, asked, records, seconds in chunks:
             if items or records:

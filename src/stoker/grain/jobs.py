@@ -16,7 +16,7 @@ from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.grain import internals, operations, shared_arrays, stages
 from stoker.grain.batching import make_batch
-from stoker.grain.chunks import Chunk, ChunkRequest
+from stoker.grain.chunks import ChunkOutput, ChunkRequest
 from stoker.grain.monitor import Monitor
 from stoker.grain.operations import OpKind, Pipeline
 from stoker.grain.records import Record, Records
@@ -55,7 +55,7 @@ class _PipelineJob(Job):
         else:
             shared_arrays.enter_pipeline()
 
-    def run(self, indices: ChunkRequest, step: Step) -> Chunk:
+    def run(self, indices: ChunkRequest, step: Step) -> ChunkOutput:
         monitor, started = self._monitor, perf_counter()
         monitor.step, seen = step, monitor.seen
         items: list[tuple[Any, Any]] = []
@@ -65,7 +65,7 @@ class _PipelineJob(Job):
         except Exception as error:
             items.append((None, Raised(error, self._worker)))
         step.samples += max(0, monitor.seen - seen - len(step.skipped))
-        return Chunk(items, indices.count, monitor.seen - seen, perf_counter() - started)
+        return ChunkOutput(items, indices.count, monitor.seen - seen, perf_counter() - started)
 
     def _make(self, request: ChunkRequest) -> Iterator[tuple[Any, Any]]:
         raise NotImplementedError

@@ -10,7 +10,7 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, cast
 from urllib.parse import quote
 
-from stoker.common.checks import check_flag
+from stoker.common.checks import check_choice, check_flag
 from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import require
 from stoker.explain.report import Report
@@ -87,8 +87,8 @@ def map(
     has_splits = datasets is not None and isinstance(dataset, datasets.DatasetDict)
     if on_mixed_types is ...:
         on_mixed_types = None if has_splits else "use_json"
-    arguments.check_choice("on_mixed_types", on_mixed_types, ("use_json", None))
-    arguments.check_choice("format", format, ("arrow", "parquet"))
+    check_choice("on_mixed_types", on_mixed_types, ("use_json", None))
+    check_choice("format", format, ("arrow", "parquet"))
     arguments.check_suffix(suffix_template)
     check_flag("progress", progress)
     if not has_splits and (with_split or cache_file_names is not None):

@@ -146,11 +146,6 @@ def local_path(argument: str, path: Any) -> Path | None:
     return Path(path).expanduser().absolute()
 
 
-def check_choice(argument: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-
-
 def check_suffix(template: str) -> None:
     fields = {field for _, field, _, _ in string.Formatter().parse(template) if field}
     if fields != {"rank", "num_proc"}:

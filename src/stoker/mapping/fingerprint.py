@@ -162,7 +162,7 @@ class Hasher:
             return
         if tensor.nbytes <= _BYTES_AT_ONCE:
             flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-            self.write(np.asarray(shm.Window(flat.data_ptr(), flat.nbytes, flat)))
+            self.write(np.asarray(shm.RawMemory(flat.data_ptr(), flat.nbytes, flat)))
         elif len(tensor) == 1:
             self._add_tensor(tensor[0])
         else:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
+import functools
 import sys
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,7 @@ def is_container(node: Any) -> bool:
     return trees.is_container(node)
 
 
-def _map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
-    """Containers in which nothing changes are kept."""
-    if not is_container(node):
-        return function(node)
-    old = [child for _, child in trees.items(node)]
-    new = [_map_leaves(function, child) for child in old]
-    return node if all(map(operator.is_, new, old)) else trees.rebuild(node, new)
+_map_leaves = functools.partial(trees.map_leaves, opens=is_container)
 
 
 def to_device(tree: Any, device: Any) -> Any:

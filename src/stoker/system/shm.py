@@ -69,10 +69,10 @@ class Mapping:
             self._unmap(self.address, self.size)
 
     def view(self, start: int, size: int) -> Bytes:
-        return np.asarray(Window(self.address + start, size, self))
+        return np.asarray(RawMemory(self.address + start, size, self))
 
 
-class Window:
+class RawMemory:
     """Raw memory that ``np.asarray`` accepts. Every view of that array keeps this, and so ``owner``, alive."""
 
     __slots__ = ("__array_interface__", "__weakref__", "owner")

@@ -61,12 +61,12 @@ class Chunks:
         self._mappings.clear()
 
 
-class Block:
+class Loan:
     """An extent that is lent to code in the worker, which holds it through views of one window."""
 
     __slots__ = ("claimed", "extent", "window")
 
-    def __init__(self, extent: Extent, window: weakref.ref[shm.Window]) -> None:
+    def __init__(self, extent: Extent, window: weakref.ref[shm.RawMemory]) -> None:
         self.extent = extent
         self.window = window
         self.claimed = False
@@ -80,7 +80,7 @@ class Arena:
         self._next_chunk = FIRST_CHUNK
         self._free = Ranges()
         self._unused = Ranges()
-        self._lent: dict[int, Block] = {}
+        self._lent: dict[int, Loan] = {}
         self._dropped: deque[int] = deque()
         self._lingering = 0
         self._trimmed_at = time.monotonic()
@@ -89,17 +89,17 @@ class Arena:
     def lend(self, size: int) -> shm.Bytes:
         """Memory for the caller to fill. If it ends up in a result, it is sent without a copy."""
         offset, mapping, address = self._take(size)
-        window = shm.Window(address, size, mapping)
+        window = shm.RawMemory(address, size, mapping)
         on_death = functools.partial(_note, self._dropped, address)
-        self._lent[address] = Block((offset, size), weakref.ref(window, on_death))
+        self._lent[address] = Loan((offset, size), weakref.ref(window, on_death))
         return np.asarray(window)
 
     def store(self, data: shm.Bytes) -> Extent:
         offset, mapping, address = self._take(data.size)
-        np.asarray(shm.Window(address, data.size, mapping))[:] = data
+        np.asarray(shm.RawMemory(address, data.size, mapping))[:] = data
         return offset, data.size
 
-    def claim(self, data: shm.Bytes) -> Block | None:
+    def claim(self, data: shm.Bytes) -> Loan | None:
         """Reserve for a result the lent block that ``data`` covers exactly, if there is one."""
         block = self._lent.get(shm.address_of(data))
         if block is None or block.claimed or block.extent[1] != data.size:
@@ -107,7 +107,7 @@ class Arena:
         block.claimed = True
         return block
 
-    def hand_over(self, block: Block) -> Extent:
+    def hand_over(self, block: Loan) -> Extent:
         """The extent to send for a claimed block: itself, or a copy if the worker still holds a view."""
         window = block.window()
         if window is None:

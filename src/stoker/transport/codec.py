@@ -93,7 +93,7 @@ class Encoder:
         data, buffers = self._pickle(box.pop())
         places = [self._place(buffer) for buffer in buffers]
         del buffers
-        extents = [self._arena.hand_over(each) if isinstance(each, arena.Block) else each for each in places]
+        extents = [self._arena.hand_over(each) if isinstance(each, arena.Loan) else each for each in places]
         if len(data) <= _LARGEST_INLINE:
             return data, extents
         return None, [*extents, self._arena.store(np.frombuffer(data, np.uint8))]
@@ -115,7 +115,7 @@ class Encoder:
         self._kind = _NamelessPickler
         return self._pickle(value)
 
-    def _place(self, buffer: pickle.PickleBuffer) -> arena.Block | Extent:
+    def _place(self, buffer: pickle.PickleBuffer) -> arena.Loan | Extent:
         data = np.frombuffer(buffer.raw(), np.uint8)
         return self._arena.claim(data) or self._arena.store(data)
 

@@ -65,7 +65,7 @@ class ArenaReader:
             offset, size = extent
             mapping, address = self._chunks.locate(offset)
             self._held[offset] = size
-            views.append(np.asarray(shm.Window(address, size, _Lease(self, extent, mapping, address))))
+            views.append(np.asarray(shm.RawMemory(address, size, _Lease(self, extent, mapping, address))))
         self._reserve = max(_SMALLEST_RESERVE, _RESERVE_BATCHES * sum(size for _, size in extents))
         return views
 

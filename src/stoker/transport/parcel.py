@@ -115,7 +115,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _view_memmap, (array.filename, array.offset, array.mode, region, found[1] + before, *layout)
             return _view, (region, found[1] + before, *layout)
         if span < array.nbytes:  # A copy of sliding windows or of a broadcast would be many times their memory.
-            return _view, (np.asarray(shm.Window(lowest, span, array)), before, *layout)
+            return _view, (np.asarray(shm.RawMemory(lowest, span, array)), before, *layout)
         return (plain if plain.flags.forc else plain.copy()).__reduce_ex__(5)
 
     def _reduce_mmap(self, memory: mmap.mmap) -> Any:

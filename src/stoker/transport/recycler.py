@@ -26,7 +26,7 @@ class Recycler:
     def lend(self, size: int) -> shm.Bytes:
         """Memory that comes back when its last view dies. It may outlive the recycler."""
         buffer = self._take(size)
-        window = shm.Window(shm.address_of(buffer), size, buffer)
+        window = shm.RawMemory(shm.address_of(buffer), size, buffer)
         weakref.finalize(window, _give_back, weakref.ref(self), buffer).atexit = False
         return np.asarray(window)
 

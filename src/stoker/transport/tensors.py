@@ -82,7 +82,7 @@ def _fills_its_span(tensor: torch.Tensor) -> bool:
 
 def _bytes(address: int, size: int, owner: Any) -> shm.Bytes:
     # Tensor.numpy() would refuse bfloat16 and leave the user's tensor unable to resize.
-    return np.asarray(shm.Window(address, size, owner)) if size else np.empty(0, np.uint8)
+    return np.asarray(shm.RawMemory(address, size, owner)) if size else np.empty(0, np.uint8)
 
 
 @functools.cache

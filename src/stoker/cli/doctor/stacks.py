@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker.common.files import replacing
 from stoker.workers.stacks import DUMP_SIGNAL
 
 _ANSWER_SECONDS = 2.0
@@ -21,10 +22,9 @@ _IDLE_THREAD = re.compile(r'^Thread .*\n  File ".*futures.thread\.py", line \d+ 
 
 def enable_dumps(folder: str) -> None:
     """From now on this process writes its stacks into ``folder`` when it is signalled."""
-    with contextlib.suppress(OSError):  # The doctor has ended, and removed the folder.
-        path = _file(folder, os.getpid())
-        faulthandler.register(DUMP_SIGNAL, os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT, 0o600), all_threads=True)
-        os.rename(f"{path}.new", path)  # Only now: without a handler, the signal would kill it.
+    # It appears only once there is a handler: without one, the signal would kill this process.
+    with contextlib.suppress(OSError), replacing(_file(folder, os.getpid())) as draft:  # The doctor may have ended.
+        faulthandler.register(DUMP_SIGNAL, os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), all_threads=True)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.common.checks import check_count, check_flag
+from stoker.common.checks import check_choice, check_count, check_flag
 from stoker.engine.random import seeds
 from stoker.sources.base import Reading, Rows, Source
 from stoker.sources.tokens import files, index
@@ -57,8 +57,7 @@ class TokenShards(Source):
         check_count("bos_id", bos_id, 0)
         check_flag("segment_ids", segment_ids)
         check_flag("positions", positions)
-        if packing not in _PACKINGS:
-            raise ValueError(f"packing must be {' or '.join(map(repr, _PACKINGS))}, not {packing!r}.")
+        check_choice("packing", packing, _PACKINGS)
         self._recipe = index.RowFormat(packing, int(seq_len) + 1, int(bos_id))
         self._dtype = _INT32 if dtype is None else integer_dtype("dtype", dtype)
         self._certain = file_dtype is not None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+
+from stoker.common.patches import Patches
 
 _MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 """Despite its name it counts on Linux too. When off, Ray binds to loopback and does not look for its own address."""
@@ -35,18 +36,13 @@ def on_loopback() -> Iterator[None]:
     """
     from ray._private import node, ray_constants
 
-    with contextlib.ExitStack() as undo:
-        _replace(undo, ray_constants, "ENABLE_RAY_CLUSTER", False)
-        _replace(undo, node.Node, "start_api_server", lambda *_, **__: None)
+    with Patches() as undo:
+        undo.set(ray_constants, "ENABLE_RAY_CLUSTER", False)
+        undo.set(node.Node, "start_api_server", lambda *_, **__: None)
         for name in (_MULTI_NODE, "RAY_USAGE_STATS_ENABLED"):
             undo.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, "0")
         yield
-
-
-def _replace(undo: contextlib.ExitStack, holder: Any, name: str, value: Any) -> None:
-    undo.callback(setattr, holder, name, getattr(holder, name))
-    setattr(holder, name, value)
 
 
 def _set_variable(name: str, value: str | None) -> None:
