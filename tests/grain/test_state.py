@@ -208,3 +208,30 @@ def test_orbax_checkpoints_go_both_ways_between_grain_and_stoker(tmp_path):
         """
     done = run_script(tmp_path, script, env={"PYTHONPATH": str(ROOT)})
     assert done.stdout.splitlines() == ["[4, 5, 6, 7, 8] [4, 5, 6, 7, 8]"] * 2
+
+
+def fails_when_called(records):
+    next(records)
+    raise OSError("no vocabulary")
+
+
+def ignoring_errors(records):
+    while True:
+        try:
+            yield next(records)
+        except StopIteration:
+            return
+        except OSError:
+            continue
+
+
+@pytest.mark.parametrize("worker_count", [0, "auto", 2])
+@pytest.mark.parametrize("later", [(), (ignoring_errors,)])
+def test_a_callable_that_fails_as_it_is_called_raises_and_leaves_the_state_at_the_start(worker_count, later):
+    with loader_of(Rows(9), fails_when_called, *later, worker_count=worker_count) as loader:
+        iterator = iter(loader)
+        before = iterator.get_state(), loader.state_dict()
+        with pytest.raises(OSError, match="no vocabulary"):
+            next(iterator)
+        assert list(iterator) == []
+        assert (iterator.get_state(), loader.state_dict()) == before

@@ -122,6 +122,10 @@ class _OneStream:
         thread = shared_arrays.thread
         outer, thread.in_pipeline = thread.in_pipeline, True
         try:
+            if self._chain.uncalled:  # If one fails, there is no pipeline to go on with.
+                survives, self.survives_errors = self.survives_errors, False
+                self._chain.call_callables()
+                self.survives_errors = survives
             return next(self._chain.records)[1]
         except StopIteration:
             self.survives_errors = False

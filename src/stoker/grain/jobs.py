@@ -102,12 +102,14 @@ class StreamJob(_PipelineJob):
 
     def replay(self, progress: int, step: Step) -> None:
         self._monitor.step = step
+        self._chain.call_callables()
         self.progress = sum(1 for _ in itertools.islice(self._chain.records, progress))
         if self.progress < progress:
             raise too_short(self.progress)
 
     def _make(self, request: ChunkRequest) -> Iterator[tuple[Any, Any]]:
         copies = self._must_copy(alone=request.count == 1)
+        self._chain.call_callables()
         for _, data in itertools.islice(self._chain.records, request.count):
             self.progress += 1
             yield self._chain.mark(), snapshot(data) if copies else data

@@ -29,6 +29,8 @@ class Chain:
         self.source = source
         self.records: Iterator[Any] = source
         self.mark: Callable[[], Mark] = source.mark
+        self.uncalled: list[tuple[list[Iterator[Record]], Iterator[Iterator[Record]]]] = []
+        """For each plain callable: the list that is to hold its result, and the call."""
         self._start = start
         self._splits = 0
 
@@ -52,9 +54,17 @@ class Chain:
                     self.records = map(
                         functools.partial(_next_batch, operation, monitor), itertools.repeat(self.records)
                     )
-                else:  # Called at the first next(), since it may read records at once.
-                    self.records = itertools.chain.from_iterable(map(_through, [operation.function], [self.records]))
+                else:
+                    result: list[Iterator[Record]] = []
+                    self.uncalled.append((result, map(_through, [operation.function], [self.records])))
+                    self.records = itertools.chain.from_iterable(result)
         return self
+
+    def call_callables(self) -> None:
+        """Before the first record is asked for, and no sooner: a callable may read records as it is called."""
+        uncalled, self.uncalled = self.uncalled, []
+        for result, call in uncalled:
+            result += call
 
     def flatten(self, function: Callable[[Any], list[Any]]) -> None:
         self._splits += 1
