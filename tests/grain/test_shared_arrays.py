@@ -51,6 +51,13 @@ def test_a_shared_array_starts_as_zeros_and_arrives_as_one_that_outlives_the_loa
     assert [set(each.tolist()) for each in kept] == [{1}, {7}, {13}, {19}]
 
 
+def test_a_copy_of_a_shared_array_can_be_pickled_after_the_loader_and_the_array_have_gone():
+    with loader_of(range(2), Apply(lambda value: filled(value, 3))) as loader:
+        copies = [array.astype(np.float32) for array in loader]
+    gc.collect()
+    assert [array.tolist() for array in pickle.loads(pickle.dumps(copies))] == [[1] * 3, [2] * 3]
+
+
 def test_the_memory_of_arrays_that_are_dropped_is_used_again():
     elements = iter(loader_of(range(200), Apply(filled), worker_count=1))
     assert sum(int(next(elements)[0]) for _ in range(100)) == 5050

@@ -155,6 +155,13 @@ def _reduce(by_name: Callable[..., Any], array: Any, protocol: int) -> Any:
     return by_name(array, protocol)
 
 
+def _finalize(inherit: Callable[[Any, Any], None], array: Any, parent: Any) -> None:
+    """A copy has no segment, so only ``_reduce`` makes a pickle of it that can be loaded."""
+    inherit(array, parent)
+    if array.shm is None and isinstance(parent, SharedMemoryArray):
+        array.stoker_patches = patches()
+
+
 def _delete(close_segment: Callable[[Any], None], array: Any, nameless: type = _Segment) -> None:
     """A nameless array has nothing to close. At exit, the globals of Grain's module and of this one may be gone."""
     if type(getattr(array, "shm", None)) is not nameless:
@@ -181,9 +188,10 @@ class _Patched:
             elif cls._count == change:
                 cls._patches.set(shared_memory_array, "shared_memory", SimpleNamespace(SharedMemory=_AnySharedMemory))
                 cls._patches.wrap(SharedMemoryArray, "__reduce_ex__", _reduce)
+                cls._patches.wrap(SharedMemoryArray, "__array_finalize__", _finalize)
                 cls._patches.wrap(SharedMemoryArray, "__del__", _delete)
 
 
 def patches() -> _Patched:
-    """Open pipelines and nameless arrays keep the result."""
+    """Open pipelines, nameless arrays and copies of arrays keep the result."""
     return _Patched.latest() or _Patched()
