@@ -109,6 +109,27 @@ def test_a_named_tuple_does_not_convert_its_values_a_second_time():
     assert (type(batch), batch.left.tolist()) == (Scaled, [1])
 
 
+def test_a_named_tuple_has_the_attributes_that_its_constructor_sets():
+    class Counted(Pair):
+        def __new__(cls, left, right):
+            self = super().__new__(cls, left, right)
+            self.total = np.sum(left)
+            return self
+
+    batch = collate([Counted(1, 0), Counted(2, 0)])
+    assert (type(batch), batch.total) == (Counted, 3)
+
+
+def test_a_tuple_with_fields_and_no_make_keeps_its_type():
+    class Bunch(tuple):
+        _fields = ("left", "right")
+
+        def __new__(cls, left, right):
+            return super().__new__(cls, (left, right))
+
+    assert type(collate([Bunch(1, 2), Bunch(3, 4)])) is Bunch
+
+
 def test_a_tensordict_keeps_its_batch_size():
     batch = {"inner": TensorDict({"x": torch.ones(4, 2)}, [4])}
     mapped = trees.map_leaves(lambda leaf: leaf + 1, batch)["inner"]

@@ -5,7 +5,7 @@ container              keys          how it is made again with other children
 =====================  ============  ===========================================================================
 dict, ``UserDict``     its keys      a shallow copy, so a subclass keeps its attributes
 any other mapping      its keys      its type is called with a dict; a plain dict if it refuses one
-named tuple            positions     ``_make``
+named tuple            positions     ``_make``; its constructor if it lacks that, or has other attributes
 any other list, tuple  positions     its type is called with a list; a plain list or tuple if it refuses one
 dataclass              field names   a shallow copy, even if it is frozen; ``__post_init__`` does not run
 ``TensorDict``         its keys      only by its own methods, which keep its batch size
@@ -64,7 +64,10 @@ def rebuild(model: Any, children: list[Any]) -> Any:
         return dict(zip(model, children))  # noqa: B905  # A keyword doubles the cost of zip.
     if isinstance(model, (list, tuple)):
         try:
-            return kind(children) if kind in (list, tuple) else getattr(kind, "_make", kind)(children)
+            if kind in (list, tuple) or not hasattr(kind, "_fields"):
+                return kind(children)
+            is_plain = hasattr(kind, "_make") and not getattr(model, "__dict__", None)
+            return kind._make(children) if is_plain else kind(*children)
         except TypeError:  # torch.Size holds only integers.
             return tuple(children) if isinstance(model, tuple) else children
     if not isinstance(model, Mapping):
