@@ -1,5 +1,6 @@
 """A run's last stage works while the consumer is away."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -10,10 +11,11 @@ import pytest
 import stoker
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import Engine
-from stoker.engine.job import Job
+from stoker.engine.job import Description, Job
 from stoker.engine.options import Options
 from stoker.engine.scheduler import AHEAD
 from stoker.engine.task import Draw
+from stoker.engine.worker.step import EndOfStream
 from tests.support import wait_until, workers
 
 
@@ -68,3 +70,19 @@ def test_a_death_while_the_consumer_is_away_loses_nothing(start):
     wait_until(lambda: not worker.is_running())
     with pytest.warns(stoker.StokerWarning, match="died"):
         assert list(run) == list(range(1, 12))
+
+
+class Counting(Job):
+    description = Description(streaming=True)
+
+    def run(self, indices, step):
+        if self.progress == 6:
+            raise EndOfStream
+        self.progress += 1
+        return self.progress
+
+
+def test_unordered_a_streams_end_does_not_overtake_its_batches_in_the_last_stage():
+    delivery = Delivery(ordered=False, finish=lambda batch: time.sleep(0.02) or batch)
+    with contextlib.closing(Engine()) as engine:
+        assert sorted(engine.run(Counting(), None, Options(workers=2), delivery=delivery)) == sorted([*range(1, 7)] * 2)

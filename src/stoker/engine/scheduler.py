@@ -125,10 +125,11 @@ class Scheduler:
         return True
 
     def take(self) -> Task | None:
-        """The task whose result is due, if it is there."""
+        """The task whose result is due, if it is there. Nothing overtakes a batch that is in the last stage."""
         for task in self.open:
-            outcome = task.outcome
-            if outcome is not None and (not self._finishes or task.finished or outcome.kind != Kind.BATCH):
+            if (outcome := task.outcome) is not None:
+                if self._finishes and outcome.kind == Kind.BATCH and not task.finished:
+                    break
                 self.open.remove(task)
                 if task.stream is not None and (task.lost or outcome.kind == Kind.END):
                     self._end_stream(task.stream)
