@@ -92,3 +92,50 @@ def test_workers_stay_while_only_the_order_changes():
         rows = [each // 1000 for batch in epoch(loader) for each in batch]
         assert sorted(rows) == list(range(8)) != rows
         assert pids() == before != set()
+
+
+class Drawing:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self(index)
+
+    def __call__(self, _sample):
+        return int(self.generator.integers(1 << 30))
+
+
+class Endless:
+    at = 0
+
+    def __iter__(self):
+        for _ in range(4):
+            self.at += 1
+            yield self.at
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+@pytest.mark.parametrize("source", [Drawing, Endless])
+@pytest.mark.parametrize(("name", "value"), [("timeout", 30), ("seed", 1), ("transform", abs), ("workers", 0)])
+def test_new_workers_go_on_where_the_source_was_in_the_old_ones(source, name, value):
+    unchanged = stoker.Loader(source(), 2, workers=0)
+    with stoker.Loader(source(), 2, workers=1, persistent_workers=True) as loader:
+        assert epoch(loader) == epoch(unchanged)
+        setattr(loader, name, value)
+        assert [epoch(loader), epoch(loader)] == [epoch(unchanged), epoch(unchanged)]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("source", Drawing), ("source", Endless), ("transform", Drawing)])
+def test_an_object_that_takes_anothers_place_starts_as_it_is(name, kind):
+    with stoker.Loader(**{"source": range(4), name: kind()}, workers=1, persistent_workers=True) as loader:
+        first = epoch(loader)
+        setattr(loader, name, kind())
+        assert epoch(loader) == first

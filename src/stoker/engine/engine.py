@@ -70,7 +70,7 @@ class Engine:
         else:
             if pool is not None:
                 pool.close(gently=True)
-                origin = _without_repeats(origin, pool)
+                origin = _without_repeats(origin, pool, job, options)
             plan = _plan(job, options, origin)
             pool = WorkerPool(job, options, origin.key.seed, self._executor(job, options), self.counters, self._clock)
         dispatcher = Dispatcher(pool, self.tuner, tasks, delivery, plan, origin.position)
@@ -120,15 +120,20 @@ def _serves(pool: WorkerPool, job: Job, options: Options) -> bool:
     return type(pool.job) is type(job) and pool.job.description == job.description and pool.options == options
 
 
-def _without_repeats(origin: Origin, old: WorkerPool) -> Origin:
-    """Under ``seeding="worker"``, new workers with the old ones' seed go on with the old ones' random numbers."""
-    if old.options.seeding != "worker" or old.seed != origin.key.seed:
+def _without_repeats(origin: Origin, old: WorkerPool, job: Job, options: Options) -> Origin:
+    """New workers go on with the generators and the state that the old ones left in objects that are still in use."""
+    if not old.options.in_processes:
         return origin
-    last = old.scheduler
-    opening = {
-        worker: Checkpoint({name: each.generators[name] for name in each.generators.keys() & GLOBAL_NAMES}, None, 0)
-        for worker, each in carried(last.plan.opening, last.checkpoints).items()
-    }
+    last, before = old.scheduler, old.job.user_objects()
+    same = {name for name, each in job.user_objects().items() if each is before.get(name)}
+    if old.options.seeding == "worker" and old.seed == origin.key.seed:
+        same.update(GLOBAL_NAMES)
+    count = assign(job.description, options, holds_generators=False, workers=origin.workers).fixed
+    keeps_state = next(iter(before), None) in same and count == last.plan.assignment.fixed
+    opening = {}
+    for worker, each in carried(last.plan.opening, last.checkpoints).items():
+        kept = {path: state for path, state in each.generators.items() if path.partition(".")[0] in same}
+        opening[worker] = Checkpoint(kept, each.state if keeps_state else None, 0)
     return origin._replace(opening=opening)
 
 

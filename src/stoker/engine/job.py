@@ -66,7 +66,7 @@ class Job:
     """How far the stream has been read, in the unit that ``replay`` takes."""
 
     def user_objects(self) -> dict[str, Any]:
-        """The objects that may hold generators of their own, by name."""
+        """The objects that may hold generators of their own, by name. The source comes first."""
         return {}
 
     def seed_worker(self, worker: WorkerInfo) -> None:
