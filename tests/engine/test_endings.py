@@ -129,6 +129,19 @@ def test_close_wakes_a_thread_that_waits_for_a_batch():
             waiting.result()
 
 
+@pytest.mark.parametrize("length", [4, 8])
+def test_a_close_that_cannot_wait_for_an_inline_load_leaves_its_batch_to_a_resume(monkeypatch, length):
+    monkeypatch.setattr("stoker.engine.run._CLOSE_SECONDS", 0.01)
+    with ThreadPoolExecutor(1) as other:
+        loader = stoker.Loader(range(length), 4, collate=lambda _: other.submit(loader.close).result(), workers=0)
+        with pytest.raises(StokerError, match="closed"):
+            next(iter(loader))
+    resumed = stoker.Loader(range(length), 4, workers=0)
+    resumed.load_state_dict(loader.state_dict())
+    assert not loader.state_dict()["loader"]["finished"]
+    assert np.concatenate(list(resumed)).tolist() == list(range(length))
+
+
 @pytest.mark.parametrize("at", [0, 63])
 def test_a_signal_handler_may_close_the_loader_that_it_interrupted(at):
     trainer = os.getpid()

@@ -51,7 +51,6 @@ class WorkerPool:
     def close(self, *, gently: bool) -> None:
         self.scheduler.cancel(self.clock.now())
         self.scheduler.roster.workers.clear()
-        self.scheduler.roster.inline.tasks.clear()
         self._inline.close()
         executor, self.executor = self.executor, self._inline
         executor.close(gently=gently)

@@ -94,6 +94,8 @@ class Run:
     def _next(self, dispatcher: Dispatcher) -> tuple[Kind, Any]:
         while (item := next(self._bundle, None)) is None:
             if (task := dispatcher.take()) is None:
+                if self._dispatcher is None:
+                    _refuse()  # Another thread could not wait to close it, and has dropped the tasks.
                 guard, self._guard = self._guard, None
                 return (Kind.FAILED, error) if guard is not None and (error := guard.at_end()) else (Kind.END, None)
             assert task.outcome is not None
