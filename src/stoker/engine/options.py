@@ -8,7 +8,7 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, TypeVar, get_args
+from typing import Any, Literal, TypedDict, TypeVar, get_args, get_type_hints
 
 from stoker.common.checks import check_choice, check_count, check_flag
 from stoker.common.units import parse_size
@@ -99,7 +99,8 @@ class Options:
         return parse_size(self.memory_limit)
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Options))
+_HINTS = get_type_hints(Options)
+NAMES = tuple(_HINTS)
 
 
 def with_defaults(who: str, given: Mapping[str, Any], names: Collection[str] = NAMES) -> dict[str, Any]:
@@ -118,12 +119,13 @@ def takes(options: type) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
         *named, rest = signature.parameters.values()
+        hints = {name: hint for name, hint in _HINTS.items() if name in options.__annotations__}
         named += (
-            inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type)
-            for each in dataclasses.fields(Options)
-            if each.name in options.__annotations__
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name), annotation=hint)
+            for name, hint in hints.items()
         )
-        vars(function)["__signature__"] = signature.replace(parameters=[*named, rest])
+        function.__annotations__.update({**hints, rest.name: Any})  # Unpack is imported for type checkers only.
+        vars(function)["__signature__"] = signature.replace(parameters=[*named, rest.replace(annotation=Any)])
         return function
 
     return decorate
