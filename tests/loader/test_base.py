@@ -117,3 +117,10 @@ def test_a_signal_handler_never_counts_a_batch_that_next_is_still_working_on(mak
         resumed = make(Rows(1500), 0)
         resumed.load_state_dict(state)
         assert count == 1500 or values([next(iter(resumed))]) == [count]
+
+
+def test_an_iterator_tells_whether_it_is_closed(make):
+    with make(Rows(), 1) as loader:
+        batches = iter(loader)
+        assert not batches.closed
+    assert batches.closed

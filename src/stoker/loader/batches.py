@@ -90,6 +90,10 @@ class Batches:
             return error
         return raisable(error)
 
+    @property
+    def closed(self) -> bool:
+        return self.run.closed
+
     def close(self) -> None:
         """Stop the workers. Batches that were delivered stay valid."""
         self.run.close()

@@ -59,7 +59,7 @@ class Session:
             return None
         if self.pending is not None:
             iterator.close()
-        return None if iterator.run.closed else iterator
+        return None if iterator.closed else iterator
 
     def open(
         self, batches: Batches, job: Job, order: Order, options: Options, key: RunKey, delivery: Delivery
