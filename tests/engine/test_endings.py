@@ -18,6 +18,8 @@ import psutil
 import pytest
 
 import stoker
+from stoker.engine.dispatcher import Dispatcher
+from stoker.engine.pool import WorkerPool
 from stoker.errors import StokerError
 from stoker.workers.threads import _libraries, paused
 from tests.support import descendants, leftovers, run_script, templates, wait_until
@@ -140,6 +142,32 @@ def test_a_close_that_cannot_wait_for_an_inline_load_leaves_its_batch_to_a_resum
     resumed.load_state_dict(loader.state_dict())
     assert not loader.state_dict()["loader"]["finished"]
     assert np.concatenate(list(resumed)).tolist() == list(range(length))
+
+
+@pytest.mark.parametrize("executor", ["process", "thread"])
+@pytest.mark.parametrize(("owner", "method"), [(WorkerPool, "flush"), (Dispatcher, "drain")])
+def test_a_signal_handler_may_close_the_loader_inside_iter(monkeypatch, executor, owner, method):
+    class Stateful(Images):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    loader, original = stoker.Loader(Stateful(), 4, workers=1, executor=executor), getattr(owner, method)
+    loader.persistent_workers = method == "drain"
+    next(iter(loader))
+
+    def interrupted(self):
+        monkeypatch.undo()
+        loader.close()
+        original(self)
+
+    monkeypatch.setattr(owner, method, interrupted)
+    with contextlib.suppress(StokerError):
+        assert firsts(loader) == WHOLE
+    loader.close()
+    assert descendants() == []
 
 
 @pytest.mark.parametrize("at", [0, 63])

@@ -63,7 +63,7 @@ class Engine:
     ) -> Run:
         """``tasks`` is None for a streaming job. ``after`` ends, and its workers go on if they are fit for this job."""
         options = settled(options, job)
-        pool = None if after is None or after.closed else after.hand_over()
+        pool = None if after is None else after.hand_over()
         if pool is not None and _serves(pool, job, options) and pool.seed == origin.key.seed:
             last = pool.scheduler
             plan = last.plan._replace(key=origin.key, opening=carried(last.plan.opening, last.checkpoints))
@@ -76,11 +76,7 @@ class Engine:
         dispatcher = Dispatcher(pool, self.tuner, tasks, delivery, plan, origin.position)
         run = Run(self, pool, dispatcher, delivery, origin.position)
         self.runs.add(run)
-        try:
-            dispatcher.start()
-        except BaseException:
-            run.close()
-            raise
+        run.start()
         return run
 
     def _executor(self, job: Job, options: Options) -> Executor | None:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from stoker.engine.dispatcher import Delivery, Dispatcher
 from stoker.engine.finisher import finished, value_of
@@ -19,6 +19,8 @@ from stoker.engine.worker.failure import Raised
 from stoker.errors import StokerError, show_notes
 
 _CLOSE_SECONDS = 2.0
+
+T = TypeVar("T")
 
 
 class Owner(Protocol):
@@ -46,8 +48,13 @@ class Run:
         """The batches that are left of a task with several, each with its mark."""
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._exhausted = self._advancing = False
+        self._exhausted = self._driving = False
         self._left_at = 0.0
+
+    def start(self) -> None:
+        with self._lock:
+            if self._dispatcher is not None:
+                self._drive(Dispatcher.start, self._dispatcher)
 
     def __iter__(self) -> Run:
         return self
@@ -71,17 +78,7 @@ class Run:
                 return (Kind.END, None) if self._exhausted else _refuse()
             entered, waited = perf_counter(), counters.waited
             counters.stepped += entered - (self._left_at or entered)
-            try:
-                self._advancing = True
-                kind, value = self._next(dispatcher)
-            except BaseException:
-                self._advancing = False
-                self.close()  # Ctrl-C can land anywhere, so nothing in flight can be trusted.
-                raise
-            finally:
-                self._advancing = False
-                if self.closed:
-                    self._end(keep_workers=False, gently=False)
+            kind, value = self._drive(self._next, dispatcher)
             counters.batches += kind is Kind.BATCH
             self.owner.delivered(self, kind, value, entered)
             self._left_at = perf_counter()
@@ -90,6 +87,20 @@ class Run:
                 self._exhausted = True
                 self._end(keep_workers=True) if self._delivery.keeps_workers else self.close()
             return kind, value
+
+    def _drive(self, work: Callable[[Dispatcher], T], dispatcher: Dispatcher) -> T:
+        """Call it with the lock. A close from a signal handler is put off until the work has returned."""
+        try:
+            self._driving = True
+            return work(dispatcher)
+        except BaseException:
+            self._driving = False
+            self.close()  # Ctrl-C can land anywhere, so nothing in flight can be trusted.
+            raise
+        finally:
+            self._driving = False
+            if self.closed:
+                self._end(keep_workers=False, gently=False)
 
     def _next(self, dispatcher: Dispatcher) -> tuple[Kind, Any]:
         while (item := next(self._bundle, None)) is None:
@@ -122,18 +133,18 @@ class Run:
         except Exception as error:
             return Kind.FAILED, error
 
-    def hand_over(self) -> WorkerPool:
-        """End this run, and give up its workers for another."""
+    def hand_over(self) -> WorkerPool | None:
+        """End this run, and give up its workers for another, unless they have gone."""
         with self._lock:
-            try:
-                if self._dispatcher is not None and self.pool.scheduler.plan.assignment.carries_state:
-                    self._dispatcher.drain()
-                self._end(keep_workers=True)
-            except BaseException:
-                self.close()
-                raise
-            self.closed = True
-            return self.pool
+            if self._dispatcher is not None:
+                self._drive(self._wind_down, self._dispatcher)
+            gone, self.closed = self.closed, True
+            return None if gone else self.pool
+
+    def _wind_down(self, dispatcher: Dispatcher) -> None:
+        if self.pool.scheduler.plan.assignment.carries_state:
+            dispatcher.drain()
+        self._end(keep_workers=True)
 
     def close(self) -> None:
         """Stop the workers. Batches that were delivered stay valid."""
@@ -144,8 +155,8 @@ class Run:
             dispatcher.stopping = True  # Another thread may be waiting for a batch.
         locked = self._lock.acquire(timeout=_CLOSE_SECONDS)
         try:
-            # A signal handler may have interrupted this very thread's wait, which then closes on its way out.
-            if not (locked and self._advancing):
+            # A signal handler may have interrupted this very thread's work, which then closes on its way out.
+            if not (locked and self._driving):
                 self._end(keep_workers=False)
         finally:
             if locked:
