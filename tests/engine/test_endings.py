@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
@@ -307,6 +308,23 @@ def test_several_loaders_and_two_iterators_of_one_are_independent():
     early, first, second, third = iter(one), iter(one), iter(one), iter(other)
     del early
     assert [firsts(batches) for batches in zip(first, second, third, strict=True)] == [[index] * 3 for index in WHOLE]
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_ctrl_c_as_a_worker_thread_starts_leaves_none_behind(monkeypatch, started):
+    original = threading.Thread.start
+
+    def interrupted(thread):
+        monkeypatch.undo()
+        if started:
+            original(thread)
+        raise KeyboardInterrupt
+
+    before = set(threading.enumerate())
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        iter(stoker.Loader(Images(), 4, workers=1, executor="thread"))
+    wait_until(lambda: set(threading.enumerate()) <= before, seconds=5)
 
 
 def test_an_iterator_outlives_the_thread_that_made_it():

@@ -70,15 +70,13 @@ class ThreadExecutor(Executor):
         self._memory = Recycler()
 
     def start(self, command: Start) -> None:
-        thread = _Thread(self._job, command, self._events, self._memory)
+        thread = self._threads[command.worker] = _Thread(self._job, command, self._events, self._memory)
         if self._job.description.has_init:
             with generators.globals_preserved():  # Init functions reseed, and these are the trainer's.
                 thread.start()
-                self._threads[command.worker] = thread
                 thread.ready.wait(command.setup.options.timeout or None)
         else:
             thread.start()
-            self._threads[command.worker] = thread
 
     def offer(self, command: Offer) -> None:
         self._threads[command.worker].inbox.put(command)
@@ -90,7 +88,7 @@ class ThreadExecutor(Executor):
         thread = self._threads.pop(command.worker)
         thread.cells[board.CANCELLED] = sys.maxsize
         thread.inbox.put(None)
-        self._leaving = [*filter(_Thread.is_alive, self._leaving), thread]
+        self._leaving = list(filter(_Thread.is_alive, [*self._leaving, thread]))
 
     def poll(self, timeout: float) -> list[Event]:
         events = drain(self._events, timeout)
