@@ -86,3 +86,21 @@ def test_unordered_a_streams_end_does_not_overtake_its_batches_in_the_last_stage
     delivery = Delivery(ordered=False, finish=lambda batch: time.sleep(0.02) or batch)
     with contextlib.closing(Engine()) as engine:
         assert sorted(engine.run(Counting(), None, Options(workers=2), delivery=delivery)) == sorted([*range(1, 7)] * 2)
+
+
+@pytest.mark.timeout(20)
+def test_kept_workers_are_replaced_after_a_death_in_an_abandoned_run():
+    class Stuck(Job):
+        def run(self, indices, step):
+            time.sleep(indices[0])
+            return indices[0]
+
+    job, options, delivery = Stuck(), Options(workers=1), Delivery(finish=abs, keeps_workers=True)
+    with contextlib.closing(Engine()) as engine:
+        run = engine.run(job, iter([Draw([0]), Draw([300])]), options, delivery=delivery)
+        next(run)
+        (worker,) = workers()
+        worker.kill()
+        wait_until(lambda: run._dispatcher._finisher._left_over)
+        with pytest.warns(stoker.StokerWarning, match="died"):
+            assert list(engine.run(job, iter([Draw([0])]), options, delivery=delivery, after=run)) == [0]

@@ -218,3 +218,17 @@ def test_streams_of_unequal_lengths_are_taken_in_turn_through_faults_and_a_resum
         lengths = random.Random(seed).choices(range(20), k=3)
         expected = [(0, None, worker, at) for at in range(20) for worker in range(3) if at < lengths[worker]]
         assert in_two_parts(seed, job_of(streaming=True), lambda _: None, lengths=lengths) == expected, seed
+
+
+def test_workers_that_were_handed_over_go_if_the_next_run_is_interrupted_as_it_is_made(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    executor, delivery = FakeExecutor(FakeClock()), Delivery(keeps_workers=True)
+    engine = SimulatedEngine(executor)
+    run = engine.run(job_of(), draws(4), Options(workers=2), delivery=delivery)
+    assert (len(list(run)), executor.closed) == (4, False)
+    monkeypatch.setattr("stoker.engine.engine.Dispatcher", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        engine.run(job_of(), draws(4), Options(workers=2), delivery=delivery, after=run)
+    assert executor.closed

@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import pickle
 import signal
 import time
 
@@ -124,3 +125,31 @@ def test_an_iterator_tells_whether_it_is_closed(make):
         batches = iter(loader)
         assert not batches.closed
     assert batches.closed
+
+
+class OddSampler:
+    def __iter__(self):
+        return iter(range(10))
+
+    def state_dict(self):
+        return {"key": lambda: 0}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_used_loader_pickles_even_if_its_samplers_state_does_not():
+    loader = stoker.torch.DataLoader(Rows(), sampler=OddSampler(), num_workers=0)
+    next(iter(loader))
+    assert values(pickle.loads(pickle.dumps(loader))) == list(range(10))
+
+
+def test_a_subclass_may_have_a_session_of_its_own():
+    class Fetching(stoker.torch.DataLoader):
+        def __init__(self):
+            super().__init__(Rows(), num_workers=0)
+            self._session = "the user's"
+
+    loader = Fetching()
+    next(iter(loader))
+    assert (rest(loader, loader.state_dict()), loader._session) == (list(range(1, 10)), "the user's")

@@ -90,6 +90,7 @@ class Dispatcher:
         self._top_up()
         if self._finish is not None:
             self._finisher = Finisher(self._finish, pool, self._supervisor.pass_on)
+            self._finisher.start()
 
     @property
     def _exact(self) -> bool:
@@ -97,10 +98,7 @@ class Dispatcher:
 
     def take(self) -> Task | None:
         """The task whose result is due, or None at the end of the run."""
-        if self._finisher is None:
-            return self._take()
-        with self._finisher.consumers_turn():
-            return self._take()
+        return self._take() if self._finisher is None else self._finisher.in_consumers_turn(self._take)
 
     def _take(self) -> Task | None:
         task = self._scheduler.take() or self._wait()
@@ -249,6 +247,7 @@ class Dispatcher:
             steps.callback(self._supervisor.close)
             if keep_workers:
                 self._scheduler.cancel(self._now())
-                pool.flush()
+                # The kept workers' next run must know of a death that the thread held back.
+                pool.flush() if finisher is None else finisher.in_consumers_turn(pool.flush)
             else:
                 pool.close(gently=gently)

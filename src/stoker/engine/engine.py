@@ -64,17 +64,22 @@ class Engine:
         """``tasks`` is None for a streaming job. ``after`` ends, and its workers go on if they are fit for this job."""
         options = settled(options, job)
         pool = None if after is None else after.hand_over()
-        if pool is not None and _serves(pool, job, options) and pool.seed == origin.key.seed:
-            last = pool.scheduler
-            plan = last.plan._replace(key=origin.key, opening=carried(last.plan.opening, last.checkpoints))
-        else:
-            if pool is not None:
-                pool.close(gently=True)
-                origin = _without_repeats(origin, pool, job, options)
-            plan = _plan(job, options, origin)
-            pool = WorkerPool(job, options, origin.key.seed, self._executor(job, options), self.counters, self._clock)
-        dispatcher = Dispatcher(pool, self.tuner, tasks, delivery, plan, origin.position)
-        run = Run(self, pool, dispatcher, delivery, origin.position)
+        try:
+            if pool is not None and _serves(pool, job, options) and pool.seed == origin.key.seed:
+                last = pool.scheduler
+                plan = last.plan._replace(key=origin.key, opening=carried(last.plan.opening, last.checkpoints))
+            else:
+                if pool is not None:
+                    pool.close(gently=True)
+                    origin = _without_repeats(origin, pool, job, options)
+                plan, executor = _plan(job, options, origin), self._executor(job, options)
+                pool = WorkerPool(job, options, origin.key.seed, executor, self.counters, self._clock)
+            dispatcher = Dispatcher(pool, self.tuner, tasks, delivery, plan, origin.position)
+            run = Run(self, pool, dispatcher, delivery, origin.position)
+        except BaseException:
+            if pool is not None:  # No run owns its workers.
+                pool.close(gently=False)
+            raise
         self.runs.add(run)
         run.start()
         return run

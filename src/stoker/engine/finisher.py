@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from stoker.engine.counters import Counters
 from stoker.engine.pool import WorkerPool
@@ -16,6 +15,8 @@ from stoker.transport import codec
 
 _POLL_SECONDS = 0.25
 _JOIN_SECONDS = 5.0
+
+T = TypeVar("T")
 
 
 def value_of(outcome: Outcome) -> Any:
@@ -46,26 +47,28 @@ class Finisher:
         self._pass_on = pass_on
         self.chore: Callable[[], None] | None = None
         """Set in the consumer's turn, for the thread to call once in its own."""
-        self._turn = threading.Condition()
+        self._lock = threading.RLock()
+        self._turn = threading.Condition(self._lock)
         self._consumer_is_in = self._polling = self._closed = False
         self._left_over: list[Event] = []
         self._error: BaseException | None = None
         # No ThreadPoolExecutor: those refuse work once the main thread has ended, though another may be training.
         self._thread = threading.Thread(target=self._work, name="StokerFinisher", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
-    @contextlib.contextmanager
-    def consumers_turn(self) -> Iterator[None]:
-        """The caller has the pool to itself, and first gets what the thread could not deal with."""
+    def in_consumers_turn(self, work: Callable[[], T]) -> T:
+        """``work`` has the pool to itself, after the events that the thread could not deal with are passed on."""
         self._interrupt()
-        with self._turn:
+        with self._lock:  # Not the condition, whose Python code Ctrl-C could leave with the lock held.
             try:
                 error, self._error = self._error, None
                 if error is not None:
                     raise error
                 while self._left_over:
                     self._pass_on(self._left_over.pop(0))
-                yield
+                return work()
             finally:
                 self._consumer_is_in = False
                 self._turn.notify()
@@ -141,5 +144,5 @@ class Finisher:
             self._turn.release()
 
     def join(self) -> None:
-        if self._thread is not threading.current_thread():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)

@@ -70,7 +70,7 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         classify(operations)
 
     @property
-    def _session(self) -> GrainSession:
+    def _stoker_session(self) -> GrainSession:
         return session_of(self, GrainSession)
 
     @property
@@ -96,7 +96,7 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
 
     def __iter__(self) -> DataLoaderIterator:
         pipeline, options = self._pipeline(), self._options()
-        state_format, session = StateFormat(pipeline, self._streams), self._session
+        state_format, session = StateFormat(pipeline, self._streams), self._stoker_session
         if session.pending is not None and not session.pending.finished:
             cursor = Cursor.of(session.pending)
             state_format.checked(cursor.place)
@@ -137,7 +137,10 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         self.__dict__.update(fields)
         if (cursor := self.__dict__.pop("_cursor", None)) is not None:  # As version 0.1.0 pickled it.
             cursor.number = self._passes - (not self._resuming or cursor.finished)
-            self._session.latest, self._session.pending = cursor, cursor.state() if self._resuming else None
+            self._stoker_session.latest, self._stoker_session.pending = (
+                cursor,
+                cursor.state() if self._resuming else None,
+            )
 
 
 def _check_kinds(data_source: Any, sampler: Any, shard_options: Any, read_options: Any) -> None:

@@ -131,7 +131,7 @@ class GraphLoader(Loader):
         return Steps(length, int(self.batch_size or 1), ranks.resolve(self.shard), self.drop_last, self.pad)
 
     def _start(self) -> Batches:
-        session, options, (sampler, limit) = self._session, self._checked_options(), self._prepare()
+        session, options, (sampler, limit) = self._stoker_session, self._checked_options(), self._prepare()
         saved, number = session.pending, self._next_epoch
         if self._draws_seed and (saved is None or saved.finished):
             self.seed = self._draw_seed()

@@ -20,7 +20,7 @@ L = TypeVar("L", bound="BaseLoader")
 
 class BaseLoader:
     @property
-    def _session(self) -> Session:
+    def _stoker_session(self) -> Session:
         return session_of(self, Session)
 
     def _identity(self) -> dict[str, Any]:
@@ -38,21 +38,21 @@ class BaseLoader:
     def state_dict(self) -> dict[str, Any]:
         """Where the latest ``iter()`` stands, counting the batches delivered. It starts nothing."""
         view = lightning.view_of(self)
-        saved = self._to_save(self._session.state(view), view)
+        saved = self._to_save(self._stoker_session.state(view), view)
         return state.encode(dataclasses.replace(saved, identity=self._identity()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
         saved = state.decode(state_dict, self._identity())
         self._take_over(saved)
-        self._session.load(saved)
+        self._stoker_session.load(saved)
 
     def report(self) -> Report:
-        return self._session.report()
+        return self._stoker_session.report()
 
     def close(self) -> None:
         """Stop all workers. Batches stay valid, and the loader can be iterated again."""
-        self._session.close()
+        self._stoker_session.close()
 
     def __enter__(self: L) -> L:
         return self

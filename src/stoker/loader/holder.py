@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import weakref
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,7 +37,12 @@ class _Holder:
         return {"latest" if self.session.pending is None else "pending": self.session.state()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Holder, (), self.states()
+        states = self.states()
+        try:
+            pickle.dumps(states.get("latest"))
+        except Exception:  # A sampler's state that no checkpoint could hold must not stop the loader being pickled.
+            states = {}
+        return _Holder, (), states
 
     def __setstate__(self, states: dict[str, State | None]) -> None:
         self._states = states

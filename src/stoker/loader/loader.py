@@ -148,16 +148,16 @@ class Loader(BaseLoader):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next ``iter()``. Without it they count up from 0."""
         check_count("epoch", epoch, 0)
-        saved = self._session.pending
+        saved = self._stoker_session.pending
         if saved is not None and not saved.finished and saved.epoch != epoch:
-            self._session.pending = None
+            self._stoker_session.pending = None
         self._next_epoch = int(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         return lightning.iterate(self, self._start)
 
     def _start(self) -> Batches:
-        session = self._session
+        session = self._stoker_session
         options = session.with_saved_workers(self._checked_options())
         number, seed, job = self._next_epoch, int(self.seed), self._job()
         persistent = self.persistent_workers and options.workers != 0

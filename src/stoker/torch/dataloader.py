@@ -128,7 +128,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         }
 
     @property
-    def _session(self) -> epochs.TorchSession:
+    def _stoker_session(self) -> epochs.TorchSession:
         return session_of(self, epochs.TorchSession)
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
