@@ -190,7 +190,7 @@ def test_it_stays_out_of_the_consumer_where_inline_batches_would_differ(monkeypa
 def test_a_trainer_that_takes_batches_in_bursts_is_still_tuned():
     loader = stoker.Loader(Waiting(seconds=0.001), 1)
     batches, windows = iter(loader), []
-    observe = (controller := loader._session.engine.tuner._controller).observe
+    observe = (controller := loader._stoker_session.engine.tuner._controller).observe
     controller.observe = lambda window, limits: windows.append(window) or observe(window, limits)
     for _ in range(4):
         assert len([next(batches) for _ in range(25)]) == 25

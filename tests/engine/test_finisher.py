@@ -104,3 +104,12 @@ def test_kept_workers_are_replaced_after_a_death_in_an_abandoned_run():
         wait_until(lambda: run._dispatcher._finisher._left_over)
         with pytest.warns(stoker.StokerWarning, match="died"):
             assert list(engine.run(job, iter([Draw([0])]), options, delivery=delivery, after=run)) == [0]
+
+
+def test_a_chore_is_done_by_the_thread_while_the_consumer_is_away(start):
+    copying, threads = threading.Semaphore(1), []
+    run = start(lambda batch: copying.acquire(timeout=20) and batch)
+    assert next(run) == 0
+    run.soon(lambda: threads.append(threading.current_thread().name))
+    copying.release(12)
+    assert wait_until(lambda: threads) == ["StokerFinisher"]

@@ -106,6 +106,10 @@ class Dispatcher:
             self._top_up()
         return task
 
+    def soon(self, chore: Callable[[], None]) -> None:
+        """Call it while the consumer is away, if there is a thread for that. Reading ``/proc`` takes milliseconds."""
+        chore() if self._finisher is None else self._finisher.chores.append(chore)
+
     def drain(self) -> None:
         """Run what has been drawn and drop the results, for workers whose state depends on it."""
         self._tasks = None
@@ -125,7 +129,7 @@ class Dispatcher:
             return  # It will be back for that one in a moment, and one message can then carry several tasks.
         # A trainer that never waits loses all of a tick's time, and has little to gain from it.
         if now >= self._next_tick + (5 * TICK_SECONDS if self._counters.waited == self._waited_at_tick else 0.0):
-            self._tick(waiting=False)
+            self.soon(lambda: self._tick(waiting=False))
         self._dispatch(None)
 
     def _draw(self) -> bool:
@@ -199,18 +203,12 @@ class Dispatcher:
             self._collect(max(0.001, min(limit, timeout - waited) if timeout else limit))
 
     def _tick(self, *, waiting: bool) -> None:
+        """The tuner's decision is kept for the consumer's thread, since it may start workers."""
         self._supervisor.check(waiting=waiting)
-        if self._finisher is None or waiting:
-            self._tune()
-        else:
-            self._finisher.chore = self._tune  # Reading a worker's memory can take longer than all the rest of next().
-        self._waited_at_tick = self._counters.waited
-        self._next_tick = self._now() + TICK_SECONDS
-
-    def _tune(self) -> None:
-        """The decision waits for the consumer's thread, since it may start workers."""
         if self._tasks is not None or self._scheduler.backlog:
             self._decision = self._tuner.tick(self._snapshot(self._capacity()))
+        self._waited_at_tick = self._counters.waited
+        self._next_tick = self._now() + TICK_SECONDS
 
     def _capacity(self) -> int:
         return self._pool.executor.capacity(self._scheduler.threads) if self._pool.options.workers == "auto" else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -45,8 +46,8 @@ class Finisher:
         self._finish = finish
         self._pool = pool
         self._pass_on = pass_on
-        self.chore: Callable[[], None] | None = None
-        """Set in the consumer's turn, for the thread to call once in its own."""
+        self.chores: deque[Callable[[], None]] = deque()
+        """For the thread to call in its turn. Those that it has not got to are called in the consumer's next."""
         self._lock = threading.RLock()
         self._turn = threading.Condition(self._lock)
         self._consumer_is_in = self._polling = self._closed = False
@@ -63,6 +64,8 @@ class Finisher:
         self._interrupt()
         with self._lock:  # Not the condition, whose Python code Ctrl-C could leave with the lock held.
             try:
+                while self.chores:
+                    self.chores.popleft()()
                 error, self._error = self._error, None
                 if error is not None:
                     raise error
@@ -100,7 +103,7 @@ class Finisher:
                 self._pool.send(event.pop())
                 self._turn.notify()
             while not self._closed:
-                self._do_chore()
+                self._do_chores()
                 if (task := scheduler.unfinished()) is not None:
                     return task
                 self._polling = True
@@ -111,11 +114,10 @@ class Finisher:
                     self._collect()
         return None
 
-    def _do_chore(self) -> None:
-        chore, self.chore = self.chore, None
+    def _do_chores(self) -> None:
         try:
-            if chore is not None:
-                chore()
+            while self.chores:
+                self.chores.popleft()()
         except BaseException as error:
             self._error = error
 

@@ -133,6 +133,10 @@ class Run:
         except Exception as error:
             return Kind.FAILED, error
 
+    def soon(self, chore: Callable[[], None]) -> None:
+        """See ``Dispatcher.soon``. The chore must not refer to this run, which it would keep alive."""
+        chore() if self._dispatcher is None else self._dispatcher.soon(chore)
+
     def hand_over(self) -> WorkerPool | None:
         """End this run, and give up its workers for another, unless they have gone."""
         with self._lock:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import threading
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -21,6 +24,8 @@ _SHORT_RUN_SECONDS = 0.1
 """During a run's first moments, neither the machine nor the workers are read."""
 _FED_SECONDS = 3.0
 """The pause between readings while the trainer never waits: each one delays it, and little is changing."""
+
+Soon = Callable[[Callable[[], None]], None]
 
 
 class Observer:
@@ -44,7 +49,7 @@ class Observer:
         self._calls: deque[tuple[float, float]] = deque(maxlen=_CALLS_KEPT)
         self._first_of_epoch = 1
         self._next_batch = 2
-        self._next_time = self._waited = 0.0
+        self._next_time = self._waited = self._measured = 0.0
 
     def begin(self, subject: Subject) -> None:
         """An epoch starts. Nothing is read here: its first batch is being waited for."""
@@ -53,6 +58,7 @@ class Observer:
         self.passes.begin(subject.sampler, self.counters.batches, resumed=subject.resumed)
         if not self.history.moments:
             self.history.add(Moment(now, 0, 0, 0.0, 0.0, 0.0, 0, 0))
+            self._measured = now
         if self.repeats.wants_more or subject.streams != self.repeats.streams:
             self.repeats = probes.RepeatedStreams(subject.streams)
         self._next_time = 0.0 if self.repeats.wants_more else max(self._next_time, now + self.history.interval)
@@ -64,7 +70,8 @@ class Observer:
         self._calls.append((asked_at, now))
         return now >= self._next_time or self.counters.batches >= self._next_batch
 
-    def look(self, workers: Workers, batch: Any, *, ending: bool = False) -> None:
+    def look(self, workers: Workers, batch: Any, *, ending: bool = False, soon: Soon = lambda read: read()) -> None:
+        """``soon`` gets the slow readings, to make them now or while the trainer steps."""
         number = self.counters.batches
         with contextlib.suppress(Exception):  # Whatever is odd about a batch, the consumer must get it.
             if self.repeats.wants_more and batch is not None:
@@ -82,22 +89,21 @@ class Observer:
         if ending:
             self.epoch_boundaries += 1
             self.monitor.look(workers, ending=True)
-        if probing or perf_counter() >= self.history.moments[-1].time + self.history.interval:
-            self._measure(workers)
+        if probing or perf_counter() >= self._measured + self.history.interval:
+            self._measured, read = perf_counter(), functools.partial(self._measure, workers, threading.get_native_id())
+            read() if ending else soon(read)
         fed, self._waited = self.counters.waited == self._waited, self.counters.waited
         pause = max(self.history.interval, _FED_SECONDS if fed else 0.0)
-        self._next_time = 0.0 if self.repeats.wants_more else self.history.moments[-1].time + pause
+        self._next_time = 0.0 if self.repeats.wants_more else self._measured + pause
 
-    def _measure(self, workers: Workers) -> None:
+    def _measure(self, workers: Workers, trainer_thread: int) -> None:
         usage, self.memory_room = load.usage(os.getpid()), workers.memory_room
         self.latest_usage = usage
         if not self.own_usage.resident:
-            self.own_usage, self.thread_times = usage, load.thread_times()
+            self.own_usage, self.thread_times = usage, load.thread_times(f"/proc/self/task/{trainer_thread}")
         if perf_counter() > self.history.moments[0].time + _SHORT_RUN_SECONDS:
-            if self.pressure is None:  # One at a time, so that no single batch is held up for long.
-                self.pressure = machine.Pressure.read()
-            else:
-                self.monitor.look(workers, ending=False)
+            self.pressure = self.pressure or machine.Pressure.read()
+            self.monitor.look(workers, ending=False)
         in_workers = len(workers.processes) * self.monitor.gauge.mean
         self.history.add(Moment(perf_counter(), *self._totals(workers.size), usage.resident, in_workers))
 

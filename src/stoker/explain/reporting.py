@@ -43,7 +43,8 @@ class ReportingEngine(Engine):
 
     def delivered(self, run: Run, kind: Kind, value: Any, asked_at: float) -> None:
         if self.observer.delivered(asked_at) or kind is Kind.END:
-            self.observer.look(_workers_of(run), value if kind is Kind.BATCH else None, ending=kind is Kind.END)
+            batch = value if kind is Kind.BATCH else None
+            self.observer.look(_workers_of(run), batch, ending=kind is Kind.END, soon=run.soon)
 
     def report(self, advice: Sequence[str] = ()) -> Report:
         """Within an epoch the diagnosis is reused for a while, so that a loop may ask at every step."""
