@@ -195,12 +195,14 @@ class Dispatcher:
         elif scheduler.roster.inline.tasks:
             self._collect(0.0)
         else:
-            if counters.tasks and max(counters.typical_wall, waited) < _NAP_SECONDS:
+            if naps := counters.tasks and max(counters.typical_wall, waited) < _NAP_SECONDS:
                 self._pool.clock.sleep(_NAP_SECONDS)
             limit, patience = self._next_tick - now, scheduler.pacing.patience(counters) - waited
             if 0 < patience < limit:
                 limit = patience
             self._collect(max(0.001, min(limit, timeout - waited) if timeout else limit))
+            if naps:
+                self._dispatch(waited)  # The workers have all but emptied their queues meanwhile.
 
     def _tick(self, *, waiting: bool) -> None:
         """The tuner's decision is kept for the consumer's thread, since it may start workers."""

@@ -211,8 +211,8 @@ class Scheduler:
         """An event that concerns a worker which has been stopped meanwhile is ignored."""
         workers = self.roster.workers
         match event:
-            case Done(worker) if worker in workers or worker == INLINE:
-                self._on_done(workers.get(worker, self.roster.inline), event, now)
+            case Done() if event.worker in workers or event.worker == INLINE:
+                self._on_done(workers.get(event.worker, self.roster.inline), event, now)
             case Finished(task, value, failed) if task.outcome is not None:
                 task.finished, task.outcome.value = True, value
                 task.outcome.kind = Kind.FAILED if failed else Kind.BATCH
