@@ -5,6 +5,8 @@ The consumer cannot tell: batches, errors and saved states are those of one task
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from stoker.engine.chunker import Chunker
@@ -26,17 +28,28 @@ def count_for(source: Source, batch_size: int) -> int:
 class BundleJob(SourceJob):
     """A task's indices have a row for each batch."""
 
-    def run(self, indices: Rows, step: Step) -> list[Any]:
+    def run(self, indices: Rows, step: Step) -> Iterable[Any]:
         bundle = self._attempt(indices.reshape(-1), step)
         if type(bundle) is Raised:  # Only the batch at fault may fail.
             return [self._attempt(rows, step) for rows in indices]
-        return _cut(bundle, *indices.shape)
+        return _Uncut(bundle, indices.shape)
 
     def _attempt(self, rows: Rows, step: Step) -> Any:
         try:
             return super().run(rows, step)
         except Exception as error:
             return Raised(error)
+
+
+@dataclass
+class _Uncut:
+    """The consumer cuts it. A worker that held the GIL for that, and weighed each part, would hold up the others."""
+
+    bundle: Any
+    shape: tuple[int, ...]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_cut(self.bundle, *self.shape))
 
 
 def _cut(bundle: Any, count: int, size: int) -> list[Any]:
