@@ -125,7 +125,7 @@ class Dispatcher:
         now = self._now()
         if now - self._collected > _FRESH_SECONDS:
             self._collect(0.0)
-        elif tasks and tasks[0].outcome is not None:
+        elif tasks and tasks[0].outcome is not None and self._finisher is None:
             return  # It will be back for that one in a moment, and one message can then carry several tasks.
         # A trainer that never waits loses all of a tick's time, and has little to gain from it.
         if now >= self._next_tick + (5 * TICK_SECONDS if self._counters.waited == self._waited_at_tick else 0.0):

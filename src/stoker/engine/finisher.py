@@ -102,10 +102,11 @@ class Finisher:
             if event:
                 self._pool.send(event.pop())
                 self._turn.notify()
-            while not self._closed:
                 self._do_chores()
+            while not self._closed:
                 if (task := scheduler.unfinished()) is not None:
-                    return task
+                    return task  # Ahead of the chores, which would contend for the GIL with the end of next().
+                self._do_chores()
                 self._polling = True
                 if self._consumer_is_in or self._left_over or self._error or not scheduler.awaits_results():
                     self._polling = False
@@ -116,7 +117,7 @@ class Finisher:
 
     def _do_chores(self) -> None:
         try:
-            while self.chores:
+            while self.chores and not self._closed:
                 self.chores.popleft()()
         except BaseException as error:
             self._error = error
