@@ -129,13 +129,11 @@ def _ideal(load: Load) -> Figure:
 
 def first_batch(workers: int | None, options: Options) -> Row:
     """With None, each loader has its best count. With 0 workers there would be none to start."""
-    fixed = [Setting(count) for count in ([workers] if workers else counts()) if count]
-    entries = [
-        Entry("torch", "torch", "Epochs", fixed),
-        Entry("stoker auto", "stoker", "Epochs", [Setting("auto")]),
-        Entry("stoker", "stoker", "Epochs", fixed),
-    ]
-    entries = [each for each in entries if each.library in options.only and not (workers and "auto" in each.name)]
+    fixed = [Setting(workers)] if workers else [Setting(count) for count in counts() if count]
+    entries = [Entry(library, library, "Epochs", fixed) for library in ("torch", "stoker")]
+    if workers is None:
+        entries.insert(1, Entry("stoker auto", "stoker", "Epochs", [Setting("auto")]))
+    entries = [entry for entry in entries if entry.library in options.only]
     figures, sweeps = race(entries, LOADS["tiny"].workload, options.seconds, 3 * options.repeats, best=min)
     title = "first batch of a later epoch" + (f", {Setting(workers)} each" if workers else "")
     return _row(title, "ms", Target("torch", at_most=1), figures, sweeps=sweeps)

@@ -137,10 +137,8 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         self.__dict__.update(fields)
         if (cursor := self.__dict__.pop("_cursor", None)) is not None:  # As version 0.1.0 pickled it.
             cursor.number = self._passes - (not self._resuming or cursor.finished)
-            self._stoker_session.latest, self._stoker_session.pending = (
-                cursor,
-                cursor.state() if self._resuming else None,
-            )
+            session = self._stoker_session
+            session.latest, session.pending = cursor, cursor.state() if self._resuming else None
 
 
 def _check_kinds(data_source: Any, sampler: Any, shard_options: Any, read_options: Any) -> None:
