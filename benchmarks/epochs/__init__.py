@@ -1,0 +1,1 @@
+"""Whole epochs over datasets that are already in memory."""
