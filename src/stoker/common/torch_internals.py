@@ -71,6 +71,11 @@ def index_sampler(loader: Any) -> Any:
     return loader._index_sampler
 
 
+def length_told(loader: Any) -> int | None:
+    """What an iterable dataset's ``__len__`` said, if ``len(loader)`` has been called."""
+    return getattr(loader, "_IterableDataset_len_called", None)
+
+
 def kept_iterator(loader: Any) -> Any:
     """Where torch keeps persistent workers. Lightning clears it to end them."""
     return loader._iterator

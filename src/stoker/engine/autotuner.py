@@ -5,7 +5,9 @@ The choosing itself is the pure controller's. This measures for it, and asks the
 
 from __future__ import annotations
 
+import sys
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker.common.units import format_bytes
@@ -24,6 +26,8 @@ from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
 _PAUSE_SECONDS = 0.35
 _PAUSE_RATIO = 3
 _SHORT_EPOCH_SECONDS = 1.0
+_UNTRIED_SHARE = 0.5
+_CLEAR_LOSS = 1.25
 
 
 class Snapshot(NamedTuple):
@@ -39,7 +43,7 @@ class Snapshot(NamedTuple):
     """How many tasks may be open, if that is fixed."""
     assigned: int | None
     """The worker count, if it decides the results."""
-    capacity: int
+    capacity: Callable[[], int]
     """How many workers the executor has room for."""
     ceiling: int
     """How many the job's init function can start, as far as is known."""
@@ -97,6 +101,10 @@ class Autotuner:
         self._totals = self._at_start = _Totals.of(counters)
         self._pool_wait = 0.0
         """Set while runs are too short to be worth workers: how long the last one with workers waited."""
+        self._pool_cost = 0.0
+        """That, for each task."""
+        self._inline_cost: float | None = None
+        self._upkeep = 0.0
         self._away = 0.0
         self._interrupted: list[tuple[Worker, int]] = []
         """The workers that were busy during a pause, each with the ticket of that task."""
@@ -106,7 +114,13 @@ class Autotuner:
     def start(self, run: Snapshot) -> Resize:
         self._run, options = run.run, run.options
         if options != self._options:
-            self._options, self._controller, self._pool_wait = options, None, 0.0
+            self._options, self._controller, self._pool_wait, self._inline_cost = options, None, 0.0, None
+        self._upkeep = self._counters.upkeep
+        if self._pool_wait and run.may_inline:
+            self._totals = self._at_start = _Totals.of(self._counters)
+            return self._set(workers=0, threads=1)
+        if options.workers == 0:
+            return self._set(workers=0, threads=1, depth=1, budget=sys.maxsize)
         if options.workers != "auto" or run.remote:
             threads = 1 if options.threads_per_worker == "auto" else options.threads_per_worker
             budget = options.memory_bytes or limits.memory_budget().available // 2
@@ -120,8 +134,6 @@ class Autotuner:
             self._counters.note("tuning", self._controller.current.reason)
         self._controller.gap()
         self._totals = self._at_start = _Totals.of(self._counters)
-        if self._pool_wait and allowed.inline_allowed:
-            return self._set(workers=0, threads=1)
         self._pool_wait = 0.0
         # The limits may have changed since the last run.
         self._follow(self._controller.observe(Window(1e-6, self._controller.current.workers), allowed))
@@ -132,22 +144,38 @@ class Autotuner:
         if self._run == run.run:
             self._run, self._interrupted = None, []
             self.ledger.leave()
-            if self._controller is not None and run.size and run.may_inline:
+            if self._controller is not None and run.may_inline:
                 self._weigh_run(run.size)
             self._check_limit(run)
 
     def _weigh_run(self, workers: int) -> None:
-        """A run can be over before the controller has its first window."""
-        work = self._counters.wall - self._at_start.task_wall
-        waited = self._counters.waited - self._at_start.waited
-        if 0 < work < waited < _SHORT_EPOCH_SECONDS:
-            self._pool_wait = waited
-            self._set(workers=0)
-            self._counters.note(
-                "tuning",
-                f"{workers} -> 0: the epoch took {work * 1e3:.1f} ms to load, "
-                f"and the trainer waited {waited * 1e3:.1f} ms for workers",
-            )
+        """Choose between workers and inline loading for short runs, whose start and end the controller does not see."""
+        counters, then = self._counters, self._at_start
+        tasks, work = counters.tasks - then.tasks, counters.wall - then.task_wall
+        cost = counters.waited + counters.overhead + counters.upkeep - then.waited - then.overhead - self._upkeep
+        if not tasks:
+            return
+        if self._pool_wait:
+            self._inline_cost = cost / tasks
+            if self._inline_cost > _CLEAR_LOSS * self._pool_cost:
+                self._leave_inline("an epoch cost the trainer more than with workers")
+        elif workers and cost < _SHORT_EPOCH_SECONDS:
+            # A new worker is slowed by page faults and by its neighbours, so inline loading is worth a try.
+            inline = _UNTRIED_SHARE * work if self._inline_cost is None else min(work, self._inline_cost * tasks)
+            if inline < cost:
+                self._pool_wait, self._pool_cost = cost, cost / tasks
+                self._set(workers=0)
+                counters.note(
+                    "tuning",
+                    f"{workers} -> 0: the epoch took {work * 1e3:.1f} ms to load, "
+                    f"and the trainer waited {cost * 1e3:.1f} ms for workers",
+                )
+
+    def _leave_inline(self, why: str) -> None:
+        assert self._controller is not None
+        self._pool_wait, self._totals = 0.0, _Totals.of(self._counters)
+        self._counters.note("tuning", f"0 -> {self._controller.current.workers}: {why}")
+        self._adopt(self._controller.current)
 
     def tick(self, run: Snapshot) -> Resize | None:
         options = run.options
@@ -165,10 +193,10 @@ class Autotuner:
         if self._controller is not None and run.seeded:
             if not self._pool_wait:
                 self._steer(run, self._controller, allowed)
+            elif not allowed.inline_allowed:
+                self._leave_inline("this source cannot be loaded inline")
             elif self._counters.wall - self._at_start.task_wall > 2 * self._pool_wait:
-                self._pool_wait, self._totals = 0.0, _Totals.of(self._counters)
-                self._counters.note("tuning", f"0 -> {self._controller.current.workers}: epochs have grown longer")
-                self._adopt(self._controller.current)
+                self._leave_inline("epochs have grown longer")
         return self.setting._replace(replace=leakers)
 
     def _set(self, **fields: Any) -> Resize:
@@ -185,7 +213,7 @@ class Autotuner:
 
     def _fill_cluster(self, run: Snapshot) -> Resize:
         """There, ``"auto"`` is as many workers as the present nodes hold."""
-        workers = run.assigned or max(1, min(run.capacity, run.ceiling, run.read_ahead or run.capacity))
+        workers = run.assigned or max(1, min(run.capacity(), run.ceiling, run.read_ahead or run.ceiling))
         if workers != self.setting.workers:
             self._counters.note("tuning", f"{self.setting.workers} -> {workers}: that many fit the Ray cluster")
         return self._set(workers=workers, depth=2 * workers)
@@ -232,7 +260,7 @@ class Autotuner:
         options, grant = run.options, self._grant
         memory = min(grant.memory, options.memory_bytes or grant.memory)
         self._set(budget=max(0, memory - run.size * self.gauge.mean))
-        threads, most = options.threads_per_worker, min(run.capacity, self._ceiling)
+        threads, most = options.threads_per_worker, min(run.capacity(), self._ceiling)
         return Limits(
             cores=grant.cores,
             memory=memory,

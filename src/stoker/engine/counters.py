@@ -38,6 +38,8 @@ class Counters:
     """The consumer's other time inside the loader."""
     stepped: float = 0.0
     """The consumer's time between one batch and asking for the next."""
+    upkeep: float = 0.0
+    """The consumer's time starting and stopping workers."""
     sampler: float = 0.0
     tasks: int = 0
     samples: int = 0
@@ -58,14 +60,20 @@ class Counters:
     """The slowest task since the tuner last looked."""
     batch_bytes: int = 0
     """The size of recent batches: it rises at once and falls slowly."""
+    own_threads: int | None = None
+    """The size that the job's init function gave to a worker's thread pool."""
+    left_unchanged: bool | None = None
+    """Whether loading leaves the user's objects as they were. None until a worker has looked, and False for good."""
+    pools: int = 0
+    """How often new workers have been given the job."""
     deaths: int = 0
     skips: int = 0
     skipped: list[Skipped] = field(default_factory=list)
     slowest: list[tuple[float, str]] = field(default_factory=list)
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
     recent: deque[Timing] = field(default_factory=lambda: deque(maxlen=_TASKS_KEPT))
-    generator_states: list[tuple[int, dict[str, int]]] = field(default_factory=list)
-    """After each of the first tasks: its worker, and a hash of each generator that the job holds, by path."""
+    generator_states: dict[tuple[int, int], list[dict[str, int]]] = field(default_factory=dict)
+    """By pool and worker: a hash of each generator that the job holds, by path, after each of the first two tasks."""
 
     @property
     def elapsed(self) -> float:
@@ -78,7 +86,7 @@ class Counters:
     def add(self, indices: Any, outcome: Outcome) -> None:
         if outcome.kind != Kind.BATCH:
             return
-        wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker = outcome.timing
+        wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker, unchanged = outcome.timing
         self.recent.append(outcome.timing)
         self.tasks += 1
         self.samples += samples
@@ -89,14 +97,17 @@ class Counters:
         self.fetch += fetch
         self.transport += transport
         self.moved_bytes += outcome.size
-        self.typical_wall += (wall - self.typical_wall) / min(self.tasks, 16)
+        self.typical_wall += (wall - self.typical_wall) / (self.tasks if self.tasks < 16 else 16)
         self.last_wall = wall
         if wall > self.peak_wall:
             self.peak_wall = wall
-        self.batch_bytes = max(outcome.size, self.batch_bytes - (self.batch_bytes >> 5))
+        if outcome.size:
+            self.batch_bytes = max(outcome.size, self.batch_bytes - (self.batch_bytes >> 5))
+        if unchanged is not None and self.left_unchanged is not False:
+            self.left_unchanged = unchanged
         if position >= 0 and (len(self.slowest) < _SLOWEST_KEPT or slowest > self.slowest[0][0]):
             self._add_slow(slowest, describe(indices, position))
-        if outcome.checkpoint is not None and self.tasks <= _GENERATOR_STATES_KEPT:
+        if worker >= 0 and outcome.checkpoint is not None and self._wants_generators(worker):
             saved = outcome.checkpoint.generators
             self.add_generator_states(worker, {path: hash(state) for path, state in saved.items() if "." in path})
 
@@ -107,8 +118,12 @@ class Counters:
         self.slowest = sorted([*others, (worst, name)])[-_SLOWEST_KEPT:]
 
     def add_generator_states(self, worker: int, digests: dict[str, int]) -> None:
-        if digests and len(self.generator_states) < _GENERATOR_STATES_KEPT:
-            self.generator_states.append((worker, digests))
+        if digests and self._wants_generators(worker):
+            self.generator_states.setdefault((self.pools, worker), []).append(digests)
+
+    def _wants_generators(self, worker: int) -> bool:
+        states = self.generator_states
+        return len(states.get((self.pools, worker), ())) < 2 and len(states) < _GENERATOR_STATES_KEPT
 
     def add_skips(self, skipped: Sequence[Skipped]) -> None:
         self.skips += len(skipped)

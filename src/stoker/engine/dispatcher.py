@@ -11,13 +11,14 @@ from typing import Any
 from stoker.engine.assignment import AUTO_READ_AHEAD
 from stoker.engine.autotuner import Autotuner, Snapshot
 from stoker.engine.finisher import Finisher
+from stoker.engine.options import Options
 from stoker.engine.pacing import Pacing
 from stoker.engine.pool import WorkerPool
 from stoker.engine.position import Position
 from stoker.engine.protocol import Resize
-from stoker.engine.scheduler import RunPlan
+from stoker.engine.scheduler import RunPlan, work_of
 from stoker.engine.supervisor import Supervisor
-from stoker.engine.task import Draw, Task
+from stoker.engine.task import Draw, Kind, Task
 from stoker.errors import StokerError
 
 TICK_SECONDS = 0.1
@@ -28,6 +29,7 @@ _NAP_SECONDS = 0.001
 _SUSPENDED_SECONDS = 1.0
 """A wait lasts one tick at most, so one this long means that the whole job was stopped."""
 _NO_INDICES = Draw(None)
+_PLAIN = Options(executor="process")
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Dispatcher:
         self._read_ahead = delivery.prefetch_factor * (
             AUTO_READ_AHEAD if options.workers == "auto" else options.workers
         )
+        self._never_workers = options.workers == 0
         self._draws_freely = delivery.draws_freely and options.workers != 0
         self._finisher: Finisher | None = None
         self._decision: Resize | None = None
@@ -83,8 +86,10 @@ class Dispatcher:
 
     def start(self) -> None:
         pool = self._pool
-        pool.send(self._tuner.start(self._snapshot(self._capacity())))
+        began = self._now()
+        pool.send(self._tuner.start(self._snapshot(self._capacity)))
         pool.flush()
+        self._counters.upkeep += self._now() - began
         if self._read_ahead:
             self._draw()  # After the fork, and before iter() returns, as under torch.
         self._top_up()
@@ -98,9 +103,30 @@ class Dispatcher:
 
     def take(self) -> Task | None:
         """The task whose result is due, or None at the end of the run."""
+        if self._never_workers:
+            self.load_inline()
+            return self._scheduler.take()
         return self._take() if self._finisher is None else self._finisher.in_consumers_turn(self._take)
 
+    def load_inline(self) -> Task | None:
+        """Load the task that is due, if there is no worker to do it. It stays to be taken."""
+        scheduler = self._scheduler
+        if not (scheduler.open or self._draw()) or (claimed := scheduler.claim()) is None:
+            return None
+        task, begin = claimed
+        outcome = self._pool.inline.load(begin, work_of(task))
+        self._counters.waited += outcome.timing.wall
+        if outcome.kind is Kind.FAILED and not self._never_workers and not self._pool.job.description.pure:
+            self._counters.left_unchanged = False  # It may need a worker after all, which then has the last word.
+            scheduler.give_back(task)
+            self._pool.send(self._tuner.setting._replace(workers=1))
+            return None
+        scheduler.loaded(0, task, outcome)
+        return task
+
     def _take(self) -> Task | None:
+        if not self._scheduler.roster.size:
+            self.load_inline()
         task = self._scheduler.take() or self._wait()
         if task is not None and self._read_ahead:
             self._top_up()
@@ -123,6 +149,8 @@ class Dispatcher:
             while len(tasks) < self._read_ahead and self._draw():
                 pass
         now = self._now()
+        if not self._scheduler.roster.workers and self._decision is None and now < self._next_tick:
+            return
         if now - self._collected > _FRESH_SECONDS:
             self._collect(0.0)
         elif tasks and tasks[0].outcome is not None and self._finisher is None:
@@ -158,7 +186,7 @@ class Dispatcher:
         self._pool.flush()
 
     def _collect(self, timeout: float) -> None:
-        for event in self._pool.poll(timeout):
+        for event in self._pool.executor.poll(timeout):
             self._supervisor.pass_on(event)
         self._collected = self._now()
 
@@ -170,8 +198,12 @@ class Dispatcher:
                 return task
             if self.stopping:
                 raise StokerError("The loader was closed while a batch was being waited for.")
+            if self.load_inline() is not None:
+                continue
             head, starved = scheduler.open[0], scheduler.starved()
             self._dispatch(now - started if starved else None)
+            if not scheduler.roster.size and scheduler.backlog and scheduler.backlog[0] is head:
+                continue  # The tuner has just given up the workers.
             before = self._now()
             self._block(now - started, before)
             last, now = now, self._now()
@@ -192,8 +224,6 @@ class Dispatcher:
         if self._finisher is not None and scheduler.unfinished() is not None:
             self._finisher.wait(TICK_SECONDS)
             self._collect(0.0)
-        elif scheduler.roster.inline.tasks:
-            self._collect(0.0)
         else:
             if naps := counters.tasks and max(counters.typical_wall, waited) < _NAP_SECONDS:
                 self._pool.clock.sleep(_NAP_SECONDS)
@@ -208,18 +238,30 @@ class Dispatcher:
         """The tuner's decision is kept for the consumer's thread, since it may start workers."""
         self._supervisor.check(waiting=waiting)
         if self._tasks is not None or self._scheduler.backlog:
-            self._decision = self._tuner.tick(self._snapshot(self._capacity()))
+            self._decision = self._tuner.tick(self._snapshot(self._capacity))
         self._waited_at_tick = self._counters.waited
         self._next_tick = self._now() + TICK_SECONDS
 
     def _capacity(self) -> int:
         return self._pool.executor.capacity(self._scheduler.threads) if self._pool.options.workers == "auto" else 0
 
-    def _snapshot(self, capacity: int) -> Snapshot:
+    def _is_portable(self) -> bool:
+        """Whether the user's code may leave its workers: it was seen to need none, and nobody asked for any."""
+        counters, options = self._counters, self._pool.options
+        as_it_comes = options.but(memory_limit=None, check_replays=True) == _PLAIN
+        return (
+            self._pool.job.description.portable
+            and as_it_comes
+            and bool(counters.left_unchanged)
+            and not counters.deaths
+        )
+
+    def _snapshot(self, capacity: Callable[[], int]) -> Snapshot:
         pool, scheduler, roster = self._pool, self._scheduler, self._scheduler.roster
         job, options, assigned = pool.job.description, pool.options, scheduler.plan.assignment.fixed
         # Inline loading reads the source as it is now, and kept workers would have it as it was.
-        may_inline = job.pure and job.copies and not (self._delivery.keeps_workers or options.timeout or assigned)
+        bound = self._delivery.keeps_workers or options.timeout or assigned
+        may_inline = not bound and (job.copies if job.pure else self._is_portable())
         return Snapshot(
             run=id(self),
             options=options,
@@ -243,11 +285,13 @@ class Dispatcher:
             if finisher is not None:
                 finisher.stop()
                 steps.callback(finisher.join)
-            steps.callback(self._tuner.stop, self._snapshot(0))
+            steps.callback(self._tuner.stop, self._snapshot(lambda: 0))
             steps.callback(self._supervisor.close)
             if keep_workers:
                 self._scheduler.cancel(self._now())
                 # The kept workers' next run must know of a death that the thread held back.
                 pool.flush() if finisher is None else finisher.in_consumers_turn(pool.flush)
             else:
+                began = self._now()
                 pool.close(gently=gently)
+                self._counters.upkeep += self._now() - began

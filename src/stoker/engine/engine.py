@@ -21,12 +21,15 @@ from stoker.engine.job import Code, Job
 from stoker.engine.options import Options
 from stoker.engine.pool import Clock, WorkerPool
 from stoker.engine.position import Position, carried
-from stoker.engine.random import generators, seeds
+from stoker.engine.protocol import Setup
+from stoker.engine.random import seeds
 from stoker.engine.random.generators import GLOBAL_NAMES
 from stoker.engine.run import Run
 from stoker.engine.scheduler import RunPlan
 from stoker.engine.task import Checkpoint, Draw, Kind, RunKey
-from stoker.engine.worker import runner
+from stoker.engine.worker import checkpoints
+from stoker.engine.worker.runner import Runner
+from stoker.transport import board
 
 
 class Origin(NamedTuple):
@@ -72,7 +75,7 @@ class Engine:
                 if pool is not None:
                     pool.close(gently=True)
                     origin = _without_repeats(origin, pool, job, options)
-                plan, executor = _plan(job, options, origin), self._executor(job, options)
+                plan, executor = _plan(job, options, origin, used=self.counters.tasks > 0), self._executor(job, options)
                 pool = WorkerPool(job, options, origin.key.seed, executor, self.counters, self._clock)
             dispatcher = Dispatcher(pool, self.tuner, tasks, delivery, plan, origin.position)
             run = Run(self, pool, dispatcher, delivery, origin.position)
@@ -95,6 +98,9 @@ class Engine:
             self.launcher.how, self.launcher.why = "clean", 'executor="ray" runs the workers on a Ray cluster'
             return RayExecutor(job, options, self._fleets)
         return ProcessExecutor(job, options, self.launcher)
+
+    def started(self, run: Run) -> None:
+        """Called once the workers have their first tasks, for a subclass that watches."""
 
     def delivered(self, run: Run, kind: Kind, value: Any, asked_at: float) -> None:
         """Called with each result, and at the end, for a subclass that watches."""
@@ -138,9 +144,11 @@ def _without_repeats(origin: Origin, old: WorkerPool, job: Job, options: Options
     return origin._replace(opening=opening)
 
 
-def _plan(job: Job, options: Options, origin: Origin) -> RunPlan:
+def _plan(job: Job, options: Options, origin: Origin, *, used: bool) -> RunPlan:
+    """``used`` is False until the engine has loaded something."""
     description, key = job.description, origin.key
-    holds_generators = not description.pure and bool(generators.held_by(job.user_objects()))
+    held = job.held_generators()
+    holds_generators = bool(held) and not options.reseed_generators
     assignment = assign(description, options, holds_generators=holds_generators, workers=origin.workers)
     learns_roots = description.has_init and options.in_processes and options.seeding == "batch"
     roots = origin.roots or (None if learns_roots and not description.streaming else seeds.roots_of(key.seed))
@@ -149,10 +157,17 @@ def _plan(job: Job, options: Options, origin: Origin) -> RunPlan:
         # The job's objects are the caller's own, and hold by themselves what earlier runs left in them.
         checkpoint = origin.position.checkpoints.get(0) or origin.opening.get(0)
         if checkpoint is None:
-            return plan._replace(opening={0: runner.opening_of(job)}, restores_opening=False)
+            return plan._replace(opening={0: _opening(job, options, key, held, used=used)}, restores_opening=False)
         if not description.streaming:
-            runner.restore(job, checkpoint, key)
+            checkpoints.restore(job, checkpoint, key)
     return plan
+
+
+def _opening(job: Job, options: Options, key: RunKey, held: dict[str, Any], *, used: bool) -> Checkpoint:
+    if job.description.state_from_begin and not used:
+        return checkpoints.take(job, None, held)
+    kind: Any = "inline" if options.workers == 0 else "thread"
+    return Runner(job, Setup(0, 0, key.seed, 1, options), kind, board.private_cells()).opening(key, held)
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

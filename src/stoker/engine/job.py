@@ -19,6 +19,8 @@ class WorkerInfo(NamedTuple):
     workers: int
     seed: int
     kind: Literal["process", "thread", "inline"]
+    seeded: bool = False
+    """True if the engine seeds the global generators anew for each run."""
 
     @property
     def cores(self) -> int:
@@ -52,6 +54,10 @@ class Description:
     """True if a batch never shares memory with the source."""
     contents: tuple[Any, ...] = ()
     """What a worker's copy of the job was made from: the ``id`` of each object, and each setting."""
+    portable: bool = False
+    """True if user code gives the same batches inline as in a worker, provided that it changes nothing it holds."""
+    state_from_begin: bool = False
+    """True if the source has no state to save until it has been begun once."""
 
     @property
     def pure(self) -> bool:
@@ -65,9 +71,22 @@ class Job:
     progress = 0
     """How far the stream has been read, in the unit that ``replay`` takes."""
 
+    @property
+    def digest(self) -> int | None:
+        """Of what the stream has given so far, if the job keeps one. A replay must come to the same."""
+        return None
+
     def user_objects(self) -> dict[str, Any]:
         """The objects that may hold generators of their own, by name. The source comes first."""
         return {}
+
+    def held_generators(self) -> dict[str, Any]:
+        """Those of the user's objects, by path."""
+        return {} if self.description.pure else generators.held_by(self.user_objects())
+
+    def reseedable(self, held: dict[str, Any]) -> dict[str, Any]:
+        """Those of ``held`` that may be reseeded without changing which samples come."""
+        return held
 
     def seed_worker(self, worker: WorkerInfo) -> None:
         generators.seed_globals(seeds.roots_of(worker.seed + worker.index))
@@ -80,6 +99,9 @@ class Job:
 
     def run(self, indices: Any, step: Step) -> Any:
         raise NotImplementedError
+
+    def catch_up(self, step: Step) -> None:
+        """Called after ``begin`` with a state, for whatever must be read before the run can go on from it."""
 
     def save(self) -> Any:
         """The source's state, or None if it has none."""

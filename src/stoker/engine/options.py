@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import math
 import numbers
@@ -37,12 +38,28 @@ class SharedOptions(TypedDict, total=False):
     retries: int
 
 
+class DatasetOptions(TypedDict, total=False):
+    """For the loaders that read a user's dataset sample by sample."""
+
+    reseed_generators: bool
+    fill_batches: bool
+    check_replays: bool
+
+
+class TorchOptions(SharedOptions, DatasetOptions, total=False):
+    pass
+
+
 class OptionsButWorkers(SharedOptions, total=False):
     timeout: float | None
 
 
 class AllOptions(OptionsButWorkers, total=False):
     workers: Count
+
+
+class LoaderOptions(AllOptions, DatasetOptions, total=False):
+    pass
 
 
 @dataclass(frozen=True)
@@ -57,12 +74,16 @@ class Options:
     on_error: OnError = "raise"
     retries: int = 2
     timeout: float | None = None
+    reseed_generators: bool = False
+    fill_batches: bool = False
+    check_replays: bool = True
 
     def __post_init__(self) -> None:
         check_count("workers", self.workers, 0, auto=True)
         check_count("threads_per_worker", self.threads_per_worker, 1, auto=True)
         check_count("retries", self.retries, 0)
-        check_flag("worker_gpus", self.worker_gpus)
+        for name in ("worker_gpus", *DatasetOptions.__annotations__):
+            check_flag(name, getattr(self, name))
         for name, kind in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(kind))
         parse_size(self.memory_limit)
@@ -73,6 +94,8 @@ class Options:
             raise ValueError('executor="ray" needs a clean start: a fork cannot reach other nodes. Drop start="fork".')
         if self.executor == "thread" and self.seeding == "worker":
             raise ValueError('seeding="worker" needs executor="process": threads share one set of global generators.')
+        if self.executor == "thread" and self.reseed_generators:
+            raise ValueError('reseed_generators=True needs executor="process": threads share the dataset.')
 
     def _check_timeout(self) -> None:
         if self.timeout is None:
@@ -87,7 +110,11 @@ class Options:
         if self.executor != "auto":
             return self
         needs_process = self.timeout or self.worker_gpus or self.start != "auto" or self.seeding == "worker"
-        return dataclasses.replace(self, executor="thread" if releases_gil and not needs_process else "process")
+        return self.but(executor="thread" if releases_gil and not needs_process else "process")
+
+    @functools.lru_cache(64, typed=True)  # noqa: B019  # Every iter() asks, and checking takes as long as a small batch.
+    def but(self, **changes: Any) -> Options:
+        return dataclasses.replace(self, **changes)
 
     @property
     def in_processes(self) -> bool:
@@ -100,7 +127,7 @@ class Options:
 
 
 _HINTS = get_type_hints(Options)
-NAMES = tuple(_HINTS)
+NAMES = tuple(name for name in _HINTS if name in AllOptions.__annotations__)
 
 
 def with_defaults(who: str, given: Mapping[str, Any], names: Collection[str] = NAMES) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from stoker.engine.executors.inline import InlineExecutor
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.protocol import Event
-from stoker.engine.roster import INLINE
 from stoker.engine.scheduler import Scheduler
 
 
@@ -32,12 +31,10 @@ class WorkerPool:
         self.seed = seed
         self.counters = counters
         self.clock = clock
-        self._inline = InlineExecutor(job, options, seed, counters)
-        self.executor = executor or self._inline
+        counters.pools += 1
+        self.inline = InlineExecutor(job, options, seed, counters)
+        self.executor = executor or Executor()
         self.scheduler = Scheduler(options, counters, remote=self.executor.remote)
-
-    def poll(self, timeout: float) -> list[Event]:
-        return (self._inline if self.scheduler.roster.inline.tasks else self.executor).poll(timeout)
 
     def send(self, event: Event) -> None:
         self.scheduler.handle(event, self.clock.now())
@@ -45,12 +42,12 @@ class WorkerPool:
     def flush(self) -> None:
         """Carry out what the scheduler has decided."""
         for command in self.scheduler.commands():
-            (self._inline if command.worker == INLINE else self.executor).obey(command)
+            self.executor.obey(command)
         self.executor.flush()
 
     def close(self, *, gently: bool) -> None:
         self.scheduler.cancel(self.clock.now())
         self.scheduler.roster.workers.clear()
-        self._inline.close()
-        executor, self.executor = self.executor, self._inline
+        self.inline.close()
+        executor, self.executor = self.executor, Executor()
         executor.close(gently=gently)

@@ -47,4 +47,4 @@ class Position(NamedTuple):
 
 def carried(opening: dict[int, Checkpoint], latest: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
     """What each worker brings into the next run."""
-    return {worker: checkpoint._replace(replay=0) for worker, checkpoint in {**opening, **latest}.items()}
+    return {worker: Checkpoint(*checkpoint[:2], 0) for worker, checkpoint in {**opening, **latest}.items()}

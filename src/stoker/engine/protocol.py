@@ -104,6 +104,8 @@ class Ready(NamedTuple):
     roots: Roots
     holds_generators: bool
     failed: bool
+    own_threads: int | None = None
+    """The size that the init function gave to its thread pool, if it chose one."""
 
 
 class Done(NamedTuple):

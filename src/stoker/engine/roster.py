@@ -8,9 +8,6 @@ from dataclasses import dataclass, field
 
 from stoker.engine.task import Task
 
-INLINE = 0
-"""The id of the consumer itself, which runs the tasks while there is no other worker."""
-
 
 @dataclass(eq=False, slots=True)
 class Worker:
@@ -45,14 +42,13 @@ class Roster:
 
     def __init__(self, *, remote: bool) -> None:
         self.workers: dict[int, Worker] = {}
-        self.inline = Worker(INLINE, 0, ready=True)
         self.size = 0
         self.ceiling = sys.maxsize
         """The first index that the job's init function could not start."""
         self.by_index: dict[int, Worker] = {}
         """Those that are not retiring."""
         self._remote = remote
-        self._ids = itertools.count(INLINE + 1)
+        self._ids = itertools.count(1)
         self._available: list[Worker] = []
 
     def fill(self, now: float) -> list[Worker]:

@@ -26,6 +26,8 @@ T = TypeVar("T")
 class Owner(Protocol):
     """The engine, which lives for as long as any of its runs."""
 
+    def started(self, run: Run) -> None: ...
+
     def delivered(self, run: Run, kind: Kind, value: Any, asked_at: float) -> None: ...
 
 
@@ -54,7 +56,19 @@ class Run:
     def start(self) -> None:
         with self._lock:
             if self._dispatcher is not None:
-                self._drive(Dispatcher.start, self._dispatcher)
+                self._drive(self._start, self._dispatcher)
+
+    def _start(self, dispatcher: Dispatcher) -> None:
+        dispatcher.start()
+        self.owner.started(self)
+
+    def peek(self) -> Outcome | None:
+        """What has come of the task that is due, for a run without workers. It stays to be delivered."""
+        with self._lock:
+            if self._dispatcher is None or self._pid != os.getpid():
+                return None
+            task = self._drive(Dispatcher.load_inline, self._dispatcher)
+            return None if task is None else task.outcome
 
     def __iter__(self) -> Run:
         return self
@@ -80,7 +94,11 @@ class Run:
             counters.stepped += entered - (self._left_at or entered)
             kind, value = self._drive(self._next, dispatcher)
             counters.batches += kind is Kind.BATCH
-            self.owner.delivered(self, kind, value, entered)
+            try:
+                self.owner.delivered(self, kind, value, entered)
+            except BaseException:
+                self.close()  # A warning may have been made an error. Going on would pass over this batch.
+                raise
             self._left_at = perf_counter()
             counters.overhead += self._left_at - entered - (counters.waited - waited)
             if kind is Kind.END:

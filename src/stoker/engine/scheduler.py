@@ -6,6 +6,8 @@ It is pure: events and a time go in, and commands come out. It reads no clock an
 
     add -> backlog -Offer-> at a worker -Done-> loaded -Finished-> take
               ^--- Died, Lost ---'
+
+While there are no workers, the consumer takes a worker's place: ``claim`` stands for Offer, and ``loaded`` for Done.
 """
 
 from __future__ import annotations
@@ -43,7 +45,7 @@ from stoker.engine.protocol import (
     Work,
 )
 from stoker.engine.random.seeds import Roots
-from stoker.engine.roster import INLINE, Roster, Worker
+from stoker.engine.roster import Roster, Worker
 from stoker.engine.task import Checkpoint, Draw, Kind, Outcome, RunKey, Task
 
 AHEAD = 2
@@ -85,9 +87,11 @@ class Scheduler:
         self.checkpoints = dict(start.checkpoints)
         """By worker, as of the latest task that it has done."""
         self._number, self._delivered_early = start.number, start.ahead
-        streams = range(plan.assignment.workers if plan.assignment.rule is Rule.STREAMS else 0)
+        self._streaming = plan.assignment.rule is Rule.STREAMS
+        streams = range(plan.assignment.workers if self._streaming else 0)
         self._turns = deque([*streams[start.turn :], *streams[: start.turn]])
-        for worker in (self.roster.inline, *self.roster.workers.values()):
+        self._begun_inline = False
+        for worker in self.roster.workers.values():
             worker.begun = False
 
     def cancel(self, now: float) -> None:
@@ -109,7 +113,7 @@ class Scheduler:
     def add(self, draw: Draw, error: Exception | None = None) -> bool:
         """False if every stream has ended. ``error`` takes the place of a task that could not be drawn."""
         task = Task(self._number, draw)
-        if self.plan.assignment.rule is Rule.STREAMS:
+        if self._streaming:
             if not self._turns:
                 return False
             task.stream = self._turns[0]
@@ -172,11 +176,7 @@ class Scheduler:
     def dispatch(self, waited: float | None) -> None:
         """Offer the backlog to the workers that have room."""
         backlog, tasks = self.backlog, self.open
-        if not backlog:
-            return
-        if not self.roster.size:
-            if waited is not None and backlog[0] is tasks[0]:
-                self._offer(self.roster.inline, backlog.popleft())
+        if not backlog or not self.roster.size:
             return
         depth, queue_limit = self.pacing.window(self.roster.size, self._counters, waited)
         # The first task always goes, even if it alone is over the budget.
@@ -184,6 +184,23 @@ class Scheduler:
             if (worker := self._worker_for(backlog[0], queue_limit)) is None:
                 break
             self._offer(worker, backlog.popleft())
+
+    def claim(self) -> tuple[Task, Begin | None] | None:
+        """The task that is due, if the consumer must load it, and the first time what it needs to join the run."""
+        if self.roster.size or not self.backlog or self.backlog[0] is not self.open[0]:
+            return None
+        begin, self._begun_inline = None if self._begun_inline else self.begin_for(0), True
+        return self.backlog.popleft(), begin
+
+    def give_back(self, task: Task) -> None:
+        """Undo ``claim``."""
+        self.backlog.appendleft(task)
+
+    def loaded(self, index: int, task: Task, outcome: Outcome) -> None:
+        if outcome.checkpoint is not None:
+            self.checkpoints[index] = outcome.checkpoint
+        self._counters.add(task.draw.indices, outcome)
+        task.outcome = outcome
 
     def _worker_for(self, task: Task, queue_limit: int) -> Worker | None:
         index = self.plan.assignment.worker_of(task)
@@ -211,8 +228,8 @@ class Scheduler:
         """An event that concerns a worker which has been stopped meanwhile is ignored."""
         workers = self.roster.workers
         match event:
-            case Done() if event.worker in workers or event.worker == INLINE:
-                self._on_done(workers.get(event.worker, self.roster.inline), event, now)
+            case Done() if event.worker in workers:
+                self._on_done(workers[event.worker], event, now)
             case Finished(task, value, failed) if task.outcome is not None:
                 task.finished, task.outcome.value = True, value
                 task.outcome.kind = Kind.FAILED if failed else Kind.BATCH
@@ -236,13 +253,10 @@ class Scheduler:
                 self._resize(size, now, replace)
 
     def _on_done(self, worker: Worker, done: Done, now: float) -> None:
-        task, outcome = worker.tasks.pop(done.ticket), done.outcome
+        task = worker.tasks.pop(done.ticket)
         worker.completed += 1
         if done.ticket > worker.cancelled:
-            if outcome.checkpoint is not None:
-                self.checkpoints[worker.index] = outcome.checkpoint
-            self._counters.add(task.draw.indices, outcome)
-            task.outcome = outcome
+            self.loaded(worker.index, task, done.outcome)
         elif all(ticket > worker.cancelled for ticket in worker.tasks):
             worker.cancelled_at = None
             self.roster.refresh()
@@ -251,6 +265,7 @@ class Scheduler:
 
     def _on_ready(self, worker: Worker, ready: Ready, now: float) -> None:
         worker.ready, worker.started, worker.pid = True, True, ready.pid
+        self._counters.own_threads = ready.own_threads
         if self.plan.roots is None and worker.index == 0:
             assignment = self.plan.assignment.in_turn() if ready.holds_generators else self.plan.assignment
             self.plan = self.plan._replace(roots=ready.roots, assignment=assignment)

@@ -52,6 +52,10 @@ class Checkpoint(NamedTuple):
     """The pickled state of a source that has one."""
     replay: int
     """How far a stream without a state has to be read again."""
+    digest: int | None = None
+    """Of what it had given by then. None if that was not recorded."""
+    origin: dict[str, bytes] | None = None
+    """The generators that it holds, as they were when it began."""
 
 
 class Skipped(NamedTuple):
@@ -72,6 +76,8 @@ class Timing(NamedTuple):
     """By ``perf_counter``, which all processes of a machine share."""
     worker: int = -1
     """-1 is inline."""
+    left_unchanged: bool | None = None
+    """Whether the job's objects are still as the worker got them. None if it did not look."""
 
 
 class Outcome:

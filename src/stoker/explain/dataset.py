@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from stoker.common.units import format_bytes
 from stoker.explain.contents import Contents
 from stoker.explain.finding import Finding
+from stoker.explain.subject import Subject
 
 _COPIED_BYTES = 32 << 20
 _GROWN_BYTES = 128 << 20
@@ -72,29 +73,39 @@ def forked_handles(held: Contents, *, shares_offsets: bool) -> Iterator[Finding]
 
 
 def repeated_generators(
-    held: Contents, states: Iterable[tuple[int, dict[str, int]]], *, has_init: bool, forked: bool
+    held: Contents, states: dict[tuple[int, int], list[dict[str, int]]], subject: Subject, *, forked: bool
 ) -> Iterator[Finding]:
-    """``states`` has a digest of each held generator after each of the first batches, with the worker that made it."""
-    seen: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for worker, digests in states:
-        for path, digest in digests.items():
-            seen[path][worker].append(digest)
+    """``states`` has, by pool and worker, a digest of each held generator after each of its first two batches."""
+    # Later states may meet in a healthy program: it seeds by index, or all workers shuffle alike and then split.
+    drawing: dict[str, list[tuple[int, tuple[int, int]]]] = defaultdict(list)
+    for (pool, _), (first, *later) in states.items():
+        for path, digest in later[0].items() if later else ():
+            if first.get(path, digest) != digest:
+                drawing[path].append((pool, (first[path], digest)))
     # A worker that is not forked may have made its own, by importing a module or unpickling the dataset.
-    copied = forked and not has_init and not held.names & _RESEEDING
-    for path, by_worker in seen.items():
-        # Later states may meet in a healthy program: it seeds by index, or all workers shuffle alike and then split.
-        drawing = [tuple(digests[:2]) for digests in by_worker.values() if len(set(digests[:2])) == 2]
-        coincide = len(set(drawing)) < len(drawing)
-        if len(drawing) > 1 and (coincide or copied):
+    copied = forked and subject.init is None and not subject.reseeds and not held.names & _RESEEDING
+    for path, walks in drawing.items():
+        workers = max(Counter(pool for pool, _ in walks).values())
+        if (coincide := len(set(walks)) < len(walks)) or (workers > 1 and copied):
             proof = "their copies passed through the same states" if coincide else "nothing reseeds their copies"
-            yield Finding(
-                "repeated-generator",
-                "Every worker draws the same random numbers",
-                f"{len(drawing)} workers draw from the generator {path}, and {proof}.",
-                "Draw from random, np.random or torch, which are seeded apart, or reseed it in worker_init_fn.",
-                {"attribute": path, "workers": len(drawing)},
-            )
-            return
+            title, evidence = "worker", f"{workers} workers draw from the generator {path}, and {proof}."
+        elif len({walk for _, walk in walks}) < len(walks):
+            title, evidence = "epoch", f"Each epoch's workers begin with the same copy of the generator {path}."
+        else:
+            continue
+        numbers = {"attribute": path, "workers": workers}
+        yield Finding(
+            "repeated-generator", f"Every {title} draws the same random numbers", evidence, _cure(subject), numbers
+        )
+        return
+
+
+def _cure(subject: Subject) -> str:
+    by_hand = "draw from random, np.random or torch, which are seeded apart, or reseed it in worker_init_fn."
+    if subject.reseeds is False:
+        which = " if it is an augmentation library's" if subject.streams else ""
+        return f"Pass reseed_generators=True{which}, or {by_hand}"
+    return by_hand[0].upper() + by_hand[1:]
 
 
 def pillow_decoding(held: Contents, fetch: float, wall: float, samples: int) -> Iterator[Finding]:

@@ -72,15 +72,30 @@ def _work(observer: Observer, course: Course, workers: int) -> speed.TaskTimes:
     return work
 
 
+def stream_findings(observer: Observer) -> Iterator[Finding]:
+    if any(observer.repeats.findings(may_split=False)):  # Only then is the code worth reading.
+        names = observer.held.names | observer.held.init_names
+        yield from observer.repeats.findings(may_split=bool({"get_worker_info", "getpid"} & names))
+
+
+def generator_findings(observer: Observer, *, forked: bool) -> Iterator[Finding]:
+    if states := dict(observer.counters.generator_states):
+        yield from dataset.repeated_generators(observer.held, states, observer.subject, forked=forked)
+
+
+def handle_findings(observer: Observer, workers: int) -> Iterator[Finding]:
+    return dataset.forked_handles(observer.held, shares_offsets=observer.subject.stock and workers > 1)
+
+
 def _of_the_data(observer: Observer, processes: list[Process], count: int, start: str) -> Iterator[Finding]:
     subject, held, counters = observer.subject, observer.held, observer.counters
-    yield from observer.repeats.findings(may_split=bool({"get_worker_info", "getpid"} & (held.names | held.init_names)))
-    forked, states = bool(count) and start == "fork", list(counters.generator_states)
-    yield from dataset.repeated_generators(held, states, has_init=subject.init is not None, forked=forked)
+    forked = bool(count) and start == "fork"
+    yield from stream_findings(observer)
+    yield from generator_findings(observer, forked=forked)
     yield from observer.passes.findings(counters.batches)
     yield from samplers.nested_batches(subject.sampler)
     if forked:
-        yield from dataset.forked_handles(held, shares_offsets=subject.stock and count > 1)
+        yield from handle_findings(observer, count)
     yield from dataset.gpu_tensors(held)
     if count and start:
         private = max((each.private_bytes for each in processes), default=0) or None

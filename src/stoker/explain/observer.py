@@ -55,7 +55,7 @@ class Observer:
         """An epoch starts. Nothing is read here: its first batch is being waited for."""
         self.subject, self._held, now = subject, None, perf_counter()
         self.epoch_boundaries += 1
-        self.passes.begin(subject.sampler, self.counters.batches, resumed=subject.resumed)
+        self.passes.begin(subject.sampler, subject.shuffled, self.counters.batches, resumed=subject.resumed)
         if not self.history.moments:
             self.history.add(Moment(now, 0, 0, 0.0, 0.0, 0.0, 0, 0))
             self._measured = now
@@ -63,6 +63,8 @@ class Observer:
             self.repeats = probes.RepeatedStreams(subject.streams)
         self._next_time = 0.0 if self.repeats.wants_more else max(self._next_time, now + self.history.interval)
         self._first_of_epoch = self.counters.batches + 1
+        if self.passes.may_repeat or self.counters.generator_states:
+            self._next_batch = min(self._next_batch, self._first_of_epoch + 1)
 
     def delivered(self, asked_at: float) -> bool:
         """Whether ``look`` is due."""

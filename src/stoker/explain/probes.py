@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.digests import digest_of, host_array
 from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
 from stoker.explain.objects import container_type, items_of, subscript
@@ -42,21 +43,6 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
 def _is_dense_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
-
-
-def _on_host(value: Any) -> Any:
-    """A NumPy view, or None."""
-    if type(value) is np.ndarray:
-        return value if value.dtype.kind in "biufSU" else None
-    if (
-        _is_dense_tensor(value)
-        and value.is_cpu
-        and not value.requires_grad
-        and value.dtype is not sys.modules["torch"].bfloat16
-    ):
-        # Tensor.numpy() would make the user's storage one that cannot be resized.
-        return np.from_dlpack(value)
-    return None
 
 
 class KeptBatches:
@@ -112,7 +98,7 @@ class Padding:
         self._batches += 1
         masks = [leaf for leaf in leaves if leaf[0].endswith("['attention_mask']")]
         for path, leaf in masks[:1] or leaves[:4]:
-            array = _on_host(leaf)
+            array = host_array(leaf)
             if array is None or array.ndim not in (2, 3) or len(array) < 2 or not array.size:
                 continue
             if not 8 <= array.shape[1] <= _WIDTH:
@@ -192,8 +178,5 @@ class RepeatedStreams:
 
 
 def _fingerprint(leaf: Any) -> int | None:
-    if type(leaf) in (str, bytes, int, float, bool, type(None)):
-        return hash(leaf)
-    if (array := _on_host(leaf)) is not None:
-        return hash((array.shape, array.flat[:: array.size // 1021 | 1].tobytes()))
-    return None
+    is_readable = type(leaf) in (str, bytes, int, float, bool, type(None)) or host_array(leaf) is not None
+    return digest_of(leaf) if is_readable else None

@@ -12,6 +12,7 @@ from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.run import Run
 from stoker.engine.task import Kind
+from stoker.explain.alerts import Alerts
 from stoker.explain.diagnosis import Diagnosis, diagnose
 from stoker.explain.observer import Observer
 from stoker.explain.report import Report
@@ -24,6 +25,7 @@ class ReportingEngine(Engine):
     def __init__(self) -> None:
         super().__init__()
         self.observer = Observer(self.counters, self.tuner.gauge)
+        self._alerts = Alerts(self.observer)
         self._last: tuple[tuple[int, int], float, Diagnosis] | None = None
 
     def announce(self, job: Job, options: Options, known: Subject = Subject()) -> None:  # noqa: B008
@@ -45,22 +47,29 @@ class ReportingEngine(Engine):
         if self.observer.delivered(asked_at) or kind is Kind.END:
             batch = value if kind is Kind.BATCH else None
             self.observer.look(_workers_of(run), batch, ending=kind is Kind.END, soon=run.soon)
+            self._alerts.check(forked=self.launcher.how == "fork", ending=kind is Kind.END)
+
+    def started(self, run: Run) -> None:
+        has_forked = run.pool.options.in_processes and run.pool.scheduler.roster.size and self.launcher.how == "fork"
+        if has_forked and not run.pool.job.description.pure:
+            self._alerts.forked()
 
     def report(self, advice: Sequence[str] = ()) -> Report:
         """Within an epoch the diagnosis is reused for a while, so that a loop may ask at every step."""
         setting, launcher, course = self.tuner.setting, self.launcher, self.observer.course()
+        threads = self.counters.own_threads or setting.threads
         stage = (self.observer.epoch_boundaries, self.counters.batches.bit_length())
         if self._last is None or self._last[0] != stage or time.monotonic() >= self._last[1]:
             began, live = time.thread_time(), (_workers_of(run) for run in list(self.runs) if not run.closed)
             workers = next((each for each in live if each.size), Workers())._replace(size=setting.workers)
-            diagnosis = diagnose(self.observer, workers, course, threads=setting.threads, start=launcher.how)
+            diagnosis = diagnose(self.observer, workers, course, threads=threads, start=launcher.how)
             self._last = (stage, time.monotonic() + (time.thread_time() - began) / _TIME_SHARE, diagnosis)
         return Report.of(
             self.counters,
             self._last[2],
             course,
             workers=setting.workers,
-            threads=setting.threads,
+            threads=threads,
             start=launcher.how,
             why=launcher.why,
             advice=[*advice, *filter(None, [self.tuner.ledger.problem])],

@@ -50,28 +50,35 @@ def nested_batches(sampler: Any) -> Iterator[Finding]:
             )
 
 
-def epoch_not_set(evidence: str, **numbers: Any) -> Finding:
+def epoch_not_set(evidence: str, owner: str = "loader.sampler", **numbers: Any) -> Finding:
     return Finding(
         "epoch-not-set",
         "Every epoch has the same order",
         evidence,
-        "Call loader.sampler.set_epoch(epoch) before each epoch.",
+        f"Call {owner}.set_epoch(epoch) before each epoch.",
         numbers,
     )
 
 
 class SamplerPasses:
-    """Follows the epoch and seed that a ``DistributedSampler`` had at each pass."""
+    """Follows the epoch and seed that a ``DistributedSampler``, or a shuffled ``datasets`` stream, had at each pass."""
 
     def __init__(self) -> None:
         self._key: tuple[Any, Any] | None = None
         self._varied = False
         self._passes = 0
         self._began = 0
+        self._is_stream = False
 
-    def begin(self, sampler: Any, delivered: int, *, resumed: bool) -> None:
+    @property
+    def may_repeat(self) -> bool:
+        """True in a pass that will have the order of the one before, unless it is only a look at the first batch."""
+        return self._key is not None and self._passes == 1 and not self._varied
+
+    def begin(self, sampler: Any, stream: Any, delivered: int, *, resumed: bool) -> None:
         self._passes, self._began = 0 if resumed else self._count(delivered), delivered
-        if (found := shuffling_by_epoch(sampler)) is not None:
+        self._is_stream = stream is not None
+        if (found := stream if self._is_stream else shuffling_by_epoch(sampler)) is not None:
             key = (getattr(found, "epoch", 0), getattr(found, "seed", 0))
             self._varied = self._varied or self._key not in (None, key)
             self._key = key
@@ -82,5 +89,6 @@ class SamplerPasses:
     def findings(self, delivered: int) -> Iterator[Finding]:
         passes = self._count(delivered)
         if self._key is not None and passes > 1 and not self._varied:
-            evidence = f"The DistributedSampler shuffles by its epoch, which was {self._key[0]} in all {passes} passes."
-            yield epoch_not_set(evidence, passes=passes)
+            what, owner = ("stream", "dataset") if self._is_stream else ("DistributedSampler", "loader.sampler")
+            evidence = f"The {what} shuffles by its epoch, which was {self._key[0]} in all {passes} passes."
+            yield epoch_not_set(evidence, owner, passes=passes)

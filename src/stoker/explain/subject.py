@@ -19,10 +19,16 @@ class Subject:
     """The function that each worker calls as it starts."""
     sampler: Any = None
     """A torch sampler of batches."""
+    shuffled: Any = None
+    """A ``datasets`` stream that shuffles by its epoch."""
     streams: int = 0
     """How many workers each read an iterable of their own."""
     resumed: bool = False
     """Whether it goes on from the middle of an epoch."""
+    left_out: bool = False
+    """Whether it has no workers only because no count was given."""
+    reseeds: bool | None = None
+    """The option ``reseed_generators``. None for a loader that has no such option."""
     threaded: bool = False
     remote: bool = False
     """Whether the workers are on other machines."""

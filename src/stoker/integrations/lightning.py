@@ -37,6 +37,11 @@ def view_of(loader: Any) -> View | None:
     return "one back" if loop.max_batches == math.inf or steps.ready > steps.processed else "as it is"
 
 
+def is_its_seeding(worker_init_fn: Any) -> bool:
+    """``seed_everything(workers=True)`` gives every loader this function, also one that has no workers."""
+    return getattr(getattr(worker_init_fn, "func", worker_init_fn), "__name__", "") == "pl_worker_init_function"
+
+
 def save_generators() -> dict[str, Any]:
     """torch's loader draws later epochs from the global generators, which Lightning leaves out of its checkpoints."""
     states = generators.encode(generators.save(generators.global_generators()))
@@ -94,6 +99,8 @@ def _load_states_left_out(loop: Any) -> None:
 
 def _loop_in(method: str, loader: Any = None) -> Any:
     """The fit loop whose ``method`` is running, provided that it trains on ``loader`` if one is given."""
+    if _LOOP_MODULES[0] not in sys.modules and _LOOP_MODULES[1] not in sys.modules:
+        return None
     frame: Any = sys._getframe()
     while (frame := frame.f_back) is not None:
         if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _LOOP_MODULES:

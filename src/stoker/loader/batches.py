@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
@@ -60,11 +61,18 @@ class Batches:
     cursor: Cursor
     build: Callable[[Any], Any] | None = None
     """Makes the batch out of a task's result, when it is asked for."""
+    before_first: Callable[[Batches], None] | None = None
+    """Called when the first batch is asked for. It may put another run in place."""
+    promised: int | None = None
+    """The length that an iterable dataset claimed. As in torch, that many batches may come before a warning does."""
 
     def __iter__(self) -> Batches:
         return self
 
     def __next__(self) -> Any:
+        if self.before_first is not None:
+            prepare, self.before_first = self.before_first, None
+            prepare(self)
         run, cursor = self.run, self.cursor
         try:
             kind, value = run.advance()
@@ -72,6 +80,8 @@ class Batches:
                 raise self._raisable(value)
             if kind is Kind.BATCH and self.build is not None:
                 value = self.build(value)
+            if self.promised is not None and run.position.batches > self.promised:
+                self._warn_of_length(run.position.batches)
         except BaseException:
             self = run = value = None  # type: ignore[assignment]  # A traceback that is kept must not keep the workers.
             raise
@@ -83,6 +93,16 @@ class Batches:
             raise StopIteration
         cursor.previous, cursor.position = cursor.position, run.position
         return value
+
+    def _warn_of_length(self, batches: int) -> None:
+        """The category and the opening words are torch's, so that filters written for it still apply."""
+        promised, self.promised = self.promised, None
+        name = type(self.run.pool.job.user_objects()["dataset"]).__name__
+        warnings.warn(
+            f"Length of IterableDataset {name} was reported to be {promised}(when accessing len(dataloader)), but "
+            f"{batches} samples have been fetched. With workers, __iter__ must split its work by get_worker_info().",
+            stacklevel=3,
+        )
 
     def _raisable(self, error: BaseException) -> BaseException:
         if isinstance(error, StopIteration) and self.stop_iteration_ends_the_loop:

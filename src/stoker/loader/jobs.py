@@ -12,7 +12,7 @@ import numpy as np
 from stoker.engine.job import Code, Description, Job, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
-from stoker.loader import sources
+from stoker.loader import sources, streams
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
 from stoker.sources.base import Foreseen, Source, makes_batches
@@ -54,7 +54,8 @@ class _LoaderJob(Job):
 
     def _describe(self, code: Code, *settings: Any, streaming: bool = False) -> None:
         contents = (*map(id, self.user_objects().values()), *settings)
-        self.description = Description(code, streaming, sources.has_state(self.source), False, self.batched, contents)
+        stateful, portable = sources.has_state(self.source), self.batched and self.collate is None and not streaming
+        self.description = Description(code, streaming, stateful, False, self.batched, contents, portable)
 
     def user_objects(self) -> dict[str, Any]:
         return {"source": self.source, "transform": self.transform, "collate": self.collate}
@@ -80,6 +81,7 @@ class IndexedJob(_LoaderJob):
         self._gathers = pure and batched and isinstance(self.source, np.ndarray) and self.source.dtype.kind not in "US"
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
+        streams.set_epoch(self.source, key.extra)
         sources.load_indexed_state(self.source, state)
 
     def save(self) -> Any:
@@ -177,27 +179,39 @@ class StreamJob(_LoaderJob):
         self._shard = shard
         self._drop_last = drop_last
         self._pad = pad
-        self._reader: sources.Reader | None = None
+        self._stream = streams.Stream(self.source, batch_size or 1)
+        self._reader: streams.Reader | None = None
+        self._seeded = False
         self._describe(Code.USER, batch_size, shard, drop_last, pad, streaming=True)
+        self.description = self._stream.described(self.description)
+
+    def reseedable(self, held: dict[str, Any]) -> dict[str, Any]:
+        return streams.reseedable(self.user_objects(), held)
+
+    def start(self, worker: WorkerInfo) -> None:
+        self._seeded = worker.seeded
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
-        self._reader = sources.Reader(self.source, state, resuming=resuming)
+        streams.set_epoch(self.source, key.extra)
+        self._reader = streams.Reader(self._stream, state, resuming=resuming, seeded=self._seeded)
+
+    def catch_up(self, step: Step) -> None:
+        assert self._reader is not None
+        self._reader.catch_up(step)
+
+    @property
+    def digest(self) -> int | None:
+        return None if self._reader is None else self._reader.digest
 
     def save(self) -> Any:
         if self._reader is None:
-            return sources.indexed_state(self.source)
+            return self._stream.save_unread()
         self.progress = self._reader.count
         return self._reader.save()
 
     def replay(self, progress: int, step: Step) -> None:
         assert self._reader is not None
-        while self._reader.count < progress:
-            if self._reader.ended:
-                raise sources.too_short(self._reader.count)
-            try:
-                self._reader.read(1, step)
-            except Exception:
-                continue  # It was raised to the consumer the first time.
+        self._reader.pass_over(progress, step)
 
     def run(self, indices: None, step: Step) -> Any:
         assert self._reader is not None

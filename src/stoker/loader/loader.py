@@ -14,11 +14,13 @@ from stoker.device import copies
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import settled
 from stoker.engine.job import Job
-from stoker.engine.options import NAMES, AllOptions, Options, takes, with_defaults
+from stoker.engine.options import NAMES, DatasetOptions, LoaderOptions, Options, takes, with_defaults
 from stoker.engine.random import seeds
 from stoker.engine.task import Draw, RunKey
+from stoker.errors import warn
+from stoker.explain.subject import Subject
 from stoker.integrations import grain, lightning
-from stoker.loader import bundles, ranks
+from stoker.loader import bundles, ranks, streams
 from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
 from stoker.loader.jobs import IndexedJob, SourceJob, SparseJob, StreamJob
@@ -29,6 +31,9 @@ from stoker.sources.base import Shuffle, Source, makes_batches
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_OPTIONS = (*NAMES, *DatasetOptions.__annotations__)
+_TORCHS_NAMES = {"collate_fn": "collate", "num_workers": "workers"}
 
 
 class Loader(BaseLoader):
@@ -49,7 +54,12 @@ class Loader(BaseLoader):
     The other arguments are the engine options. All are attributes, read afresh by each ``iter()``.
     """
 
-    @takes(AllOptions)
+    reseed_generators, fill_batches, check_replays = False, False, True  # For loaders that were pickled without them.
+    _source_epoch: int | None = None
+    """What ``set_epoch`` has told the source for the next ``iter()``."""
+    _warned: frozenset[str] = frozenset()
+
+    @takes(LoaderOptions)
     def __init__(
         self,
         source: Any,
@@ -64,8 +74,13 @@ class Loader(BaseLoader):
         *,
         pad: bool = True,
         persistent_workers: bool = False,
-        **options: Unpack[AllOptions],
+        **options: Unpack[LoaderOptions],
     ) -> None:
+        for theirs in _TORCHS_NAMES.keys() & options.keys():
+            raise TypeError(
+                f"{type(self).__name__} has no argument {theirs}: it is called {_TORCHS_NAMES[theirs]} here. "
+                "stoker.torch.DataLoader takes torch's arguments."
+            )
         self.source = source
         self.batch_size = batch_size
         self.shuffle = shuffle
@@ -77,7 +92,7 @@ class Loader(BaseLoader):
         self.device = device
         self.pad = pad
         self.persistent_workers = persistent_workers
-        vars(self).update(with_defaults(type(self).__name__, options))
+        vars(self).update(with_defaults(type(self).__name__, options, _OPTIONS))
         self._next_epoch = 0
         self._kept: Batches | None = None
         self._checked_options()
@@ -92,7 +107,7 @@ class Loader(BaseLoader):
         )
 
     def _checked_options(self) -> Options:
-        options = Options(**{name: getattr(self, name) for name in NAMES})
+        options = Options(**{name: getattr(self, name) for name in _OPTIONS})
         is_one_value = isinstance(self.source, (str, bytes)) or (
             type(self.source) is np.ndarray and not self.source.ndim
         )
@@ -119,7 +134,17 @@ class Loader(BaseLoader):
             raise ValueError("shuffle=True needs a source with __len__ and __getitem__. Shuffle inside the iterable.")
         return self._fitted(options)
 
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned |= {message}
+            warn(message)
+
     def _fitted(self, options: Options) -> Options:
+        if not self._indexed and options.workers not in ("auto", 0, 1):
+            self._warn_once(
+                f"An iterable source is one stream with one reader, so workers={options.workers} has no effect. "
+                "Give it __len__ and __getitem__, or split it by get_worker_info() and use stoker.torch.DataLoader."
+            )
         if isinstance(self.source, Iterator) and not self._indexed and options.executor != "thread":
             if options.timeout:
                 raise ValueError(
@@ -146,12 +171,16 @@ class Loader(BaseLoader):
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next ``iter()``. Without it they count up from 0."""
+        """Choose the epoch of the next ``iter()``. Without it they count up from 0.
+
+        A source that has a ``set_epoch`` of its own is told too.
+        """
         check_count("epoch", epoch, 0)
         saved = self._stoker_session.pending
         if saved is not None and not saved.finished and saved.epoch != epoch:
             self._stoker_session.pending = None
         self._next_epoch = int(epoch)
+        self._source_epoch = self._next_epoch if streams.set_epoch(self.source, self._next_epoch) else None
 
     def __iter__(self) -> Iterator[Any]:
         return lightning.iterate(self, self._start)
@@ -163,15 +192,19 @@ class Loader(BaseLoader):
         persistent = self.persistent_workers and options.workers != 0
         # Under seeding="worker" nothing else tells a new worker which epoch it is in.
         key = RunKey(number, seeds.digest(seed, number if options.seeding == "worker" and not persistent else 0))
+        key = key._replace(extra=self._source_epoch if persistent else None)  # Kept workers have copies of the source.
         shuffle = self._shuffle(seeds.digest(seed, number)) if self.shuffle else None
-        order = _Order(self._steps() if self._indexed else None, seed, shuffle, options, session.pending)
+        steps = self._steps() if self._indexed else None
+        order = _Order(steps, seed, shuffle, options, session.pending, self._source_epoch is not None)
         if type(job) is SourceJob and self._may_bundle(settled(options, job)):
             order.bundled = bundles.count_for(self.source, int(self.batch_size or 1))
             job = bundles.BundleJob(self.source) if order.bundled else job
         delivery = Delivery(finish=copies.mover_for(self.device), keeps_workers=persistent)
-        session.engine.announce(job, options)
+        shuffled = None if self._indexed else streams.shuffled_in(self.source)
+        session.engine.announce(job, options, Subject(shuffled=shuffled, reseeds=options.reseed_generators))
         batches = session.open(session.kept(self._kept) or Batches(), job, order, options, key, delivery)
         self._kept, self._next_epoch = batches if persistent else None, number + 1
+        self._source_epoch = None
         return batches
 
     def _may_bundle(self, options: Options) -> bool:
@@ -196,6 +229,11 @@ class Loader(BaseLoader):
         if self._indexed:
             return IndexedJob(*parts, batched=self.batch_size is not None)
         shard = ranks.resolve(self.shard)
+        if shard.world > 1 and streams.is_split_by_rank(self.source):
+            self._warn_once(
+                f"The source seems to take this rank's share by itself, and the loader keeps one part in {shard.world} "
+                "of that, so most samples reach no rank. Pass shard=None, or leave the splitting to the loader."
+            )
         return StreamJob(*parts, batch_size=self.batch_size, shard=shard, drop_last=self.drop_last, pad=self.pad)
 
     def _identity(self) -> dict[str, Any]:
@@ -206,6 +244,7 @@ class Loader(BaseLoader):
             "shuffle": bool(self.shuffle),
             "source's shuffle": self.source.shuffle_name if self.shuffle and isinstance(self.source, Source) else None,
             "seeding": self.seeding,
+            "reseed_generators": self.reseed_generators or None,
         }
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
@@ -219,6 +258,8 @@ class Loader(BaseLoader):
         self._next_epoch = 0 if saved is None else saved.epoch + saved.finished
         if saved is not None:
             self.seed = saved.order["seed"]
+        if saved is not None and not saved.finished and saved.order.get("sets_epoch"):
+            self.set_epoch(saved.epoch)
 
 
 def _prefers_iteration(source: Any) -> bool:
@@ -233,6 +274,8 @@ class _Order:
     shuffle: Shuffle | None
     options: Options
     saved: State | None
+    sets_epoch: bool
+    """True if the source was told the epoch."""
     bundled: int = 0
 
     def draws(self) -> tuple[Iterator[Draw] | None, Any]:
@@ -246,3 +289,5 @@ class _Order:
 
     def save(self, saved: State) -> None:
         saved.order = {"seed": self.seed, "done": saved.position.mark or 0}
+        if self.sets_epoch:
+            saved.order["sets_epoch"] = True

@@ -92,8 +92,8 @@ class Session:
             return origin._replace(roots=roots, opening=saved.opening if outlives_epoch else {})
         if any(checkpoint.replay for checkpoint in saved.position.checkpoints.values()):
             warn(
-                "The dataset has no state_dict(), so the resume reads its stream again and discards what was "
-                "delivered. That is exact only if the stream is reproducible."
+                "The dataset has no state_dict(), or one that leaves out its shuffle buffer, so the resume reads its "
+                "stream again and discards what was delivered. That takes time, and the stream must be reproducible."
             )
         return origin._replace(position=saved.position, roots=saved.roots, opening=saved.opening)
 

@@ -25,6 +25,8 @@ from stoker.transport import codec
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "stoker_state"
+_OPTIONAL = ("reseed_generators",)
+"""Parts of the identity that are stored only if they are set."""
 
 
 @dataclass
@@ -53,7 +55,7 @@ def encode(state: State) -> dict[str, Any]:
     resumable = {worker for worker, checkpoint in position.checkpoints.items() if not checkpoint.replay}
     opening = {worker: checkpoint for worker, checkpoint in state.opening.items() if worker not in resumable}
     fields = {
-        "identity": state.identity,
+        "identity": {name: value for name, value in state.identity.items() if value or name not in _OPTIONAL},
         "epoch": state.epoch,
         "seed": state.seed,
         "finished": state.finished,
@@ -132,9 +134,16 @@ def _checksum(fields: dict[str, Any]) -> int:
 def _encode_checkpoints(name: str, checkpoints: dict[int, Checkpoint], user: dict[str, Any]) -> dict[str, Any]:
     user.update({f"{name} {worker}": pickle.loads(each.state) for worker, each in checkpoints.items() if each.state})
     return {
-        str(worker): {"generators": generators.encode(each.generators), "replay": each.replay}
+        str(worker): {"generators": generators.encode(each.generators), "replay": each.replay, **_for_replay(each)}
         for worker, each in checkpoints.items()
     }
+
+
+def _for_replay(checkpoint: Checkpoint) -> dict[str, Any]:
+    """These keys are optional."""
+    if not checkpoint.replay or checkpoint.digest is None:
+        return {}
+    return {"digest": checkpoint.digest, "origin": generators.encode(checkpoint.origin or {})}
 
 
 def _decode_checkpoints(name: str, checkpoints: dict[str, Any], user: dict[str, Any]) -> dict[int, Checkpoint]:
@@ -143,6 +152,8 @@ def _decode_checkpoints(name: str, checkpoints: dict[str, Any], user: dict[str, 
             generators.decode(each["generators"]),
             codec.dumps(user[f"{name} {worker}"]) if f"{name} {worker}" in user else None,
             each["replay"],
+            each.get("digest"),
+            generators.decode(each.get("origin", {})),
         )
         for worker, each in checkpoints.items()
     }

@@ -164,6 +164,10 @@ class Source(abc.ABC):
         kept = len(rows) - (len(step.skipped) - skipped)
         if len(rows) and not kept:
             raise NothingLeft
+        if step.fills and kept < len(rows):
+            bad, step.excluded = {each.sample for each in step.skipped[skipped:]}, {}
+            if good := [row for row in rows.tolist() if short(row) not in bad]:
+                return self.load(np.resize(good, len(rows)), step, threads)
         step.samples += kept
         return batch
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +16,9 @@ from stoker.transport import arena, tensors
 
 Entries = dict[Any, Callable[..., Any]]
 
-_ARRAY_DTYPES = frozenset(map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")))
+ARRAY_DTYPES = frozenset(map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")))
 _strides = operator.attrgetter("strides")
-_GATHERED_DTYPES = frozenset({torch.bfloat16, *(getattr(torch, dtype.name) for dtype in _ARRAY_DTYPES)})
+_GATHERED_DTYPES = frozenset({torch.bfloat16, *(getattr(torch, dtype.name) for dtype in ARRAY_DTYPES)})
 
 
 def faster_entries(entries: Entries, *, as_worker: bool) -> Entries:
@@ -31,6 +32,28 @@ def faster_entries(entries: Entries, *, as_worker: bool) -> Entries:
     if entries.get(int) is internals.stock_int_collate:
         faster[int] = _ints
     return faster
+
+
+def default_with(entries: Entries) -> Callable[[Any], Any]:
+    """``default_collate`` with this map. It opens plain tuples and dicts without first asking what else they may be."""
+    general = functools.partial(internals.collate_with_map, collate_fn_map=entries)
+    if not is_stock(entries):
+        return general
+    on_tensors = entries[torch.Tensor]
+
+    def collate(samples: Any) -> Any:
+        kind = type(first := samples[0])
+        if kind is torch.Tensor:
+            if on_tensors is internals.stock_tensor_collate and first.layout is torch.strided and not first.is_nested:
+                return torch.stack(samples)
+            return on_tensors(samples, collate_fn_map=entries)
+        if (kind is tuple or kind is list) and (len(samples) == 1 or len(set(map(len, samples))) == 1):
+            return list(map(collate, zip(*samples)))  # noqa: B905
+        if kind is dict and len(first) > 1:
+            return dict(zip(first, map(collate, zip(*map(operator.itemgetter(*first), samples)))))  # noqa: B905
+        return general(samples)
+
+    return collate
 
 
 def _tensors_as_worker(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any:
@@ -56,7 +79,7 @@ def _arrays(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> A
     first = batch[0]
     # torch hands arrays on to the map's entry for tensors, and a caller may bring a map with its own.
     stock = (collate_fn_map or {}).get(torch.Tensor) in (internals.stock_tensor_collate, _tensors_as_worker)
-    if stock and first.dtype in _ARRAY_DTYPES and first.size and _all_step_forwards(batch):
+    if stock and first.dtype in ARRAY_DTYPES and first.size and _all_step_forwards(batch):
         stacked = stack_alike(batch)
         if stacked is not None:
             return torch.from_numpy(stacked)
@@ -80,19 +103,6 @@ def _ints(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> Any
     return internals.stock_int_collate(batch, collate_fn_map=collate_fn_map)
 
 
-def gather_rows(columns: Sequence[torch.Tensor], indices: Any) -> list[torch.Tensor] | None:
-    """A ``TensorDataset``'s batch in one call for each column, or None if the indices need a closer look."""
-    if type(indices) is not list or set(map(type, indices)) != {int} or min(indices) < 0:
-        return None
-    if max(indices) >= min(map(len, columns)):
-        return None
-    rows = torch.from_numpy(np.array(indices, np.int64))
-    return [
-        torch.index_select(column, 0, rows, out=tensors.empty((len(indices), *column.shape[1:]), column.dtype))
-        for column in columns
-    ]
-
-
 def can_gather(columns: Sequence[Any]) -> bool:
     return bool(columns) and all(
         type(column) is torch.Tensor
@@ -106,9 +116,14 @@ def can_gather(columns: Sequence[Any]) -> bool:
 
 def is_stock(entries: Entries) -> bool:
     """Whether plain data would be collated by no function of the user's."""
+    return _is_stock(tuple(entries.items()))
+
+
+@functools.lru_cache(8)
+def _is_stock(entries: tuple[tuple[Any, Callable[..., Any]], ...]) -> bool:
     plain = (torch.Tensor, np.ndarray, int, float, bool, str, bytes, list, tuple, dict)
     return all(
         str(getattr(function, "__module__", "")).startswith(("torch.", __name__))
-        for kinds, function in entries.items()
+        for kinds, function in entries
         if any(issubclass(each, kinds) for each in plain)
     )

@@ -14,17 +14,19 @@ class WorkerCount(int):
     """Equal to the count asked for, or to the usable cores for ``"auto"``."""
 
     options: Options
+    left_out = False
+    """True if it is 0 because no count was given."""
 
-    def __new__(cls, options: Options) -> WorkerCount:
+    def __new__(cls, options: Options, left_out: bool = False) -> WorkerCount:
         from stoker.torch import hook
 
         hook.attach()
         count = super().__new__(cls, usable_workers() if options.workers == "auto" else options.workers)
-        count.options = options
+        count.options, count.left_out = options, left_out
         return count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (dataclasses.asdict(self.options),)
+        return _revive, (dataclasses.asdict(self.options),), {"left_out": self.left_out}
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
         return self.__reduce__()

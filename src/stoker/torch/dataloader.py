@@ -12,7 +12,7 @@ from torch.utils import data
 
 from stoker.common import torch_internals as internals
 from stoker.common.checks import check_count
-from stoker.engine.options import Count, Options, SharedOptions, takes
+from stoker.engine.options import Count, Options, TorchOptions, takes
 from stoker.integrations import lightning
 from stoker.loader import ranks
 from stoker.loader.base import BaseLoader
@@ -20,6 +20,7 @@ from stoker.loader.holder import session_of
 from stoker.loader.state import State, View
 from stoker.torch import epochs
 from stoker.torch.count import WorkerCount
+from stoker.torch.left_out import LEFT_OUT, asks_for_workers
 from stoker.torch.order import SamplerOrder
 
 if TYPE_CHECKING:
@@ -28,13 +29,18 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 _DEFAULTS = Options()
-_OWN_OPTIONS = tuple(SharedOptions.__annotations__)
+_OWN_OPTIONS = tuple(TorchOptions.__annotations__)
 
 
 class DataLoader(BaseLoader, data.DataLoader[T_co]):
-    """Takes torch's arguments, then the engine options. ``num_workers`` may be ``"auto"``, and is by default."""
+    """Takes torch's arguments, then the engine options. ``num_workers`` may be ``"auto"``.
 
-    @takes(SharedOptions)
+    If it is left out, loading is in this process as under torch, unless another argument asks for workers.
+    """
+
+    reseed_generators, fill_batches, check_replays = False, False, True  # For loaders that were pickled without them.
+
+    @takes(TorchOptions)
     def __init__(
         self,
         dataset: Any,
@@ -42,7 +48,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        num_workers: Count = "auto",
+        num_workers: Count = LEFT_OUT,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -55,16 +61,21 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        **kwargs: Unpack[SharedOptions],
+        **kwargs: Unpack[TorchOptions],
     ) -> None:
         others: dict[str, Any] = dict(kwargs)  # A later torch may take more arguments.
         given = {name: others.pop(name) for name in _OWN_OPTIONS if name in others}
         chosen = {name: value for name, value in given.items() if value != getattr(_DEFAULTS, name)}
         options = dataclasses.replace(_carried_by(num_workers, _DEFAULTS), **chosen)
         for_workers = prefetch_factor is not None or persistent_workers or timeout or multiprocessing_context
-        left_to_us = options.workers == "auto" and options.executor in ("auto", "process") and not options.worker_gpus
-        if left_to_us and not for_workers and _is_bound_to_this_process(dataset):
-            options = dataclasses.replace(options, workers=0)
+        left_out = _is_left_out(num_workers)
+        arguments = [*vars(options).items(), ("worker_init_fn", worker_init_fn)]
+        if left_out and (for_workers or any(itertools.starmap(asks_for_workers, arguments))):
+            options, left_out = dataclasses.replace(options, workers="auto"), False
+        left_to_us = left_out or options.workers == "auto"
+        may_stay = options.executor in ("auto", "process") and not (options.worker_gpus or for_workers)
+        if left_to_us and may_stay and _is_bound_to_this_process(dataset):
+            options, left_out = dataclasses.replace(options, workers=0), False
         vars(self).update({name: getattr(options, name) for name in _OWN_OPTIONS})
         timeout = 0 if timeout is None else timeout
         Options(timeout=timeout)
@@ -87,7 +98,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
             shuffle,
             sampler,
             batch_sampler,
-            WorkerCount(options),
+            WorkerCount(options, left_out),
             collate_fn,
             pin_memory,
             drop_last,
@@ -105,12 +116,14 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Keep the options in ``num_workers`` current: that is all that Accelerate copies."""
-        current = getattr(vars(self).get("num_workers"), "options", _DEFAULTS)
+        count = vars(self).get("num_workers")
+        current, left_out = getattr(count, "options", _DEFAULTS), _is_left_out(count)
         if name == "num_workers":
-            value = WorkerCount(_carried_by(value, current))
+            value = WorkerCount(_carried_by(value, current), _is_left_out(value))
             vars(self).update({each: getattr(value.options, each) for each in _OWN_OPTIONS})
-        elif name in _OWN_OPTIONS and "num_workers" in vars(self):
-            vars(self)["num_workers"] = WorkerCount(dataclasses.replace(current, **{name: value}))
+        elif count is not None and ((asks := left_out and asks_for_workers(name, value)) or name in _OWN_OPTIONS):
+            changes = ({name: value} if name in _OWN_OPTIONS else {}) | ({"workers": "auto"} if asks else {})
+            vars(self)["num_workers"] = WorkerCount(dataclasses.replace(current, **changes), left_out and not asks)
         super().__setattr__(name, value)
 
     def check_worker_number_rationality(self) -> None:
@@ -125,6 +138,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
             "batch size": batch_size if type(batch_size) is int else None,
             "shuffle": isinstance(self.sampler, data.RandomSampler),
             "seeding": self.seeding,
+            "reseed_generators": self.reseed_generators or None,
         }
 
     @property
@@ -172,6 +186,10 @@ def _is_bound_to_this_process(value: Any, depth: int = 4) -> bool:
     if isinstance(value, data.Dataset):
         return depth > 0 and any(_is_bound_to_this_process(part, depth - 1) for part in vars(value).values())
     return False
+
+
+def _is_left_out(num_workers: Any) -> bool:
+    return num_workers is LEFT_OUT or getattr(num_workers, "left_out", False)
 
 
 def _carried_by(num_workers: Any, otherwise: Options) -> Options:

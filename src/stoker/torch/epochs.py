@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -12,17 +13,20 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from stoker.common import torch_internals as internals
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.options import Options
-from stoker.engine.random import seeds
+from stoker.engine.random import generators, seeds
 from stoker.engine.task import RunKey
+from stoker.engine.worker import checkpoints
 from stoker.explain.report import Report
 from stoker.explain.subject import Subject
 from stoker.integrations import accelerate, lightning
-from stoker.loader import ranks
-from stoker.loader.batches import Batches
+from stoker.loader import ranks, sources, streams
+from stoker.loader.batches import Batches, Order
 from stoker.loader.holder import session_of
 from stoker.loader.session import Session
+from stoker.loader.state import State
 from stoker.torch import pinning
 from stoker.torch.jobs import job_for
+from stoker.torch.left_out import RepeatableOrder, needs_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
 
 _WAIT_WORTH_ADVICE = 0.2
@@ -38,6 +42,8 @@ class TorchSession(Session):
         self.seed_group: Any = None
         self.accelerate_passes: dict[int, int] = {}
         self.iterations = 0
+        self.batches_before_workers = math.inf
+        """The count when a loader without ``num_workers`` was given workers. One more shows that they were the cure."""
 
     def report(self) -> Report:
         counters, one_stream = self.engine.counters, self.engine.observer.subject.streams == 1
@@ -84,38 +90,93 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
             'executor="thread" reads an iterable dataset with one worker, since threads have no get_worker_info() '
             'to split it by. Pass num_workers=1, or executor="process".'
         )
-    return dataclasses.replace(options, start=start, timeout=loader.timeout or options.timeout)
+    return options.but(start=start, timeout=loader.timeout or options.timeout)
 
 
 def _start(loader: DataLoader[Any], options: Options) -> Batches:
-    session = session_of(loader, TorchSession)
+    session, left_out = session_of(loader, TorchSession), getattr(loader.num_workers, "left_out", False)
+    if left_out and (session.saved_workers or session.engine.counters.batches > session.batches_before_workers):
+        options, left_out = options.but(workers="auto"), False
     options = session.with_saved_workers(options)
-    count = session.saved_workers or options.workers
-    fitted(loader, dataclasses.replace(options, workers=count))
+    fitted(loader, options.but(workers=session.saved_workers or options.workers))
     persistent = loader.persistent_workers and options.workers != 0
     kept = session.kept(internals.kept_iterator(loader) if persistent else None)
-    finish, sampler = pinning.pinner_for(loader), internals.index_sampler(loader)
     order = SamplerOrder(loader, spares=options.on_error == "skip" and ranks.current().world > 1)
-    key = _key(loader, options, order, session, kept)._replace(extra=order.shared_seed)
-    job, saved = job_for(loader, with_workers=options.workers != 0), session.pending
+    key = _key(loader, order, session, kept, options, as_with_workers=left_out or options.workers != 0)
+    saved, batches = session.pending, kept or TorchBatches()
     if saved is not None and saved.order["rank"][0] != ranks.current().rank:
         saved.roots = None  # Lightning gives every rank the state of rank 0, whose init function left other roots.
-    ordered, resumed = getattr(loader, "in_order", True), saved is not None and not saved.finished
-    streams = (1 if count in ("auto", 0) else int(count)) if job.description.streaming and ordered else 0
-    init = loader.worker_init_fn if options.workers != 0 else None
-    session.engine.announce(job, options, Subject(init=init, sampler=sampler, streams=streams, resumed=resumed))
-    delivery = Delivery(
-        ordered, loader.prefetch_factor or 2, order.draws_freely, finish=finish, keeps_workers=persistent
+    epoch = _Epoch(
+        RepeatableOrder(order) if left_out else order, order.draws_freely, key._replace(extra=order.shared_seed)
     )
-    batches = session.open(kept or TorchBatches(), job, order, options, key, delivery)
-    vars(batches)["index_sampler"] = sampler
+    _open(loader, batches, epoch, options, left_out=left_out)
+    if left_out and session.saved_workers is None:
+        batches.before_first = functools.partial(_see_if_it_needs_workers, loader, epoch, options, saved)
     if persistent:
         internals.keep_iterator(loader, batches)
     return batches
 
 
+class _Epoch(NamedTuple):
+    order: Order
+    draws_freely: bool
+    key: RunKey
+
+
+def _open(loader: DataLoader[Any], batches: Batches, epoch: _Epoch, options: Options, *, left_out: bool) -> None:
+    session, with_workers = session_of(loader, TorchSession), options.workers != 0
+    job, sampler, saved = job_for(loader, with_workers=with_workers), internals.index_sampler(loader), session.pending
+    count, ordered = session.saved_workers or options.workers, getattr(loader, "in_order", True)
+    subject = Subject(
+        init=loader.worker_init_fn if with_workers else None,
+        sampler=sampler,
+        shuffled=streams.shuffled_in(loader.dataset) if job.description.streaming else None,
+        streams=(1 if count in ("auto", 0) else int(count)) if job.description.streaming and ordered else 0,
+        resumed=saved is not None and not saved.finished,
+        left_out=left_out,
+        reseeds=options.reseed_generators,
+    )
+    session.engine.announce(job, options, subject)
+    finish, persistent = pinning.pinner_for(loader), loader.persistent_workers and with_workers
+    delivery = Delivery(
+        ordered, loader.prefetch_factor or 2, epoch.draws_freely, finish=finish, keeps_workers=persistent
+    )
+    session.open(batches, job, epoch.order, options, epoch.key, delivery)
+    vars(batches)["index_sampler"] = sampler
+    batches.promised = internals.length_told(loader) if job.description.streaming else None
+
+
+def _see_if_it_needs_workers(
+    loader: DataLoader[Any], epoch: _Epoch, options: Options, saved: State | None, batches: Batches
+) -> None:
+    """Load the first batch. If the dataset cannot do that outside a worker, begin the epoch again with workers."""
+    run, session = batches.run, session_of(loader, TorchSession)
+    if (first := run.peek()) is None or not needs_a_worker(first):
+        return
+    job, opening = run.pool.job, run.pool.scheduler.plan.opening.get(0)
+    run.close()
+    if opening is not None:
+        generators.restore(job.held_generators(), opening.generators)
+        sources.load_indexed_state(loader.dataset, checkpoints.state_of(opening))
+    counters, latest, pending = session.engine.counters, session.latest, session.pending
+    counters.note("tuning", "The first batch raised AttributeError outside a worker, so the loader has workers.")
+    is_latest, session.pending = latest is batches.cursor, saved
+    session.batches_before_workers = counters.batches
+    try:
+        _open(loader, batches, epoch, options.but(workers="auto"), left_out=False)
+    finally:
+        if not is_latest:
+            session.latest, session.pending = latest, pending
+
+
 def _key(
-    loader: DataLoader[Any], options: Options, order: SamplerOrder, session: TorchSession, kept: Batches | None
+    loader: DataLoader[Any],
+    order: SamplerOrder,
+    session: TorchSession,
+    kept: Batches | None,
+    options: Options,
+    *,
+    as_with_workers: bool,
 ) -> RunKey:
     """Open the epoch's order, and find its number and seed."""
     saved, persistent = session.pending, loader.persistent_workers and options.workers != 0
@@ -127,7 +188,7 @@ def _key(
     elif saved is not None and persistent and saved.epoch >= 0:
         key = _later_epoch(loader, order, session, RunKey(saved.epoch, saved.seed))
     else:
-        key = _first_epoch(loader, order, session, with_workers=options.workers != 0)
+        key = _first_epoch(loader, order, session, with_workers=as_with_workers)
     prepared = accelerate.prepared(loader, [*chain_of(loader.batch_sampler), *chain_of(loader.sampler)])
     if prepared is None or options.seeding != "batch":
         return key

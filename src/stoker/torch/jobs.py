@@ -16,7 +16,6 @@ from torch.utils.data import (
     IterDataPipe,
     MapDataPipe,
     Subset,
-    TensorDataset,
     default_collate,
     default_convert,
     graph_settings,
@@ -26,10 +25,11 @@ from stoker.common import torch_internals as internals
 from stoker.engine.job import Code, Description, Job, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
-from stoker.loader import ranks, sources
+from stoker.integrations import datasets
+from stoker.loader import ranks, sources, streams
 from stoker.loader.jobs import SourceJob, is_plain_data
 from stoker.sources.base import Source, makes_batches
-from stoker.torch import collate, memmaps
+from stoker.torch import arrow_rows, collate, gathering, memmaps
 
 
 def job_for(loader: DataLoader[Any], *, with_workers: bool) -> Job:
@@ -54,13 +54,13 @@ class _TorchJob(Job):
         self._shard = ranks.current()
         self._collate = self.collate_fn
 
-    def _describe(self, code: Code, *, streaming: bool = False) -> None:
+    def _describe(self, code: Code, *, streaming: bool = False, portable: bool = False) -> None:
         """torch refuses to change the other attributes that a job reads, once the loader is made."""
         has_init = self.worker_init_fn is not None
         contents = (id(self.dataset), id(self.collate_fn), id(self.worker_init_fn))
         stateful = sources.has_state(self.dataset)
         self.description = Description(
-            Code.USER if has_init else code, streaming, stateful, has_init, self._batched, contents
+            Code.USER if has_init else code, streaming, stateful, has_init, self._batched, contents, portable
         )
 
     def user_objects(self) -> dict[str, Any]:
@@ -85,9 +85,10 @@ class _TorchJob(Job):
         if in_process:
             internals.collate_map.update(faster)  # This way a user's collate_fn that calls torch's gains too.
             memmaps.speed_up_row_lists(into_arena=not self._batched)
-        elif self.collate_fn is default_collate:
-            entries = {**internals.collate_map, **faster}
-            self._collate = functools.partial(internals.collate_with_map, collate_fn_map=entries)
+        if self.collate_fn is default_collate:
+            self._collate = collate.default_with(
+                internals.collate_map if in_process else internals.collate_map | faster
+            )
 
 
 class _IndexedJob(_TorchJob):
@@ -95,27 +96,37 @@ class _IndexedJob(_TorchJob):
 
     def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
         super().__init__(loader, with_workers=with_workers)
-        stock = self.worker_init_fn is None and self.collate_fn in (default_collate, default_convert)
-        stock = stock and collate.is_stock(internals.collate_map)
-        self._gathers = stock and type(self.dataset) is TensorDataset and collate.can_gather(self.dataset.tensors)
+        stock = self.collate_fn in (default_collate, default_convert) and collate.is_stock(internals.collate_map)
+        self._stacks = stock and self._batched and self.collate_fn is default_collate
+        stock = stock and self.worker_init_fn is None
+        self._gathers = stock and gathering.gather_for(self.dataset) is not None
+        self._gather: gathering.Gather | None = None
         pure = self._gathers or (stock and is_plain_data(self.dataset, (torch.Tensor,)))
-        self._describe(Code.BUILT_IN if pure else Code.USER)
+        self._describe(Code.BUILT_IN if pure else Code.USER, portable=stock and self._stacks)
+
+    def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
+        self._gather = gathering.gather_for(self.dataset) if self._gathers and self._stacks else None
+        self._is_table = self._stacks and self.worker_init_fn is None and datasets.is_table(self.dataset)
+        self._read = functools.partial(operator.getitem, self.dataset)
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         sources.load_indexed_state(self.dataset, state)
 
     def save(self) -> Any:
-        return sources.indexed_state(self.dataset)
+        return sources.indexed_state(self.dataset) if self.description.stateful else None
 
     def run(self, indices: Any, step: Step) -> Any:
         dataset = self.dataset
-        gathers = self._gathers and self._batched and self.collate_fn is default_collate
-        if gathers and (batch := collate.gather_rows(dataset.tensors, indices)):
+        rows = self._gather and gathering.rows_of(indices)
+        if rows is not None and not step.excluded and (batch := self._gather(rows)) is not None:  # type: ignore[misc]
             step.samples += len(indices)
             return batch
+        if self._is_table and type(indices) is list and not step.skipping and arrow_rows.reads_batches(dataset):
+            return arrow_rows.read_batch(dataset, indices, step, self._collate)
         if self._batched and getattr(dataset, "__getitems__", None):
             return step.collate(self._collate, step.read_many(dataset.__getitems__, indices))
-        samples = step.read_each(functools.partial(operator.getitem, dataset), indices)
+        samples = step.read_each(self._read, indices)
         return step.collate(self._collate, samples if self._batched else samples[0])
 
 
@@ -145,17 +156,35 @@ class _StreamJob(_TorchJob):
         super().__init__(loader, with_workers=with_workers)
         self._batch_size = loader.batch_size or 1
         self._drop_last = loader.drop_last
-        self._reader: sources.Reader | None = None
+        self._stream = streams.Stream(self.dataset, self._batch_size)
+        self._reader: streams.Reader | None = None
+        self._seeded = False
         self._describe(Code.USER, streaming=True)
+        self.description = self._stream.described(self.description)
+
+    @property
+    def digest(self) -> int | None:
+        return None if self._reader is None else self._reader.digest
+
+    def reseedable(self, held: dict[str, Any]) -> dict[str, Any]:
+        return streams.reseedable(self.user_objects(), held)
+
+    def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
+        self._seeded = worker.seeded
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         if isinstance(self.dataset, IterDataPipe):
             graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(key.extra))
         self.progress = 0
-        self._reader = sources.Reader(self.dataset, state, resuming=resuming)
+        self._reader = streams.Reader(self._stream, state, resuming=resuming, seeded=self._seeded)
+
+    def catch_up(self, step: Step) -> None:
+        assert self._reader is not None
+        self.progress = -(-self._reader.catch_up(step) // self._batch_size)
 
     def save(self) -> Any:
-        return sources.indexed_state(self.dataset) if self._reader is None else self._reader.save()
+        return self._stream.save_unread() if self._reader is None else self._reader.save()
 
     def replay(self, progress: int, step: Step) -> None:
         assert self._reader is not None
@@ -164,7 +193,7 @@ class _StreamJob(_TorchJob):
                 with contextlib.suppress(Exception, NothingLeft):  # The consumer met those the first time.
                     self.run(None, step)
         except EndOfStream:
-            raise sources.too_short(self._reader.count) from None
+            raise streams.too_short(self._reader.count) from None
 
     def run(self, indices: None, step: Step) -> Any:
         assert self._reader is not None

@@ -189,6 +189,10 @@ def recycle_with(recycler: Recycler | None) -> Recycler | None:
     return before
 
 
+def is_recycling() -> bool:
+    return vars(_local).get("recycler") is not None
+
+
 def allocate(size: int) -> shm.Bytes | None:
     """Bytes in this worker's arena or recycler, or None where ordinary memory is the better place."""
     if size < SMALL:

@@ -71,7 +71,7 @@ class Executor:
 
     def poll(self, timeout: float) -> list[Event]:
         """What has happened, after waiting up to ``timeout`` seconds for anything to."""
-        raise NotImplementedError
+        return []
 
     def wake(self) -> None:
         """Have the present ``poll``, or else the next, return at once."""

@@ -1,4 +1,4 @@
-"""The inline executor: the consumer runs each task itself, when it polls for the result."""
+"""The inline executor: the consumer runs a task itself, at the moment when it wants the result."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import time
 
 from stoker.common.trees import size_of
 from stoker.engine.counters import Counters
-from stoker.engine.executors.base import Executor
 from stoker.engine.job import Job
 from stoker.engine.options import Options
-from stoker.engine.protocol import Done, Event, Offer, Setup
-from stoker.engine.task import Timing
+from stoker.engine.protocol import Begin, Setup, Work
+from stoker.engine.task import Outcome
 from stoker.engine.worker.runner import Runner
 from stoker.transport import arena, board
 from stoker.transport.recycler import Recycler
 
-_WEIGHED_EVERY = 16
+_WEIGHED_EVERY = 64
+_CLOCKED_FROM = 0.0005
+"""Reading the CPU clock takes a system call. Tasks quicker than this are taken to be computing throughout."""
 
 
-class InlineExecutor(Executor):
+class InlineExecutor:
+    """It takes no commands and gives no events, since nothing happens while the consumer is away."""
+
     def __init__(self, job: Job, options: Options, seed: int, counters: Counters) -> None:
         self._job = job
         self._setup = Setup(0, 0, seed, 1, options)
@@ -27,32 +30,29 @@ class InlineExecutor(Executor):
         self._runner: Runner | None = None
         # A user's own collate may resize a tensor in place, which recycled memory does not allow.
         self._memory = Recycler() if job.description.pure else None
-        self._offered: Offer | None = None
 
-    def offer(self, command: Offer) -> None:
-        self._offered = command
-
-    def poll(self, timeout: float) -> list[Event]:
-        if self._offered is None:
-            return []
-        (worker, ticket, begin, work), self._offered = self._offered, None
-        cpu = time.thread_time()
-        if self._runner is None:
-            self._runner = Runner(copy.copy(self._job), self._setup, "inline", board.private_cells())
-            self._runner.start(worker)
+    def load(self, begin: Begin | None, work: Work) -> Outcome:
+        counters, runner = self._counters, self._runner
+        if runner is None:
+            runner = self._runner = Runner(copy.copy(self._job), self._setup, "inline", board.private_cells())
+            runner.start(0)
         if begin is not None:
-            self._runner.begin(begin)
-        outer = arena.recycle_with(self._memory)
-        try:
-            outcome = self._runner.run(ticket, work)
-        finally:
-            arena.recycle_with(outer)
-        if self._counters.tasks % _WEIGHED_EVERY == 0:
+            runner.begin(begin)
+        clock = time.thread_time() if counters.typical_wall >= _CLOCKED_FROM or not counters.tasks else 0.0
+        if self._memory is None and not arena.is_recycling():
+            outcome = runner.run_inline(work)
+        else:
+            outer = arena.recycle_with(self._memory)
+            try:
+                outcome = runner.run_inline(work)
+            finally:
+                arena.recycle_with(outer)
+        if clock:
+            outcome.timing = outcome.timing._replace(cpu=time.thread_time() - clock)
+        counters.cpu_in_consumer += outcome.timing.cpu
+        if counters.tasks % _WEIGHED_EVERY == 0:
             outcome.size = size_of(outcome.value)
-        cpu = time.thread_time() - cpu
-        outcome.timing = Timing(outcome.timing.wall, cpu, *outcome.timing[2:])
-        self._counters.cpu_in_consumer += cpu
-        return [Done(worker, ticket, outcome)]
+        return outcome
 
-    def close(self, *, gently: bool = True) -> None:
+    def close(self) -> None:
         self._memory = None

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import ctypes
 import dis
 import functools
 import itertools
-import json
 import random
-import struct
 import sys
 import types
 import zlib
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from stoker.engine.random import seeds, states
+
 GLOBAL_NAMES = ("random", "numpy", "torch")
 
-_TWISTER_BYTES = 625 * 4
-_DOUBLE = struct.Struct("<d")
+_PYTHONS: random.Random = random.seed.__self__  # type: ignore[attr-defined]
+_NUMPYS: np.random.RandomState = np.random.normal.__self__  # type: ignore[attr-defined]
+_seed_python = super(random.Random, _PYTHONS).seed
+"""``random.seed`` first asks what kind of seed it has, which takes half as long again."""
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 _SEARCH_DEPTH = 8
 _SEARCH_OBJECTS = 5000
 _SEARCH_ITEMS = 64
@@ -34,7 +35,7 @@ Saved = dict[str, bytes]
 
 
 def global_generators() -> dict[str, Any]:
-    found = {"random": random.seed.__self__, "numpy": np.random.normal.__self__}  # type: ignore[attr-defined]
+    found: dict[str, Any] = {"random": _PYTHONS, "numpy": _NUMPYS}
     if (generator := _torch_generator()) is not None:
         found["torch"] = generator
     return found
@@ -48,24 +49,32 @@ last_torch_seed = 0
 """For a torch that is first imported in the middle of a task."""
 
 
-def seed_globals(seeds: Sequence[int]) -> None:
+def seed_globals(values: Sequence[int]) -> None:
     global last_torch_seed
-    random.seed(seeds[0])
-    np.random.seed(seeds[1] & 0xFFFFFFFF)
-    last_torch_seed = seeds[2]
+    _seed_python(values[0])
+    _PYTHONS.gauss_next = None  # type: ignore[attr-defined]
+    np.random.seed(values[1] & 0xFFFFFFFF)
+    # torch.initial_seed() must fit an int64. The stream depends on the low 32 bits alone.
+    last_torch_seed = values[2] & 0x7FFFFFFFFFFFFFFF
     if (generator := _torch_generator()) is not None:
-        generator.manual_seed(seeds[2])  # torch.manual_seed would visit every device as well.
+        generator.manual_seed(last_torch_seed)  # torch.manual_seed would visit every device as well.
+
+
+def reseed(generators: dict[str, Any], root: int) -> None:
+    """Each gets a stream of its own, by its path."""
+    for path, generator in generators.items():
+        states.seed(generator, seeds.digest(root, path))
 
 
 def capture_globals() -> tuple[Any, ...]:
     """Faster than ``save``, for use within this process."""
     generator = _torch_generator()
-    return random.getstate(), _get(np.random.normal.__self__), generator and generator.get_state()  # type: ignore[attr-defined]
+    return states.get_python(_PYTHONS), states.get_legacy(_NUMPYS), generator and generator.get_state()
 
 
 def restore_globals(captured: tuple[Any, ...]) -> None:
-    random.setstate(captured[0])
-    _set(np.random.normal.__self__, captured[1])  # type: ignore[attr-defined]
+    states.put_python(_PYTHONS, captured[0])
+    states.put_legacy(_NUMPYS, captured[1])
     if captured[2] is not None:
         _torch_generator().set_state(captured[2])
 
@@ -80,13 +89,13 @@ def globals_preserved() -> Iterator[None]:
 
 
 def save(generators: dict[str, Any]) -> Saved:
-    return {name: _get(generator) for name, generator in generators.items()}
+    return {name: states.get(generator) for name, generator in generators.items()}
 
 
 def restore(generators: dict[str, Any], saved: Saved) -> None:
     for name, state in saved.items():
         if name in generators:
-            _set(generators[name], state)
+            states.put(generators[name], state)
 
 
 def encode(saved: Saved) -> dict[str, str]:
@@ -98,65 +107,13 @@ def decode(stored: dict[str, str]) -> Saved:
     return {name: zlib.decompress(base64.b64decode(text)) for name, text in stored.items()}
 
 
-def _get(generator: Any) -> bytes:
-    if isinstance(generator, np.random.RandomState):
-        return _get_legacy(generator)
-    if isinstance(generator, np.random.Generator):
-        return json.dumps(generator.bit_generator.state, default=np.ndarray.tolist).encode()
-    if isinstance(generator, random.Random):
-        _, words, gauss = generator.getstate()
-        return array("I", words).tobytes() + (b"" if gauss is None else _DOUBLE.pack(gauss))
-    return bytes(generator.get_state().numpy())
-
-
-def _set(generator: Any, state: bytes) -> None:
-    if isinstance(generator, np.random.RandomState):
-        _set_legacy(generator, state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = json.loads(state)
-    elif isinstance(generator, random.Random):
-        gauss = _DOUBLE.unpack(state[_TWISTER_BYTES:])[0] if len(state) > _TWISTER_BYTES else None
-        generator.setstate((3, tuple(array("I", state[:_TWISTER_BYTES])), gauss))
-    else:
-        generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy()))
-
-
-def _twister_address(generator: np.random.RandomState) -> int | None:
-    bits = generator._bit_generator
-    return bits.ctypes.state_address if type(bits) is np.random.MT19937 else None
-
-
-def _get_legacy(generator: np.random.RandomState) -> bytes:
-    """``get_state`` copies word by word, and takes longer than a whole small batch."""
-    address = _twister_address(generator)
-    if address is None:
-        return json.dumps(generator.get_state(legacy=False), default=np.ndarray.tolist).encode()
-    state = ctypes.string_at(address, _TWISTER_BYTES)
-    # Normals come in pairs. If one was left over, drawing it leaves the twister untouched.
-    normal = generator.standard_normal()
-    if ctypes.string_at(address, _TWISTER_BYTES) == state:
-        state += _DOUBLE.pack(normal)
-    _set_legacy(generator, state)
-    return state
-
-
-def _set_legacy(generator: np.random.RandomState, state: bytes) -> None:
-    address = _twister_address(generator)
-    if address is None:
-        generator.set_state(json.loads(state))
-    elif len(state) == _TWISTER_BYTES:
-        generator.seed(0)  # Drops a left-over normal.
-        ctypes.memmove(address, state, _TWISTER_BYTES)
-    else:
-        words = np.frombuffer(state, np.uint32, 625)
-        generator.set_state(("MT19937", words[:624], int(words[624]), 1, _DOUBLE.unpack(state[_TWISTER_BYTES:])[0]))
-
-
 def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, Any]:
     """The generators that the holders visibly own, by path. It runs none of the user's code."""
     torch = sys.modules.get("torch")
     kinds = (random.Random, np.random.RandomState, np.random.Generator, *([torch.Generator] if torch else []))
-    found = reachable(holders, (*ignore, *global_generators().values()), is_leaf=lambda kind: issubclass(kind, kinds))
+    arrays = (np.ndarray, torch and torch.Tensor)
+    ignored = (*ignore, *global_generators().values())
+    found = reachable(holders, ignored, is_leaf=lambda kind: kind in arrays or issubclass(kind, kinds))
     return {
         path: value
         for path, value in found
@@ -173,7 +130,7 @@ def reachable(
     classes: set[type] = set()
     while pending and len(seen) < _SEARCH_OBJECTS:
         path, value, depth = pending.popleft()
-        if id(value) in seen or type(value) in (int, float, str, bytes, bool, type(None)):
+        if id(value) in seen or type(value) in _ATOMS:
             continue
         seen.add(id(value))
         yield path, value
@@ -184,7 +141,7 @@ def reachable(
                 if type(value) not in classes:
                     classes.add(type(value))
                     members += _class_members(type(value))
-            pending.extend((f"{path}.{name}", part, depth + 1) for name, part in members)
+            pending += [(f"{path}.{name}", part, depth + 1) for name, part in members if type(part) not in _ATOMS]
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import struct
 from array import array
@@ -21,6 +22,7 @@ def digest(*parts: Any) -> int:
     return int.from_bytes(hashlib.blake2b(_canonical(parts), digest_size=8).digest(), "little") >> 1
 
 
+@functools.lru_cache(16)
 def roots_of(seed: int) -> Roots:
     return tuple(digest("root", seed, generator) for generator in range(3))
 

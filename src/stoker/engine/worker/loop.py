@@ -101,7 +101,8 @@ class _Loop:
         when_imported("torch", lambda torch: torch.default_generator.manual_seed(generators.last_torch_seed))
 
     def run(self) -> None:
-        self._channel.send((Tag.READY, self._runner.start(self._id, self._pid)), wait=True)
+        ready, size = self._runner.start(self._id, self._pid), threads.pool_size()
+        self._channel.send((Tag.READY, ready._replace(own_threads=None if size == self._threads else size)), wait=True)
         while not self._channel.ended:
             if not self._inbox:
                 self._clocks = None

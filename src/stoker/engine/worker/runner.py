@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
 import time
 from collections.abc import Callable
 from typing import Any, Literal
@@ -14,9 +13,19 @@ from stoker.engine.protocol import Begin, Ready, Setup, Work
 from stoker.engine.random import generators, seeds
 from stoker.engine.random.seeds import Roots
 from stoker.engine.task import Checkpoint, Kind, Outcome, RunKey, Timing
+from stoker.engine.worker import checkpoints
+from stoker.engine.worker.audit import Audit
 from stoker.engine.worker.step import Cancelled, EndOfStream, NothingLeft, Step
-from stoker.errors import TooManyFailures, add_note
-from stoker.transport import board, codec
+from stoker.errors import StateError, TooManyFailures, add_note
+from stoker.transport import board
+
+_NOT_REPEATED = (
+    "The stream was read again, after a resume or a worker's death, and gave other samples than the first time. "
+    "Going on would lose some and repeat others.\n"
+    "Seed whatever it shuffles or augments with: draw from random, np.random or torch, which the loader seeds, or make "
+    "generators from a seed and the epoch. In WebDataset that is shardshuffle with detshuffle=True and seed=, and "
+    ".shuffle(size, seed=). Or give the dataset a state_dict(), or pass check_replays=False to go on regardless."
+)
 
 
 class Runner:
@@ -26,17 +35,25 @@ class Runner:
         options = setup.options
         self._job = job
         self._streaming = job.description.streaming
-        self._worker = WorkerInfo(setup.index, setup.workers, setup.seed, kind)
+        self._lane = -1 if kind == "inline" else setup.index
         self._cells = cells
         self._skipping = options.on_error == "skip"
+        self._fills = options.fill_batches
+        self._checks_replays = options.check_replays
+        self._reseeds = options.reseed_generators and not job.description.pure
         self._by_batch = options.seeding == "batch"
         # A thread shares the trainer's generators, and so does torch's own loader without workers.
         self._owns_globals = not job.description.pure and (kind == "process" or (kind == "inline" and self._by_batch))
+        self._worker = WorkerInfo(setup.index, setup.workers, setup.seed, kind, self._owns_globals and self._by_batch)
+        self._seeds = self._worker.seeded or self._reseeds
+        audited = job.description.portable and options.workers == "auto" and kind == "process" and not setup.index
+        self._audit = Audit(job) if audited else None
         self._swaps = self._owns_globals and kind == "inline"
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
+        self._origin: generators.Saved | None = None
         self._roots = self._own_roots = seeds.roots_of(setup.seed)
-        self._epoch = self._first_batch = 0
+        self._epoch = self._first_batch = self._number = 0
         self._assigned = False
         self._pending: Begin | None = None
         self._init_error: Exception | None = None
@@ -46,12 +63,12 @@ class Runner:
         """True once it has been through a run itself, and so needs no checkpoint of one."""
 
     def start(self, worker: int, pid: int = 0) -> Ready:
-        self._in_own_globals(self._start)
-        return Ready(worker, pid, self._roots, bool(self._held), self._init_error is not None)
+        self._in_own_globals(self._start) if self._swaps else self._start()
+        return Ready(worker, pid, self._roots, self._carries_generators, self._init_error is not None)
 
     def _start(self) -> None:
         job, watched = self._job, generators.global_generators()
-        if self._owns_globals:
+        if self._owns_globals and (self._streaming or job.description.has_init or not self._swaps):
             job.seed_worker(self._worker)
         before = generators.save(watched) if job.description.has_init else {}
         try:
@@ -75,11 +92,22 @@ class Runner:
         cells[board.SAMPLE] = board.NO_SAMPLE
         cells[board.SINCE] = time.monotonic_ns()
         cells[board.TASK] = ticket
-        return self._in_own_globals(self._run, ticket, work) if self._swaps else self._run(ticket, work)
+        if self._audit is None:
+            return self._run(ticket, work)
+        return self._audit.around(functools.partial(self._run, ticket, work))
+
+    def run_inline(self, work: Work) -> Outcome:
+        return self._in_own_globals(self._run, 1, work) if self._swaps else self._run(1, work)
+
+    def opening(self, key: RunKey, held: dict[str, Any]) -> Checkpoint:
+        """Of a job that has not begun. A stream's state may hold the global generators, and must get its own."""
+        with generators.globals_preserved() if self._swaps and self._streaming else contextlib.nullcontext():
+            if self._swaps and self._streaming:
+                self._job.seed_worker(self._worker)
+                self._seed_stream(key.number)
+            return checkpoints.take(self._job, self._job.save(), held)
 
     def _in_own_globals(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if not self._swaps:
-            return function(*arguments)
         trainers = generators.capture_globals()
         try:
             if self._stream_globals is not None:
@@ -92,26 +120,26 @@ class Runner:
 
     def _run(self, ticket: int, work: Work) -> Outcome:
         started = time.perf_counter()
-        seed = functools.partial(self._seed, work.number) if self._by_batch and self._owns_globals else None
-        step = Step(self._cells, ticket, self._skipping, seed)
+        self._number = self._first_batch + work.number
+        step = Step(self._cells, ticket, self._skipping, self._seed if self._seeds else None, self._fills)
         kind, value = self._attempt(work, step)
         checkpoint = None
-        if self._assigned and kind != Kind.CANCELLED and not (self._init_error or self._begin_error):
+        if self._assigned and kind is not Kind.CANCELLED and not (self._init_error or self._begin_error):
             try:
                 checkpoint = self._checkpoint()
             except Exception as error:
                 add_note(error, "It was saving the dataset's state_dict().")
                 kind, value = Kind.FAILED, error
-        now = time.perf_counter()
-        fetch = (step.fetched_at or now) - started
-        slowest = (step.slowest_seconds, step.slowest_position)
-        worker = -1 if self._worker.kind == "inline" else self._worker.index
-        timing = Timing(now - started, 0.0, 0.0, fetch, 0.0, step.samples, *slowest, started, worker)
+        wall = time.perf_counter() - started
+        fetch = step.fetched_at - started if step.fetched_at else wall
+        slowest, position = step.slowest_seconds, step.slowest_position
+        timing = Timing(wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane)
         return Outcome(kind, value, timing, checkpoint, tuple(step.skipped))
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:
-            step.check_cancelled()
+            if self._cells[board.CANCELLED] >= step.ticket:
+                return Kind.CANCELLED, None
             if self._pending is not None:
                 self._enter_run(self._pending, step)
             if self._ended:
@@ -131,8 +159,9 @@ class Runner:
             return Kind.CANCELLED, None
 
     def _load(self, work: Work, step: Step) -> Any:
-        step.careful, step.excluded = work.careful, dict(work.excluded)
-        step.batch = (self._roots, self._epoch, self._first_batch + work.number)
+        if work.careful or work.excluded:
+            step.careful, step.excluded = work.careful, dict(work.excluded)
+        step.batch = (self._roots, self._epoch, self._number)
         step.may_reread = self._by_batch and not self._assigned
         for indices in (work.indices, *work.spares):
             if step.seed is not None and not self._streaming:
@@ -149,11 +178,20 @@ class Runner:
             )
         raise NothingLeft
 
-    def _seed(self, number: int, indices: Any) -> None:
-        generators.seed_globals(seeds.batch_seeds(self._roots, self._epoch, self._first_batch + number, indices))
+    def _seed(self, indices: Any) -> None:
+        values = seeds.batch_seeds(self._roots, self._epoch, self._number, indices)
+        if self._worker.seeded:
+            generators.seed_globals(values)
+        if self._reseeds and not self._streaming:
+            generators.reseed(self._held, values[0])
+
+    def _seed_stream(self, epoch: int) -> None:
+        if epoch:  # The first has the seeds that torch gives a worker.
+            generators.seed_globals(seeds.batch_seeds(self._own_roots, epoch, 0, None))
 
     def _enter_run(self, begin: Begin, step: Step) -> None:
         self._pending = self._begin_error = None
+        self._number += begin.key.first_batch - self._first_batch
         self._ended, self._first_batch = False, begin.key.first_batch
         self._epoch, self._roots, self._assigned = begin.key.number, begin.roots or self._roots, begin.assigned
         if self._init_error is None:
@@ -166,28 +204,46 @@ class Runner:
     def _restore(self, begin: Begin, step: Step) -> None:
         job, opening, latest = self._job, None if self._warmed_up else begin.opening, begin.latest
         self._warmed_up = True
-        self._assigned = begin.assigned or bool(self._held)
-        if self._assigned:
-            self._held = self._held or generators.held_by(job.user_objects())
+        self._assigned = begin.assigned or self._carries_generators
+        if (self._assigned or self._reseeds) and not self._held:
+            self._held = job.held_generators()
         if opening is not None:
             generators.restore(self._generators(with_globals=not self._by_batch), opening.generators)
-        if self._streaming and self._by_batch and self._owns_globals and self._epoch:
-            generators.seed_globals(seeds.batch_seeds(self._own_roots, self._epoch, 0, None))
+        if self._streaming:
+            self._prepare_stream(latest)
         # Where the stream draws from the trainer's generators, those are past the replayed part already.
         borrows = latest is not None and not self._owns_globals and self._worker.kind == "inline"
         with generators.globals_preserved() if borrows else contextlib.nullcontext():
             self._catch_up(begin, opening, step)
 
+    def _prepare_stream(self, latest: Checkpoint | None) -> None:
+        if self._worker.seeded:
+            self._seed_stream(self._epoch)
+        if self._reseeds:
+            generators.reseed(self._job.reseedable(self._held), seeds.digest(self._own_roots, self._epoch))
+        if latest is not None and latest.origin:  # A program that is started again makes other ones.
+            generators.restore(self._held, latest.origin)
+        self._origin = generators.save(self._held)
+
     def _catch_up(self, begin: Begin, opening: Checkpoint | None, step: Step) -> None:
         job, latest = self._job, begin.latest
         resuming = latest is not None and not latest.replay
-        source = latest if resuming else opening
-        job.begin(begin.key, pickle.loads(source.state) if source and source.state else None, resuming=resuming)
-        if latest is not None:
-            if latest.replay:
-                job.replay(latest.replay, Step(self._cells, self._cells[board.TASK], self._skipping, step.seed))
-            # After a replay too, which need not run every step that draws from them.
-            generators.restore(self._generators(), latest.generators)
+        job.begin(begin.key, checkpoints.state_of(latest if resuming else opening), resuming=resuming)
+        if latest is None:
+            return
+        unseen = Step(self._cells, step.ticket, self._skipping, step.seed, self._fills)
+        if resuming:
+            job.catch_up(unseen)
+        else:
+            job.replay(latest.replay, unseen)
+            if self._checks_replays and latest.digest not in (None, job.digest):
+                raise StateError(_NOT_REPEATED)
+        # After a replay too, which need not run every step that draws from them.
+        generators.restore(self._generators(), latest.generators)
+
+    @property
+    def _carries_generators(self) -> bool:
+        return bool(self._held) and not self._reseeds
 
     def _generators(self, *, with_globals: bool = True) -> dict[str, Any]:
         return {**generators.global_generators(), **self._held} if with_globals and self._owns_globals else self._held
@@ -196,23 +252,7 @@ class Runner:
         state = self._job.save()
         # Otherwise the global generators follow from the seeds: by batch, or by a replay of the run.
         with_globals = not self._by_batch or (self._streaming and state is not None)
-        return _checkpoint(self._job, state, self._generators(with_globals=with_globals))
-
-
-def opening_of(job: Job) -> Checkpoint:
-    """The checkpoint of a job that has not begun."""
-    return _checkpoint(job, job.save(), generators.held_by(job.user_objects()))
-
-
-def restore(job: Job, checkpoint: Checkpoint, key: RunKey) -> None:
-    """Restore a job that is not streaming now: its run may have no task left, and its objects outlive it."""
-    generators.restore(generators.held_by(job.user_objects()), checkpoint.generators)
-    job.begin(key, pickle.loads(checkpoint.state) if checkpoint.state else None, resuming=True)
-
-
-def _checkpoint(job: Job, state: Any, held: dict[str, Any]) -> Checkpoint:
-    saved = generators.save(held)
-    return Checkpoint(saved, None, job.progress) if state is None else Checkpoint(saved, codec.dumps(state), 0)
+        return checkpoints.take(self._job, state, self._generators(with_globals=with_globals), self._origin)
 
 
 def _replace(roots: Roots, changed: dict[str, int]) -> Roots:

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import itertools
+import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import PurePath
 from time import perf_counter
 from typing import Any
 
@@ -35,11 +40,11 @@ class NothingLeft(Interruption):
 class Step:
     __slots__ = (
         "_cells",
-        "_ticket",
         "batch",
         "careful",
         "excluded",
         "fetched_at",
+        "fills",
         "may_reread",
         "names",
         "samples",
@@ -48,12 +53,17 @@ class Step:
         "skipping",
         "slowest_position",
         "slowest_seconds",
+        "ticket",
     )
 
-    def __init__(self, cells: Cells, ticket: int, skipping: bool, seed: Callable[[Any], None] | None) -> None:
+    def __init__(
+        self, cells: Cells, ticket: int, skipping: bool, seed: Callable[[Any], None] | None, fills: bool = False
+    ) -> None:
         self._cells = cells
-        self._ticket = ticket
+        self.ticket = ticket
         self.skipping = skipping
+        self.fills = fills
+        """Whether a batch must keep its size when samples are skipped."""
         self.seed = seed
         """Seeds the global generators for given indices. None where they are not the engine's to seed."""
         self.batch: tuple[seeds.Roots, int, int] = ((0,), 0, 0)
@@ -75,11 +85,11 @@ class Step:
         return seeds.digest("private", seeds.batch_seeds(*self.batch, indices)[0])
 
     def check_cancelled(self) -> None:
-        if self._cells[CANCELLED] >= self._ticket:
+        if self._cells[CANCELLED] >= self.ticket:
             raise Cancelled
 
     def read_each(self, read: Callable[[Any], Any], indices: Iterable[Any]) -> list[Any]:
-        cells, ticket, excluded = self._cells, self._ticket, self.excluded
+        cells, ticket, excluded = self._cells, self.ticket, self.excluded
         samples: list[Any] = []
         names: list[Any] = []
         skipped, slowest, last = len(self.skipped), self.slowest_seconds, perf_counter()
@@ -102,8 +112,12 @@ class Step:
         cells[SAMPLE] = NO_SAMPLE
         self.names, self.slowest_seconds = names, slowest
         self.samples += len(samples)
-        if not samples and len(self.skipped) > skipped:
-            raise NothingLeft
+        if missing := len(self.skipped) - skipped:
+            if not samples:
+                raise NothingLeft
+            if self.fills:  # A collate function may change the samples that it gets.
+                samples += map(copy.deepcopy, itertools.islice(itertools.cycle(samples[:]), missing))
+                names += itertools.islice(itertools.cycle(names[:]), missing)
         return samples
 
     def read_many(self, read: Callable[[Any], Any], indices: Any) -> Any:
@@ -160,7 +174,9 @@ class Step:
             add_note(error, f"It was loading sample {short(index)}.")
             raise error
         cure = " (Workers see no GPU unless worker_gpus=True.)" if gpus.was_missed(error) else ""
-        self.skipped.append(Skipped(short(index), f"{type(error).__name__}: {error}"[:500] + cure))
+        text, path = f"{type(error).__name__}: {error}"[:500], _file_of(error)
+        named = f" (reading {path})" if path and os.path.basename(path) not in text else ""
+        self.skipped.append(Skipped(short(index), text + named + cure))
 
     def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
         self.fetched_at, self._cells[SAMPLE] = perf_counter(), NO_SAMPLE
@@ -182,6 +198,17 @@ class Step:
             with generators.globals_preserved():
                 self.seed(indices)
                 yield
+
+
+def _file_of(error: Exception) -> str | None:
+    """The file that the failing code was at: the outermost of its variables that holds the path of one."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        for value in list(frame.f_locals.values()):
+            if (type(value) is str and len(value) < 4096) or isinstance(value, PurePath):
+                with contextlib.suppress(ValueError):
+                    if os.path.isfile(value):
+                        return str(value)
+    return None
 
 
 def _extend_message(error: Exception, text: str) -> None:

@@ -71,7 +71,7 @@ def _column(arrow: Any, file: shm.Bytes, table: Any, key: Key) -> Column:
     for name in key[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
     chunks = [chunk for chunk in column.chunks if len(chunk)]
-    found = itertools.takewhile(lambda array: array is not None, (_array(arrow, chunk) for chunk in chunks))
+    found = itertools.takewhile(lambda array: array is not None, (array_of(arrow, chunk) for chunk in chunks))
     arrays: list[Any] = list(found)
     if len(arrays) < len(chunks) or len({(array.shape[1:], array.dtype) for array in arrays}) != 1:
         return ObjectColumn(len(column), functools.partial(_object, arrow, column))
@@ -85,7 +85,7 @@ def _column(arrow: Any, file: shm.Bytes, table: Any, key: Key) -> Column:
     return DenseColumn(np.concatenate(arrays))
 
 
-def _array(arrow: Any, chunk: Any) -> NDArray[Any] | None:
+def array_of(arrow: Any, chunk: Any) -> NDArray[Any] | None:
     """None unless the rows are numbers of one shape. A missing float is NaN, and a missing time NaT."""
     kind, types = chunk.type, arrow.types
     if types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
@@ -95,7 +95,7 @@ def _array(arrow: Any, chunk: Any) -> NDArray[Any] | None:
     if types.is_integer(kind) or types.is_boolean(kind):
         return np.asarray(chunk.to_numpy(zero_copy_only=False))
     if isinstance(kind, arrow.BaseExtensionType):
-        array = _array(arrow, chunk.storage)
+        array = array_of(arrow, chunk.storage)
         return _as_tensors(array, kind) if array is not None and isinstance(kind, arrow.FixedShapeTensorType) else array
     if types.is_fixed_size_list(kind):
         width = kind.list_size
@@ -106,7 +106,7 @@ def _array(arrow: Any, chunk: Any) -> NDArray[Any] | None:
             return None
     else:
         return None
-    inner = _array(arrow, chunk.flatten())
+    inner = array_of(arrow, chunk.flatten())
     return None if inner is None else inner.reshape(len(chunk), width, *inner.shape[1:])
 
 
@@ -117,5 +117,5 @@ def _as_tensors(array: NDArray[Any], kind: Any) -> NDArray[Any]:
 
 def _object(arrow: Any, column: Any, row: int) -> Any:
     value = column[row]
-    array = _array(arrow, value.values) if isinstance(value, arrow.ListScalar) and value.is_valid else None
+    array = array_of(arrow, value.values) if isinstance(value, arrow.ListScalar) and value.is_valid else None
     return value.as_py() if array is None else array.copy()

@@ -1,0 +1,64 @@
+"""A quick checksum of a sample or a batch, which is the same in every process. It reads a bounded part."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import zlib
+from typing import Any
+
+import numpy as np
+
+_ELEMENTS = 1021
+_CHILDREN = 64
+_DEPTH = 5
+_TEXT = 512
+
+
+def digest_of(value: Any, running: int = 0, depth: int = _DEPTH) -> int:
+    """``running`` is the digest of what came before. No code of the value's own is run."""
+    kind = type(value)
+    if kind in (int, float, bool) or isinstance(value, np.generic):
+        data = repr(value.item() if isinstance(value, np.generic) else value).encode()
+    elif isinstance(value, (str, bytes)):
+        part = value[:: len(value) // _TEXT + 1]
+        data = part.encode(errors="replace") if isinstance(part, str) else part
+    elif (array := host_array(value)) is not None:
+        data = repr(array.shape).encode() + array.flat[:: array.size // _ELEMENTS | 1].tobytes()
+    elif depth and isinstance(value, (list, tuple)):
+        base: Any = list if isinstance(value, list) else tuple
+        for part in base.__getitem__(value, slice(None, None, base.__len__(value) // _CHILDREN + 1)):
+            running = digest_of(part, running, depth - 1)
+        return running
+    elif depth and (fields := value if isinstance(value, dict) else _attributes(value)):
+        # A dict that was made from a set has another order in another process.
+        keys = sorted(key for key in itertools.islice(dict.keys(fields), 16 * _CHILDREN) if type(key) is str)
+        parts = [dict.get(fields, key) for key in keys] or list(itertools.islice(dict.values(fields), _CHILDREN))
+        return digest_of(parts, running, depth)
+    else:
+        data = b"?"
+    return zlib.crc32(data, running)
+
+
+def _attributes(value: Any) -> Any:
+    try:
+        return None if callable(value) else object.__getattribute__(value, "__dict__")
+    except Exception:  # A proxy may refuse in any way.
+        return None
+
+
+def host_array(value: Any) -> Any:
+    """A NumPy view of an array or a tensor of plain values, or None."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value) if value.dtype.kind in "biufcSU" else None
+    torch = sys.modules.get("torch")
+    if torch is None or not issubclass(type(value), torch.Tensor):
+        return None
+    try:
+        if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+            return None
+        plain = value.detach() if type(value) is torch.Tensor else value.detach().as_subclass(torch.Tensor)
+        # Tensor.numpy() would make the user's storage one that cannot be resized.
+        return np.from_dlpack(plain.view(torch.int16) if plain.dtype is torch.bfloat16 else plain)
+    except (RuntimeError, TypeError, BufferError):
+        return None
