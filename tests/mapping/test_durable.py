@@ -176,7 +176,7 @@ def test_reusing_a_result_spares_what_datasets_has_made_from_it(tmp_path):
 def test_many_chunks_are_merged_into_few_files(tmp_path, cut, monkeypatch):
     cut(1)
     monkeypatch.setattr(parts, "_TRIVIAL_BYTES", 0)
-    assert len(stoker.map(NUMBERS, output=tmp_path / "kept").cache_files) == 60
+    assert len(stoker.map(NUMBERS, output=tmp_path / "kept", num_proc="auto").cache_files) == 60
     monkeypatch.setattr(parts, "_MOST_PIECES", 8)
     monkeypatch.setattr(parts, "_PART_BYTES", 10_000)
     merged = stoker.map(NUMBERS, output=tmp_path / "merged")

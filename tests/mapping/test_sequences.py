@@ -238,7 +238,7 @@ def test_the_cores_are_divided_among_the_workers(monkeypatch):
 
     assert threads(range(9), num_proc=4) == {2}
     assert threads(range(9), num_proc=4, threads_per_worker=3) == {3}
-    assert threads(range(2)) == {4}
+    assert threads(range(2), num_proc="auto") == {4}
 
 
 @pytest.mark.parametrize("kind", ["column", "function", "list", "stored", "imap"])

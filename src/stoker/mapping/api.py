@@ -15,7 +15,7 @@ from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import require
 from stoker.explain.report import Report
 from stoker.mapping import arguments, sequences
-from stoker.mapping.arguments import MapArguments
+from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.runner import MapRunner, latest_report
 from stoker.mapping.sorting import SortBy
 
@@ -55,7 +55,7 @@ def map(
     features: Any = None,
     disable_nullable: bool = False,
     fn_kwargs: dict[str, Any] | None = None,
-    num_proc: Count | None = "auto",
+    num_proc: Count | None = LEFT_OUT,
     suffix_template: str = "_{rank:05d}_of_{num_proc:05d}",
     new_fingerprint: str | None = None,
     desc: str | None = None,
@@ -76,7 +76,8 @@ def map(
     a sequence that is read from disk. ``stoker.map.report()`` describes the latest call.
 
     Args:
-        num_proc: The worker count. None and 0 run in this process.
+        num_proc: The worker count. None and 0 run in this process. If it is left out, the first chunk runs here, and
+            so does the rest if that changed what the function holds, such as a counter. ``"auto"`` skips that trial.
         sort_by: A column, or a function from a row to a length. Rows of like length then share a batch.
         output: The folder for the result. The same call goes on from what it finds there.
         format: Of the files in ``output``.
@@ -109,7 +110,7 @@ def map(
         output=arguments.local_path("output", output),
         parquet=format == "parquet",
     )
-    with MapRunner(arguments.engine_options("map", num_proc, options), desc, progress=progress) as runner:
+    with _runner("map", num_proc, options, desc, progress) as runner:
         if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
             return _map_sequence(runner, dataset, asked)
         if features is not None and not isinstance(features, datasets.Features):
@@ -120,6 +121,11 @@ def map(
             return map_dataset(runner, dataset, asked)
         splits = _by_split(dataset, asked, with_split, cache_file_names)
         return datasets.DatasetDict({name: map_dataset(runner, dataset[name], each) for name, each in splits.items()})
+
+
+def _runner(who: str, num_proc: Any, given: Mapping[str, Any], desc: str | None, progress: bool) -> MapRunner:
+    options = arguments.engine_options(who, num_proc, given)
+    return MapRunner(options, desc, progress=progress, tries=not arguments.asks_for_workers(num_proc, given))
 
 
 def _by_split(dataset: Any, asked: MapArguments, with_split: bool, files: Any) -> dict[str, MapArguments]:
@@ -171,7 +177,7 @@ def imap(
     batch_size: int = 1000,
     drop_last_batch: bool = False,
     fn_kwargs: dict[str, Any] | None = None,
-    num_proc: Count | None = "auto",
+    num_proc: Count | None = LEFT_OUT,
     sort_by: SortBy | None = None,
     desc: str | None = None,
     progress: bool = True,
@@ -190,6 +196,6 @@ def imap(
     asked = MapArguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
     if batched and asked.batch_size is None:
         raise ValueError(f"imap does not know the number of items, so batch_size must be positive, not {batch_size}.")
-    runner = MapRunner(arguments.engine_options("imap", num_proc, options), desc, progress=progress)
+    runner = _runner("imap", num_proc, options, desc, progress)
     spec = asked.spec(sequences.Items(None), 0, runner.options)
     return sequences.Results(runner, iterable, spec, drop_last=batched and drop_last_batch)

@@ -17,6 +17,13 @@ from stoker.mapping.job import Call, MapInput, MapSpec
 from stoker.mapping.sorting import Length, SortBy
 
 
+class _LeftOut(str):
+    """It reads as ``"auto"`` in a signature, and can be told from an ``"auto"`` that was passed."""
+
+
+LEFT_OUT: Any = _LeftOut("auto")
+
+
 def _identity(row: Any, *_: Any) -> Any:
     """Its name is part of the hash of a map without a function."""
     return row
@@ -125,7 +132,13 @@ def engine_options(who: str, num_proc: Any, given: Mapping[str, Any]) -> Options
     check_count("num_proc", 0 if num_proc is None else num_proc, 0, auto=True)
     if "workers" in given and num_proc not in ("auto", given["workers"]):
         raise ValueError("num_proc and workers mean the same. Pass one of them.")
-    return Options(**{"workers": num_proc or 0, **given})
+    return Options(**{"workers": "auto" if num_proc is LEFT_OUT else num_proc or 0, **given})
+
+
+def asks_for_workers(num_proc: Any, given: Mapping[str, Any]) -> bool:
+    """Whether the caller has chosen a count, or set an option that only workers can honour."""
+    chosen = (name for name, value in given.items() if name == "workers" or value != getattr(Options, name))
+    return num_proc is not LEFT_OUT or any(name != "on_error" for name in chosen)
 
 
 def column_names(argument: str, names: Any) -> list[str] | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stoker.engine.worker.failure import Raised
+from stoker.mapping.watch import Finding
 from stoker.transport.ranges import Ranges
 
 SORTED_BATCHES = 128
@@ -52,6 +53,11 @@ class Chunk:
     def __repr__(self) -> str:
         return f"{self.start} to {self.stop - 1}" + ("" if self.order is None else " in sorted order")
 
+    def part(self, start: int, stop: int) -> Chunk:
+        """Of a chunk whose payload is a list."""
+        order = None if self.order is None else self.order[start:stop]
+        return Chunk(self.start + start, min(self.stop, self.start + stop), order, self.payload[start:stop])
+
     def rows(self, places: Sequence[int]) -> Sequence[int]:
         if self.order is None and isinstance(places, range):
             return range(self.start + places.start, self.start + places.stop)
@@ -69,10 +75,13 @@ class ChunkResult(NamedTuple):
     value: Any
     failure: Raised | None = None
     """The exception that ended it early. Only ``imap`` asks for the results before one."""
+    finding: Finding | None = None
 
 
 class Backlog:
     """The rows that no worker has been given yet. ``Journal`` extends it to several ranks and to resuming."""
+
+    is_durable = False
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
@@ -95,6 +104,9 @@ class Backlog:
     def settle(self, result: ChunkResult) -> None:
         self.done += result.stop - result.start
         self._free.add(result.stop, result.end)
+
+    def mark_tainted(self, tainted: bool) -> None:
+        """Whether the function changes what it holds, and no one process has mapped all rows in their order."""
 
     def wait(self) -> Iterator[None]:
         """Ends once there is something to take, or everything is done. Yields while other ranks are at work."""

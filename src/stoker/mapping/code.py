@@ -79,7 +79,7 @@ def _is_global_generator(owner: Any) -> bool:
 
 
 def _of_function(function: types.FunctionType) -> list[Any]:
-    installed = _is_installed_file(function.__globals__.get("__file__"), function.__globals__.get("__name__"))
+    installed = not is_own(function)
     if installed and _is_named(function) and _is_installed(sys.modules[function.__module__]):
         return _named(function)
     cells = []
@@ -97,6 +97,30 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     imported = list(_imports(steps, function.__globals__.get("__package__")))
     modules = [sys.modules.get(module) for module in imported]
     return [*parts, used, _sources(imported), list(_attributes([*used.values(), *cells, *modules], names, set()))]
+
+
+def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Its closure cells that are set and, if it is the user's own, the globals that it reads or assigns."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            yield name, cell.cell_contents
+    scope = function.__globals__
+    if is_own(function):
+        yield from ((name, scope[name]) for name in _mentions(function.__code__, None)[0] if name in scope)
+
+
+def imported_by(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """The modules that the user's own function imports as it runs, as far as they are loaded."""
+    names = _mentions(function.__code__, function.__globals__.get("__package__"))[1] if is_own(function) else ()
+    return [(name, sys.modules[name]) for name in names if name in sys.modules]
+
+
+@functools.lru_cache(1024)
+def _mentions(code: types.CodeType, package: str | None) -> tuple[list[str], list[str]]:
+    """The names of its globals, and of the modules that it imports."""
+    steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+    names = {step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"}
+    return sorted(names), list(_imports(steps, package))
 
 
 def _imports(steps: Iterable[dis.Instruction], package: str | None) -> Iterator[str]:
@@ -154,22 +178,27 @@ def _attributes(values: list[Any], names: list[str], seen: set[int]) -> Iterator
 
 
 def _of_class(kind: type) -> list[Any]:
-    if not _is_own(kind):
+    if not is_own(kind):
         return _named(kind)
     members = {name: member for name, member in sorted(vars(kind).items()) if name not in _BOOKKEEPING}
     return [kind.__qualname__, kind.__bases__, members]
 
 
-def _is_own(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    if kind.__module__ in ("abc", "types"):  # Classes that are made at run time take the name of their maker.
-        return getattr(module, kind.__name__, None) is not kind and bool(kind.__flags__ & _HEAP_TYPE)
+def is_own(value: Any) -> bool:
+    """Whether a function, class or module is the user's, and not that of an installed package."""
+    if type(value) is types.FunctionType:
+        return not _is_installed_file(value.__globals__.get("__file__"), value.__globals__.get("__name__"))
+    if issubclass(type(value), types.ModuleType):
+        return not _is_installed(value)
+    module = sys.modules.get(value.__module__)
+    if value.__module__ in ("abc", "types"):  # Classes that are made at run time take the name of their maker.
+        return getattr(module, value.__name__, None) is not value and bool(value.__flags__ & _HEAP_TYPE)
     return module is None or not _is_installed(module)
 
 
 def chooses_its_state(kind: type) -> bool:
     """Whether the user's own code decides what pickle sees of an instance."""
-    return any(not _PICKLING.isdisjoint(vars(base)) and _is_own(base) for base in kind.__mro__[:-1])
+    return any(not _PICKLING.isdisjoint(vars(base)) and is_own(base) for base in kind.__mro__[:-1])
 
 
 def _named(value: Any) -> list[Any]:

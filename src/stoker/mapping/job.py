@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import inspect
 import os
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from stoker.errors import add_note
 from stoker.mapping.chunks import Chunk, ChunkResult, Partition
 from stoker.mapping.seeding import Seeder
 from stoker.mapping.sorting import Length, Lengths
+from stoker.mapping.watch import Watch
 from stoker.transport.board import NO_SAMPLE
 
 Places = Sequence[int]
@@ -70,6 +72,14 @@ class MapInput(abc.ABC):
         """The chunk's rows, if workers cannot read them by themselves."""
         return None
 
+    def on_trial(self) -> MapInput:
+        """The same rows for a function that runs in the caller's process, though a worker might have run it."""
+        return self
+
+    def lent(self, chunk: Chunk) -> list[Any]:
+        """A few of the rows, if they are the caller's own objects."""
+        return []
+
     def for_sort_by(self) -> MapInput:
         """The same rows as ``sort_by`` gets them: whole, and with nothing merged into its result."""
         return self
@@ -116,7 +126,17 @@ class MapJob(Job):
         """True if the results before an exception are wanted."""
         self.loop: Any = None
         """The worker's event loop, if the function is a coroutine."""
+        self.is_watched = False
+        """True if its results are to tell when the function changes what it holds."""
         self._open_writer = open_writer
+        self._is_trial = False
+        self._watch: Watch | None = None
+
+    def on_trial(self) -> MapJob:
+        """A copy for the caller's process, whose first result tells whether workers can do the rest."""
+        trial = copy.copy(self)
+        trial.source, trial._is_trial, trial.is_watched = self.source.on_trial(), True, True
+        return trial
 
     def start(self, worker: WorkerInfo) -> None:
         self.worker = worker
@@ -130,6 +150,10 @@ class MapJob(Job):
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
     def run(self, chunk: Chunk, step: Step) -> ChunkResult:
+        if self.is_watched and self._watch is None:
+            rows = {"its input": self.source.lent(chunk)} if self._is_trial else {}
+            holders = {"self": self.call.function, **{f"fn_kwargs[{k!r}]": v for k, v in self.call.keywords.items()}}
+            self._watch = Watch({**holders, **rows}, before_fork=self._is_trial)
         began, failure, writer = perf_counter(), None, self._open_writer(chunk)
         calls = _ChunkCalls(self, chunk, writer, step)
         try:
@@ -148,7 +172,8 @@ class MapJob(Job):
         finally:
             if self.worker.kind == "inline" and step.seed is not None:
                 self.seeder.restore()
-        return ChunkResult(chunk.start, chunk.start + calls.reached, chunk.stop, perf_counter() - began, value, failure)
+        seconds, finding = perf_counter() - began, self._watch and self._watch.look()
+        return ChunkResult(chunk.start, chunk.start + calls.reached, chunk.stop, seconds, value, failure, finding)
 
 
 class _ChunkCalls:

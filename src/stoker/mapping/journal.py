@@ -31,6 +31,8 @@ FORMAT = 1
 MANIFEST = "map.json"
 SKIPS = "skips"
 """A file that marks a folder in which rows were skipped."""
+TAINTED = "tainted"
+"""A file that marks a folder whose rows are not what one process would give, or would not be if it were resumed."""
 _LOCKS, _JOURNAL, _PARTS = "locks", "journal.jsonl", "parts.json"
 _EDITING, _PRESENT, _FINISHING, _FIRST_OWNER = range(4)
 """Bytes of the lock file. Each process also locks a byte of its own: its claims count while that is held."""
@@ -67,6 +69,8 @@ def opened(path: Path, partition: Partition, roots: Roots, *, reuse: bool) -> It
 
 class Journal(Backlog):
     """The rows that are left, by the claims and the finished pieces that all ranks have written down."""
+
+    is_durable = True
 
     def __init__(self, path: Path, partition: Partition, roots: Roots, locks: int, *, reuse: bool) -> None:
         super().__init__(partition)
@@ -131,6 +135,9 @@ class Journal(Backlog):
                 self._read_new_entries()
                 if self.done == before and self._is_undone(result.start, result.stop):
                     raise StokerError(f"A worker's output did not appear in {self.path}. Is that folder shared?")
+
+    def mark_tainted(self, tainted: bool) -> None:
+        (self.path / TAINTED).touch() if tainted else (self.path / TAINTED).unlink(missing_ok=True)
 
     def wait(self) -> Iterator[None]:
         while True:

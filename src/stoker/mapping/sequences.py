@@ -2,36 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from stoker.engine.chunker import Chunker
 from stoker.engine.dispatcher import Delivery
 from stoker.explain.report import Report
 from stoker.mapping import seeding, sorting
-from stoker.mapping.chunks import Backlog, Chunk
+from stoker.mapping.chunks import Backlog, Chunk, ChunkResult
 from stoker.mapping.job import MapInput, MapJob, MapSpec, Places, check_one_each
 from stoker.mapping.progress import ProgressBar
 from stoker.mapping.runner import MapRunner
+from stoker.mapping.states import ATOMS
 
 _STREAMED_SECONDS = 0.02
 """Results wait for the end of their chunk, and no file is written, so chunks stay short."""
 _STREAMED_ROWS = 1024
 """The most rows in a chunk of ``imap``, which cannot hand rows back and holds each until its result is taken."""
 _FILL_SECONDS = 0.02
+_WATCHED_ROWS = 8
 
 
 class Items(MapInput):
     """The items of a sequence. With None, they come with each chunk."""
 
-    def __init__(self, items: Any) -> None:
+    def __init__(self, items: Any, *, copies: bool = False) -> None:
         self._items = items
+        self._copies = copies
         self._is_pandas = hasattr(items, "iloc")
         self._is_array = isinstance(items, np.ndarray) or hasattr(items, "__torch_function__")
 
@@ -43,7 +47,19 @@ class Items(MapInput):
             items = stored[list(chunk.rows(places))]
         else:
             items = [stored[row] for row in chunk.rows(places)]
+        if self._copies:
+            items = _copied(items)
         return [items] if batched else items, None
+
+    def on_trial(self) -> MapInput:
+        """A function that edits its row would otherwise change the first of the caller's rows, and not the others."""
+        return Items(self._items, copies=True)
+
+    def lent(self, chunk: Chunk) -> list[Any]:
+        places = range(min(len(chunk), _WATCHED_ROWS))
+        if self._items is None:
+            return [chunk.payload[place] for place in places]
+        return [self._items[row] for row in chunk.rows(places)] if type(self._items) in (list, tuple) else []
 
     def merge(self, memo: None, returned: Any, batched: bool) -> Any:
         if not batched:
@@ -58,6 +74,19 @@ class Items(MapInput):
                     f"not {'a dict with a ' if values is not returned else ''}{type(values).__name__}."
                 )
         return list(returned) if isinstance(returned, Iterator) else returned
+
+
+def _copied(value: Any, depth: int = 8) -> Any:
+    """Other objects stay as they are, since their identity may count. A change to one keeps the map in process."""
+    if (kind := type(value)) in ATOMS or not depth:
+        return value
+    if kind is dict:
+        return {key: _copied(each, depth - 1) for key, each in value.items()}
+    if kind in (list, tuple):
+        return kind(value if ATOMS.issuperset(map(type, value)) else (_copied(each, depth - 1) for each in value))
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+        return value.clone()
+    return copy.copy(value) if kind in (set, bytearray) or (kind is np.ndarray and value.flags.writeable) else value
 
 
 def is_table(value: Any) -> bool:
@@ -117,7 +146,7 @@ def map_to_list(runner: MapRunner, spec: MapSpec) -> list[Any]:
 
 
 class Results(Iterator[Any]):
-    """What ``imap`` returns. Its workers start at the first ``next()`` and end with it."""
+    """What ``imap`` returns. Nothing runs before the first ``next()``, and its workers end with it."""
 
     def __init__(self, runner: MapRunner, items: Iterable[Any], spec: MapSpec, *, drop_last: bool) -> None:
         self._runner = runner
@@ -151,18 +180,28 @@ class _Feed:
         self._items = items
         self._length = spec.length
         self._drop_last = drop_last
+        self._read_so_far = 0
+        self._ahead = Chunk(0, 0, payload=[])
+        """Items that were read, and that no chunk has yet."""
 
-    def chunks(self, chunker: Chunker) -> Iterator[Chunk]:
-        start, window = 0, self.partition.window
-        while items := self._read(window or chunker.size(), hurry=window is None):
-            if self._length is None:
-                yield Chunk(start, start + len(items), payload=items)
-            else:
-                order, at = sorting.longest_first([self._length(item) for item in items], start), 0
-                while rows := order[at : at + chunker.size()]:
-                    yield Chunk(start + at, start + at + len(rows), rows, [items[row - start] for row in rows])
-                    at += len(rows)
-            start += len(items)
+    def take(self, size: int) -> Chunk | None:
+        """A chunk of at most so many items."""
+        if not self._ahead:
+            start, window = self._read_so_far, self.partition.window
+            items, order = self._read(window or size, hurry=window is None), None
+            if self._length is not None:
+                order = sorting.longest_first([self._length(item) for item in items], start)
+                items = [items[row - start] for row in order]
+            self._read_so_far += len(items)
+            self._ahead = Chunk(start, self._read_so_far, order, items)
+        chunk, self._ahead = self._ahead.part(0, size), self._ahead.part(min(size, len(self._ahead)), len(self._ahead))
+        return chunk or None
+
+    def hand_back(self, chunk: Chunk, mapped: int) -> None:
+        """The latest chunk, of which only so many items were mapped."""
+        rest, ahead = chunk.part(mapped, len(chunk)), self._ahead
+        order = None if rest.order is None else rest.order + (ahead.order or [])
+        self._ahead = Chunk(rest.start, ahead.stop, order, rest.payload + ahead.payload)
 
     def _read(self, count: int, *, hurry: bool) -> list[Any]:
         items: list[Any] = []
@@ -179,15 +218,35 @@ class _Feed:
         return items[: len(items) - len(items) % unit] if self._drop_last else items
 
 
-def _stream(runner: MapRunner, job: MapJob, feed: _Feed, total: int | None) -> Generator[Any, None, None]:
+def _chunk_results(runner: MapRunner, job: MapJob, feed: _Feed, total: int | None) -> Iterator[ChunkResult]:
     options, chunker = runner.fit(job, total, _STREAMED_ROWS, _STREAMED_SECONDS)
+    delivery, run = Delivery(long_tasks=True, keeps_workers=True), None
+
+    def observed(results: Iterable[ChunkResult]) -> Iterator[ChunkResult]:
+        for result in results:
+            chunker.observe(result.stop - result.start, result.seconds)
+            runner.heed(result, is_first=not result.start)
+            yield result
+
+    chunks: Iterator[Chunk] = iter(lambda: feed.take(chunker.size()), None)
+    if size := runner.trial_rows(job, total, chunker):
+        if (first := feed.take(size)) is None:
+            return
+        run = runner.start_pass(job, iter([first]), options, delivery)
+        for result in observed(run):
+            feed.hand_back(first, result.stop - result.start)
+            yield result
+        if (second := next(chunks, None)) is None:
+            return
+        chunks = itertools.chain([second], chunks)
+    yield from observed(runner.start_pass(job, chunks, options, delivery, run))
+
+
+def _stream(runner: MapRunner, job: MapJob, feed: _Feed, total: int | None) -> Generator[Any, None, None]:
     job.keeps_partial = True
     window, held = feed.partition.window, []
-    with runner, ProgressBar(runner.label, total, shown=runner.progress) as bar:
-        delivery = Delivery(long_tasks=True, keeps_workers=True)
-        run = runner.start_pass(job, feed.chunks(chunker), options, delivery)
-        for result in run:
-            chunker.observe(result.stop - result.start, result.seconds)
+    with runner, runner.judging_skips(partial=False), ProgressBar(runner.label, total, shown=runner.progress) as bar:
+        for result in _chunk_results(runner, job, feed, total):
             bar.show(result.stop)
             held.append(result.value)
             if window is None or (result.stop % window == 0 and result.failure is None):

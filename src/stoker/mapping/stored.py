@@ -37,6 +37,13 @@ def map_to_folder(
         folders.check_replaceable(storage.output, key)
     if reuse and runner.options.on_error == "raise" and (folder / journal.SKIPS).exists():
         folder = folder.with_name(key + _WHOLE)
+    if reuse and runner.promises_one_process and (folder / journal.TAINTED).exists():
+        reuse = False
+        runner.stay("changed what it holds in an earlier call")
+        warn(
+            "This map starts again in one process: its function changes what it holds, and the state that went with "
+            'the earlier rows is lost. If no result depends on that state, pass num_proc="auto" to keep those rows.'
+        )
     try:
         with journal.opened(folder, spec.partition, roots, reuse=reuse) as backlog:
             earlier = backlog.sealed["skipped"] if backlog.sealed and backlog.sealed["parts"] else 0

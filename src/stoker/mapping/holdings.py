@@ -1,0 +1,162 @@
+"""Tell whether a function has changed what it holds: a counter, a set of seen rows, an array.
+
+The objects are found once, with a shallow state of each, so a check costs little however large a model is. A
+fingerprint will not do: it reads every weight, names no culprit, and counts a tokenizer's settings as a change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker.mapping import code, states
+from stoker.mapping.states import ATOMS
+
+_MOST_OBJECTS = 10_000
+_MOST_CHILDREN = 2_000
+"""Of one container, so that a large table leaves room for what lies beside it."""
+
+_NEVER_OPENED = ("logging", "loguru", "structlog", "tqdm", "rich", "stoker", "multiprocessing", "typing", "enum")
+_OWN_BUSINESS = (
+    *("transformers", "tokenizers", "sentence_transformers", "tiktoken", "sentencepiece", "spacy", "thinc", "nltk"),
+    *("albumentations", "datasets", "pyarrow", "pandas", "PIL", "h5py", "numba", "jax", "torch._dynamo", "regex"),
+    *("requests", "urllib3", "http", "httpx", "httpx2", "aiohttp", "openai", "anthropic", "botocore", "fsspec"),
+    *("asyncio", "concurrent", "threading", "selectors", "socket", "ssl", "pathlib", "zipfile", "tarfile", "os"),
+)
+"""Packages whose objects keep settings, caches and connections, on which no later result depends."""
+_CACHED = type(functools.cache(len))
+_UNSET = object()
+
+
+class Holdings:
+    """What ``holders`` reach, as it is now. With ``everything``, ``objects`` also has what is not compared."""
+
+    def __init__(self, holders: dict[str, Any], *, everything: bool) -> None:
+        self.objects: list[tuple[str, Any]] = []
+        self._states: list[tuple[str, Any, int, tuple[Any, ...]]] = []
+        # Reading an item in a worker copies its page, so there less is read.
+        budget = states.Budget(1 << 20 if everything else 1 << 17)
+        compared, others, seen = deque(holders.items()), deque[tuple[str, Any]](), set()
+        while (compared or (others and everything)) and len(seen) < _MOST_OBJECTS:
+            pending = compared or others
+            name, value = pending.popleft()
+            if id(value) in seen or _is_closed(kind := type(value)):
+                continue
+            seen.add(id(value))
+            self.objects.append((name, value))
+            with contextlib.suppress(Exception):  # A proxy may refuse, and another thread may be changing a dict.
+                if (pending is compared or code.is_own(kind)) and not _minds_own_business(kind):
+                    extent = budget.grant(value)
+                    self._states.append((name, value, extent, _state(value, extent)))
+                    pending = compared
+                else:
+                    pending = others
+                if kind is _CACHED:
+                    compared.append((name, value.__wrapped__))
+                if len(pending) < 4 * _MOST_OBJECTS:
+                    pending += (each for each in _children(name, value) if type(each[1]) not in ATOMS)
+
+    def changed(self) -> str | None:
+        """The name of the nearest thing that is no longer as it was."""
+        for name, value, extent, (variables, contents) in self._states:
+            with contextlib.suppress(Exception):
+                now, contents_now = _state(value, extent)
+                if not states.same(contents, contents_now):
+                    return name
+                for variable in {**now, **variables}:
+                    after = now.get(variable, _UNSET)
+                    is_import = type(after) is types.ModuleType
+                    if not (is_import or states.same(variables.get(variable, _UNSET), after)):
+                        return _name_of(variable, name, value)
+        return None
+
+
+def _state(value: Any, extent: int) -> tuple[Any, ...]:
+    return _variables(value), states.contents_of(value, extent)
+
+
+def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
+    module = str(kind.__module__)
+    return module.partition(".")[0] in packages or ".".join(module.split(".", 2)[:2]) in packages
+
+
+@functools.lru_cache(1024)
+def _is_closed(kind: type) -> bool:
+    """Generators are seeded for each batch, and so carry nothing from one to the next."""
+    generators = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+    is_library = _is_from(kind, _NEVER_OPENED) and not issubclass(kind, type)
+    return kind in ATOMS or issubclass(kind, generators) or is_library
+
+
+@functools.lru_cache(1024)
+def _minds_own_business(kind: type) -> bool:
+    return kind is _CACHED or (_is_from(kind, _OWN_BUSINESS) and not states.is_frame(kind))
+
+
+def _name_of(variable: str, name: str, owner: Any) -> str:
+    if type(owner) is types.FunctionType:
+        return variable
+    return f"{owner.__name__ if issubclass(type(owner), (type, types.ModuleType)) else name}.{variable}"
+
+
+def _variables(value: Any) -> dict[str, Any]:
+    """What can be assigned: attributes, and for a function its globals and closure cells."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        found = {**vars(value), **dict(code.variables_of(value))}
+    elif issubclass(kind, (type, types.ModuleType)):
+        members = vars(value).items() if code.is_own(value) else ()
+        found = {name: each for name, each in members if name[:2] != "__" or type(each) is types.FunctionType}
+    elif states.is_frame(kind):
+        found = {}
+    else:
+        found = states.attributes_of(value)
+        for name in _harmless_attributes(kind, tuple(found)):
+            del found[name]
+    return found
+
+
+@functools.lru_cache(1024)
+def _harmless_attributes(kind: type, names: tuple[str, ...]) -> list[str]:
+    """A library's caches, and the mode of a model, which ``eval()`` sets once and for all."""
+    torch = sys.modules.get("torch")
+    harmless = ["training"] if torch is not None and issubclass(kind, torch.nn.Module) else []
+    if not code.is_own(kind) and kind.__module__ not in ("types", "argparse", "_thread"):
+        lazy = (name for name in names if isinstance(getattr(kind, name, None), functools.cached_property))
+        harmless += [*lazy, *(name for name in names if "cache" in name)]
+    return [name for name in names if name in harmless]
+
+
+def _children(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        yield from code.variables_of(value)
+        positional = value.__code__.co_varnames[: value.__code__.co_argcount]
+        yield from zip(reversed(positional), reversed(value.__defaults__ or ()), strict=False)
+        yield from (value.__kwdefaults__ or {}).items()
+        yield from ((f"{value.__name__}.{key}", each) for key, each in vars(value).items())
+        yield from code.imported_by(value)
+    elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
+        yield name, value.__self__
+        yield name, getattr(value, "__func__", None)
+    elif kind is functools.partial:
+        yield name, value.func
+        yield from value.keywords.items()
+        yield from (("an argument of the partial", each) for each in value.args)
+    elif issubclass(kind, (type, types.ModuleType)):
+        yield from ((_name_of(key, name, value), each) for key, each in _variables(value).items())
+        yield from ((name, base) for base in (value.__bases__ if issubclass(kind, type) else ()))
+    else:
+        yield from ((f"{name}.{key}", each) for key, each in _variables(value).items())
+        yield from zip(itertools.repeat(name), itertools.islice(states.members_of(value), _MOST_CHILDREN))
+        if code.is_own(kind):
+            yield name, kind
