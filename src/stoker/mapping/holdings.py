@@ -12,7 +12,7 @@ import itertools
 import random
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +21,8 @@ import numpy as np
 from stoker.mapping import code, states
 from stoker.mapping.states import ATOMS
 
-_MOST_OBJECTS = 10_000
-_MOST_CHILDREN = 2_000
+_MOST_OBJECTS = 5_000
+_MOST_CHILDREN = 1_000
 """Of one container, so that a large table leaves room for what lies beside it."""
 
 _NEVER_OPENED = ("logging", "loguru", "structlog", "tqdm", "rich", "stoker", "multiprocessing", "typing", "enum")
@@ -35,6 +35,8 @@ _OWN_BUSINESS = (
 """Packages whose objects keep settings, caches and connections, on which no later result depends."""
 _CACHED = type(functools.cache(len))
 _UNSET = object()
+_PLAIN = frozenset({dict, list, tuple, set, OrderedDict})
+_is_own = functools.lru_cache(1024)(code.is_own)
 
 
 class Holdings:
@@ -42,46 +44,44 @@ class Holdings:
 
     def __init__(self, holders: dict[str, Any], *, everything: bool) -> None:
         self.objects: list[tuple[str, Any]] = []
-        self._states: list[tuple[str, Any, int, tuple[Any, ...]]] = []
+        self._states: list[tuple[str, Any, int, dict[str, Any], tuple[Any, ...]]] = []
         # Reading an item in a worker copies its page, so there less is read.
         budget = states.Budget(1 << 20 if everything else 1 << 17)
         compared, others, seen = deque(holders.items()), deque[tuple[str, Any]](), set()
         while (compared or (others and everything)) and len(seen) < _MOST_OBJECTS:
             pending = compared or others
             name, value = pending.popleft()
-            if id(value) in seen or _is_closed(kind := type(value)):
+            kind = type(value)
+            if id(value) in seen or _is_closed(kind):
                 continue
             seen.add(id(value))
             self.objects.append((name, value))
             with contextlib.suppress(Exception):  # A proxy may refuse, and another thread may be changing a dict.
-                if (pending is compared or code.is_own(kind)) and not _minds_own_business(kind):
-                    extent = budget.grant(value)
-                    self._states.append((name, value, extent, _state(value, extent)))
-                    pending = compared
+                variables = _variables(value)
+                if (pending is compared or _is_own(kind)) and not _minds_own_business(kind):
+                    pending, extent = compared, budget.grant(value)
+                    with contextlib.suppress(Exception):
+                        self._states.append((name, value, extent, variables, states.contents_of(value, extent)))
                 else:
                     pending = others
                 if kind is _CACHED:
                     compared.append((name, value.__wrapped__))
                 if len(pending) < 4 * _MOST_OBJECTS:
-                    pending += (each for each in _children(name, value) if type(each[1]) not in ATOMS)
+                    pending += (each for each in _children(name, value, variables) if type(each[1]) not in ATOMS)
 
     def changed(self) -> str | None:
         """The name of the nearest thing that is no longer as it was."""
-        for name, value, extent, (variables, contents) in self._states:
+        for name, value, extent, variables, contents in self._states:
             with contextlib.suppress(Exception):
-                now, contents_now = _state(value, extent)
-                if not states.same(contents, contents_now):
+                if not states.same(contents, states.contents_of(value, extent)):
                     return name
+                now = _variables(value)
                 for variable in {**now, **variables}:
-                    after = now.get(variable, _UNSET)
+                    before, after = variables.get(variable, _UNSET), now.get(variable, _UNSET)
                     is_import = type(after) is types.ModuleType
-                    if not (is_import or states.same(variables.get(variable, _UNSET), after)):
+                    if not (before is after or is_import or states.same(before, after)):
                         return _name_of(variable, name, value)
         return None
-
-
-def _state(value: Any, extent: int) -> tuple[Any, ...]:
-    return _variables(value), states.contents_of(value, extent)
 
 
 def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
@@ -111,7 +111,9 @@ def _name_of(variable: str, name: str, owner: Any) -> str:
 def _variables(value: Any) -> dict[str, Any]:
     """What can be assigned: attributes, and for a function its globals and closure cells."""
     kind = type(value)
-    if kind is types.FunctionType:
+    if kind in _PLAIN:
+        found = {}
+    elif kind is types.FunctionType:
         found = {**vars(value), **dict(code.variables_of(value))}
     elif issubclass(kind, (type, types.ModuleType)):
         members = vars(value).items() if code.is_own(value) else ()
@@ -127,23 +129,23 @@ def _variables(value: Any) -> dict[str, Any]:
 
 @functools.lru_cache(1024)
 def _harmless_attributes(kind: type, names: tuple[str, ...]) -> list[str]:
-    """A library's caches, and the mode of a model, which ``eval()`` sets once and for all."""
+    """A library's caches. Of a model, the mode, which ``eval()`` sets for good, and a dozen tables in each layer."""
     torch = sys.modules.get("torch")
-    harmless = ["training"] if torch is not None and issubclass(kind, torch.nn.Module) else []
+    is_model = torch is not None and issubclass(kind, torch.nn.Module)
+    harmless = [name for name in names if is_model and (name == "training" or (name[0] == "_" and "_hook" in name))]
     if not code.is_own(kind) and kind.__module__ not in ("types", "argparse", "_thread"):
         lazy = (name for name in names if isinstance(getattr(kind, name, None), functools.cached_property))
         harmless += [*lazy, *(name for name in names if "cache" in name)]
     return [name for name in names if name in harmless]
 
 
-def _children(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _children(name: str, value: Any, variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     kind = type(value)
+    yield from ((_name_of(key, name, value), each) for key, each in variables.items() if type(each) not in ATOMS)
     if kind is types.FunctionType:
-        yield from code.variables_of(value)
         positional = value.__code__.co_varnames[: value.__code__.co_argcount]
         yield from zip(reversed(positional), reversed(value.__defaults__ or ()), strict=False)
         yield from (value.__kwdefaults__ or {}).items()
-        yield from ((f"{value.__name__}.{key}", each) for key, each in vars(value).items())
         yield from code.imported_by(value)
     elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
         yield name, value.__self__
@@ -151,12 +153,10 @@ def _children(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif kind is functools.partial:
         yield name, value.func
         yield from value.keywords.items()
-        yield from (("an argument of the partial", each) for each in value.args)
-    elif issubclass(kind, (type, types.ModuleType)):
-        yield from ((_name_of(key, name, value), each) for key, each in _variables(value).items())
-        yield from ((name, base) for base in (value.__bases__ if issubclass(kind, type) else ()))
+        yield from (("an argument of its partial", each) for each in value.args)
+    elif issubclass(kind, type):
+        yield from ((name, base) for base in value.__bases__ if code.is_own(base))
     else:
-        yield from ((f"{name}.{key}", each) for key, each in _variables(value).items())
         yield from zip(itertools.repeat(name), itertools.islice(states.members_of(value), _MOST_CHILDREN))
-        if code.is_own(kind):
+        if _is_own(kind):
             yield name, kind

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import inspect
 import os
@@ -19,7 +20,7 @@ from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.errors import add_note
 from stoker.mapping.chunks import Chunk, ChunkResult, Partition
-from stoker.mapping.seeding import Seeder
+from stoker.mapping.seeding import Seeder, seeding_torch_at_import
 from stoker.mapping.sorting import Length, Lengths
 from stoker.mapping.watch import Watch
 from stoker.transport.board import NO_SAMPLE
@@ -150,7 +151,8 @@ class MapJob(Job):
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
     def run(self, chunk: Chunk, step: Step) -> ChunkResult:
-        if self.is_watched and self._watch is None:
+        is_first = self.is_watched and self._watch is None
+        if is_first:
             rows = {"its input": self.source.lent(chunk)} if self._is_trial else {}
             holders = {"self": self.call.function, **{f"fn_kwargs[{k!r}]": v for k, v in self.call.keywords.items()}}
             self._watch = Watch({**holders, **rows}, before_fork=self._is_trial)
@@ -158,7 +160,8 @@ class MapJob(Job):
         calls = _ChunkCalls(self, chunk, writer, step)
         try:
             try:
-                calls.run_until(began + chunk.seconds)
+                with seeding_torch_at_import() if is_first and self._is_trial else contextlib.nullcontext():
+                    calls.run_until(began + chunk.seconds)
             except Exception as error:
                 if not self.keeps_partial:
                     raise
@@ -172,7 +175,7 @@ class MapJob(Job):
         finally:
             if self.worker.kind == "inline" and step.seed is not None:
                 self.seeder.restore()
-        seconds, finding = perf_counter() - began, self._watch and self._watch.look()
+            seconds, finding = perf_counter() - began, self._watch and self._watch.look()
         return ChunkResult(chunk.start, chunk.start + calls.reached, chunk.stop, seconds, value, failure, finding)
 
 

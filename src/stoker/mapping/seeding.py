@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from stoker.engine.random import generators, seeds
+from stoker.system.imports import when_imported
 
 
 def draw_roots() -> seeds.Roots:
@@ -17,6 +20,23 @@ def draw_roots() -> seeds.Roots:
     own = random.getrandbits(62)
     third = own if torch is None else int(torch.randint(1 << 62, (), device="cpu"))
     return tuple(map(seeds.digest, range(3), (own, int(np.random.randint(1 << 62, dtype=np.int64)), third)))
+
+
+@contextlib.contextmanager
+def seeding_torch_at_import() -> Iterator[None]:
+    """A function that imports torch as it runs draws the same numbers here as in a worker."""
+    running = True
+
+    def seed(torch: Any) -> None:
+        if running:
+            torch.default_generator.manual_seed(generators.last_torch_seed)
+
+    if "torch" not in sys.modules:
+        when_imported("torch", seed)
+    try:
+        yield
+    finally:
+        running = False
 
 
 class Seeder:

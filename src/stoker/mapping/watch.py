@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -24,8 +27,10 @@ class Watch:
     """Make it just before the first chunk. With ``before_fork``, workers may yet be forked from this process."""
 
     def __init__(self, holders: dict[str, Any], *, before_fork: bool) -> None:
-        self._holdings: Holdings | None = Holdings(holders, everything=before_fork)
+        holdings = Holdings(holders, everything=before_fork)
+        self._holdings: Holdings | None = holdings
         self._ties = Ties() if before_fork else None
+        self._resets = [reset for _, value in holdings.objects for reset in _resets(value)] if before_fork else []
         self._due = 0.0
 
     def look(self) -> Finding | None:
@@ -37,5 +42,21 @@ class Watch:
             self._holdings = None
             return Finding(f"changes {name}", True)
         self._due = began + (perf_counter() - began) / _TIME_SHARE
-        text = ties and ties.found(self._holdings.objects)
-        return Finding(text, False) if text else None
+        if ties is None:
+            return None
+        if text := ties.found(self._holdings.objects):
+            return Finding(text, False)
+        for reset in self._resets:
+            reset()
+        return None
+
+
+def _resets(value: Any) -> Iterator[Callable[[], Any]]:
+    """Undo what these libraries note at each call. It is part of a map's hash, so a repeated call would start again."""
+    kind, tokenizers = type(value), sys.modules.get("tokenizers")
+    if tokenizers is not None and kind is tokenizers.Tokenizer:
+        cut, padded = value.truncation, value.padding
+        yield value.no_truncation if cut is None else functools.partial(value.enable_truncation, **cut)
+        yield value.no_padding if padded is None else functools.partial(value.enable_padding, **padded)
+    elif str(kind.__module__).startswith("albumentations.") and "params" in getattr(value, "__dict__", ()):
+        yield functools.partial(setattr, value, "params", value.params)
