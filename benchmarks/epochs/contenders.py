@@ -22,6 +22,16 @@ class Pairs(torch.utils.data.Dataset):
         return self.x[index], self.y[index]
 
 
+class Transformed(Pairs):
+    """Its ``__getitem__`` may call a function, so stoker reads it sample by sample and seeds each batch."""
+
+    transform: Callable[[Any], Any] | None = None
+
+    def __getitem__(self, index: int) -> Any:
+        image = self.x[index]
+        return image if self.transform is None else self.transform(image), self.y[index]
+
+
 class Windows(torch.utils.data.Dataset):
     def __init__(self) -> None:
         self.series = np.random.default_rng(0).random((17_420, 7), np.float32)
@@ -70,11 +80,13 @@ def tensor_dataset() -> Any:
 DATASETS: dict[str, Callable[[], Any]] = {
     "pairs": partial(Pairs, 30_000),
     "few-pairs": partial(Pairs, 500),
+    "samples": partial(Transformed, 30_000),
+    "few-samples": partial(Transformed, 500),
     "windows": Windows,
     "fields": Fields,
     "columns": Columns,
     "ids": token_ids,
-    "single": partial(Pairs, 5000),
+    "single": partial(Transformed, 5000),
     "tensors": tensor_dataset,
 }
 

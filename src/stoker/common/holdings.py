@@ -1,1 +1,3 @@
-class Holdings: ...
+def Holdings(holders, everything, most):
+    from stoker.mapping.holdings import Holdings
+    return Holdings(holders, everything=everything)
