@@ -206,31 +206,27 @@ def test_random_numbers_are_those_of_workers_alone():
     assert run() == run(num_proc=2)
 
 
-def test_so_are_those_of_a_function_that_first_imports_torch(tmp_path):
+def test_a_torch_that_the_first_chunk_imports_is_seeded_as_in_a_worker(tmp_path):
     run_script(
         tmp_path,
         """
-        import random, sys
         import stoker
+        from stoker.engine.random import generators
 
-        def draw(_):
+        def is_seeded(_):
             import torch
-            return torch.rand(()).item()
+            return torch.initial_seed() == generators.last_torch_seed
 
-        def run(**options):
-            random.seed(0)
-            return stoker.map(range(2), draw, **options)
-
-        assert run(num_proc=1) == run()
+        assert stoker.map([0], is_seeded) == [True]
         """,
     )
 
 
 @pytest.mark.parametrize("kind", ["map", "imap"])
-@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 def test_skipped_rows_are_judged_over_the_whole_map(kind):
     def run(function):
-        return list(getattr(stoker, kind)(range(4), function, on_error="skip"))
+        with pytest.warns(stoker.StokerWarning, match="Skipped sample"):
+            return list(getattr(stoker, kind)(range(4), function, on_error="skip"))
 
     assert run(lambda i: 6 // i) == [6, 3, 2]
     assert run(lambda i: 1 // (i < 2)) == [1, 1]

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import random
+import re
 import sys
 import types
 from collections import OrderedDict, deque
@@ -19,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from stoker.mapping import code, states
-from stoker.mapping.states import ATOMS
+from stoker.mapping.states import ATOMS, per_class
 
 _MOST_OBJECTS = 5_000
 _MOST_CHILDREN = 1_000
@@ -34,9 +35,11 @@ _OWN_BUSINESS = (
 )
 """Packages whose objects keep settings, caches and connections, on which no later result depends."""
 _CACHED = type(functools.cache(len))
+_MODEL_BOOKKEEPING = re.compile(r"training|_flat_weight.*|_.*_hook.*")
+"""What ``eval()`` and ``to()`` set at each call, and a dozen tables in each layer that would use up the search."""
 _UNSET = object()
 _PLAIN = frozenset({dict, list, tuple, set, OrderedDict})
-_is_own = functools.lru_cache(1024)(code.is_own)
+_is_own = per_class(code.is_own)
 
 
 class Holdings:
@@ -47,16 +50,15 @@ class Holdings:
         self._states: list[tuple[str, Any, int, dict[str, Any], tuple[Any, ...]]] = []
         # Reading an item in a worker copies its page, so there less is read.
         budget = states.Budget(1 << 20 if everything else 1 << 17)
-        compared, others, seen = deque(holders.items()), deque[tuple[str, Any]](), set()
+        compared, others, seen = deque(holders.items()), deque[tuple[str, Any]](), set[int]()
         while (compared or (others and everything)) and len(seen) < _MOST_OBJECTS:
             pending = compared or others
             name, value = pending.popleft()
-            kind = type(value)
-            if id(value) in seen or _is_closed(kind):
-                continue
-            seen.add(id(value))
-            self.objects.append((name, value))
             with contextlib.suppress(Exception):  # A proxy may refuse, and another thread may be changing a dict.
+                if id(value) in seen or _is_closed(kind := type(value)):
+                    continue
+                seen.add(id(value))
+                self.objects.append((name, value))
                 variables = _variables(value)
                 if (pending is compared or _is_own(kind)) and not _minds_own_business(kind):
                     pending, extent = compared, budget.grant(value)
@@ -89,7 +91,7 @@ def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
     return module.partition(".")[0] in packages or ".".join(module.split(".", 2)[:2]) in packages
 
 
-@functools.lru_cache(1024)
+@per_class
 def _is_closed(kind: type) -> bool:
     """Generators are seeded for each batch, and so carry nothing from one to the next."""
     generators = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
@@ -97,7 +99,7 @@ def _is_closed(kind: type) -> bool:
     return kind in ATOMS or issubclass(kind, generators) or is_library
 
 
-@functools.lru_cache(1024)
+@per_class
 def _minds_own_business(kind: type) -> bool:
     return kind is _CACHED or (_is_from(kind, _OWN_BUSINESS) and not states.is_frame(kind))
 
@@ -127,12 +129,12 @@ def _variables(value: Any) -> dict[str, Any]:
     return found
 
 
-@functools.lru_cache(1024)
+@per_class
 def _harmless_attributes(kind: type, names: tuple[str, ...]) -> list[str]:
-    """A library's caches. Of a model, the mode, which ``eval()`` sets for good, and a dozen tables in each layer."""
+    """A library's caches, and the bookkeeping of a torch model."""
     torch = sys.modules.get("torch")
     is_model = torch is not None and issubclass(kind, torch.nn.Module)
-    harmless = [name for name in names if is_model and (name == "training" or (name[0] == "_" and "_hook" in name))]
+    harmless = [name for name in names if is_model and _MODEL_BOOKKEEPING.fullmatch(name)]
     if not code.is_own(kind) and kind.__module__ not in ("types", "argparse", "_thread"):
         lazy = (name for name in names if isinstance(getattr(kind, name, None), functools.cached_property))
         harmless += [*lazy, *(name for name in names if "cache" in name)]

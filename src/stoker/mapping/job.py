@@ -175,7 +175,7 @@ class MapJob(Job):
         finally:
             if self.worker.kind == "inline" and step.seed is not None:
                 self.seeder.restore()
-            seconds, finding = perf_counter() - began, self._watch and self._watch.look()
+            seconds, finding = perf_counter() - began, None if self._watch is None else self._watch.look()
         return ChunkResult(chunk.start, chunk.start + calls.reached, chunk.stop, seconds, value, failure, finding)
 
 

@@ -14,10 +14,11 @@ import operator
 import sys
 import types
 import warnings
+import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -30,7 +31,7 @@ _BYTES_AN_ITEM = 64
 _LEAST_ITEMS = 64
 _MOST_COLUMNS = 64
 _WRAPPERS = (staticmethod, classmethod, property, types.MappingProxyType, type(functools.cache(len)))
-_READINGS = {
+_READINGS: dict[str, Callable[[Any], Any]] = {
     "_queue": operator.methodcaller("qsize"),
     "_hashlib": operator.methodcaller("digest"),
     "_blake2": operator.methodcaller("digest"),
@@ -38,6 +39,22 @@ _READINGS = {
     "sqlite3": operator.attrgetter("total_changes"),
 }
 """How to read native objects that have neither attributes nor items, by their module."""
+
+T = TypeVar("T")
+
+
+def per_class(function: Callable[..., T]) -> Callable[..., T]:
+    """A cache by the first argument that does not keep it alive: a class may close over a model."""
+    known: weakref.WeakKeyDictionary[type, dict[Any, T]] = weakref.WeakKeyDictionary()
+
+    def cached(kind: type, *rest: Any) -> T:
+        if (answers := known.get(kind)) is None:
+            answers = known[kind] = {}
+        if rest not in answers:
+            answers[rest] = function(kind, *rest)
+        return answers[rest]
+
+    return cached
 
 
 class Budget:
@@ -85,7 +102,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found
 
 
-@functools.lru_cache(1024)
+@per_class
 def _slots(kind: type) -> list[tuple[str, Any]]:
     members = (item for base in kind.__mro__ if vars(base).get("__slots__") for item in vars(base).items())
     return [(name, slot) for name, slot in members if type(slot) is types.MemberDescriptorType]
@@ -143,7 +160,7 @@ def _is_tensor(kind: type) -> bool:
     return torch is not None and issubclass(kind, torch.Tensor)
 
 
-@functools.lru_cache(1024)
+@per_class
 def _container_type(kind: type) -> Any:
     return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import subprocess
 import sys
@@ -25,8 +26,9 @@ class Ties:
     def found(self, held: Iterable[tuple[str, Any]]) -> str | None:
         """What the function does, as the end of a sentence. An earlier map may have made what it holds."""
         for name, value in held:
-            if what := _unforkable(value):
-                return f"holds {what} in {name}"
+            with contextlib.suppress(Exception):  # A subclass may refuse in any way.
+                if what := _unforkable(value):
+                    return f"holds {what} in {name}"
         if (runtime := gpus.live_runtime()) != self._runtime:
             return f"starts {runtime}"
         if any(map(_is_needed, set(threading.enumerate()) - self._threads)):
