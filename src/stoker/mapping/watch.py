@@ -12,6 +12,8 @@ from stoker.mapping.holdings import Holdings
 from stoker.mapping.ties import Ties
 
 _TIME_SHARE = 0.01
+_FREE_SECONDS = 0.01
+"""Looking may take this long in all before the share counts, so that a short map is watched to its end."""
 
 
 class Finding(NamedTuple):
@@ -31,7 +33,7 @@ class Watch:
         self._holdings: Holdings | None = holdings
         self._ties = Ties() if before_fork else None
         self._resets = [reset for _, value in holdings.objects for reset in _resets(value)] if before_fork else []
-        self._due = 0.0
+        self._due = perf_counter() - _FREE_SECONDS / _TIME_SHARE
 
     def look(self) -> Finding | None:
         """It looks after the first chunk, and then as often as it can afford, until it has found a change."""
@@ -41,7 +43,7 @@ class Watch:
         if (name := self._holdings.changed()) is not None:
             self._holdings = None
             return Finding(f"changes {name}", True)
-        self._due = began + (perf_counter() - began) / _TIME_SHARE
+        self._due += (perf_counter() - began) / _TIME_SHARE
         if ties is None:
             return None
         if text := ties.found(self._holdings.objects):
