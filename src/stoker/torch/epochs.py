@@ -25,6 +25,7 @@ from stoker.loader.holder import session_of
 from stoker.loader.session import Session
 from stoker.loader.state import State
 from stoker.torch import pinning
+from stoker.torch.iterator import TorchBatches
 from stoker.torch.jobs import job_for
 from stoker.torch.left_out import RepeatableOrder, needs_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
@@ -49,21 +50,6 @@ class TorchSession(Session):
         counters, one_stream = self.engine.counters, self.engine.observer.subject.streams == 1
         waits = self.engine.tuner.setting.workers and counters.waited > _WAIT_WORTH_ADVICE * counters.stepped
         return self.engine.report([_MORE_STREAMS] if one_stream and waits else [])
-
-
-class TorchBatches(Batches):
-    stop_iteration_ends_the_loop = True
-    index_sampler: Any = None
-
-    def __len__(self) -> int:
-        return len(self.index_sampler)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def _shutdown_workers(self) -> None:
-        """Programs written for torch call this to end persistent workers."""
-        self.close()
 
 
 def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
