@@ -1,11 +1,13 @@
 import multiprocessing
+import os
+import threading
 
 import pytest
 import torch
 from torch.utils import data
 
 import stoker.torch
-from tests.support import run_script, workers
+from tests.support import descendants, run_script, workers
 
 
 class Names:
@@ -121,3 +123,48 @@ def test_install_covers_pygs_loaders_and_leaves_torchdatas_alone(tmp_path):
         *["[([0, 1], 'StokerWorker'), ([2, 3], 'StokerWorker')]"] * 2,
         "['Process']",
     ]
+
+
+@pytest.mark.parametrize("options", [None, {}, {"start": "clean"}], ids=["torch", "fork", "clean"])
+def test_a_program_that_shuts_down_an_iterator_that_has_workers_leaves_no_child(options):
+    """As ultralytics does. With torch's own iterator, it shows that these are still its names."""
+    if options is not None:
+        stoker.torch.install(**options)
+    assert not hasattr(data.DataLoader(range(100))._get_iterator(), "_workers")
+    loader = data.DataLoader(range(100), num_workers=2)
+    iterator = loader._get_iterator()
+    next(iterator), next(iterator)
+    handles = iterator._workers
+    assert [each.is_alive() for each in handles] == [True, True]
+    iterator._shutdown_workers()
+    assert descendants() == []
+    assert not any(each.is_alive() for each in handles)
+    assert next(iter(loader)).item() == 0
+
+
+def test_terminating_an_iterators_workers_ends_them_for_good_and_spares_another_iterators():
+    stoker.torch.install()
+    loader = data.DataLoader(range(9), batch_size=None, num_workers=1)
+    first, second = iter(loader), iter(loader)
+    assert next(first) == next(second) == 0
+    for worker in first._workers:
+        worker.terminate()
+        worker.join()
+    assert [each.pid for each in workers()] == [each.pid for each in second._workers]
+    assert list(second) == list(range(1, 9))
+
+
+def test_the_drop_in_takes_a_context_that_makes_threads_for_the_thread_executor():
+    class Threads(multiprocessing.context.SpawnContext):
+        Process = threading.Thread
+
+    def where(_):
+        return os.getpid(), threading.current_thread() is threading.main_thread()
+
+    loader = stoker.torch.DataLoader([0], num_workers=1, collate_fn=where, multiprocessing_context=Threads())
+    assert list(loader) == [(os.getpid(), False)]
+
+
+def test_a_report_of_something_else_is_refused():
+    with pytest.raises(TypeError, match="got a list"):
+        stoker.torch.report([])

@@ -113,6 +113,11 @@ results = {
 }
 results["other data"] = fit(Model(loader(Rows(4))), "a-epoch end.ckpt").seen
 stoker.torch.install()
+plain = lambda: data.DataLoader(Rows(), 2, num_workers=0)
+through_fabric = L.Fabric(accelerator="cpu").setup_dataloaders(plain())
+list(through_fabric)
+reported = [L.Trainer(accelerator="cpu", logger=False), fit(Validating(plain)).trainer, through_fabric]
+results["reported"] = [stoker.torch.report(each).batches for each in reported]
 results["installed"] = compare(
     "i", lambda: data.DataLoader(Rows(), 2, sampler=data.DistributedSampler(Rows(), 1, 0), num_workers=1)
 )
@@ -194,6 +199,10 @@ def test_a_resumed_fit_sees_the_batches_of_an_unbroken_one(results, case):
     for moment, (done, rest) in results[case]["resumed"].items():
         assert rest
         assert rest == whole[done:], moment
+
+
+def test_a_report_reaches_the_training_loader_of_a_trainer_and_through_fabrics_wrapper(results):
+    assert results["reported"] == [0, 9, 3]
 
 
 def test_a_run_may_change_its_dataset_between_epochs(results):

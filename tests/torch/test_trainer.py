@@ -44,6 +44,8 @@ class Model(torch.nn.Module):
         self.seen.append(x.tolist())
         return {"loss": (self.weight * torch.rand(1)).sum()}
 
+reported = {}
+
 def train(name, dataset, count, checkpoint=None, **more):
     model = Model()
     arguments = TrainingArguments(
@@ -51,7 +53,10 @@ def train(name, dataset, count, checkpoint=None, **more):
         save_steps=1, save_strategy="no" if checkpoint else "steps", disable_tqdm=True, max_steps=9,
         dataloader_pin_memory=False, **more,
     )
-    Trainer(model, arguments, train_dataset=dataset).train(checkpoint and f"{name}/checkpoint-{checkpoint}")
+    trainer = Trainer(model, arguments, train_dataset=dataset)
+    before = stoker.torch.report(trainer)
+    trainer.train(checkpoint and f"{name}/checkpoint-{checkpoint}")
+    reported[f"{name} {checkpoint}"] = [before.batches, stoker.torch.report(trainer).batches]
     return model.seen
 
 def compare(name, dataset, count, later_count=None, steps=(3, 4), **more):
@@ -85,6 +90,7 @@ def nested(call, depth=60):
 plain_iter = data.DataLoader.__iter__
 data.DataLoader.__iter__ = lambda loader: nested(lambda: plain_iter(loader))
 results["wrapped"] = compare("h", Rows(), 1)
+results["reported"] = reported
 json.dump(results, open("results.json", "w"))
 """
 
@@ -135,6 +141,13 @@ def assert_resumes(run):
 @pytest.mark.parametrize("case", ["marked", "another count", "persistent", "iterable", "installed", "wrapped"])
 def test_a_resumed_trainer_sees_the_augmented_batches_of_an_unbroken_one(results, case):
     assert_resumes(results[case])
+
+
+def test_the_report_of_a_trainer_is_that_of_its_training_loader_after_a_resume_too(results):
+    reported = results["reported"]
+    for name in "acg":
+        assert [reported[f"{name} {step}"] for step in (None, 3, 4)] == [[0, 9], [0, 6], [0, 5]]
+    assert reported["f None"] == [0, 0]
 
 
 def test_trainer_keeps_the_options_and_torchs_order(results):

@@ -23,3 +23,8 @@ def prepared(loader: Any, samplers: Iterable[Any]) -> Prepared | None:
             skips = {id(each): each.skip_batches for each in samplers if isinstance(each, module.SkipBatchSampler)}
             return Prepared(int(vars(wrapper).get("iteration", 0)), sum(skips.values()))
     return None
+
+
+def unwrapped(loader: Any) -> Any:
+    """The loader inside Accelerate's wrapper. Anything else comes back as it is."""
+    return getattr(loader, "__dict__", {}).get("base_dataloader", loader)

@@ -21,9 +21,25 @@ from stoker.engine.random import generators
 from stoker.errors import StateError
 
 _LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 View = Literal["as it is", "one back", "finished"]
 """How a trainer wants an epoch's progress saved."""
+
+
+def is_trainer(value: Any) -> bool:
+    return any(isinstance(value, getattr(sys.modules.get(name), "Trainer", ())) for name in _PACKAGES)
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    """Those of the latest ``fit()`` in this process."""
+    return list(getattr(trainer.fit_loop._combined_loader, "flattened", ()))
+
+
+def unwrapped(loader: Any) -> Any:
+    """The loader inside Fabric's wrapper. Anything else comes back as it is."""
+    return getattr(loader, "_dataloader", loader) if type(loader).__module__ in _FABRIC_MODULES else loader
 
 
 def view_of(loader: Any) -> View | None:

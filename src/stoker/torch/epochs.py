@@ -25,7 +25,7 @@ from stoker.loader.holder import session_of
 from stoker.loader.session import Session
 from stoker.loader.state import State
 from stoker.torch import pinning
-from stoker.torch.iterator import TorchBatches
+from stoker.torch.iterator import TorchBatches, asks_for_threads
 from stoker.torch.jobs import job_for
 from stoker.torch.left_out import RepeatableOrder, needs_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
@@ -65,7 +65,9 @@ def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
 def fitted(loader: DataLoader[Any], options: Options) -> Options:
     """The options, with what torch's own arguments say about them."""
     start, context = options.start, loader.multiprocessing_context
-    if start == "auto" and context is not None and not options.worker_gpus:
+    if options.executor in ("auto", "thread") and asks_for_threads(loader):
+        options = dataclasses.replace(options, executor="thread")
+    elif start == "auto" and context is not None and not options.worker_gpus:
         start = "fork" if context.get_start_method() == "fork" else "clean"
     if (
         options.executor == "thread"

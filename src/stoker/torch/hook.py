@@ -14,10 +14,14 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.common import torch_internals as internals
 from stoker.engine.options import Options
+from stoker.errors import warn
 from stoker.explain.report import Report
+from stoker.integrations import accelerate, lightning, transformers
+from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.torch import epochs
+from stoker.torch.iterator import asks_for_threads
 
 _attached = False
 _installed: Options | None = None
@@ -39,16 +43,27 @@ def attach() -> None:
                 internals.keep_iterator(loader, None)
             return stock_iter(loader)
         if not internals.has_own_iterator(loader):
-            return epochs.iterate(loader, options)
+            return _iterate(loader, options)
         return _through_subclass(loader) if kept is None or isinstance(kept, Batches) else stock_iter(loader)
 
     @functools.wraps(stock_get_iterator)
     def get_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
         options = _options_for(loader)
-        return stock_get_iterator(loader) if options is None else epochs.iterate(loader, options)
+        if options is not None:
+            return _iterate(loader, options)
+        if _carried_by(loader) is not None:
+            warn(f"stoker leaves this {type(loader).__name__} to torch, without its options: {why_left(loader)}.")
+        stock: Iterator[Any] = stock_get_iterator(loader)
+        return stock
 
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
     internals.replace_iterator_factory(get_iterator)
+
+
+def _iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
+    if (original := transformers.original_of(loader)) is not None:  # Its batches belong in the original's report.
+        session_of(loader, epochs.TorchSession).engine = session_of(original, epochs.TorchSession).engine
+    return epochs.iterate(loader, options)
 
 
 def _through_subclass(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -61,8 +76,29 @@ def _through_subclass(loader: DataLoader[Any]) -> Iterator[Any]:
     return iterator
 
 
+def _carried_by(loader: DataLoader[Any]) -> Options | None:
+    """A subclass that only wraps another loader may never have run torch's ``__init__``."""
+    return getattr(getattr(loader, "num_workers", None), "options", None)
+
+
+def _keeps_its_threads(loader: DataLoader[Any]) -> bool:
+    """The engine's threads have no ``get_worker_info()``, which MONAI's init function needs."""
+    return asks_for_threads(loader) and not isinstance(loader, BaseLoader)
+
+
+def why_left(loader: DataLoader[Any]) -> str:
+    """Why iterating this loader does not reach the engine, given that it does not."""
+    if _keeps_its_threads(loader):
+        return "its multiprocessing_context makes threads of its own"
+    if _installed is None and _carried_by(loader) is None:
+        return "stoker.torch.install() is not in effect"
+    return "its class has an iterator of its own"
+
+
 def _options_for(loader: DataLoader[Any]) -> Options | None:
-    carried: Options | None = getattr(loader.num_workers, "options", None)
+    if _keeps_its_threads(loader):
+        return None
+    carried = _carried_by(loader)
     if carried is not None or _installed is None:
         return carried
     # An iterable's count is part of its data: one that doesn't split its work is repeated by each worker.
@@ -89,5 +125,33 @@ def uninstall() -> None:
 
 
 def report(loader: Any) -> Report:
-    """``loader.report()`` for a plain torch loader that ran on the engine, or Accelerate's wrapper of one."""
-    return session_of(getattr(loader, "base_dataloader", loader), epochs.TorchSession).report()
+    """``loader.report()`` for any loader that ran on the engine, plain or wrapped by Accelerate or Fabric.
+
+    Given a ``Trainer`` of transformers or Lightning, it is the report of its training loader.
+    """
+    if transformers.is_trainer(loader) or lightning.is_trainer(loader):
+        loader = _training_loader(loader)
+        if loader is None:
+            return dataclasses.replace(epochs.TorchSession().report(), reason="It has not trained in this process.")
+    loader = lightning.unwrapped(accelerate.unwrapped(loader))
+    if isinstance(loader, BaseLoader):
+        return loader.report()
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"report() needs a DataLoader, one of stoker's loaders, or a Trainer of transformers or Lightning that "
+            f"trains on one, but got a {type(loader).__name__}. Pass the loader itself."
+        )
+    session = session_of(loader, epochs.TorchSession)
+    found = session.report()
+    if session.iterations or found.batches or (type(loader) is DataLoader and _options_for(loader) is not None):
+        return found
+    return dataclasses.replace(found, reason=f"No batch has been asked for yet, or {why_left(loader)}.")
+
+
+def _training_loader(trainer: Any) -> Any:
+    if transformers.is_trainer(trainer):
+        return transformers.training_loader(trainer)
+    loaders = lightning.training_loaders(trainer)
+    if len(loaders) > 1:
+        raise TypeError(f"This Trainer has {len(loaders)} training loaders. Pass one from trainer.train_dataloader.")
+    return next(iter(loaders), None)
