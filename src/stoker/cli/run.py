@@ -12,19 +12,27 @@ import re
 import shutil
 import signal
 import sys
+import tempfile
 from typing import Any, NoReturn, get_args
 
+from stoker.cli import script
+from stoker.cli.summary.request import VARIABLE, Request
 from stoker.engine import options
 from stoker.errors import StokerError
+from stoker.explain import forms
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "run_site")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "stoker run [engine options] (SCRIPT | -m MODULE | LAUNCHER) [ARGS ...]"
+    parser.usage = "stoker run [--report FILE] [--quiet] [engine options] (SCRIPT | -m MODULE | LAUNCHER) [ARGS ...]"
     parser.allow_abbrev = False  # Or a flag of the script's could be refused as an ambiguous one of ours.
     parser.set_defaults(refuse=parser.error)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument(
+        "--report", type=_report, metavar="FILE", help="save the loaders' reports as .html, .json, .trace.json or .txt"
+    )
+    parser.add_argument("--quiet", action="store_true", help="print no summary when the program ends")
     parser.add_argument(
         "program",
         nargs=argparse.REMAINDER,
@@ -51,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         command = _command(args.program, is_module=args.is_module)
     except (TypeError, ValueError) as error:
         args.refuse(str(error))
-    _become(command, _environment(chosen))
+    _become(command, _environment(chosen, args.report, quiet=args.quiet))
 
 
 def _command(program: list[str], *, is_module: bool) -> list[str]:
@@ -85,9 +93,11 @@ def _interpreter_flags() -> list[str]:
     return flags
 
 
-def _environment(chosen: dict[str, Any]) -> dict[str, str]:
+def _environment(chosen: dict[str, Any], report: str | None, *, quiet: bool) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, "STOKER_RUN_OPTIONS": json.dumps(chosen)}
+    folder = os.path.join(tempfile.gettempdir(), f"stoker-run-{os.urandom(8).hex()}")
+    summary = "" if quiet and report is None else json.dumps(Request(os.getpid(), folder, report, quiet))
+    return {**os.environ, "PYTHONPATH": path, "STOKER_RUN_OPTIONS": json.dumps(chosen), VARIABLE: summary}
 
 
 def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
@@ -99,6 +109,15 @@ def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
         os.execve(command[0], command, environment)
     except OSError as error:
         raise StokerError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _report(text: str) -> str:
+    path = script._output(text)
+    try:
+        forms.form_of(text, traces=True)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return str(path)
 
 
 def _count(text: str) -> int | str:

@@ -22,14 +22,23 @@ FORMS: dict[str, Callable[[Reportable], str]] = {
     ".json": lambda report: json.dumps(report.to_dict(), indent=2),
     ".txt": str,
 }
+TRACE = ".trace.json"
 
 
-def save(report: Reportable, path: str | os.PathLike[str], endings: str = ".html, .json or .txt") -> None:
-    """In the form that the name's ending asks for. ``endings`` is for the error."""
-    ending = Path(path).suffix.lower()
-    if (form := FORMS.get(".html" if ending == ".htm" else ending)) is None:
+def form_of(path: str | os.PathLike[str], *, traces: bool = False) -> str:
+    """The key of ``FORMS`` that the name's ending asks for, or ``TRACE`` if the report has one."""
+    name, ending = Path(path).name.lower(), Path(path).suffix.lower()
+    if traces and (name.endswith((".trace", TRACE)) or name == "trace.json"):
+        return TRACE
+    if ending != ".htm" and ending not in FORMS:
+        endings = f".html, {f'{TRACE}, ' * traces}.json or .txt"
         raise ValueError(f"A report's name must end in {endings}, unlike {os.fspath(path)!r}.")
-    write(path, form(report))
+    return ".html" if ending == ".htm" else ending
+
+
+def save(report: Reportable, path: str | os.PathLike[str], trace: Callable[[], dict[str, Any]] | None = None) -> None:
+    form = form_of(path, traces=trace is not None)
+    write(path, json.dumps(trace()) if trace is not None and form == TRACE else FORMS[form](report))
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from stoker.common.units import format_bytes
@@ -121,11 +119,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the form that the name ends in: ``.html``, ``.trace.json`` for Perfetto, ``.json`` or ``.txt``."""
-        name = Path(path).name.lower()
-        if name.endswith((".trace", ".trace.json")) or name == "trace.json":
-            forms.write(path, json.dumps(trace.of(self._course, self.processes[0].pid)))
-        else:
-            forms.save(self, path, ".html, .trace.json, .json or .txt")
+        forms.save(self, path, lambda: trace.of(self._course, self.processes[0].pid))
 
     def _repr_html_(self) -> str:
         """The height is a guess, since the frame may run no script to measure it."""
@@ -169,6 +163,20 @@ def _section(title: str, items: list[str], *, latest: bool = True) -> list[str]:
     hidden = [f"({len(items) - _LINES_SHOWN} more are in to_dict())"] if len(items) > _LINES_SHOWN else []
     shown = [*hidden, *items[-_LINES_SHOWN:]] if latest else [*items[:_LINES_SHOWN], *hidden]
     return [f"{title}:", *(f"  {item}" for item in shown)]
+
+
+def joint_trace(reports: list[tuple[str, Report]]) -> dict[str, Any]:
+    """One trace on one clock, in which each named report poses as a process."""
+    origin = min((report._course.origin for _, report in reports if report._course.moments), default=0.0)
+    whole = {**trace.of(Course([], [], [], []), 0), "traceEvents": []}
+    for number, (name, report) in enumerate(reports, 1):
+        for event in trace.of(report._course, number)["traceEvents"]:
+            if "ts" in event:
+                event["ts"] += round((report._course.origin - origin) * 1e6)
+            elif event["name"] == "process_name":
+                event["args"] = {"name": name}
+            whole["traceEvents"].append(event)
+    return whole
 
 
 def page_body(report: Report) -> page.Html:

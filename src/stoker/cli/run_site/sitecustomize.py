@@ -20,10 +20,12 @@ def _install_with_torch() -> None:
         return
     import json
 
+    from stoker.cli.summary import start
     from stoker.system.imports import when_imported
 
     # Two steps, because it may be stoker.torch, still half made, that imports torch.
     when_imported("stoker.torch", lambda module: module.install(**json.loads(text)))
+    start.arrange()
     when_imported("torch", _import_the_drop_in)
 
 

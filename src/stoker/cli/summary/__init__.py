@@ -1,0 +1,1 @@
+"""What ``stoker run`` says and saves when the program ends."""

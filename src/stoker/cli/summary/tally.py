@@ -1,0 +1,116 @@
+"""The record of one process's loaders. It keeps none of them alive, nor their datasets or workers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import sysconfig
+import time
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import stoker
+
+if TYPE_CHECKING:
+    from stoker.explain.report import Report
+    from stoker.explain.reporting import ReportingEngine
+
+_TIME_SHARE = 0.02
+_MOST_ALIKE = 16
+"""Further loaders of one call stack share an entry, which bounds the memory and the time at exit."""
+_LIBRARIES = (os.path.dirname(stoker.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<")
+
+
+@dataclass(eq=False)
+class Entry:
+    """A loader, or a series of them that one piece of code made, as for every epoch."""
+
+    name: str
+    loaders: int = 0
+    why_left: str = ""
+    """Empty if stoker took it."""
+    could_have_workers: bool = False
+    """True if it asks for none, and ``--workers`` would change that."""
+    batches: int = 0
+    deaths: int = 0
+    skips: int = 0
+    report: Report | None = None
+    """Of one of the latest loaders, with the findings of earlier ones too."""
+    latest: weakref.ref[Any] | None = field(default=None, repr=False)
+    dataset_id: int = 0
+    next_report: float = 0.0
+
+    def add(self, engine: ReportingEngine) -> None:
+        """A report costs milliseconds, so of very many short-lived loaders only some are asked for one."""
+        self.batches += engine.counters.batches
+        self.deaths += engine.counters.deaths
+        self.skips += engine.counters.skips
+        if self.report is None or (engine.counters.batches and time.monotonic() >= self.next_report):
+            began, report = time.thread_time(), engine.report()
+            codes = {each.code for each in report.findings}
+            earlier = [each for each in (self.report.findings if self.report else ()) if each.code not in codes]
+            self.report = dataclasses.replace(report, findings=[*earlier, *report.findings])
+            self.next_report = time.monotonic() + (time.thread_time() - began) / _TIME_SHARE
+
+
+class Tally:
+    """Objects go by their ids: a loader may be unhashable, and weak references are gone before ``__del__`` runs."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._by_code: dict[tuple[str, int], list[Entry]] = {}
+        self._by_loader: dict[int, Entry] = {}
+        self._engines: dict[int, tuple[weakref.ref[ReportingEngine], Entry]] = {}
+
+    def knows(self, thing: object) -> bool:
+        return id(thing) in self._by_loader or id(thing) in self._engines
+
+    def entry_of(self, loader: object, kind: str, dataset: object) -> Entry:
+        """A new loader goes on from one that was iterated at the same call stack, and had its dataset or has gone."""
+        if (entry := self._by_loader.get(id(loader))) is not None:
+            return entry
+        line, stack = _call_site()
+        name = kind + f" of {type(dataset).__name__}" * (dataset is not None) + f" at {line}" * bool(line)
+        alike = self._by_code.setdefault((name, stack), [])
+        entry = next((each for each in alike if each.dataset_id == id(dataset)), None)
+        entry = entry or next((each for each in alike if each.latest is None or each.latest() is None), None)
+        if entry is None and len(alike) < _MOST_ALIKE:
+            alike.append(Entry(name))
+            self.entries.append(alike[-1])
+        entry = entry or alike[-1]
+        entry.loaders, entry.latest, entry.dataset_id = entry.loaders + 1, weakref.ref(loader), id(dataset)
+        self._by_loader[id(loader)] = entry
+        weakref.finalize(loader, self._by_loader.pop, id(loader), None).atexit = False
+        return entry
+
+    def follow(self, engine: ReportingEngine, entry: Entry) -> None:
+        self._engines.setdefault(id(engine), (weakref.ref(engine), entry))
+
+    def retire(self, engine: ReportingEngine) -> None:
+        """Take the numbers of an engine that is about to go."""
+        if (followed := self._engines.pop(id(engine), None)) is not None:
+            with contextlib.suppress(Exception):  # The summary must never harm the program.
+                followed[1].add(engine)
+
+    def close(self) -> list[Entry]:
+        for reference, _ in list(self._engines.values()):
+            if (engine := reference()) is not None:
+                self.retire(engine)
+        return self.entries
+
+
+def _call_site() -> tuple[str, int]:
+    """The nearest line of the user's own code, and a hash of the whole call stack."""
+    frame: Any = sys._getframe()
+    stack = []
+    while (frame := frame.f_back) is not None:
+        stack.append((frame.f_code.co_filename, frame.f_lineno))
+    own = (f"{os.path.basename(file)}:{line}" for file, line in stack if not _is_library(file))
+    return next(own, ""), hash(tuple(stack))
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
