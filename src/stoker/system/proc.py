@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 VMSTAT = "/proc/vmstat"
 
-_FUTEX_CALL = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221"}
+FUTEX_CALL = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221"}.get(os.uname().machine)
 
 
 def read_text(*parts: str) -> str:
@@ -105,12 +105,12 @@ def activity(pid: int) -> Activity:
     fields = stat_fields(pid)
     if not fields:
         return Activity(False, 0.0, 0)
-    futex, call = _FUTEX_CALL.get(os.uname().machine), read_text(f"/proc/{pid}/syscall").partition(" ")[0]
+    call = read_text(f"/proc/{pid}/syscall").partition(" ")[0]
     waits_in = read_text(f"/proc/{pid}/wchan")
-    kernel_tells = (futex and call) or waits_in not in ("", "0")
+    kernel_tells = (FUTEX_CALL and call) or waits_in not in ("", "0")
     io = read_counters(f"/proc/{pid}/io")
     return Activity(
-        may_be_locked=(call == futex or "futex" in waits_in) if kernel_tells else fields[0] == "S",
+        may_be_locked=(call == FUTEX_CALL or "futex" in waits_in) if kernel_tells else fields[0] == "S",
         cpu_seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
         io_bytes=sum(io.get(name, 0) for name in ("rchar", "char", "wchar")),  # gVisor calls rchar "char".
     )

@@ -7,6 +7,7 @@ import queue
 from typing import NamedTuple, TypeVar
 
 from stoker.engine.protocol import Cancel, Command, Event, Offer, SetThreads, Start, Stop
+from stoker.system.deadlocks import Deadlock
 from stoker.transport import board
 from stoker.tuning.messages import MAX_WORKERS
 
@@ -24,6 +25,8 @@ class Status(NamedTuple):
     """Of the sample that it is reading, within the task."""
     pid: int = 0
     """Of the process of this machine that it waits for, if any: its own, or the template's until that has forked."""
+    deadlock: Deadlock | None = None
+    """Set once it is proven that the worker can never go on."""
 
     @classmethod
     def of(cls, cells: board.Cells, now_ns: int, pid: int = 0) -> Status:
@@ -35,8 +38,10 @@ class Executor:
 
     remote = False
     """True if its workers are on a cluster, whose size is then the best worker count."""
+    forked = False
+    """True if its workers are forks of the consumer. It then has a ``rival``."""
     may_inherit_locks = False
-    """True if its workers are forks of a process that had other threads. It then has a ``rival``."""
+    """True if the consumer also had other threads at the fork."""
 
     def obey(self, command: Command) -> None:
         match command:
@@ -93,7 +98,7 @@ class Executor:
         """One for the same job, whose workers are new interpreters."""
         raise NotImplementedError
 
-    def stop_forking(self) -> Event:
+    def stop_forking(self) -> None:
         """Drop every worker. Later ones start as the rival's did."""
         raise NotImplementedError
 
