@@ -14,7 +14,7 @@ class StokerError(RuntimeError):
 
 
 class WorkerCrashed(StokerError):
-    """A task killed its worker more often than ``retries`` allows, or no worker could start."""
+    """A task killed its worker more often than ``retries`` allows or deadlocked it, or no worker could start."""
 
 
 class LoaderTimeout(StokerError, TimeoutError):

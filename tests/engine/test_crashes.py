@@ -175,6 +175,7 @@ def test_a_deadly_sample_is_named_with_the_cause_and_stack(tmp_path, source, die
     text = str(caught.value)
     assert text.startswith(f"sample 13 killed its worker 3 times ({cause}).")
     assert "dataset[13]" in text
+    assert "fork" not in text
     assert die is kill or ("in __getitem__" in text and f"in {die.__name__}" in text)
 
 

@@ -1,4 +1,4 @@
-"""Heal a fork that inherited a held lock, or a client whose thread is gone, by racing it with a clean worker."""
+"""Find out whether a fork is to blame for a deadlock or a crash, by giving the same task to a clean worker."""
 
 from __future__ import annotations
 
@@ -11,34 +11,57 @@ from stoker.engine.scheduler import work_of
 from stoker.engine.task import Kind, Task, describe
 from stoker.errors import StokerError, warn
 from stoker.system import proc
+from stoker.system.deadlocks import Deadlock
 
 FROZEN_SECONDS = 5.0
 EARLY_TASKS = 32
+CRASH_TRIAL_SECONDS = 60.0
 _IDLE_CPU_SECONDS = 0.1
 """A wait that wakes now and then to look at the clock is still no progress."""
 
 
 class Race:
-    """At most one for each run: if the clean worker does no better, the task is simply slow."""
+    """One for each run. A wait that is only suspected is raced once: if the rival does no better, the task is slow."""
 
     def __init__(self, pool: WorkerPool) -> None:
+        self.failure = ""
+        """Why a clean start is no cure for a wait, once that is known."""
+        self.obstacle = ""
+        """Why a clean start cannot even be tried, once that is known."""
         self._pool = pool
         self._frozen: dict[Task, tuple[float, proc.Activity]] = {}
         self._task: Task | None = None
         self._rival: Executor | None = None
-        self._stuck = ""
+        self._worker = 0
+        self._crashed_at: float | None = None
+        """Set if the latest race is about a crash."""
+        self._trouble = ""
+        self._suspected = self._crash_tried = False
+
+    @property
+    def running(self) -> bool:
+        return self._rival is not None
+
+    @property
+    def may_heal(self) -> bool:
+        return self._pool.executor.forked and not self.failure
 
     def check(self, busy: dict[Worker, Status], now: float) -> None:
         if self._rival is not None:
-            self._follow(self._rival)
-        elif self._pool.executor.may_inherit_locks and self._task is None:
+            self._follow(self._rival, now)
+        elif self.may_heal:
             earlier, self._frozen = self._frozen, {}
             for worker, status in busy.items():
-                early = status.ticket in worker.tasks and status.seconds >= 0.2 and worker.completed < EARLY_TASKS
                 task = next(iter(worker.wanted()), None)
-                if early and task is not None and self._is_frozen(status.pid, task, earlier, now):
-                    self._start(worker, task, status)
+                if task and self._is_suspect(worker, status) and self._is_frozen(status.pid, task, earlier, now):
+                    self._after_wait(worker, task, status)
                     break
+
+    def _is_suspect(self, worker: Worker, status: Status) -> bool:
+        if status.deadlock is not None:
+            return status.deadlock is Deadlock.INTERNAL
+        early = status.ticket in worker.tasks and status.seconds >= 0.2 and worker.completed < EARLY_TASKS
+        return early and self._pool.executor.may_inherit_locks and self._task is None
 
     def _is_frozen(self, pid: int, task: Task, earlier: dict[Task, tuple[float, proc.Activity]], now: float) -> bool:
         activity = proc.activity(pid)
@@ -49,48 +72,74 @@ class Race:
             self._frozen[task] = (since, then)
         return activity.may_be_locked and now - since >= FROZEN_SECONDS
 
-    def _start(self, worker: Worker, task: Task, status: Status) -> None:
-        executor, scheduler, self._task = self._pool.executor, self._pool.scheduler, task
-        self._stuck = (
+    def _after_wait(self, worker: Worker, task: Task, status: Status) -> None:
+        self._trouble = (
             f"Worker {worker.index} has waited {FROZEN_SECONDS:.0f} s for a lock or a thread while loading "
-            f"{describe(task.draw.indices, status.position)}:\n{executor.stack(worker.id)}\n"
+            f"{describe(task.draw.indices, status.position)}:\n{self._pool.executor.stack(worker.id)}\n"
         )
+        self._suspected, self._crashed_at = status.deadlock is None, None
+        self._start(worker, task)
+
+    def after_crash(self, worker: Worker, task: Task, death: Died, now: float) -> None:
+        """Only once, or every deadly sample would cost a new interpreter."""
+        if not (self.running or self._crash_tried):
+            self._trouble = f"A forked worker crashed ({death.cause}):\n{death.stack}\n"
+            self._suspected, self._crash_tried, self._crashed_at = False, True, now
+            self._start(worker, task)
+
+    def _start(self, worker: Worker, task: Task) -> None:
+        scheduler, self._task, self._worker = self._pool.scheduler, task, worker.id
         try:
-            self._rival = executor.rival(scheduler.threads)
+            self._rival = self._pool.executor.rival(scheduler.threads)
         except StokerError as error:
-            self._give_up(f"a clean start is not possible: {error}")
+            self.obstacle = f"a clean start is not possible: {error}"
+            self._give_up(self.obstacle)
             return
         self._rival.start(Start(worker.id, scheduler.setup_for(worker.index), needed=True))
         self._rival.offer(Offer(worker.id, 1, scheduler.begin_for(worker.index), work_of(task)))
         self._rival.flush()
 
-    def _follow(self, rival: Executor) -> None:
+    def _follow(self, rival: Executor, now: float) -> None:
         if self._task is None or self._task.outcome is not None:
             self.close()
-        elif end := next((event for event in rival.poll(0) if isinstance(event, (Done, Died, Lost))), None):
+            return
+        rival.tend()
+        if end := next((event for event in rival.poll(0) if isinstance(event, (Done, Died, Lost))), None):
             if failure := _failure(end):
                 self._give_up(f"a worker in a new interpreter failed at the same task: {failure}")
             else:
                 self._switch(rival)
+        elif rival.status(self._worker).deadlock or (
+            self._crashed_at is not None and now - self._crashed_at > CRASH_TRIAL_SECONDS
+        ):
+            self._give_up("a worker in a new interpreter got stuck at the same task.")
 
     def _give_up(self, reason: str) -> None:
         self.close()
-        self._tell("stall", f"A fork inherits held locks but no threads, so it may wait for ever, and {reason}")
+        if self._crashed_at is None:
+            self.failure = reason
+        if self._suspected:  # Otherwise an error follows.
+            self._tell("stall", f"A fork inherits held locks but no threads, so it may wait for ever, and {reason}")
 
     def _switch(self, rival: Executor) -> None:
         """The rival's template is kept for the new workers, which run the task again."""
         self._rival = None
         rival.close()
-        self._pool.send(self._pool.executor.stop_forking())
+        self._pool.executor.stop_forking()
+        self._pool.send(Lost(tuple(self._pool.scheduler.roster.workers)))
+        waited = self._crashed_at is None
+        lesson = (
+            "the fork had inherited a held lock or lost a thread" if waited else "a library does not survive a fork"
+        )
         self._tell(
             "start",
-            "A worker in a new interpreter did the same task, so the fork had inherited a held lock or lost a thread. "
+            f"A worker in a new interpreter did the same task, so {lesson}. "
             'This loader now uses start="clean"; pass that yourself to save the wait.',
         )
 
     def _tell(self, kind: str, text: str) -> None:
-        self._pool.counters.note(kind, self._stuck + text)
-        warn(self._stuck + text)
+        self._pool.counters.note(kind, self._trouble + text)
+        warn(self._trouble + text)
 
     def close(self) -> None:
         rival, self._rival = self._rival, None

@@ -10,6 +10,8 @@ from stoker.engine.task import Task, describe, index_at
 from stoker.errors import WorkerCrashed
 
 OUT_OF_MEMORY = "SIGKILL from the kernel, which ran out of memory"
+CRASHES = ("SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGTRAP")
+"""How native code ends a process that it cannot work in."""
 
 
 class Retry(NamedTuple):
@@ -32,6 +34,11 @@ def after(death: Died, task: Task, options: Options) -> Retry | WorkerCrashed:
             return retry
     times = "once" if deaths == 1 else f"{deaths} times"
     return WorkerCrashed(f"{describe(indices, position)} killed its worker {times} {how(death)}\n{_cure(task, death)}")
+
+
+def may_be_the_forks_fault(death: Died, options: Options) -> bool:
+    """With no retries, a crash may have been chance. An abort is a library's own decision."""
+    return death.cause in CRASHES if options.retries else death.cause == "SIGABRT"
 
 
 def how(death: Died) -> str:

@@ -13,6 +13,7 @@ from stoker.engine.roster import Worker
 from stoker.engine.task import Task, describe
 from stoker.errors import LoaderTimeout, WorkerCrashed, warn
 from stoker.system import proc
+from stoker.system.deadlocks import Deadlock
 
 STALL_SECONDS = 5.0
 STALL_RATIO = 10
@@ -44,6 +45,8 @@ class Supervisor:
         self._stall_warnings = self._fruitless = 0
         self._failed_starts: collections.Counter[int] = collections.Counter()
         self._warned_of_loss = False
+        self._held: list[Died] = []
+        """Crashes that the scheduler hears of only once a clean worker has tried the task."""
 
     def pass_on(self, event: Event) -> None:
         """Give the scheduler an executor's event."""
@@ -52,14 +55,33 @@ class Supervisor:
         elif isinstance(event, Ready) and event.worker in self._workers:
             self._failed_starts.pop(self._workers[event.worker].index, None)
         elif isinstance(event, Died) and event.worker in self._workers:
-            return self._on_death(self._workers[event.worker], event)
+            worker = self._workers[event.worker]
+            return self._held.append(event) if self._awaits_trial(worker, event) else self._on_death(worker, event)
         self._pool.send(event)
         if isinstance(event, Lost) and event.why:
             self._record_loss(event.why)
         return None
 
+    def _awaits_trial(self, worker: Worker, death: Died) -> bool:
+        """Before a sample or a start takes the blame for a fork's crash, a new interpreter tries the same."""
+        options, race = self._pool.options, self._race
+        if not (self._pool.executor.forked and retries.may_be_the_forks_fault(death, options)):
+            return False
+        if worker.ready:
+            task = worker.tasks.get(death.ticket)
+            last = task in worker.wanted() and task is not None and task.deaths >= options.retries
+        else:
+            task = next((each for each in self._pool.scheduler.open if each.outcome is None), None)
+            last = self._failed_starts[worker.index] >= options.retries
+        if last and task is not None:
+            race.after_crash(worker, task, death, self._watched)
+        return last and race.running
+
     def _on_death(self, worker: Worker, death: Died) -> None:
         options, task = self._pool.options, worker.tasks.get(death.ticket) if worker.ready else None
+        if self._race.obstacle and retries.may_be_the_forks_fault(death, options):
+            doubt = "If this happens only in workers, a library does not survive the fork, and"
+            death = death._replace(stack=f"{death.stack}\n{doubt} {self._race.obstacle}")
         self._fruitless += 1
         self._failed_starts[worker.index] += not worker.ready
         if (failed := self._failed_starts[worker.index]) > options.retries:
@@ -103,13 +125,45 @@ class Supervisor:
         if waiting:
             self._replace_stopped(busy)
             self._race.check(busy, self._watched)
+            self._fail_deadlocked(busy)
+            while self._held and not self._race.running:
+                if (death := self._held.pop(0)).worker in self._workers:
+                    self._on_death(self._workers[death.worker], death)
+
+    def _fail_deadlocked(self, busy: dict[Worker, Status]) -> None:
+        for worker, status in busy.items():
+            if status.deadlock is None or worker.id not in self._workers:
+                continue
+            if not (wanted := worker.wanted()):
+                self._pool.send(Lost((worker.id,)))
+            elif status.deadlock is Deadlock.LOST_LOCK or not self._race.may_heal:
+                text = f"Worker {worker.index} deadlocked while it was {_doing(worker, wanted[0], status)}"
+                self._pool.counters.note("stall", f"{text}.")
+                error = WorkerCrashed(f"{text}:\n{self._pool.executor.stack(worker.id)}\n{self._why(status.deadlock)}")
+                self._pool.send(TimedOut(wanted[0], error))
+
+    def _why(self, deadlock: Deadlock) -> str:
+        if deadlock is Deadlock.LOST_LOCK:
+            death = self._last_death() or "A timeout, or leaving an epoch early, can end a worker in mid-sample."
+            return (
+                f"It waits for a multiprocessing lock whose holder has died. {death}\n"
+                "Make the dataset anew. A lock that is released when its holder dies, such as fcntl.flock, avoids this."
+            )
+        text = "All its threads wait for a lock or for each other, so none can wake."
+        if self._race.failure:
+            return f"{text} A fork inherits held locks but no threads, and {self._race.failure}"
+        return f"{text} Check the locks that this code takes, and the threads that it waits for."
+
+    def _last_death(self) -> str:
+        return next((event.text for event in reversed(self._pool.counters.events) if event.kind == "death"), "")
 
     def _status(self, worker: Worker) -> Status:
         """One that is still starting counts as being on its first task."""
         status = self._pool.executor.status(worker.id)
         if worker.ready:
             return status
-        return Status(next(iter(worker.tasks)), self._pool.clock.now() - worker.born, pid=status.pid)
+        seconds = self._pool.clock.now() - worker.born
+        return Status(next(iter(worker.tasks)), seconds, pid=status.pid, deadlock=status.deadlock)
 
     def _check_pace(self, worker: Worker, task: Task, status: Status, overdue_since: float) -> None:
         counters = self._pool.counters
@@ -128,7 +182,8 @@ class Supervisor:
         counters.note("stall", text)
         self._stall_warnings += 1
         stack = self._pool.executor.stack(worker.id)
-        warn(f"{text}\n{stack}\nThe loader keeps waiting. Pass timeout= to have such a batch fail.")
+        link = f"{death} If it held a lock, this may be a wait for that.\n" if (death := self._last_death()) else ""
+        warn(f"{text}\n{stack}\n{link}The loader keeps waiting. Pass timeout= to have such a batch fail.")
 
     def _replace_stopped(self, busy: dict[Worker, Status]) -> None:
         earlier, self._stopped = self._stopped, {}
@@ -151,6 +206,8 @@ class Supervisor:
 
     def close(self) -> None:
         self._race.close()
+        if self._held:  # The next run may keep these workers.
+            self._pool.send(Lost(tuple(death.worker for death in self._held)))
 
 
 def _doing(worker: Worker, task: Task, status: Status) -> str:

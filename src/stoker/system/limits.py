@@ -28,6 +28,12 @@ def allowed_cpus(pid: int = 0) -> frozenset[int]:
     return frozenset(range(os.cpu_count() or 1))
 
 
+def allow_cpus(cpus: frozenset[int], pid: int = 0) -> None:
+    """Set the affinity of a process's main thread; by default of the calling thread."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setaffinity(pid, cpus)
+
+
 def usable_cores(root: str = "/") -> float:
     """The cores that affinity and cgroup quotas allow: a quota may give a fraction, even less than 1."""
     return float(min([len(allowed_cpus()), *(cores for cores, _ in cgroups.cpu_quotas(root))]))

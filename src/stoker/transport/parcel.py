@@ -213,22 +213,23 @@ def _dump(*values: Any, renew_locks: bool, gpus: bool, portable: bool) -> tuple[
 
 
 def pack(
-    preface: Any, job: Any, why: str, *, renew_locks: bool = False, gpus: bool = True, portable: bool = False
+    preface: Any, job: Any, why: str, *, fork_failed: bool = False, gpus: bool = True, portable: bool = False
 ) -> int:
     """Write both to a new file and return its descriptor. ``why`` says why the job has to be pickled.
 
     ``gpus`` is whether the reader sees any, and ``portable`` whether it may be on another machine.
+    If a ``fork_failed``, thread locks are replaced by new ones.
     """
-    dump = functools.partial(_dump, renew_locks=renew_locks, gpus=gpus, portable=portable)
+    dump = functools.partial(_dump, renew_locks=fork_failed, gpus=gpus, portable=portable)
     try:
         data, buffers = dump(preface, job)
     except Refusal as error:
         raise NotPicklable(f"{blame.culprit(job, '', dump)} {error}") from None
     except Exception as error:
-        other_way = 'executor="process"' if portable else 'start="fork"'
+        other_way = 'pass executor="process"' if portable else "use no workers" if fork_failed else 'pass start="fork"'
         raise NotPicklable(
             f"{blame.culprit(job, '', dump)} cannot be pickled ({error}), and the workers need a copy of it because "
-            f"{why}. Create it on first use instead of in __init__, or pass {other_way}."
+            f"{why}. Create it on first use instead of in __init__, or {other_way}."
         ) from None
     fd = shm.create("job")
     try:

@@ -7,25 +7,31 @@ import multiprocessing.util
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from stoker.system import files, libc
+from stoker.system import files, libc, limits
 from stoker.workers import launch, threads
-from stoker.workers.control import Load, Main
+from stoker.workers.control import Load, Main, Spawn
 
 
-def work(main: Main, parent: int, inherited: list[files.OpenFile], argument: Any, fds: list[int]) -> None:
+def work(main: Main, parent: int, inherited: list[files.OpenFile], spawn: Spawn, fds: list[int]) -> None:
     _bind_to(parent)
     files.unshare_offsets(inherited)
     libc.keep_freed_heap()
     os.register_at_fork(after_in_child=launch.restore_signals)
-    _run_as_process(main, argument, fds)
+    _run_as_process(_begin, main, spawn, fds)
 
 
-def load_and_work(load: Load, parent: int, argument: Any, fds: list[int]) -> None:
+def _begin(main: Main, spawn: Spawn, fds: list[int]) -> None:
+    limits.allow_cpus(spawn.cpus)  # Only now has every after-fork hook run.
+    main(spawn.argument, fds)
+
+
+def load_and_work(load: Load, parent: int, spawn: Spawn, fds: list[int]) -> None:
     """The same for a new interpreter, whose last descriptor is the packed job."""
     _bind_to(parent)
-    work(open_job(load, fds[-1]), parent, [], argument, fds[:-1])
+    work(open_job(load, fds[-1]), parent, [], spawn, fds[:-1])
 
 
 def open_job(load: Load, fd: int) -> Main:
@@ -41,7 +47,7 @@ def _bind_to(parent: int) -> None:
         os._exit(1)
 
 
-def _run_as_process(main: Main, *arguments: Any) -> None:
+def _run_as_process(main: Callable[..., None], *arguments: Any) -> None:
     """Go through ``multiprocessing``'s own start-up, the only use of its private names.
 
     It repairs inherited queues, locks and managers, and libraries ask it whether they are in a worker.

@@ -39,6 +39,7 @@ class Loaded(NamedTuple):
 class Spawn(NamedTuple):
     token: int
     argument: Any
+    cpus: frozenset[int]
 
 
 class Started(NamedTuple):

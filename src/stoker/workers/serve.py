@@ -27,6 +27,8 @@ def serve_snapshot(
 ) -> None:
     gc.freeze()  # Collections in the workers would otherwise write to, and so copy, every object's page.
     gpus.hide()
+    for name in threads.BINDING_VARIABLES:
+        os.environ.pop(name, None)
     threads.size_native_pools(thread_count)
     _Server(connection, consumer, main, inherited).run()
 
@@ -135,10 +137,10 @@ class _Server:
     def _spawn(self, spawn: Spawn, fds: list[int]) -> None:
         try:
             if self._reload is None:
-                pid = launch.fork(self._become_worker, os.getpid(), spawn.argument, fds)
+                pid = launch.fork(self._become_worker, os.getpid(), spawn, fds)
             else:
                 load, job = self._reload
-                arguments = (load, os.getpid(), spawn.argument)
+                arguments = (load, os.getpid(), spawn)
                 pid = launch.interpreter(child.load_and_work, arguments, [*fds, job], os.environ)
         except OSError as error:
             self._replies.append(Exited(spawn.token, 1, str(error)))
@@ -148,12 +150,12 @@ class _Server:
         for fd in fds:
             os.close(fd)
 
-    def _become_worker(self, parent: int, argument: Any, fds: list[int]) -> None:
+    def _become_worker(self, parent: int, spawn: Spawn, fds: list[int]) -> None:
         assert self._main is not None
         self._connection.close()
         for fd in self._own_descriptors(self._woken, self._wake):
             os.close(fd)
-        child.work(self._main, parent, self._inherited, argument, fds)
+        child.work(self._main, parent, self._inherited, spawn, fds)
 
     def _kill(self, pid: int) -> None:
         launch.kill_group(pid)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stoker.errors import WorkerCrashed, warn
-from stoker.system import files, forks, libc, proc
+from stoker.system import deadlocks, files, forks, libc, limits, proc
 from stoker.workers import control, launch, serve, threads
 from stoker.workers.control import Exited, Finish, Finished, Kill, Load, Loaded, Main, Spawn, Started
 
@@ -31,7 +31,10 @@ class Template:
         self._pidfd: int | None = None
         self._workers: dict[int, int] = {}
         self._tokens = 0
+        self._cpus = threads.process_cpus()
         self.alive = True
+        self.exit_code = 0
+        """Or minus the signal, once it has been closed."""
         forks.keep_from_children(self)
         with theirs:
             try:
@@ -63,24 +66,37 @@ class Template:
         """Start a new interpreter, which then needs ``load``."""
         return cls(lambda end: launch.interpreter(serve.serve_clean, [os.getpid()], [end.fileno()], environment))
 
-    def load(self, opener: Callable[[int], Main], fd: int, thread_count: int) -> None:
-        """Give a clean template its job."""
+    def load(self, opener: Callable[[int], Main], fd: int, thread_count: int, *, may_fork: bool = True) -> None:
+        """Give a clean template its job. ``may_fork`` is False where a fork is known to be no way out."""
+        self._cpus = threads.process_cpus()
+        limits.allow_cpus(self._cpus, self.pid)
         self._send(Load(launch.search_path(), pickle.dumps(opener), thread_count), [fd])
-        while (reply := self._wait_for(Loaded, _SLOW_LOAD_SECONDS)) is None and self.alive:
-            warn(f"The workers' template (pid {self.pid}) is still importing and unpickling the dataset.")
-        if reply is None or reply.error:
+        reply = self._wait_until_loaded()
+        if reply.error:
+            other_way = 'pass start="fork"' if may_fork else "use no workers"
             raise WorkerCrashed(
-                "A new interpreter could not load the dataset:\n"
-                f"{reply.error if reply else 'It died without a message.'}\n"
-                'Make sure that its modules can be imported, or pass start="fork".'
+                f"A new interpreter could not load the dataset:\n{reply.error}\n"
+                f"Make sure that its modules can be imported, or {other_way}."
             )
         self.forks = reply.forks
+
+    def _wait_until_loaded(self) -> Loaded:
+        watch, warned = deadlocks.Watch(), time.monotonic()
+        reply: Loaded | None
+        while (reply := self._wait_for(Loaded, deadlocks.LOOK_SECONDS)) is None and self.alive:
+            watch.look([self.pid])
+            if watch.verdict(self.pid):
+                return Loaded("It deadlocked while it imported or unpickled it.", False)
+            if time.monotonic() - warned > _SLOW_LOAD_SECONDS:
+                warned = time.monotonic()
+                warn(f"The workers' template (pid {self.pid}) is still importing and unpickling the dataset.")
+        return reply or Loaded("It died without a message.", False)
 
     def spawn(self, argument: Any, fds: Sequence[int]) -> int:
         """Ask for a worker. The token returned names it in ``Started``, ``Exited`` and ``kill``."""
         self._tokens += 1
         self._workers[self._tokens] = 0
-        self._send(Spawn(self._tokens, argument), fds)
+        self._send(Spawn(self._tokens, argument, self._cpus), fds)
         return self._tokens
 
     def kill(self, token: int) -> None:
@@ -143,8 +159,9 @@ class Template:
         self._workers.clear()
         with contextlib.suppress(ChildProcessError):
             deadline = time.monotonic() + _REAP_SECONDS
-            while os.waitpid(self.pid, os.WNOHANG)[0] == 0 and time.monotonic() < deadline:
+            while (ended := os.waitpid(self.pid, os.WNOHANG))[0] == 0 and time.monotonic() < deadline:
                 time.sleep(0.0005)
+            self.exit_code = os.waitstatus_to_exitcode(ended[1])
         self.disown()
 
     def disown(self) -> None:

@@ -1,8 +1,9 @@
-"""The thread pools of numerical libraries: sizing them, and making them safe to fork."""
+"""The thread pools of numerical libraries: sizing them, keeping them off one core, and making them safe to fork."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -11,7 +12,7 @@ from typing import Any
 
 import threadpoolctl
 
-from stoker.system import libc
+from stoker.system import libc, limits
 
 _VARIABLES = (
     "OMP_NUM_THREADS",
@@ -21,6 +22,8 @@ _VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "OPENCV_FOR_THREADS_NUM",
 )
+BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+"""Under these, OpenMP puts the main thread of every process on the same first core."""
 _OMP_PAUSE_HARD = 2
 
 _scan: tuple[int | None, list[Any]] = (None, [])
@@ -45,6 +48,24 @@ def _libraries() -> list[Any]:
             found = threadpoolctl.ThreadpoolController().lib_controllers
             _scan = (libc.libraries_loaded(), found)
         return _scan[1]
+
+
+def process_cpus() -> frozenset[int]:
+    """Those of the calling thread, or all of OpenMP's places if that thread is bound to the first."""
+    cpus = limits.allowed_cpus()
+    for library in _libraries() if any(name in os.environ for name in BINDING_VARIABLES) else ():
+        if (places := _places(library.dynlib)) and places[0] == cpus:
+            return cpus.union(*places)
+    return cpus
+
+
+def _places(runtime: Any) -> list[frozenset[int]]:
+    places = []
+    for place in range(runtime.omp_get_num_places() if hasattr(runtime, "omp_get_num_places") else 0):
+        cpus = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+        runtime.omp_get_place_proc_ids(place, cpus)
+        places.append(frozenset(cpus))
+    return places
 
 
 def environment(count: int) -> dict[str, str]:
@@ -83,11 +104,13 @@ def size_native_pools(count: int) -> None:
 
 
 def size_pools(count: int) -> None:
+    cpus = limits.allowed_cpus()
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(count)
     if opencv := _opencv():
         opencv.setNumThreads(count)
     size_native_pools(count)
+    limits.allow_cpus(cpus)  # An OpenMP runtime that starts anew after a fork may bind its caller.
 
 
 def pool_size() -> int | None:

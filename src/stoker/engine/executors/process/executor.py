@@ -7,11 +7,12 @@ import functools
 import os
 import selectors
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 
+from stoker.engine import retries
 from stoker.engine.executors.base import Executor, Status
 from stoker.engine.executors.process import exits
 from stoker.engine.executors.process.connection import DESCRIPTORS, Connection, Pickled, pickled
@@ -20,7 +21,7 @@ from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.protocol import Cancel, Died, Done, Event, Lost, Offer, SetThreads, Start, Stop
 from stoker.errors import WorkerCrashed
-from stoker.system import forks, proc
+from stoker.system import deadlocks, forks, proc
 from stoker.transport import board, codec
 from stoker.workers import control, services
 from stoker.workers.template import GRACE_SECONDS, Template
@@ -31,6 +32,12 @@ _TEMPLATE_DIED = (
     "The process that starts the workers died, and they with it. New ones have the dataset as it is now, "
     "and run the lost tasks with the same seeds."
 )
+_TEMPLATE_CRASHED = (
+    "The fork that starts the workers crashed ({}), so a library in this process does not survive a fork. "
+    'This loader now uses start="clean"; pass that yourself.'
+)
+_SLOW_SECONDS = 0.5
+"""A worker is not looked at for a deadlock until it has been on one task for this long."""
 
 
 class ProcessExecutor(Executor):
@@ -50,6 +57,7 @@ class ProcessExecutor(Executor):
         """The first workers are all asked for at once, since the consumer has nothing else to do."""
         self._templates_lost = 0
         self._oom_kills = exits.OomKills()
+        self._watch = deadlocks.Watch()
         self._services = contextlib.ExitStack()
         self._alarm = os.pipe()
         self._selector = selectors.DefaultSelector()
@@ -63,9 +71,9 @@ class ProcessExecutor(Executor):
         return self._selector.fileno()
 
     def _use(self, template: Template) -> None:
-        self._template, forked = template, not self._launcher.is_clean(template)
-        self._dumps = codec.dumps if forked else cloudpickle.dumps
-        self.may_inherit_locks = forked and template.had_threads
+        self._template, self.forked = template, not self._launcher.is_clean(template)
+        self._dumps = codec.dumps if self.forked else cloudpickle.dumps
+        self.may_inherit_locks = self.forked and template.had_threads
         self._services = services.hold()
         for fd in template.fds:
             self._selector.register(fd, selectors.EVENT_READ)
@@ -163,8 +171,13 @@ class ProcessExecutor(Executor):
         if template.alive:
             self._spawn()
             return
-        self._events.append(Lost(tuple(self._workers), _TEMPLATE_DIED))
+        lost = tuple(self._workers)
         self._release(gently=False)
+        if self.forked and (cause := exits.cause_of(template.exit_code)) in retries.CRASHES:
+            self.stop_forking()
+            self._events.append(Lost(lost, _TEMPLATE_CRASHED.format(cause)))
+            return
+        self._events.append(Lost(lost, _TEMPLATE_DIED))
         self._templates_lost += 1
         if self._templates_lost > max(1, self._options.retries):
             raise WorkerCrashed(
@@ -185,7 +198,8 @@ class ProcessExecutor(Executor):
     def status(self, worker: int) -> Status:
         if (each := self._workers.get(worker)) is None or self._template is None:
             return Status()
-        return Status.of(each.cells, time.monotonic_ns(), each.pid or self._template.pid)
+        status = Status.of(each.cells, time.monotonic_ns(), each.pid or self._template.pid)
+        return status._replace(deadlock=found) if (found := self._watch.verdict(status.pid)) else status
 
     def stack(self, worker: int) -> str:
         return self._workers[worker].stack() if worker in self._workers else ""
@@ -198,23 +212,35 @@ class ProcessExecutor(Executor):
         return self._most
 
     def tend(self) -> None:
-        """Kill those that were told to leave, or have closed their channel, and still live."""
+        """Kill those that were told to leave, or have closed their channel, and still live. Look for deadlocks."""
         self._oom_kills.keep_up()
         if (template := self._template) is not None:
             _resume(template)
             for worker in self._unreaped:
                 if worker.left_at and time.monotonic() - worker.left_at > 5 * GRACE_SECONDS:
                     template.kill(worker.token)
+            self._watch.look(self._slow(), idle=self._idle(template))
+
+    def _slow(self) -> Iterator[int]:
+        """Those that have yet to begin a task count too: they may be stuck as they start."""
+        for status in map(self.status, self._workers):
+            if status.seconds > _SLOW_SECONDS:
+                yield status.pid
+
+    def _idle(self, template: Template) -> list[int]:
+        between_tasks = (
+            each for each in self._workers.values() if each.cells[board.SINCE] and not each.cells[board.TASK]
+        )
+        return [template.pid, *(each.pid for each in between_tasks)]
 
     def rival(self, threads: int) -> ProcessExecutor:
-        template = self._launcher.start_clean(self._job, self._options, threads, after_deadlock=True)
+        template = self._launcher.start_clean(self._job, self._options, threads, fork_failed=True)
         return ProcessExecutor(self._job, self._options, self._launcher, template)
 
-    def stop_forking(self) -> Lost:
-        lost = Lost(tuple(self._workers))
+    def stop_forking(self) -> None:
         self._release(gently=False)
         self._launcher.stop_forking()
-        return lost
+        self.forked = False
 
     def _release(self, *, gently: bool) -> None:
         """End every worker, and give the template back."""

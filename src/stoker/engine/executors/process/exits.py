@@ -37,10 +37,10 @@ class OomKills:
         return found
 
 
-def cause_of(code: int, oom_kills: OomKills) -> str:
+def cause_of(code: int, oom_kills: OomKills | None = None) -> str:
     if code >= 0:
         return f"exit code {code}"
-    if -code == signal.SIGKILL and oom_kills.claim():
+    if -code == signal.SIGKILL and oom_kills is not None and oom_kills.claim():
         return OUT_OF_MEMORY
     try:
         return signal.Signals(-code).name

@@ -15,14 +15,14 @@ from stoker.workers.control import Main
 from stoker.workers.settings import Settings
 from stoker.workers.template import Template
 
-_DEADLOCKED = "a forked worker deadlocked on something that it inherited"
+_FORK_FAILED = "a forked worker deadlocked or crashed on something that it inherited"
 
 
 def clean_environment(thread_count: int, *, sees_gpus: bool) -> dict[str, str]:
     return {
         # Importing pyarrow would start a thread, and a template with threads cannot fork its workers.
         "JE_ARROW_MALLOC_CONF": "background_thread:false",
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name not in threads.BINDING_VARIABLES},
         **threads.environment(thread_count),
         **({} if sees_gpus else gpus.HIDDEN),
     }
@@ -32,7 +32,7 @@ class Launcher:
     def __init__(self) -> None:
         self.how = self.why = ""
         """``"fork"`` or ``"clean"``, and the reason, for the latest template."""
-        self._deadlocked = False
+        self._fork_failed = False
         self._spare: Template | None = None
         self._spare_sees_gpus = False
         self._clean: dict[Template, bool] = {}
@@ -41,7 +41,7 @@ class Launcher:
     def start(self, job: Job, options: Options, thread_count: int) -> Template:
         how, why = self._choose(options)
         if how == "clean":
-            template = self.start_clean(job, options, thread_count, after_deadlock=self._deadlocked)
+            template = self.start_clean(job, options, thread_count, fork_failed=self._fork_failed)
         else:
             template = Template.snapshot(loop.main_of(job), thread_count)
         self.how = how
@@ -51,8 +51,8 @@ class Launcher:
         return template
 
     def _choose(self, options: Options) -> tuple[str, str]:
-        if self._deadlocked:
-            return "clean", _DEADLOCKED
+        if self._fork_failed:
+            return "clean", _FORK_FAILED
         if options.start != "auto":
             return options.start, f'start="{options.start}" was asked for'
         if options.worker_gpus:
@@ -61,18 +61,25 @@ class Launcher:
             return "clean", f"{runtime} is running, which does not survive a fork"
         return "fork", "nothing is running that a fork would break"
 
-    def start_clean(self, job: Job, options: Options, thread_count: int, *, after_deadlock: bool) -> Template:
+    def start_clean(self, job: Job, options: Options, thread_count: int, *, fork_failed: bool) -> Template:
         settings = Settings.capture(clean_environment(thread_count, sees_gpus=options.worker_gpus))
-        why = _DEADLOCKED if after_deadlock else self._choose(options)[1]
+        why = _FORK_FAILED if fork_failed else self._choose(options)[1]
         return self.load(
             loop.open_parcel,
-            lambda: parcel.pack(settings, job, why, renew_locks=after_deadlock, gpus=options.worker_gpus),
+            lambda: parcel.pack(settings, job, why, fork_failed=fork_failed, gpus=options.worker_gpus),
             thread_count,
             sees_gpus=options.worker_gpus,
+            may_fork=not fork_failed,
         )
 
     def load(
-        self, opener: Callable[[int], Main], pack: Callable[[], int], thread_count: int, *, sees_gpus: bool
+        self,
+        opener: Callable[[int], Main],
+        pack: Callable[[], int],
+        thread_count: int,
+        *,
+        sees_gpus: bool,
+        may_fork: bool = True,
     ) -> Template:
         """A clean template that has called ``opener`` on the file that ``pack`` gives. It boots meanwhile."""
         if self._spare is not None:
@@ -84,7 +91,7 @@ class Launcher:
         try:
             fd = pack()
             try:
-                template.load(opener, fd, thread_count)
+                template.load(opener, fd, thread_count, may_fork=may_fork)
             finally:
                 os.close(fd)
         except BaseException:
@@ -94,7 +101,7 @@ class Launcher:
         return template
 
     def stop_forking(self) -> None:
-        self._deadlocked = True
+        self._fork_failed = True
 
     def is_clean(self, template: Template) -> bool:
         return template in self._clean
