@@ -78,6 +78,7 @@ class Nodes:
     def _loaded(self, link: Link, threads: int) -> Link:
         if link.load != self.token:
             link.load, link.job, link.loaded, link.born = self.token, self._job, False, time.monotonic()
+            link.looked = link.born  # The answer to a look that the last run left open never comes to this one.
             link.calls.append(("load", self.token, _own_path(), threads, self._options.worker_gpus))
         return link
 
