@@ -10,6 +10,7 @@ import pytest
 from tests.support import leftovers
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 

@@ -5,7 +5,7 @@ import pkgutil
 import pytest
 
 from stoker.common import moved
-from stoker.mapping import code
+from stoker.engine.objects import code
 from stoker.sources import Table
 from tests.support import run_script
 

@@ -17,7 +17,7 @@ import pandas as pd
 import pytest
 import torch
 
-from stoker.mapping.holdings import Holdings
+from stoker.engine.objects.holdings import Holdings
 
 TOTAL = 0
 

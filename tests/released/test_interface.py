@@ -26,6 +26,8 @@ KEYWORDS = {
     "stoker.pyg.NeighborLoader": OPTIONS | TORCH_ARGUMENTS,
 }
 """What the release took through ``**``. A signature without that has to name them all."""
+CORRECTED = {"stoker.torch.DataLoader": {"num_workers='auto'": "num_workers=0"}}
+"""Defaults that gave wrong results. Workers that nobody had asked for froze a dataset's own random numbers."""
 
 
 def breaks(old, new, keywords=None):
@@ -80,7 +82,11 @@ def test_every_member_is_there_and_takes_the_same_calls(name):
     assert [member for member in old["members"] if not hasattr(value, member)] == []
     assert name not in interface.MODULES or set(old["members"]) <= set(value.__all__)
     problems = {
-        member: breaks(parameters, interface.signature_of(getattr(value, member)), KEYWORDS.get(f"{name}.{member}"))
+        member: breaks(
+            [CORRECTED.get(f"{name}.{member}", {}).get(each, each) for each in parameters],
+            interface.signature_of(getattr(value, member)),
+            KEYWORDS.get(f"{name}.{member}"),
+        )
         for member, parameters in old["members"].items()
         if parameters is not None
     }

@@ -58,11 +58,11 @@ def lists(loader):
     return [batch.tolist() for batch in loader]
 
 
-def test_the_signature_starts_with_torchs_and_differs_only_in_the_default_count():
+def test_the_signature_starts_with_torchs():
     ours, theirs = (inspect.signature(kind.__init__).parameters for kind in (DataLoader, data.DataLoader))
     assert list(ours)[: len(theirs)] == list(theirs)
     assert all(ours[name].kind == each.kind for name, each in theirs.items())
-    assert [name for name, each in theirs.items() if ours[name].default != each.default] == ["num_workers"]
+    assert [name for name, each in theirs.items() if ours[name].default != each.default] == []
 
 
 @pytest.mark.parametrize("arguments", [{}, {"batch_size": None}, {"batch_sampler": [[0]]}, {"shuffle": True}])
@@ -77,8 +77,8 @@ def test_attributes_are_filled_in_as_under_torch(arguments, workers):
             assert getattr(ours, name) == getattr(theirs, name)
 
 
-def test_the_default_count_is_a_positive_int_that_remembers_auto():
-    loader = DataLoader(range(4), 2)
+def test_auto_is_a_positive_int_that_remembers_it():
+    loader = DataLoader(range(4), 2, num_workers="auto")
     assert isinstance(loader.num_workers, int)
     assert loader.num_workers > 0
     assert loader.num_workers.options.workers == "auto"

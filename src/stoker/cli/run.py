@@ -112,7 +112,7 @@ def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
 
 
 def _report(text: str) -> str:
-    path = script._output(text)
+    path = script.output_path(text)
     try:
         forms.form_of(text, traces=True)
     except ValueError as error:

@@ -21,8 +21,8 @@ from stoker.explain import forms
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # Or a flag of the script's could be refused as an ambiguous one of ours.
     parser.set_defaults(refuse=parser.error)
-    parser.add_argument("--json", type=_output, metavar="FILE", help="also write the report as JSON")
-    parser.add_argument("--html", type=_output, metavar="FILE", help="also write the report as one HTML page")
+    parser.add_argument("--json", type=output_path, metavar="FILE", help="also write the report as JSON")
+    parser.add_argument("--html", type=output_path, metavar="FILE", help="also write the report as one HTML page")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is passed to it"
     )
@@ -70,7 +70,7 @@ def deliver(args: argparse.Namespace, report: forms.Reportable, code: int = 0) -
     return code
 
 
-def _output(text: str) -> Path:
+def output_path(text: str) -> Path:
     """Checked before the script runs, and absolute because the script may change directory."""
     path = Path(text).absolute()
     if path.suffix == ".py":

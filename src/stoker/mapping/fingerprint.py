@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.mapping import code
+from stoker.engine.objects import code
 from stoker.system import files, shm
 
 LARGE_FILE = 256 << 20

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from stoker.mapping.holdings import Holdings
+from stoker.engine.objects.holdings import Holdings
 from stoker.mapping.ties import Ties
 
 _TIME_SHARE = 0.01

@@ -50,7 +50,8 @@ def default_with(entries: Entries) -> Callable[[Any], Any]:
         if (kind is tuple or kind is list) and (len(samples) == 1 or len(set(map(len, samples))) == 1):
             return list(map(collate, zip(*samples)))  # noqa: B905
         if kind is dict and len(first) > 1:
-            return dict(zip(first, map(collate, zip(*map(operator.itemgetter(*first), samples)))))  # noqa: B905
+            columns = map(list, zip(*map(operator.itemgetter(*first), samples)))  # noqa: B905
+            return dict(zip(first, map(collate, columns)))  # noqa: B905
         return general(samples)
 
     return collate

@@ -66,7 +66,7 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
     """The options, with what torch's own arguments say about them."""
     start, context = options.start, loader.multiprocessing_context
     if options.executor in ("auto", "thread") and asks_for_threads(loader):
-        options = dataclasses.replace(options, executor="thread")
+        options = options.but(executor="thread")
     elif start == "auto" and context is not None and not options.worker_gpus:
         start = "fork" if context.get_start_method() == "fork" else "clean"
     if (

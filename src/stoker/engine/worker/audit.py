@@ -7,8 +7,8 @@ import threading
 import types
 from collections.abc import Callable
 
-from stoker.common.holdings import Holdings
 from stoker.engine.job import Job
+from stoker.engine.objects.holdings import Holdings
 from stoker.engine.task import Kind, Outcome
 
 _LOOKS_AFTER = (1, 4, 16)

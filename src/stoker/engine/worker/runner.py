@@ -16,7 +16,7 @@ from stoker.engine.task import Checkpoint, Kind, Outcome, RunKey, Timing
 from stoker.engine.worker import checkpoints
 from stoker.engine.worker.audit import Audit
 from stoker.engine.worker.step import Cancelled, EndOfStream, NothingLeft, Step
-from stoker.errors import StateError, TooManyFailures, add_note
+from stoker.errors import StateError, TooManyFailures, add_note, warn
 from stoker.transport import board
 
 _NOT_REPEATED = (
@@ -25,6 +25,11 @@ _NOT_REPEATED = (
     "Seed whatever it shuffles or augments with: draw from random, np.random or torch, which the loader seeds, or make "
     "generators from a seed and the epoch. In WebDataset that is shardshuffle with detshuffle=True and seed=, and "
     ".shuffle(size, seed=). Or give the dataset a state_dict(), or pass check_replays=False to go on regardless."
+)
+_NOT_REPEATABLE = (
+    'The resume reads its stream again, and got other samples than the first time: with seeding="worker" and no '
+    "workers, the stream draws from the trainer's generators. If it shuffles with them as it goes, this epoch loses "
+    'some samples and repeats others. Leave out seeding="worker" to have it repeated exactly.'
 )
 
 
@@ -49,6 +54,7 @@ class Runner:
         audited = job.description.portable and options.workers == "auto" and kind == "process" and not setup.index
         self._audit = Audit(job) if audited else None
         self._swaps = self._owns_globals and kind == "inline"
+        self._borrows = kind == "inline" and not self._owns_globals
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
         self._origin: generators.Saved | None = None
@@ -209,11 +215,10 @@ class Runner:
             self._held = job.held_generators()
         if opening is not None:
             generators.restore(self._generators(with_globals=not self._by_batch), opening.generators)
-        if self._streaming:
-            self._prepare_stream(latest)
         # Where the stream draws from the trainer's generators, those are past the replayed part already.
-        borrows = latest is not None and not self._owns_globals and self._worker.kind == "inline"
-        with generators.globals_preserved() if borrows else contextlib.nullcontext():
+        with generators.globals_preserved() if self._borrows and latest is not None else contextlib.nullcontext():
+            if self._streaming:
+                self._prepare_stream(latest)
             self._catch_up(begin, opening, step)
 
     def _prepare_stream(self, latest: Checkpoint | None) -> None:
@@ -221,9 +226,10 @@ class Runner:
             self._seed_stream(self._epoch)
         if self._reseeds:
             generators.reseed(self._job.reseedable(self._held), seeds.digest(self._own_roots, self._epoch))
-        if latest is not None and latest.origin:  # A program that is started again makes other ones.
-            generators.restore(self._held, latest.origin)
-        self._origin = generators.save(self._held)
+        unseeded = {**generators.global_generators(), **self._held} if self._borrows else self._held
+        if latest is not None and latest.origin:  # A program that is started again has them in another state.
+            generators.restore(unseeded, latest.origin)
+        self._origin = generators.save(unseeded)
 
     def _catch_up(self, begin: Begin, opening: Checkpoint | None, step: Step) -> None:
         job, latest = self._job, begin.latest
@@ -237,9 +243,16 @@ class Runner:
         else:
             job.replay(latest.replay, unseen)
             if self._checks_replays and latest.digest not in (None, job.digest):
-                raise StateError(_NOT_REPEATED)
+                self._refuse_replay()
         # After a replay too, which need not run every step that draws from them.
         generators.restore(self._generators(), latest.generators)
+
+    def _refuse_replay(self) -> None:
+        """What a stream draws from the trainer's own generators, between the trainer's draws, can never come again."""
+        now = generators.save(generators.global_generators()) if self._borrows else {}
+        if all((self._origin or {}).get(name) == state for name, state in now.items()):
+            raise StateError(_NOT_REPEATED)
+        warn(_NOT_REPEATABLE)
 
     @property
     def _carries_generators(self) -> bool:

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.mapping import code, states
-from stoker.mapping.states import ATOMS, per_class
+from stoker.engine.objects import code, states
+from stoker.engine.objects.states import ATOMS, per_class
 
 _MOST_OBJECTS = 5_000
 _MOST_CHILDREN = 1_000
@@ -45,13 +45,13 @@ _is_own = per_class(code.is_own)
 class Holdings:
     """What ``holders`` reach, as it is now. With ``everything``, ``objects`` also has what is not compared."""
 
-    def __init__(self, holders: dict[str, Any], *, everything: bool) -> None:
+    def __init__(self, holders: dict[str, Any], *, everything: bool, most: int = _MOST_OBJECTS) -> None:
         self.objects: list[tuple[str, Any]] = []
         self._states: list[tuple[str, Any, int, dict[str, Any], tuple[Any, ...]]] = []
         # Reading an item in a worker copies its page, so there less is read.
-        budget = states.Budget(1 << 20 if everything else 1 << 17)
+        budget = states.Budget(most * (200 if everything else 25))
         compared, others, seen = deque(holders.items()), deque[tuple[str, Any]](), set[int]()
-        while (compared or (others and everything)) and len(seen) < _MOST_OBJECTS:
+        while (compared or (others and everything)) and len(seen) < most:
             pending = compared or others
             name, value = pending.popleft()
             with contextlib.suppress(Exception):  # A proxy may refuse, and another thread may be changing a dict.
@@ -68,7 +68,7 @@ class Holdings:
                     pending = others
                 if kind is _CACHED:
                     compared.append((name, value.__wrapped__))
-                if len(pending) < 4 * _MOST_OBJECTS:
+                if len(pending) < 4 * most:
                     pending += (each for each in _children(name, value, variables) if type(each[1]) not in ATOMS)
 
     def changed(self) -> str | None:

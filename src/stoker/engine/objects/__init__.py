@@ -1,0 +1,1 @@
+"""What a function or a dataset holds: its code, its objects, and whether running it changes them."""
