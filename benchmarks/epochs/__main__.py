@@ -14,13 +14,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
 LOADS = {
     "pairs": ("`x[i], y[i]` of 30,000 x 1 x 28 x 28, batch 64", 64, (1.1, 1)),
     "few-pairs": ("the same with 500 rows", 64, (1, 0.9)),
-    "samples": ("the 30,000 rows with an optional transform", 64, (1.1, 1)),
-    "few-samples": ("the 500 rows with an optional transform", 64, (1, 0.9)),
+    "samples": ("the 30,000 rows through a transform that does nothing", 64, (1.1, 1)),
+    "few-samples": ("the 500 rows through a transform that does nothing", 64, (1, 0.9)),
     "windows": ("windows of a NumPy series, batch 32", 32, (1.5, 1.4)),
     "fields": ("30 small tensors a sample, ready-made, batch 32", 32, (1.1, 1)),
     "columns": ("30 small tensors a sample, indexed from columns, batch 32", 32, (1.1, 1)),
     "ids": ("a `datasets.Dataset` of 256 ids a row, batch 32", 32, (3, 3)),
-    "single": ("`x[i], y[i]` with an optional transform, batch 1", 1, (0.5, 0.45, 1)),
+    "single": ("`x[i], y[i]` through a transform that does nothing, batch 1", 1, (0.5, 0.45, 1)),
     "tensors": ("`TensorDataset`, batch 64", 64, (4.1, 4.1)),
 }
 """The title, the batch size, and a target for each of the first settings."""

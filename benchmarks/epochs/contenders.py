@@ -23,13 +23,13 @@ class Pairs(torch.utils.data.Dataset):
 
 
 class Transformed(Pairs):
-    """Its ``__getitem__`` may call a function, so stoker reads it sample by sample and seeds each batch."""
+    """It calls a function, so stoker must read it sample by sample and seed each batch, however little that does."""
 
-    transform: Callable[[Any], Any] | None = None
+    def transform(self, image: Any) -> Any:
+        return image
 
     def __getitem__(self, index: int) -> Any:
-        image = self.x[index]
-        return image if self.transform is None else self.transform(image), self.y[index]
+        return self.transform(self.x[index]), self.y[index]
 
 
 class Windows(torch.utils.data.Dataset):

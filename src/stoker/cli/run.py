@@ -48,12 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory-limit", metavar="SIZE", help="for a loader's workers and batches, such as 8GB")
     add("--seeding", choices=get_args(options.Seeding), help="'worker' gives torch's random streams (default: batch)")
     add("--on-error", choices=get_args(options.OnError), help="what a failing sample does (default: raise)")
+    add("--fill-batches", action="store_true", help="keep a batch's size when samples are skipped")
+    add("--reseed-generators", action="store_true", help="reseed the dataset's own generators for each batch")
+    add("--no-check-replays", dest="check_replays", action="store_false", help="go on if a replayed stream differs")
     add("--retries", type=int, metavar="N", help="reruns of a task whose worker died (default: 2)")
     add("--timeout", type=float, metavar="SECONDS", help="longest wait for a batch (default: none)")
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen = {name: value for name, value in vars(args).items() if name in options.NAMES}
+    chosen = {name: value for name, value in vars(args).items() if name in options.LoaderOptions.__annotations__}
     try:
         options.Options(**chosen)
         command = _command(args.program, is_module=args.is_module)

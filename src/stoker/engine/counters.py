@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from stoker.engine.task import Kind, Outcome, Skipped, Timing, describe
+from stoker.engine.task import BATCH, Outcome, Skipped, Timing, describe
 
 NAMED_SKIPS = 10_000
 _SLOWEST_KEPT = 10
@@ -84,7 +84,7 @@ class Counters:
         self.events.append(Event(self.batches, kind, text, perf_counter()))
 
     def add(self, indices: Any, outcome: Outcome) -> None:
-        if outcome.kind != Kind.BATCH:
+        if outcome.kind != BATCH:
             return
         wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker, unchanged = outcome.timing
         self.recent.append(outcome.timing)

@@ -18,7 +18,7 @@ from stoker.engine.position import Position
 from stoker.engine.protocol import Resize
 from stoker.engine.scheduler import RunPlan, work_of
 from stoker.engine.supervisor import Supervisor
-from stoker.engine.task import Draw, Kind, Task
+from stoker.engine.task import FAILED, Draw, Task
 from stoker.errors import StokerError
 
 TICK_SECONDS = 0.1
@@ -116,7 +116,7 @@ class Dispatcher:
         task, begin = claimed
         outcome = self._pool.inline.load(begin, work_of(task))
         self._counters.waited += outcome.timing.wall
-        if outcome.kind is Kind.FAILED and not self._never_workers and not self._pool.job.description.pure:
+        if outcome.kind is FAILED and not self._never_workers and not self._pool.job.description.pure:
             self._counters.left_unchanged = False  # It may need a worker after all, which then has the last word.
             scheduler.give_back(task)
             self._pool.send(self._tuner.setting._replace(workers=1))

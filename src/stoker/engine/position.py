@@ -33,12 +33,11 @@ class Position(NamedTuple):
                     number, mark = number + 1, ahead.pop(number)
         else:
             ahead = {**ahead, task.number: task.draw.mark}
-        if assignment.rule is not Rule.ANY:
-            worker = assignment.worker_of(task) or 0
-            turn = (worker + 1) % assignment.workers
-            if task.outcome is not None and task.outcome.checkpoint is not None:
-                checkpoints = {**checkpoints, worker: task.outcome.checkpoint}
-        return Position(number, batches + counts, mark, ahead, turn, checkpoints)
+        if assignment.workers > 1 and assignment.rule is not Rule.ANY:
+            turn = ((assignment.worker_of(task) or 0) + 1) % assignment.workers
+        if task.outcome is not None and task.outcome.checkpoint is not None and assignment.rule is not Rule.ANY:
+            checkpoints = {**checkpoints, assignment.worker_of(task) or 0: task.outcome.checkpoint}
+        return tuple.__new__(Position, (number, batches + counts, mark, ahead, turn, checkpoints))
 
     def after_one(self, mark: Any, *, counts: bool) -> Position:
         """Past one batch of a task that has several. It counts as if it had been a task of its own."""

@@ -14,7 +14,7 @@ from stoker.engine.finisher import finished, value_of
 from stoker.engine.pool import WorkerPool
 from stoker.engine.position import Position
 from stoker.engine.skips import SkipGuard
-from stoker.engine.task import Kind, Outcome, Task
+from stoker.engine.task import BATCH, END, FAILED, Kind, Outcome, Task
 from stoker.engine.worker.failure import Raised
 from stoker.errors import StokerError, show_notes
 
@@ -75,10 +75,10 @@ class Run:
 
     def __next__(self) -> Any:
         kind, value = self.advance()
-        if kind is Kind.BATCH:
+        if kind is BATCH:
             return value
         try:
-            raise StopIteration if kind is Kind.END else raisable(value)
+            raise StopIteration if kind is END else raisable(value)
         finally:
             del self, value  # A traceback that is kept must not keep the workers.
 
@@ -89,11 +89,11 @@ class Run:
         with self._lock:
             dispatcher, counters = self._dispatcher, self._counters
             if dispatcher is None:
-                return (Kind.END, None) if self._exhausted else _refuse()
+                return (END, None) if self._exhausted else _refuse()
             entered, waited = perf_counter(), counters.waited
             counters.stepped += entered - (self._left_at or entered)
             kind, value = self._drive(self._next, dispatcher)
-            counters.batches += kind is Kind.BATCH
+            counters.batches += kind is BATCH
             try:
                 self.owner.delivered(self, kind, value, entered)
             except BaseException:
@@ -101,7 +101,7 @@ class Run:
                 raise
             self._left_at = perf_counter()
             counters.overhead += self._left_at - entered - (counters.waited - waited)
-            if kind is Kind.END:
+            if kind is END:
                 self._exhausted = True
                 self._end(keep_workers=True) if self._delivery.keeps_workers else self.close()
             return kind, value
@@ -126,30 +126,30 @@ class Run:
                 if self._dispatcher is None:
                     _refuse()  # Another thread could not wait to close it, and has dropped the tasks.
                 guard, self._guard = self._guard, None
-                return (Kind.FAILED, error) if guard is not None and (error := guard.at_end()) else (Kind.END, None)
+                return (FAILED, error) if guard is not None and (error := guard.at_end()) else (END, None)
             assert task.outcome is not None
             kind, value = self._open(task, task.outcome)
-            self._counters.results += kind is Kind.BATCH
+            self._counters.results += kind is BATCH
             if marks := task.draw.marks:
-                self._bundle = zip(value if kind is Kind.BATCH else [Raised(value)] * len(marks), marks, strict=True)
+                self._bundle = zip(value if kind is BATCH else [Raised(value)] * len(marks), marks, strict=True)
                 continue
-            self.position = self.position.after(task, self.pool.scheduler.plan.assignment, counts=kind is Kind.BATCH)
-            if kind is Kind.BATCH or kind is Kind.FAILED:
+            self.position = self.position.after(task, self.pool.scheduler.plan.assignment, counts=kind is BATCH)
+            if kind is BATCH or kind is FAILED:
                 return kind, value
         value, mark = item
         self.position = self.position.after_one(mark, counts=type(value) is not Raised)
-        return (Kind.FAILED, value.exception()) if type(value) is Raised else (Kind.BATCH, value)
+        return (FAILED, value.exception()) if type(value) is Raised else (BATCH, value)
 
     def _open(self, task: Task, outcome: Outcome) -> tuple[Kind, Any]:
         if self._guard is not None and (error := self._guard.add(outcome.timing.samples, outcome.skipped)):
-            return Kind.FAILED, error
-        if outcome.kind != Kind.BATCH:
+            return FAILED, error
+        if outcome.kind != BATCH:
             return Kind(outcome.kind), value_of(outcome)
         finish = None if task.finished else self._delivery.finish
         try:
-            return Kind.BATCH, value_of(outcome) if finish is None else finished(outcome, finish, self._counters)
+            return BATCH, value_of(outcome) if finish is None else finished(outcome, finish, self._counters)
         except Exception as error:
-            return Kind.FAILED, error
+            return FAILED, error
 
     def soon(self, chore: Callable[[], None]) -> None:
         """See ``Dispatcher.soon``. The chore must not refer to this run, which it would keep alive."""

@@ -314,4 +314,4 @@ class Scheduler:
 
 
 def work_of(task: Task) -> Work:
-    return Work(task.number, task.draw.indices, task.draw.spares, task.excluded, task.careful)
+    return tuple.__new__(Work, (task.number, task.draw.indices, task.draw.spares, task.excluded, task.careful))

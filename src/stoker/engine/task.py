@@ -44,6 +44,10 @@ class Kind(enum.IntEnum):
     CANCELLED = 4
 
 
+BATCH, FAILED, END = Kind.BATCH, Kind.FAILED, Kind.END
+"""For code that runs for every batch: a member takes several times as long to look up as a name."""
+
+
 class Checkpoint(NamedTuple):
     """What the replacement of an assigned worker needs, as of one batch. Pickled loaders name this class."""
 

@@ -11,7 +11,7 @@ from stoker.engine.engine import Engine, settled
 from stoker.engine.job import Job
 from stoker.engine.options import Options
 from stoker.engine.run import Run
-from stoker.engine.task import Kind
+from stoker.engine.task import END, Kind
 from stoker.explain.alerts import Alerts
 from stoker.explain.diagnosis import Diagnosis, diagnose
 from stoker.explain.observer import Observer
@@ -44,7 +44,7 @@ class ReportingEngine(Engine):
         self.observer.begin(subject)
 
     def delivered(self, run: Run, kind: Kind, value: Any, asked_at: float) -> None:
-        if self.observer.delivered(asked_at) or kind is Kind.END:
+        if self.observer.delivered(asked_at) or kind is END:
             batch = value if kind is Kind.BATCH else None
             self.observer.look(_workers_of(run), batch, ending=kind is Kind.END, soon=run.soon)
             self._alerts.check(forked=self.launcher.how == "fork", ending=kind is Kind.END)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol
 from stoker.engine.position import Position, carried
 from stoker.engine.run import Run, raisable
 from stoker.engine.scheduler import RunPlan
-from stoker.engine.task import Draw, Kind
+from stoker.engine.task import BATCH, END, FAILED, Draw
 from stoker.errors import warn
 from stoker.loader.state import State, View
 
@@ -76,9 +76,9 @@ class Batches:
         run, cursor = self.run, self.cursor
         try:
             kind, value = run.advance()
-            if kind is Kind.FAILED:
+            if kind is FAILED:
                 raise self._raisable(value)
-            if kind is Kind.BATCH and self.build is not None:
+            if kind is BATCH and self.build is not None:
                 value = self.build(value)
             if self.promised is not None and run.position.batches > self.promised:
                 self._warn_of_length(run.position.batches)
@@ -88,7 +88,7 @@ class Batches:
         # Python runs signal handlers at calls and loops. There is none from here on, so a handler that takes a state
         # never counts a batch that is still in here.
         cursor.plan = run.pool.scheduler.plan
-        if kind is Kind.END:
+        if kind is END:
             cursor.position, cursor.finished = run.position, True
             raise StopIteration
         cursor.previous, cursor.position = cursor.position, run.position

@@ -41,11 +41,14 @@ def default_with(entries: Entries) -> Callable[[Any], Any]:
         return general
     on_tensors = entries[torch.Tensor]
 
+    tensor, stack = torch.Tensor, torch.stack
+    plain_layout = torch.strided if on_tensors is internals.stock_tensor_collate else None
+
     def collate(samples: Any) -> Any:
         kind = type(first := samples[0])
-        if kind is torch.Tensor:
-            if on_tensors is internals.stock_tensor_collate and first.layout is torch.strided and not first.is_nested:
-                return torch.stack(samples)
+        if kind is tensor:
+            if first.layout is plain_layout and not first.is_nested:
+                return stack(samples)
             return on_tensors(samples, collate_fn_map=entries)
         if (kind is tuple or kind is list) and (len(samples) == 1 or len(set(map(len, samples))) == 1):
             return list(map(collate, zip(*samples)))  # noqa: B905

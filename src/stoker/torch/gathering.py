@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
+import operator
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -22,8 +24,9 @@ Gather = Callable[[Rows], Any]
 _HARMLESS = (
     *("RESUME", "NOP", "LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP"),
     *("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "MAP_ADD", "SWAP", "ROT_TWO", "RETURN_VALUE"),
+    *("POP_JUMP", "JUMP_FORWARD", "NOT_TAKEN", "IS_OP", "TO_BOOL", "LOAD_METHOD", "PUSH_NULL", "PRECALL", "CALL"),
 )
-"""The beginnings of the names of instructions that neither call, branch, nor store outside the frame."""
+"""The beginnings of the names of instructions that reach nothing but the arguments, and store only in the frame."""
 
 
 def gather_for(dataset: Any) -> Gather | None:
@@ -32,7 +35,7 @@ def gather_for(dataset: Any) -> Gather | None:
         inner = gather_for(dataset.dataset) if type(dataset.indices) in (list, range, np.ndarray) else None
         return inner and functools.partial(_through, dataset, dataset.dataset, inner)
     if type(dataset) is TensorDataset:
-        return functools.partial(_tensors, dataset) if collate.can_gather(dataset.tensors) else None
+        return functools.partial(_tensors, dataset, dataset.tensors) if collate.can_gather(dataset.tensors) else None
     if (layout := _layout_of(dataset)) is not None:
         return _Attributes(dataset, layout)
     return arrow_rows.gather_for(dataset)
@@ -55,98 +58,124 @@ def _through(subset: Subset[Any], dataset: Any, inner: Gather, rows: Rows) -> An
     return None if mapped is None or subset.dataset is not dataset else inner(mapped)
 
 
-def _tensors(dataset: TensorDataset, rows: Rows) -> Any:
-    return _batch(list(dataset.tensors), rows) if collate.can_gather(dataset.tensors) else None
+def _tensors(dataset: TensorDataset, columns: Any, rows: Rows) -> Any:
+    return _batch(columns, rows) if dataset.tensors is columns else None
 
 
-def _batch(columns: list[Any], rows: Rows) -> list[torch.Tensor] | None:
+def _batch(columns: Sequence[Any], rows: Rows) -> list[torch.Tensor] | None:
     try:
-        return [_take(column, rows) for column in columns]
-    except (IndexError, RuntimeError):
+        index = torch.from_numpy(rows)
+        return [_take(each, rows) if type(each) is np.ndarray else _select(each, index, len(rows)) for each in columns]
+    except (IndexError, RuntimeError, ZeroDivisionError):
         return None
+
+
+def _select(column: torch.Tensor, index: torch.Tensor, count: int) -> torch.Tensor:
+    shape = column.shape
+    if column.nbytes // shape[0] * count < (arena.SMALL if arena.is_installed() else arena.LARGE):
+        return column.index_select(0, index)  # Finding it a place would take longer.
+    return torch.index_select(column, 0, index, out=tensors.empty((count, *shape[1:]), column.dtype))
 
 
 def _take(column: Any, rows: Rows) -> torch.Tensor:
-    shape = (len(rows), *column.shape[1:])
-    if type(column) is torch.Tensor:
-        return torch.index_select(column, 0, torch.from_numpy(rows), out=tensors.empty(shape, column.dtype))
     if rows.max() >= len(column):
         raise IndexError
-    return torch.from_numpy(column.take(rows, 0, arena.empty(shape, column.dtype), "clip"))
+    return torch.from_numpy(column.take(rows, 0, arena.empty((len(rows), *column.shape[1:]), column.dtype), "clip"))
 
 
-class _Row(NamedTuple):
-    attribute: str
+class _StandIn:
+    """For an attribute, a row of one, or the index. Whatever depends on its value fails."""
 
+    __slots__ = ("attribute", "is_row")
 
-class _Column:
-    __slots__ = ("__name",)
+    def __init__(self, attribute: str, *, is_row: bool) -> None:
+        self.attribute, self.is_row = attribute, is_row
 
-    def __init__(self, name: str) -> None:
-        self.__name = name
-
-    def __getitem__(self, index: Any) -> _Row:
-        if index is not _INDEX:
+    def __getitem__(self, index: Any) -> _StandIn:
+        if index is not _INDEX or self.is_row:
             raise TypeError
-        return _Row(self.__name)
+        return _StandIn(self.attribute, is_row=True)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError
 
 
-_INDEX = object()
+_INDEX = _StandIn("", is_row=True)
+
+
+class _Layout(NamedTuple):
+    sample: Any
+    """A stand-in, or a tuple, a list or a dict of them."""
+    columns: tuple[str, ...]
+    unset: frozenset[str]
+    """The attributes that must be None, such as a transform."""
 
 
 @functools.lru_cache(256)
-def _returned_by(code: types.CodeType) -> tuple[Any, tuple[str, ...]] | None:
-    """Run a ``__getitem__`` that can do no harm on stand-ins. It gives the result, and the attributes in that."""
-    steps = list(dis.get_instructions(code))
-    if code.co_argcount != 2 or code.co_freevars or not all(step.opname.startswith(_HARMLESS) for step in steps):
+def _layout_in(code: types.CodeType, unset: frozenset[str]) -> _Layout | None:
+    """Run a ``__getitem__`` that can do no harm on stand-ins."""
+    if code.co_argcount != 2 or code.co_freevars or not all(map(_is_harmless, dis.get_instructions(code))):
         return None
-    if any(step.opname == "BINARY_OP" and step.argrepr != "[]" for step in steps):
-        return None
-    stand_in = types.SimpleNamespace(**{name: _Column(name) for name in code.co_names})
+    fields = {name: None if name in unset else _StandIn(name, is_row=False) for name in code.co_names}
     try:
-        sample = types.FunctionType(code, {})(stand_in, _INDEX)
+        sample = types.FunctionType(code, {})(types.SimpleNamespace(**fields), _INDEX)
     except Exception:
         return None
     parts = list(sample.values() if type(sample) is dict else sample if type(sample) in (tuple, list) else [sample])
-    if not parts or any(type(part) is not _Row for part in parts):
+    if not parts or not all(type(part) is _StandIn and part.is_row for part in parts):
         return None
-    names = tuple(part.attribute for part in parts)
+    columns = tuple(part.attribute for part in parts)
     keys_are_plain = type(sample) is not dict or all(type(key) is str for key in sample)
-    return (sample, names) if set(names) == set(code.co_names) and keys_are_plain else None
+    return _Layout(sample, columns, unset) if {*columns, *unset} == set(code.co_names) and keys_are_plain else None
 
 
-def _layout_of(dataset: Any) -> tuple[Any, tuple[str, ...]] | None:
-    """For a dataset whose ``__getitem__`` is like ``return self.x[i], self.y[i]``."""
+def _is_harmless(step: dis.Instruction) -> bool:
+    if step.opname == "BINARY_OP":
+        return step.argrepr == "[]"
+    return step.opname.startswith(_HARMLESS) and ("JUMP" not in step.opname or step.argval > step.offset)
+
+
+def _layout_of(dataset: Any) -> _Layout | None:
+    """For a dataset whose ``__getitem__`` comes to no more than ``return self.x[i], self.y[i]``."""
     kind: Any = type(dataset)
-    read = getattr(kind, "__getitem__", None)
-    if type(read) is not types.FunctionType or (layout := _returned_by(read.__code__)) is None:
+    read = inspect.getattr_static(kind, "__getitem__", None)
+    if type(read) is not types.FunctionType or kind.__getattribute__ is not object.__getattribute__:
         return None
-    if kind.__getattribute__ is not object.__getattribute__ or hasattr(dataset, "__getitems__"):
+    fields, names = getattr(dataset, "__dict__", {}), read.__code__.co_names
+    if not all(name in fields and getattr(kind, name, None) is None for name in names):
         return None
-    fields = getattr(dataset, "__dict__", {})
-    return layout if all(not hasattr(kind, name) and _is_column(fields.get(name)) for name in layout[1]) else None
+    layout = _layout_in(read.__code__, frozenset(name for name in names if fields[name] is None))
+    if layout is None or hasattr(dataset, "__getitems__"):
+        return None
+    return layout if all(_is_column(fields[name]) for name in layout.columns) else None
 
 
 def _is_column(value: Any) -> bool:
     """Stacking rows that are laid out in another way may keep that layout."""
     if type(value) is np.ndarray:
-        return (
-            value.dtype in collate.ARRAY_DTYPES and value.ndim > 0 and value.flags.c_contiguous and value.flags.aligned
-        )
+        return value.dtype in collate.ARRAY_DTYPES and value.ndim > 0 and value.flags.c_contiguous and value.size > 0
     return collate.can_gather([value]) and value.ndim > 0 and (value.ndim < 4 or value.is_contiguous())
 
 
 class _Attributes:
     """It looks the attributes up for each batch, since the trainer may set them."""
 
-    def __init__(self, dataset: Any, layout: tuple[Any, tuple[str, ...]]) -> None:
+    def __init__(self, dataset: Any, layout: _Layout) -> None:
         self._dataset = dataset
-        self._sample, self._names = layout
+        self._layout = layout
+        self._checked = list(map(vars(dataset).get, layout.columns))
 
     def __call__(self, rows: Rows) -> Any:
-        columns = list(map(vars(self._dataset).get, self._names))
-        if not all(map(_is_column, columns)) or (batch := _batch(columns, rows)) is None:
+        (sample, names, unset), field = self._layout, vars(self._dataset).get
+        columns = list(map(field, names))
+        if unset and any(field(name) is not None for name in unset):
             return None
-        if type(self._sample) is dict:
-            return dict(zip(self._sample, batch, strict=True))
-        return batch[0] if type(self._sample) is _Row else batch
+        if not all(map(operator.is_, columns, self._checked)):
+            if not all(map(_is_column, columns)):
+                return None
+            self._checked = columns
+        if (batch := _batch(columns, rows)) is None:
+            return None
+        if type(sample) is dict:
+            return dict(zip(sample, batch, strict=True))
+        return batch[0] if type(sample) is _StandIn else batch

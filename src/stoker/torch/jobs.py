@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -108,7 +108,9 @@ class _IndexedJob(_TorchJob):
         super().start(worker)
         self._gather = gathering.gather_for(self.dataset) if self._gathers and self._stacks else None
         self._is_table = self._stacks and self.worker_init_fn is None and datasets.is_table(self.dataset)
-        self._read = functools.partial(operator.getitem, self.dataset)
+        # Python calls its own functions faster without a built-in in between.
+        own = vars(type(self.dataset)).get("__getitem__")
+        self._read = types.MethodType(own if type(own) is types.FunctionType else operator.getitem, self.dataset)
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         sources.load_indexed_state(self.dataset, state)

@@ -71,7 +71,7 @@ class SamplerReader:
             if mark is None:
                 return
             may_be_spent = False
-            yield Draw(mark.indices if self._batched else [mark.indices], mark)
+            yield tuple.__new__(Draw, (mark.indices if self._batched else [mark.indices], mark, (), ()))
 
     def _marks(self, states: States) -> Iterator[Mark]:
         batcher = self._batcher
@@ -87,7 +87,9 @@ class SamplerReader:
                 continue
             states = self.states() if tracked else states
             # A batch sampler may fill one list again and again.
-            yield Mark(list(indices) if batcher is None and type(indices) is list else indices, states)
+            yield tuple.__new__(
+                Mark, (list(indices) if batcher is None and type(indices) is list else indices, states, 0)
+            )
 
 
 def _each(iterator: Any) -> Iterator[Any]:

@@ -189,6 +189,10 @@ def recycle_with(recycler: Recycler | None) -> Recycler | None:
     return before
 
 
+def is_installed() -> bool:
+    return _current is not None
+
+
 def is_recycling() -> bool:
     return vars(_local).get("recycler") is not None
 

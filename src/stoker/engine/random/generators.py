@@ -29,6 +29,8 @@ _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 _SEARCH_DEPTH = 8
 _SEARCH_OBJECTS = 5000
 _SEARCH_ITEMS = 64
+_BARE = frozenset({"builtins", "typing", "torch.utils.data.dataset", "torch.utils.data.sampler"})
+"""Modules whose classes hold nothing themselves."""
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 
 Saved = dict[str, bytes]
@@ -66,17 +68,31 @@ def reseed(generators: dict[str, Any], root: int) -> None:
         states.seed(generator, seeds.digest(root, path))
 
 
+@functools.lru_cache(1)
+def _memory_of_globals(bits: Any) -> tuple[memoryview, ...] | None:
+    """``bits`` is NumPy's bit generator, which a program may exchange."""
+    python, numpy = states.pythons_memory(_PYTHONS), states.numpys_memory(_NUMPYS)
+    return None if python is None or numpy is None else (python, *numpy)
+
+
 def capture_globals() -> tuple[Any, ...]:
-    """Faster than ``save``, for use within this process."""
-    generator = _torch_generator()
-    return states.get_python(_PYTHONS), states.get_legacy(_NUMPYS), generator and generator.get_state()
+    """Much faster than ``save``, for use within this process."""
+    if (memory := _memory_of_globals(bits := _NUMPYS._bit_generator)) is None:
+        return None, save(global_generators())
+    python, numpy, left_over = memory
+    generator, gauss = _torch_generator(), _PYTHONS.gauss_next  # type: ignore[attr-defined]
+    copies = python.tobytes(), numpy.tobytes(), left_over.tobytes(), gauss
+    return memory, copies, generator, generator and generator.get_state(), bits  # It keeps that memory alive.
 
 
 def restore_globals(captured: tuple[Any, ...]) -> None:
-    states.put_python(_PYTHONS, captured[0])
-    states.put_legacy(_NUMPYS, captured[1])
-    if captured[2] is not None:
-        _torch_generator().set_state(captured[2])
+    if captured[0] is None:
+        return restore(global_generators(), captured[1])
+    (python, numpy, left_over), copies, generator, state, _ = captured
+    python[:], numpy[:], left_over[:], _PYTHONS.gauss_next = copies  # type: ignore[attr-defined]
+    if generator is not None:
+        generator.set_state(state)
+    return None
 
 
 @contextlib.contextmanager
@@ -111,9 +127,8 @@ def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, An
     """The generators that the holders visibly own, by path. It runs none of the user's code."""
     torch = sys.modules.get("torch")
     kinds = (random.Random, np.random.RandomState, np.random.Generator, *([torch.Generator] if torch else []))
-    arrays = (np.ndarray, torch and torch.Tensor)
-    ignored = (*ignore, *global_generators().values())
-    found = reachable(holders, ignored, is_leaf=lambda kind: kind in arrays or issubclass(kind, kinds))
+    ignored, arrays = (*ignore, *global_generators().values()), {np.ndarray, torch and torch.Tensor}
+    found = reachable(holders, ignored, is_leaf=lambda kind: issubclass(kind, kinds), left_out=_ATOMS | arrays)
     return {
         path: value
         for path, value in found
@@ -122,7 +137,11 @@ def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, An
 
 
 def reachable(
-    holders: dict[str, Any], ignore: Iterable[Any] = (), *, is_leaf: Callable[[type], bool] = lambda _: False
+    holders: dict[str, Any],
+    ignore: Iterable[Any] = (),
+    *,
+    is_leaf: Callable[[type], bool] = lambda _: False,
+    left_out: frozenset[Any] = _ATOMS,
 ) -> Iterator[tuple[str, Any]]:
     """The objects that attributes, containers, closures and globals lead to, nearest first, each with its path."""
     seen = {id(each) for each in ignore}
@@ -130,7 +149,7 @@ def reachable(
     classes: set[type] = set()
     while pending and len(seen) < _SEARCH_OBJECTS:
         path, value, depth = pending.popleft()
-        if id(value) in seen or type(value) in _ATOMS:
+        if id(value) in seen or type(value) in left_out:
             continue
         seen.add(id(value))
         yield path, value
@@ -141,7 +160,7 @@ def reachable(
                 if type(value) not in classes:
                     classes.add(type(value))
                     members += _class_members(type(value))
-            pending += [(f"{path}.{name}", part, depth + 1) for name, part in members if type(part) not in _ATOMS]
+            pending += [(f"{path}.{name}", part, depth + 1) for name, part in members if type(part) not in left_out]
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -184,8 +203,8 @@ def _slots(value: Any, base: type) -> Iterator[tuple[str, Any]]:
 
 def _class_members(kind: type) -> list[tuple[str, Any]]:
     """Class attributes, and the methods that loading calls. What only ``__init__`` draws from does not matter."""
-    bases = () if _is_opaque(kind) else reversed(kind.__mro__)
-    members = {name: part for base in bases if base.__module__ != "builtins" for name, part in vars(base).items()}
+    bases = [base for base in reversed(kind.__mro__) if base.__module__ not in _BARE] if not _is_opaque(kind) else ()
+    members = {name: part for base in bases for name, part in vars(base).items()}
     return [
         (name, part)
         for name, part in members.items()
@@ -196,6 +215,8 @@ def _class_members(kind: type) -> list[tuple[str, Any]]:
 def _globals_read_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """Other modules' functions are left out, or the search would wander through every library."""
     scope = function.__globals__
+    if str(function.__module__).startswith("torch.utils.data.") and function.__name__ != "default_collate":
+        return  # That one leads to the functions that a user has registered.
     for name in _global_names(function.__code__):
         part = scope.get(name)
         if type(part) is not types.FunctionType or part.__globals__ is scope:

@@ -30,7 +30,7 @@ def roots_of(seed: int) -> Roots:
 def batch_seeds(roots: Roots, epoch: int, number: int, indices: Any) -> list[int]:
     identity = _PAIR.pack(epoch & _MASK, number) + _canonical(indices)
     key = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), "little")
-    return [mix(root ^ key) for root in roots]
+    return list(map(mix, map(key.__xor__, roots)))
 
 
 def mix(value: Any) -> Any:

@@ -20,13 +20,15 @@ import numpy as np
 _TWISTER_BYTES = 625 * 4
 """624 words, and the place of the next one."""
 _DOUBLE = struct.Struct("<d")
+_LEFT_OVER = struct.Struct("id")
+"""Whether there is one, and its value."""
 
 
 def get(generator: Any) -> bytes:
     if isinstance(generator, random.Random):
-        return get_python(generator)
+        return _get_python(generator)
     if isinstance(generator, np.random.RandomState):
-        return get_legacy(generator)
+        return _get_legacy(generator)
     if isinstance(generator, np.random.Generator):
         return json.dumps(generator.bit_generator.state, default=np.ndarray.tolist).encode()
     tensor = generator.get_state()
@@ -34,10 +36,10 @@ def get(generator: Any) -> bytes:
 
 
 def put(generator: Any, state: bytes) -> None:
-    if isinstance(generator, random.Random):
-        put_python(generator, state)
-    elif isinstance(generator, np.random.RandomState):
-        put_legacy(generator, state)
+    if isinstance(generator, np.random.RandomState) and type(generator._bit_generator) is not np.random.MT19937:
+        generator.set_state(json.loads(state))
+    elif isinstance(generator, (random.Random, np.random.RandomState)):
+        _put_twister(generator, state)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = json.loads(state)
     else:
@@ -57,78 +59,68 @@ def seed(generator: Any, value: int) -> None:
 
 
 @functools.lru_cache(64)
-def _twister_at(address: int) -> memoryview:
+def _memory(address: int, size: int) -> memoryview:
     """It keeps nothing alive: use it only while the generator is held."""
-    return memoryview((ctypes.c_char * _TWISTER_BYTES).from_address(address)).cast("B")
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
-def _finds_pythons_twister() -> bool:
-    """Whether the place and the words follow the object's header, as they have in every CPython so far."""
-    probe = random.Random(0)
-    if sys.implementation.name != "cpython" or random.Random.__basicsize__ < _HEADER + _TWISTER_BYTES:
-        return False
-    *words, place = probe.getstate()[1]
-    return _twister_at(id(probe) + _HEADER) == array("I", [place, *words]).tobytes()
+def _offset_of(contents: bytes, probe: Any) -> int:
+    """Where an object of this type keeps such contents, or -1. So no layout is assumed that was not seen."""
+    is_cpython = sys.implementation.name == "cpython"
+    return ctypes.string_at(id(probe), type(probe).__basicsize__).find(contents) if is_cpython else -1
 
 
-_HEADER = object.__basicsize__
-_COPIED = random.Random if _finds_pythons_twister() else None
+def _find_offsets() -> tuple[int, int]:
+    python, numpy = random.Random(0), np.random.RandomState(0)
+    *words, place = python.getstate()[1]
+    numpy.standard_normal()
+    normal: Any = numpy.get_state()
+    twister, left_over = array("I", [place, *words]).tobytes(), _LEFT_OVER.pack(*normal[3:])
+    return _offset_of(twister, python), _offset_of(left_over, numpy)
 
 
-def get_python(generator: random.Random) -> bytes:
-    if type(generator) is _COPIED:
-        raw, gauss = _twister_at(id(generator) + _HEADER).tobytes(), generator.gauss_next  # type: ignore[attr-defined]
-        state = raw[4:] + raw[:4]
+_PYTHONS_OFFSET, _LEFT_OVER_OFFSET = _find_offsets()
+
+
+def pythons_memory(generator: random.Random) -> memoryview | None:
+    """The place of the next word, and the words."""
+    found = _PYTHONS_OFFSET >= 0 and type(generator) is random.Random
+    return _memory(id(generator) + _PYTHONS_OFFSET, _TWISTER_BYTES) if found else None
+
+
+def numpys_memory(generator: np.random.RandomState) -> tuple[memoryview, memoryview] | None:
+    """The words and the place of the next, and then the normal that may be left over of a pair."""
+    bits = generator._bit_generator
+    if _LEFT_OVER_OFFSET < 0 or type(bits) is not np.random.MT19937:
+        return None
+    left_over = _memory(id(generator) + _LEFT_OVER_OFFSET, _LEFT_OVER.size)
+    return _memory(bits.ctypes.state_address, _TWISTER_BYTES), left_over
+
+
+def _get_python(generator: random.Random) -> bytes:
+    if (memory := pythons_memory(generator)) is not None:
+        state, gauss = memory[4:].tobytes() + memory[:4].tobytes(), generator.gauss_next  # type: ignore[attr-defined]
     else:
         _, words, gauss = generator.getstate()
         state = array("I", words).tobytes()
     return state if gauss is None else state + _DOUBLE.pack(gauss)
 
 
-def put_python(generator: random.Random, state: bytes) -> None:
-    if type(generator) is _COPIED and len(state) == _TWISTER_BYTES and _is_in_range(state):
-        _twister_at(id(generator) + _HEADER)[:] = state[-4:] + state[:-4]
-        generator.gauss_next = None  # type: ignore[attr-defined]
+def _get_legacy(generator: np.random.RandomState) -> bytes:
+    if (memory := numpys_memory(generator)) is not None:
+        state, (has_gauss, gauss) = memory[0].tobytes(), _LEFT_OVER.unpack(memory[1])
+    elif type(generator._bit_generator) is np.random.MT19937:
+        _, words, place, has_gauss, gauss = generator.get_state()
+        state = array("I", [*words, place]).tobytes()
     else:
-        gauss = _DOUBLE.unpack(state[_TWISTER_BYTES:])[0] if len(state) > _TWISTER_BYTES else None
-        generator.setstate((3, tuple(array("I", state[:_TWISTER_BYTES])), gauss))
-
-
-def _is_in_range(state: bytes) -> bool:
-    return int.from_bytes(state[-4:], sys.byteorder) <= 624
-
-
-def _numpys_twister(generator: np.random.RandomState) -> memoryview | None:
-    bits = generator._bit_generator
-    return _twister_at(bits.ctypes.state_address) if type(bits) is np.random.MT19937 else None
-
-
-def _take_left_over(generator: np.random.RandomState, twister: memoryview, state: bytes) -> float | None:
-    """Normals come in pairs, and drawing one that was left over leaves the twister in ``state``."""
-    normal = generator.standard_normal()
-    if twister.tobytes() == state:
-        return normal
-    generator.standard_normal()
-    return None
-
-
-def get_legacy(generator: np.random.RandomState) -> bytes:
-    if (twister := _numpys_twister(generator)) is None:
         return json.dumps(generator.get_state(legacy=False), default=np.ndarray.tolist).encode()
-    state = twister.tobytes()
-    if (normal := _take_left_over(generator, twister, state)) is None:
-        twister[:] = state
-    else:
-        put_legacy(generator, state := state + _DOUBLE.pack(normal))
-    return state
+    return state + _DOUBLE.pack(gauss) if has_gauss else state
 
 
-def put_legacy(generator: np.random.RandomState, state: bytes) -> None:
-    if (twister := _numpys_twister(generator)) is None:
-        generator.set_state(json.loads(state))
-    elif len(state) == _TWISTER_BYTES:
-        _take_left_over(generator, twister, twister.tobytes())
-        twister[:] = state
+def _put_twister(generator: Any, state: bytes) -> None:
+    words = array("I", state[:_TWISTER_BYTES]).tolist()
+    gauss = _DOUBLE.unpack(state[_TWISTER_BYTES:])[0] if len(state) > _TWISTER_BYTES else None
+    if isinstance(generator, random.Random):
+        generator.setstate((3, tuple(words), gauss))
     else:
-        words = np.frombuffer(state, np.uint32, 625).tolist()
-        generator.set_state(("MT19937", words[:624], words[624], 1, _DOUBLE.unpack(state[_TWISTER_BYTES:])[0]))
+        generator.set_state(("MT19937", words[:624], words[624], gauss is not None, gauss or 0.0))

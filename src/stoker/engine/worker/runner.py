@@ -12,13 +12,16 @@ from stoker.engine.job import Job, WorkerInfo
 from stoker.engine.protocol import Begin, Ready, Setup, Work
 from stoker.engine.random import generators, seeds
 from stoker.engine.random.seeds import Roots
-from stoker.engine.task import Checkpoint, Kind, Outcome, RunKey, Timing
+from stoker.engine.task import BATCH, END, FAILED, Checkpoint, Kind, Outcome, RunKey, Timing
 from stoker.engine.worker import checkpoints
 from stoker.engine.worker.audit import Audit
 from stoker.engine.worker.step import Cancelled, EndOfStream, NothingLeft, Step
 from stoker.errors import StateError, TooManyFailures, add_note, warn
 from stoker.transport import board
 
+_QUICK_SECONDS = 50e-6
+"""Timing a sample that takes less would slow it by more than a percent."""
+_NOTABLE_SECONDS = 0.05
 _NOT_REPEATED = (
     "The stream was read again, after a resume or a worker's death, and gave other samples than the first time. "
     "Going on would lose some and repeat others.\n"
@@ -55,12 +58,13 @@ class Runner:
         self._audit = Audit(job) if audited else None
         self._swaps = self._owns_globals and kind == "inline"
         self._borrows = kind == "inline" and not self._owns_globals
+        self._may_hurry, self._hurries = kind == "inline" and not self._skipping, False
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
         self._origin: generators.Saved | None = None
         self._roots = self._own_roots = seeds.roots_of(setup.seed)
         self._epoch = self._first_batch = self._number = 0
-        self._assigned = False
+        self._assigned = self._saves = False
         self._pending: Begin | None = None
         self._init_error: Exception | None = None
         self._begin_error: Exception | None = None
@@ -128,19 +132,23 @@ class Runner:
         started = time.perf_counter()
         self._number = self._first_batch + work.number
         step = Step(self._cells, ticket, self._skipping, self._seed if self._seeds else None, self._fills)
+        step.is_hurried = self._hurries
         kind, value = self._attempt(work, step)
         checkpoint = None
-        if self._assigned and kind is not Kind.CANCELLED and not (self._init_error or self._begin_error):
+        if self._saves and kind is not Kind.CANCELLED and not (self._init_error or self._begin_error):
             try:
                 checkpoint = self._checkpoint()
             except Exception as error:
                 add_note(error, "It was saving the dataset's state_dict().")
-                kind, value = Kind.FAILED, error
+                kind, value = FAILED, error
         wall = time.perf_counter() - started
         fetch = step.fetched_at - started if step.fetched_at else wall
+        if self._may_hurry:
+            self._may_hurry = fetch < _NOTABLE_SECONDS  # The next such sample is to be named.
+            self._hurries = self._may_hurry and fetch < _QUICK_SECONDS * step.samples
         slowest, position = step.slowest_seconds, step.slowest_position
-        timing = Timing(wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane)
-        return Outcome(kind, value, timing, checkpoint, tuple(step.skipped))
+        timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
+        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped))
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:
@@ -149,18 +157,18 @@ class Runner:
             if self._pending is not None:
                 self._enter_run(self._pending, step)
             if self._ended:
-                return Kind.END, None
+                return END, None
             if broken := self._init_error or self._begin_error:
                 self._ended = self._streaming
-                return Kind.FAILED, broken
-            return Kind.BATCH, self._load(work, step)
+                return FAILED, broken
+            return BATCH, self._load(work, step)
         except Exception as error:
-            return Kind.FAILED, error
+            return FAILED, error
         except NothingLeft:
             return Kind.EMPTY, None
         except EndOfStream:
             self._ended = True
-            return Kind.END, None
+            return END, None
         except Cancelled:
             return Kind.CANCELLED, None
 
@@ -169,7 +177,7 @@ class Runner:
             step.careful, step.excluded = work.careful, dict(work.excluded)
         step.batch = (self._roots, self._epoch, self._number)
         step.may_reread = self._by_batch and not self._assigned
-        for indices in (work.indices, *work.spares):
+        for indices in (work.indices, *work.spares) if work.spares else (work.indices,):
             if step.seed is not None and not self._streaming:
                 step.seed(indices)
             try:
@@ -213,6 +221,8 @@ class Runner:
         self._assigned = begin.assigned or self._carries_generators
         if (self._assigned or self._reseeds) and not self._held:
             self._held = job.held_generators()
+        changes = self._streaming or job.description.stateful or self._generators(with_globals=not self._by_batch)
+        self._saves = self._assigned and bool(changes)
         if opening is not None:
             generators.restore(self._generators(with_globals=not self._by_batch), opening.generators)
         # Where the stream draws from the trainer's generators, those are past the replayed part already.

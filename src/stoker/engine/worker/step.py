@@ -45,6 +45,7 @@ class Step:
         "excluded",
         "fetched_at",
         "fills",
+        "is_hurried",
         "may_reread",
         "names",
         "samples",
@@ -70,6 +71,8 @@ class Step:
         """The roots, the epoch and the number of the batch."""
         self.may_reread = False
         """Whether reading a sample twice leaves later batches as they would have been."""
+        self.is_hurried = False
+        """True if samples are too quick to be worth timing, and nobody could cancel the task or outlive it."""
         self.careful = False
         self.excluded: dict[int, str] = {}
         self.names: Sequence[Any] = ()
@@ -89,6 +92,8 @@ class Step:
             raise Cancelled
 
     def read_each(self, read: Callable[[Any], Any], indices: Iterable[Any]) -> list[Any]:
+        if self.is_hurried and type(indices) is list:
+            return self._read_untimed(read, indices)
         cells, ticket, excluded = self._cells, self.ticket, self.excluded
         samples: list[Any] = []
         names: list[Any] = []
@@ -118,6 +123,17 @@ class Step:
             if self.fills:  # A collate function may change the samples that it gets.
                 samples += map(copy.deepcopy, itertools.islice(itertools.cycle(samples[:]), missing))
                 names += itertools.islice(itertools.cycle(names[:]), missing)
+        return samples
+
+    def _read_untimed(self, read: Callable[[Any], Any], indices: list[Any]) -> list[Any]:
+        samples: list[Any] = []
+        try:
+            for index in indices:
+                samples.append(read(index))
+        except Exception as error:
+            self.fail_sample(index, error)
+        self.names = indices
+        self.samples += len(samples)
         return samples
 
     def read_many(self, read: Callable[[Any], Any], indices: Any) -> Any:
