@@ -203,6 +203,12 @@ def a_template_that_died_between_epochs_is_replaced(cluster):
 
 
 @check
+def a_deadlock_raises(cluster):
+    with pytest.raises(stoker.WorkerCrashed, match="none can wake"):
+        list(on_ray(range(4), lambda _: threading.Event().wait(), workers=1, timeout=15))
+
+
+@check
 def errors_crashes_and_timeouts_name_their_sample(cluster):
     def read(index):
         if index == 1:

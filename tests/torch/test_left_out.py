@@ -245,11 +245,13 @@ def test_an_iterable_that_outruns_its_length_gets_torchs_warning():
             return 3
 
     for kind in (data.DataLoader, DataLoader):
+        loader = kind(Longer())
+        assert len(loader) == 3
         with pytest.warns(UserWarning, match="Length of IterableDataset .* was reported to be 3"):
-            assert len(list(kind(Longer()))) == 5
+            assert len(list(loader)) == 5
 
 
 def test_the_report_has_the_threads_that_an_init_function_sets():
     loader = DataLoader(Pids(), num_workers=1, worker_init_fn=lambda _: torch.set_num_threads(24))
     assert len(list(loader)) == 4
-    assert loader.report().threads == 24
+    assert loader.report().threads_per_worker == 24
