@@ -83,7 +83,9 @@ def test_the_search_for_private_names_finds_each_form(source):
 
 def test_no_other_file_uses_a_private_name_of_torchs():
     package = Path(internals.__file__).parents[1]
-    namesakes = {"mapping/hf.py": {"_indices"}}  # That of a Hugging Face dataset.
+    namesakes = dict.fromkeys(
+        ["mapping/hf.py", "integrations/datasets.py"], {"_indices"}
+    )  # That of a Hugging Face dataset.
     found = {
         name: words
         for path in package.rglob("*.py")

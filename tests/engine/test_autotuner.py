@@ -131,7 +131,7 @@ def test_an_iterable_dataset_gets_one_stream_and_the_report_says_that_more_would
 
     from stoker.torch import DataLoader
 
-    loader = DataLoader(type("Stream", (Counting, IterableDataset), {})(), batch_size=None)
+    loader = DataLoader(type("Stream", (Counting, IterableDataset), {})(), batch_size=None, num_workers="auto")
     assert list(loader) == list(range(60))
     assert loader.report().workers == 1
     assert "more workers would help" in loader.report().advice[0]

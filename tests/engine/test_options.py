@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.engine.options import AllOptions, Options
+from stoker.engine.options import AllOptions, LoaderOptions, Options
 
 
 @pytest.mark.parametrize(
@@ -51,9 +51,10 @@ def test_numpy_numbers_are_accepted():
 
 
 def test_the_types_for_signatures_name_exactly_the_options():
-    assert typing.get_type_hints(AllOptions) == typing.get_type_hints(Options)
+    assert typing.get_type_hints(LoaderOptions) == typing.get_type_hints(Options)
 
 
 @pytest.mark.parametrize("function", [stoker.Loader.__init__, stoker.map, stoker.imap])
 def test_type_hints_can_be_read_at_run_time_and_include_the_options(function):
-    assert typing.get_type_hints(function).items() >= typing.get_type_hints(Options).items()
+    taken = Options if function is stoker.Loader.__init__ else AllOptions
+    assert typing.get_type_hints(function).items() >= typing.get_type_hints(taken).items()

@@ -17,6 +17,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stoker
+from stoker.loader import ranks
 from stoker.torch import DataLoader
 from tests import support
 
@@ -68,6 +69,20 @@ def test_a_stream_that_comes_in_another_order_is_refused(broken, workers, front)
 
 def test_the_check_can_be_turned_off():
     assert len(killed(lambda: seeded(Unseeded(), 1, check_replays=False))) == 300
+
+
+@pytest.mark.parametrize("front", [seeded, lambda source, workers: stoker.Loader(source, 8, shard=None, workers=0)])
+def test_a_rank_may_resume_its_own_stream_from_the_state_of_another(front, monkeypatch):
+    class ByRank(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(ranks.current().rank, 64, 2))
+
+    first, second = front(ByRank(), 0), front(ByRank(), 0)
+    next(iter(first))
+    state = first.state_dict()
+    monkeypatch.setattr(ranks, "current", lambda: ranks.Shard(1, 1))
+    second.load_state_dict(state)
+    assert rows(second) == list(range(17, 64, 2))
 
 
 class Holding(data.IterableDataset):

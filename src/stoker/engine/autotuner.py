@@ -26,7 +26,7 @@ from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
 _PAUSE_SECONDS = 0.35
 _PAUSE_RATIO = 3
 _SHORT_EPOCH_SECONDS = 1.0
-_UNTRIED_SHARE = 0.5
+_UNTRIED_GAIN = 0.5
 _CLEAR_LOSS = 1.25
 
 
@@ -161,7 +161,8 @@ class Autotuner:
                 self._leave_inline("an epoch cost the trainer more than with workers")
         elif workers and cost < _SHORT_EPOCH_SECONDS:
             # A new worker is slowed by page faults and by its neighbours, so inline loading is worth a try.
-            inline = _UNTRIED_SHARE * work if self._inline_cost is None else min(work, self._inline_cost * tasks)
+            busy = min(work, counters.cpu + counters.runqueue - then.task_cpu - then.task_runqueue)
+            inline = work - _UNTRIED_GAIN * busy if self._inline_cost is None else min(work, self._inline_cost * tasks)
             if inline < cost:
                 self._pool_wait, self._pool_cost = cost, cost / tasks
                 self._set(workers=0)

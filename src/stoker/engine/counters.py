@@ -40,6 +40,8 @@ class Counters:
     """The consumer's time between one batch and asking for the next."""
     upkeep: float = 0.0
     """The consumer's time starting and stopping workers."""
+    timed_until: int = 0
+    """Until there have been so many tasks, inline loading times every sample, however quick."""
     sampler: float = 0.0
     tasks: int = 0
     samples: int = 0

@@ -12,7 +12,8 @@ from stoker.explain.subject import Subject
 
 _COPIED_BYTES = 32 << 20
 _GROWN_BYTES = 128 << 20
-_RESEEDING = {"get_worker_info", "getpid", "seed", "manual_seed", "setstate", "set_state", "bit_generator"}
+_SEEDING = {"seed", "manual_seed", "setstate", "set_state", "bit_generator"}
+_RESEEDING = {"get_worker_info", "getpid", *_SEEDING}
 
 
 def copied_memory(
@@ -89,7 +90,7 @@ def repeated_generators(
         if (coincide := len(set(walks)) < len(walks)) or (workers > 1 and copied):
             proof = "their copies passed through the same states" if coincide else "nothing reseeds their copies"
             title, evidence = "worker", f"{workers} workers draw from the generator {path}, and {proof}."
-        elif len({walk for _, walk in walks}) < len(walks):
+        elif len({walk for _, walk in walks}) < len(walks) and not held.names & _SEEDING:
             title, evidence = "epoch", f"Each epoch's workers begin with the same copy of the generator {path}."
         else:
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -182,6 +183,8 @@ class StreamJob(_LoaderJob):
         self._stream = streams.Stream(self.source, batch_size or 1)
         self._reader: streams.Reader | None = None
         self._seeded = False
+        self._shares_draws = False
+        """True if the transform's draws move the generators that the stream draws from, so a replay must run it."""
         self._describe(Code.USER, batch_size, shard, drop_last, pad, streaming=True)
         self.description = self._stream.described(self.description)
 
@@ -190,6 +193,7 @@ class StreamJob(_LoaderJob):
 
     def start(self, worker: WorkerInfo) -> None:
         self._seeded = worker.seeded
+        self._shares_draws = self.runs_user_steps and not worker.seeded and worker.kind != "thread"
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         streams.set_epoch(self.source, key.extra)
@@ -211,6 +215,9 @@ class StreamJob(_LoaderJob):
 
     def replay(self, progress: int, step: Step) -> None:
         assert self._reader is not None
+        while self._shares_draws and self._reader.count + self._wanted <= progress and not self._reader.ended:
+            with contextlib.suppress(Exception, NothingLeft, EndOfStream):  # The consumer met those the first time.
+                self.run(None, step)
         self._reader.pass_over(progress, step)
 
     def run(self, indices: None, step: Step) -> Any:

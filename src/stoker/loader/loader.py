@@ -196,6 +196,10 @@ class Loader(BaseLoader):
         shuffle = self._shuffle(seeds.digest(seed, number)) if self.shuffle else None
         steps = self._steps() if self._indexed else None
         order = _Order(steps, seed, shuffle, options, session.pending, self._source_epoch is not None)
+        if not self._indexed and ranks.resolve(self.shard).world == 1:  # The source may split itself.
+            order.rank = ranks.current().rank
+        if session.pending is not None and session.pending.order.get("rank", 0) != order.rank:
+            session.pending.adopt()
         if type(job) is SourceJob and self._may_bundle(settled(options, job)):
             order.bundled = bundles.count_for(self.source, int(self.batch_size or 1))
             job = bundles.BundleJob(self.source) if order.bundled else job
@@ -277,6 +281,8 @@ class _Order:
     sets_epoch: bool
     """True if the source was told the epoch."""
     bundled: int = 0
+    rank: int = 0
+    """Whose stream it is, where ranks may have different ones."""
 
     def draws(self) -> tuple[Iterator[Draw] | None, Any]:
         if self.steps is None:
@@ -291,3 +297,5 @@ class _Order:
         saved.order = {"seed": self.seed, "done": saved.position.mark or 0}
         if self.sets_epoch:
             saved.order["sets_epoch"] = True
+        if self.rank:
+            saved.order["rank"] = self.rank

@@ -48,6 +48,16 @@ class State:
     """The front door's own part."""
     sampler_state: Any = None
 
+    def adopt(self) -> None:
+        """Make it fit a rank that did not save it, and has another init function's roots and another stream.
+
+        Lightning and many programs give every rank the state of rank 0.
+        """
+        unchecked = {
+            worker: each._replace(digest=None, origin=None) for worker, each in self.position.checkpoints.items()
+        }
+        self.roots, self.position = None, self.position._replace(checkpoints=unchecked)
+
 
 def encode(state: State) -> dict[str, Any]:
     user: dict[str, Any] = {} if state.sampler_state is None else {"sampler": copy.deepcopy(state.sampler_state)}

@@ -93,7 +93,7 @@ def _start(loader: DataLoader[Any], options: Options) -> Batches:
     key = _key(loader, order, session, kept, options, as_with_workers=left_out or options.workers != 0)
     saved, batches = session.pending, kept or TorchBatches()
     if saved is not None and saved.order["rank"][0] != ranks.current().rank:
-        saved.roots = None  # Lightning gives every rank the state of rank 0, whose init function left other roots.
+        saved.adopt()
     epoch = _Epoch(
         RepeatableOrder(order) if left_out else order, order.draws_freely, key._replace(extra=order.shared_seed)
     )

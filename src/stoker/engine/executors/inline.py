@@ -16,6 +16,10 @@ from stoker.transport import arena, board
 from stoker.transport.recycler import Recycler
 
 _WEIGHED_EVERY = 64
+_QUICK_SECONDS = 50e-6
+"""Timing a sample that takes less would slow it by more than a percent."""
+_NOTABLE_SECONDS = 0.02
+_TIMED_TASKS = 1024
 _CLOCKED_FROM = 0.0005
 """Reading the CPU clock takes a system call. Tasks quicker than this are taken to be computing throughout."""
 
@@ -28,6 +32,7 @@ class InlineExecutor:
         self._setup = Setup(0, 0, seed, 1, options)
         self._counters = counters
         self._runner: Runner | None = None
+        self._hurried = False
         # A user's own collate may resize a tensor in place, which recycled memory does not allow.
         self._memory = Recycler() if job.description.pure else None
 
@@ -40,16 +45,20 @@ class InlineExecutor:
             runner.begin(begin)
         clock = time.thread_time() if counters.typical_wall >= _CLOCKED_FROM or not counters.tasks else 0.0
         if self._memory is None and not arena.is_recycling():
-            outcome = runner.run_inline(work)
+            outcome = runner.run_inline(work, hurried=self._hurried)
         else:
             outer = arena.recycle_with(self._memory)
             try:
-                outcome = runner.run_inline(work)
+                outcome = runner.run_inline(work, hurried=self._hurried)
             finally:
                 arena.recycle_with(outer)
         if clock:
             outcome.timing = outcome.timing._replace(cpu=time.thread_time() - clock)
-        counters.cpu_in_consumer += outcome.timing.cpu
+        timing = outcome.timing
+        counters.cpu_in_consumer += timing.cpu
+        if self._hurried and timing.fetch > _NOTABLE_SECONDS:  # The slow sample is to be named when it comes again.
+            counters.timed_until = 2 * counters.tasks + _TIMED_TASKS
+        self._hurried = timing.fetch < _QUICK_SECONDS * timing.samples and counters.tasks >= counters.timed_until
         if counters.tasks % _WEIGHED_EVERY == 0:
             outcome.size = size_of(outcome.value)
         return outcome

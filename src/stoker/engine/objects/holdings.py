@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.torch_internals import COMPILER
 from stoker.engine.objects import code, states
 from stoker.engine.objects.states import ATOMS, per_class
 
@@ -29,7 +30,7 @@ _MOST_CHILDREN = 1_000
 _NEVER_OPENED = ("logging", "loguru", "structlog", "tqdm", "rich", "stoker", "multiprocessing", "typing", "enum")
 _OWN_BUSINESS = (
     *("transformers", "tokenizers", "sentence_transformers", "tiktoken", "sentencepiece", "spacy", "thinc", "nltk"),
-    *("albumentations", "datasets", "pyarrow", "pandas", "PIL", "h5py", "numba", "jax", "torch._dynamo", "regex"),
+    *("albumentations", "datasets", "pyarrow", "pandas", "PIL", "h5py", "numba", "jax", COMPILER, "regex"),
     *("requests", "urllib3", "http", "httpx", "httpx2", "aiohttp", "openai", "anthropic", "botocore", "fsspec"),
     *("asyncio", "concurrent", "threading", "selectors", "socket", "ssl", "pathlib", "zipfile", "tarfile", "os"),
 )

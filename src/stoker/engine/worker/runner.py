@@ -19,9 +19,6 @@ from stoker.engine.worker.step import Cancelled, EndOfStream, NothingLeft, Step
 from stoker.errors import StateError, TooManyFailures, add_note, warn
 from stoker.transport import board
 
-_QUICK_SECONDS = 50e-6
-"""Timing a sample that takes less would slow it by more than a percent."""
-_NOTABLE_SECONDS = 0.05
 _NOT_REPEATED = (
     "The stream was read again, after a resume or a worker's death, and gave other samples than the first time. "
     "Going on would lose some and repeat others.\n"
@@ -58,7 +55,7 @@ class Runner:
         self._audit = Audit(job) if audited else None
         self._swaps = self._owns_globals and kind == "inline"
         self._borrows = kind == "inline" and not self._owns_globals
-        self._may_hurry, self._hurries = kind == "inline" and not self._skipping, False
+        self._hurries = False
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
         self._origin: generators.Saved | None = None
@@ -106,7 +103,8 @@ class Runner:
             return self._run(ticket, work)
         return self._audit.around(functools.partial(self._run, ticket, work))
 
-    def run_inline(self, work: Work) -> Outcome:
+    def run_inline(self, work: Work, *, hurried: bool) -> Outcome:
+        self._hurries = hurried and not self._skipping
         return self._in_own_globals(self._run, 1, work) if self._swaps else self._run(1, work)
 
     def opening(self, key: RunKey, held: dict[str, Any]) -> Checkpoint:
@@ -143,9 +141,6 @@ class Runner:
                 kind, value = FAILED, error
         wall = time.perf_counter() - started
         fetch = step.fetched_at - started if step.fetched_at else wall
-        if self._may_hurry:
-            self._may_hurry = fetch < _NOTABLE_SECONDS  # The next such sample is to be named.
-            self._hurries = self._may_hurry and fetch < _QUICK_SECONDS * step.samples
         slowest, position = step.slowest_seconds, step.slowest_position
         timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
         return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped))
