@@ -83,9 +83,7 @@ def test_the_search_for_private_names_finds_each_form(source):
 
 def test_no_other_file_uses_a_private_name_of_torchs():
     package = Path(internals.__file__).parents[1]
-    namesakes = dict.fromkeys(
-        ["mapping/hf.py", "integrations/datasets.py"], {"_indices"}
-    )  # That of a Hugging Face dataset.
+    namesakes = {"mapping/hf.py": {"_indices"}, "integrations/datasets.py": {"_indices"}}  # A Hugging Face dataset's.
     found = {
         name: words
         for path in package.rglob("*.py")

@@ -53,9 +53,8 @@ class State:
 
         Lightning and many programs give every rank the state of rank 0.
         """
-        unchecked = {
-            worker: each._replace(digest=None, origin=None) for worker, each in self.position.checkpoints.items()
-        }
+        latest = self.position.checkpoints
+        unchecked = {worker: each._replace(digest=None, origin=None) for worker, each in latest.items()}
         self.roots, self.position = None, self.position._replace(checkpoints=unchecked)
 
 
