@@ -122,6 +122,33 @@ def test_in_a_stream_only_the_augmentations_are_reseeded():
     assert len({image.numpy().tobytes() for rows in epochs for _, image in rows}) == 32
 
 
+def test_reseeding_reaches_every_part_of_a_long_concatenation():
+    parts = data.ConcatDataset([data.Subset(Drawing(), [0]) for _ in range(100)])
+    assert len(set(three_epochs(DataLoader(parts, 10, num_workers=1, reseed_generators=True)))) == 300
+
+
+def test_reseeding_leaves_alone_the_order_of_a_sampler_that_shares_the_generator():
+    def samples(workers):
+        dataset = Drawing()
+        options = {"num_workers": workers, "generator": dataset.torch, "reseed_generators": True}
+        return three_epochs(DataLoader(dataset, 2, shuffle=True, **options))
+
+    assert samples(0) == samples(1)
+
+
+def test_evaluation_is_not_blamed_for_being_the_same_each_time():
+    images = Augmented()
+    images.transform = albumentations.Compose([albumentations.Resize(4, 4), albumentations.Normalize()])
+    some = datasets.Dataset.from_dict({"id": range(99)}).to_iterable_dataset().shuffle(seed=0).take(20)
+    ranked = DataLoader(range(40), 2, sampler=data.DistributedSampler(range(40), 2, 0))
+    with alerts() as said:
+        for loader in (DataLoader(images, 2, num_workers=2), DataLoader(some, 2)):
+            assert len(list(loader)) == len(list(loader))
+        with torch.no_grad():
+            assert len(list(ranked)) == len(list(ranked))
+    assert said() == []
+
+
 def test_kept_workers_that_go_on_drawing_are_not_blamed():
     with alerts() as said, DataLoader(Drawing(), 2, num_workers=1, persistent_workers=True) as loader:
         assert len(set(three_epochs(loader))) == 48

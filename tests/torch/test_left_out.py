@@ -3,8 +3,10 @@
 import copy
 import os
 import pickle
+import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -165,6 +167,104 @@ def test_an_attribute_error_that_workers_do_not_cure_is_raised_and_leaves_the_lo
         next(iter(loader))
     loader.dataset.factor = 1
     assert is_inline(loader)
+    assert is_inline(loader)
+
+
+class UsedUp(data.IterableDataset):
+    def __init__(self):
+        self.rows = iter(range(6))
+
+    def __iter__(self):
+        for row in self.rows:
+            info = data.get_worker_info()
+            if row % info.num_workers == info.id:
+                yield row
+
+
+class Asserting(data.IterableDataset):
+    def __iter__(self):
+        if data.get_worker_info() is None:
+            raise AssertionError
+        return iter(range(6))
+
+
+@pytest.mark.parametrize("kind", [UsedUp, Asserting, UncheckedStream])
+def test_a_stream_that_needs_a_worker_loses_nothing_also_from_a_state_before_its_first_batch(kind):
+    first, resumed = DataLoader(kind(), 3), DataLoader(kind(), 3)
+    batches = iter(first)
+    resumed.load_state_dict(first.state_dict())
+    assert lists(batches) == lists(resumed) == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_stream_that_checks_for_its_worker_stays_here_though_reading_uses_it_up():
+    class Checking(UsedUp):
+        def __iter__(self):
+            info = data.get_worker_info()
+            return (os.getpid() for row in self.rows if info is None or row == info.id)
+
+    assert is_inline(DataLoader(Checking(), 3))
+
+
+def test_a_bad_first_sample_that_is_skipped_brings_no_workers():
+    class Corrupt(Pids):
+        def __getitem__(self, index):
+            return (np.int64(os.getpid()) if index else None).item()
+
+    with pytest.warns(stoker.StokerWarning, match="Skipped sample 0"):
+        assert is_inline(DataLoader(Corrupt(), 2, on_error="skip"))
+
+
+def test_lightnings_init_function_gives_the_seeds_that_it_gives_with_workers():
+    def pl_worker_init_function(worker):
+        torch.manual_seed(torch.initial_seed() + 1)
+        np.random.seed(torch.initial_seed() % 1000)
+
+    def run(**count):
+        torch.manual_seed(0)
+        loader = DataLoader(Noisy(), 4, worker_init_fn=pl_worker_init_function, **count)
+        return lists(loader), lists(loader), torch.rand(1).item()
+
+    assert is_inline(DataLoader(Pids(), 2, worker_init_fn=pl_worker_init_function))
+    assert run() == run(num_workers=1)
+
+
+class Meeting(Pids):
+    """Its second batch is loaded while the main thread does something."""
+
+    def __init__(self, draws):
+        self.draws, self.inside, self.go_on = draws, threading.Event(), threading.Event()
+
+    def __getitem__(self, index):
+        if index == 1:
+            self.inside.set()
+            assert self.go_on.wait(20)
+        return torch.rand(1) if self.draws else index
+
+
+def test_a_prefetching_thread_leaves_the_trainers_draws_alone():
+    dataset = Meeting(draws=False)
+    batches = iter(DataLoader(dataset))
+    torch.manual_seed(0)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(list, batches)
+        assert dataset.inside.wait(20)
+        during = torch.rand(1)
+        dataset.go_on.set()
+    assert torch.equal(torch.cat([during, torch.rand(1)]), torch.rand(2, generator=torch.Generator().manual_seed(0)))
+
+
+def test_two_threads_that_overlap_give_the_trainer_its_generators_back():
+    datasets = [Meeting(draws=True), Meeting(draws=True)]
+    iterators, loading = [iter(DataLoader(each)) for each in datasets], []
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor() as pool:
+        for dataset, batches in zip(datasets, iterators, strict=True):
+            loading.append(pool.submit(list, batches))
+            assert dataset.inside.wait(20)
+        for dataset, future in zip(datasets, loading, strict=True):
+            dataset.go_on.set()
+            assert len(future.result()) == 4
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 class Slow(Pids):
@@ -210,7 +310,8 @@ class Elsewhere(Quick):
         self.refuses = refuses
 
     def __getitem__(self, index):
-        assert self.where() != self.refuses
+        if self.where() == self.refuses:
+            raise OSError
         return super().__getitem__(index)
 
 
@@ -225,6 +326,21 @@ def test_auto_gives_up_workers_for_a_quick_dataset_that_needs_none(dataset, goes
     assert all(rows[:, 0].tolist() == list(range(64)) for rows in epochs)
     assert [os.getpid() in rows[:, 1].tolist() for rows in epochs[:2]] == [False, goes_inline]
     assert vars(dataset) == before
+
+
+class Scaling(Quick):
+    def __init__(self):
+        self.rows = np.ones((1_000_000, 2))
+
+    def __getitem__(self, index):
+        row = self.rows[500_001 + index]
+        row /= 2
+        return row
+
+
+def test_auto_keeps_workers_for_a_dataset_that_changes_rows_which_are_not_compared():
+    loader = DataLoader(Scaling(), 8, num_workers="auto")
+    assert [torch.cat(list(loader)).mean().item() for _ in range(4)] == [0.5] * 4
 
 
 def test_the_seed_of_a_batch_fits_an_int64_and_gives_the_stream_of_all_its_bits():

@@ -66,6 +66,8 @@ class Counters:
     """The size that the job's init function gave to a worker's thread pool."""
     left_unchanged: bool | None = None
     """Whether loading leaves the user's objects as they were. None until a worker has looked, and False for good."""
+    draws: bool | None = None
+    """Whether the first batch that was loaded on a thread beside the trainer drew from the global generators."""
     pools: int = 0
     """How often new workers have been given the job."""
     deaths: int = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import os
 import sys
 import weakref
@@ -152,6 +153,8 @@ def _plan(job: Job, options: Options, origin: Origin, *, used: bool) -> RunPlan:
     assignment = assign(description, options, holds_generators=holds_generators, workers=origin.workers)
     learns_roots = description.has_init and options.in_processes and options.seeding == "batch"
     roots = origin.roots or (None if learns_roots and not description.streaming else seeds.roots_of(key.seed))
+    if description.has_init and options.workers == 0 and not (origin.roots or description.streaming):
+        roots = _runner_here(copy.copy(job), options, key).start(0).roots
     plan = RunPlan(key, assignment, roots, origin.opening)
     if assignment.fixed and not options.in_processes and (options.workers == 0 or description.stateful):
         # The job's objects are the caller's own, and hold by themselves what earlier runs left in them.
@@ -166,8 +169,12 @@ def _plan(job: Job, options: Options, origin: Origin, *, used: bool) -> RunPlan:
 def _opening(job: Job, options: Options, key: RunKey, held: dict[str, Any], *, used: bool) -> Checkpoint:
     if job.description.state_from_begin and not used:
         return checkpoints.take(job, None, held)
+    return _runner_here(job, options, key).opening(key, held)
+
+
+def _runner_here(job: Job, options: Options, key: RunKey) -> Runner:
     kind: Any = "inline" if options.workers == 0 else "thread"
-    return Runner(job, Setup(0, 0, key.seed, 1, options), kind, board.private_cells()).opening(key, held)
+    return Runner(job, Setup(0, 0, key.seed, 1, options), kind, board.private_cells())
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -70,6 +70,8 @@ class Job:
     description = Description()
     progress = 0
     """How far the stream has been read, in the unit that ``replay`` takes."""
+    may_share_generators = False
+    """True if it may go unseeded on a thread beside the trainer, where its first batch drew no random number."""
 
     @property
     def digest(self) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
+import sys
 from collections.abc import Iterator
 
 from stoker.errors import warn
@@ -58,6 +59,11 @@ class Alerts:
 
     def _say(self, findings: Iterator[Finding]) -> None:
         for finding in findings:
-            if finding.code not in self._said:
+            if finding.code not in self._said and not (finding.code == "epoch-not-set" and _is_evaluating()):
                 self._said.add(finding.code)
                 warn(str(finding))
+
+
+def _is_evaluating() -> bool:
+    """Then one order for every pass is what is wanted."""
+    return (torch := sys.modules.get("torch")) is not None and not torch.is_grad_enabled()

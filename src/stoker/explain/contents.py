@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from stoker.engine.objects.loading_code import LoadingCode, is_the_users, names_in, package_of
 from stoker.engine.random import generators
-from stoker.explain.loading_code import LoadingCode, is_the_users, names_in, package_of
 from stoker.explain.objects import attributes_of, container_type, items_of
 from stoker.explain.subject import Subject
 
@@ -53,6 +53,8 @@ class Contents:
     unread: set[str] = field(default_factory=set)
     """The handles and containers that the loading code never names."""
     init_names: set[str] = field(default_factory=set)
+    certain: list[str] = field(default_factory=list)
+    """Pipelines of albumentations that draw numbers and give the same result whatever those are."""
     pillow: str = ""
     """The function that opens images with Pillow."""
 
@@ -65,6 +67,7 @@ def inspect(subject: Subject) -> Contents:
             code.add(value)
             _note_data(found, path, value)
             _note_handle(found, path, value)
+            found.certain += [f"{path}."] if type(value).__name__ == "Compose" and _is_certain(value) else []
     found.names, found.pillow = code.names, code.pillow
     named = code.names | code.inherited_names
     found.unread = {path for path in (*found.handles, *found.copied) if not _is_read(path, values, named)}
@@ -72,6 +75,17 @@ def inspect(subject: Subject) -> Contents:
         if type(value) is types.FunctionType:
             found.init_names |= names_in(value.__code__)
     return found
+
+
+def _is_certain(step: Any) -> bool:
+    kind = type(step)
+    if not any(package_of(base) == "albumentations" for base in kind.__mro__) or vars(step).get("p") not in (0, 1):
+        return False
+    if "transforms" in vars(step):
+        return kind.__name__ in ("Compose", "Sequential") and all(map(_is_certain, step.transforms))
+    own = (each for base in kind.__mro__ if ".core." not in base.__module__ for each in vars(base).values())
+    names = (names_in(each.__code__) for each in own if type(each) is types.FunctionType)
+    return not any({"py_random", "random_generator"} & each for each in names)
 
 
 def _is_read(path: str, values: dict[str, Any], names: set[str]) -> bool:

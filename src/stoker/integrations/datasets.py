@@ -37,6 +37,11 @@ def has_shuffle_buffer(stream: Any) -> bool:
     return any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in _steps(stream._ex_iterable))
 
 
+def is_cut_short(stream: Any) -> bool:
+    """True after ``take()``, where another epoch would mean other rows."""
+    return any(type(step).__name__ == "TakeExamplesIterable" for step in _steps(stream._ex_iterable))
+
+
 def _steps(last: Any) -> Iterator[Any]:
     yield last
     for value in vars(last).values():

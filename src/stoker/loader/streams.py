@@ -9,11 +9,11 @@ from typing import Any
 
 from stoker.common.digests import digest_of
 from stoker.engine.job import Description
+from stoker.engine.objects.loading_code import names_in, package_of
 from stoker.engine.random import generators
 from stoker.engine.skips import WINDOW
 from stoker.engine.worker.step import Step
 from stoker.errors import StateError, add_note
-from stoker.explain.loading_code import names_in, package_of
 from stoker.integrations import datasets
 from stoker.loader.sources import has_state, indexed_state, load_indexed_state
 
@@ -161,7 +161,8 @@ def _resume_own_iterator(source: Any, state: Any) -> Any:
 
 def shuffled_in(source: Any) -> Any:
     """The ``datasets`` stream that a source is or holds, if its order follows from its epoch."""
-    return next(filter(datasets.has_shuffle_buffer, datasets.streams_in(source)), None)
+    shuffled = filter(datasets.has_shuffle_buffer, datasets.streams_in(source))
+    return next((each for each in shuffled if not datasets.is_cut_short(each)), None)
 
 
 def set_epoch(source: Any, epoch: int | None) -> bool:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from stoker.engine.options import Options
 from stoker.engine.random import generators, seeds
 from stoker.engine.task import RunKey
 from stoker.engine.worker import checkpoints
+from stoker.errors import warn
 from stoker.explain.report import Report
 from stoker.explain.subject import Subject
 from stoker.integrations import accelerate, lightning
@@ -27,13 +27,17 @@ from stoker.loader.state import State
 from stoker.torch import pinning
 from stoker.torch.iterator import TorchBatches, asks_for_threads
 from stoker.torch.jobs import job_for
-from stoker.torch.left_out import RepeatableOrder, needs_a_worker
+from stoker.torch.left_out import RepeatableOrder, cannot_be_tried, is_used_up, lacks_worker_info, may_need_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
 
 _WAIT_WORTH_ADVICE = 0.2
 _MORE_STREAMS = (
     "An iterable dataset is read as one stream, and the consumer waits for it. If the dataset "
     "splits its work by get_worker_info(), more workers would help: set their number."
+)
+_TRIED_AND_LOST = (
+    "The dataset needs get_worker_info(), so the loader begins again with a worker. If its first try in this process "
+    'took samples out of an iterator or a queue, this epoch lacks them. Pass num_workers="auto".'
 )
 
 
@@ -43,8 +47,8 @@ class TorchSession(Session):
         self.seed_group: Any = None
         self.accelerate_passes: dict[int, int] = {}
         self.iterations = 0
-        self.batches_before_workers = math.inf
-        """The count when a loader without ``num_workers`` was given workers. One more shows that they were the cure."""
+        self.needs_workers: bool | None = None
+        """For a loader without ``num_workers``: whether its dataset takes a worker for granted, if that is known."""
 
     def report(self) -> Report:
         counters, one_stream = self.engine.counters, self.engine.observer.subject.streams == 1
@@ -83,7 +87,12 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
 
 def _start(loader: DataLoader[Any], options: Options) -> Batches:
     session, left_out = session_of(loader, TorchSession), getattr(loader.num_workers, "left_out", False)
-    if left_out and (session.saved_workers or session.engine.counters.batches > session.batches_before_workers):
+    if left_out and session.needs_workers is None and isinstance(loader.dataset, IterableDataset):
+        session.needs_workers = cannot_be_tried({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+    saved = session.pending
+    if left_out and session.saved_workers == 0 and saved and not (saved.finished or saved.position.number):
+        session.saved_workers = None  # It was saved before anything was tried.
+    if left_out and (session.saved_workers or session.needs_workers):
         options, left_out = options.but(workers="auto"), False
     options = session.with_saved_workers(options)
     fitted(loader, options.but(workers=session.saved_workers or options.workers))
@@ -91,7 +100,7 @@ def _start(loader: DataLoader[Any], options: Options) -> Batches:
     kept = session.kept(internals.kept_iterator(loader) if persistent else None)
     order = SamplerOrder(loader, spares=options.on_error == "skip" and ranks.current().world > 1)
     key = _key(loader, order, session, kept, options, as_with_workers=left_out or options.workers != 0)
-    saved, batches = session.pending, kept or TorchBatches()
+    batches = kept or TorchBatches()
     if saved is not None and saved.order["rank"][0] != ranks.current().rank:
         saved.adopt()
     epoch = _Epoch(
@@ -114,6 +123,8 @@ class _Epoch(NamedTuple):
 def _open(loader: DataLoader[Any], batches: Batches, epoch: _Epoch, options: Options, *, left_out: bool) -> None:
     session, with_workers = session_of(loader, TorchSession), options.workers != 0
     job, sampler, saved = job_for(loader, with_workers=with_workers), internals.index_sampler(loader), session.pending
+    if left_out and loader.worker_init_fn is not None and options.seeding == "batch" and not job.description.pure:
+        job = job_for(loader, with_workers=False, init=functools.partial(_on_the_cpu, loader.worker_init_fn))
     count, ordered = session.saved_workers or options.workers, getattr(loader, "in_order", True)
     subject = Subject(
         init=loader.worker_init_fn if with_workers else None,
@@ -134,22 +145,33 @@ def _open(loader: DataLoader[Any], batches: Batches, epoch: _Epoch, options: Opt
     batches.promised = internals.length_told(loader) if job.description.streaming else None
 
 
+def _on_the_cpu(seeding: Callable[[int], None], worker: int) -> None:
+    """Run Lightning's init function, from which the seeds follow, without reseeding the trainer's devices."""
+    original, torch.manual_seed = torch.manual_seed, torch.default_generator.manual_seed
+    try:
+        seeding(worker)
+    finally:
+        torch.manual_seed = original
+
+
 def _see_if_it_needs_workers(
     loader: DataLoader[Any], epoch: _Epoch, options: Options, saved: State | None, batches: Batches
 ) -> None:
     """Load the first batch. If the dataset cannot do that outside a worker, begin the epoch again with workers."""
     run, session = batches.run, session_of(loader, TorchSession)
-    if (first := run.peek()) is None or not needs_a_worker(first):
+    job, first = run.pool.job, run.peek()
+    if first is None or not ((certain := lacks_worker_info(first)) or may_need_a_worker(first, job)):
         return
-    job, opening = run.pool.job, run.pool.scheduler.plan.opening.get(0)
+    opening, session.needs_workers = run.pool.scheduler.plan.opening.get(0), certain
     run.close()
+    if job.description.streaming and is_used_up(job.user_objects()):
+        warn(_TRIED_AND_LOST)
     if opening is not None:
         generators.restore(job.held_generators(), opening.generators)
         sources.load_indexed_state(loader.dataset, checkpoints.state_of(opening))
     counters, latest, pending = session.engine.counters, session.latest, session.pending
     counters.note("tuning", "The first batch raised AttributeError outside a worker, so the loader has workers.")
     is_latest, session.pending = latest is batches.cursor, saved
-    session.batches_before_workers = counters.batches
     try:
         _open(loader, batches, epoch, options.but(workers="auto"), left_out=False)
     finally:

@@ -41,6 +41,13 @@ def gather_for(dataset: Any) -> Gather | None:
     return arrow_rows.gather_for(dataset)
 
 
+def has_hooks(dataset: Any) -> bool:
+    """Whether it has an attribute that is None, such as a transform, which the trainer may set to code of its own."""
+    if type(dataset) is Subset:
+        return has_hooks(dataset.dataset)
+    return (layout := _layout_of(dataset)) is not None and bool(layout.unset)
+
+
 def rows_of(indices: Any) -> Rows | None:
     if type(indices) is not list or not set(map(type, indices)) <= {int, np.int64}:
         return None

@@ -31,24 +31,28 @@ from stoker.loader.jobs import SourceJob, is_plain_data
 from stoker.sources.base import Source, makes_batches
 from stoker.torch import arrow_rows, collate, gathering, memmaps
 
+Init = Callable[[int], None] | None
 
-def job_for(loader: DataLoader[Any], *, with_workers: bool) -> Job:
+
+def job_for(loader: DataLoader[Any], *, with_workers: bool, init: Init = None) -> Job:
+    """``init`` is for a job without workers that is to be started as if it had one."""
+    init = loader.worker_init_fn if with_workers else init
     source: Any = loader.dataset
     subsets: list[Any] = []
     while type(source) is Subset:
         source, subsets = source.dataset, [*subsets, source.indices]
     stock = loader.collate_fn is default_collate and collate.is_stock(internals.collate_map)
     if makes_batches(source) and stock and loader.batch_sampler is not None:
-        return _SourceJob(loader, source, subsets, with_workers=with_workers)
+        return _SourceJob(loader, init, source, subsets, with_workers=with_workers)
     kind = _StreamJob if isinstance(loader.dataset, IterableDataset) else _IndexedJob
-    return kind(loader, with_workers=with_workers)
+    return kind(loader, init, with_workers=with_workers)
 
 
 class _TorchJob(Job):
-    def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], init: Init, *, with_workers: bool) -> None:
         self.dataset: Any = loader.dataset
         self.collate_fn: Callable[[Any], Any] = loader.collate_fn
-        self.worker_init_fn = loader.worker_init_fn if with_workers else None
+        self.worker_init_fn = init
         self._batched = loader.batch_sampler is not None
         self._with_workers = with_workers
         self._shard = ranks.current()
@@ -94,14 +98,18 @@ class _TorchJob(Job):
 class _IndexedJob(_TorchJob):
     """With ``batch_size=None`` a task's indices are a list of one."""
 
-    def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
-        super().__init__(loader, with_workers=with_workers)
+    may_share_generators = True
+
+    def __init__(self, loader: DataLoader[Any], init: Init, *, with_workers: bool) -> None:
+        super().__init__(loader, init, with_workers=with_workers)
         stock = self.collate_fn in (default_collate, default_convert) and collate.is_stock(internals.collate_map)
         self._stacks = stock and self._batched and self.collate_fn is default_collate
         stock = stock and self.worker_init_fn is None
         self._gathers = stock and gathering.gather_for(self.dataset) is not None
         self._gather: gathering.Gather | None = None
-        pure = self._gathers or (stock and is_plain_data(self.dataset, (torch.Tensor,)))
+        pure = (self._gathers and not gathering.has_hooks(self.dataset)) or (
+            stock and is_plain_data(self.dataset, (torch.Tensor,))
+        )
         self._describe(Code.BUILT_IN if pure else Code.USER, portable=stock and self._stacks)
 
     def start(self, worker: WorkerInfo) -> None:
@@ -135,8 +143,10 @@ class _IndexedJob(_TorchJob):
 class _SourceJob(_TorchJob):
     """A built-in source, alone or under ``random_split``, makes the batch that the default collate would."""
 
-    def __init__(self, loader: DataLoader[Any], source: Source, subsets: list[Any], *, with_workers: bool) -> None:
-        super().__init__(loader, with_workers=with_workers)
+    def __init__(
+        self, loader: DataLoader[Any], init: Init, source: Source, subsets: list[Any], *, with_workers: bool
+    ) -> None:
+        super().__init__(loader, init, with_workers=with_workers)
         self._inner = SourceJob(source)
         self._subsets = subsets
         self._describe(self._inner.description.code)
@@ -154,8 +164,8 @@ class _SourceJob(_TorchJob):
 class _StreamJob(_TorchJob):
     """``progress`` counts batches, since a replay must collate too: that may draw random numbers."""
 
-    def __init__(self, loader: DataLoader[Any], *, with_workers: bool) -> None:
-        super().__init__(loader, with_workers=with_workers)
+    def __init__(self, loader: DataLoader[Any], init: Init, *, with_workers: bool) -> None:
+        super().__init__(loader, init, with_workers=with_workers)
         self._batch_size = loader.batch_size or 1
         self._drop_last = loader.drop_last
         self._stream = streams.Stream(self.dataset, self._batch_size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 import time
 
 from stoker.common.trees import size_of
@@ -40,6 +41,8 @@ class InlineExecutor:
         counters, runner = self._counters, self._runner
         if runner is None:
             runner = self._runner = Runner(copy.copy(self._job), self._setup, "inline", board.private_cells())
+            if self._job.may_share_generators and threading.current_thread() is not threading.main_thread():
+                runner.run_beside_the_trainer(counters)
             runner.start(0)
         if begin is not None:
             runner.begin(begin)

@@ -12,7 +12,7 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,13 +95,38 @@ def restore_globals(captured: tuple[Any, ...]) -> None:
     return None
 
 
+class Loan:
+    __slots__ = ("captured",)
+    captured: tuple[Any, ...]
+
+
+_loans: list[Loan] = []
+
+
+def borrow_globals() -> Loan:
+    loan = Loan()
+    loan.captured = capture_globals()
+    _loans.append(loan)
+    return loan
+
+
+def give_back_globals(loan: Loan) -> None:
+    """If another thread has borrowed them since, it captured a batch's state, and gets the trainer's to restore."""
+    if _loans[-1] is loan:
+        restore_globals(loan.captured)
+    else:
+        for later in _loans[_loans.index(loan) + 1 :][:1]:
+            later.captured = loan.captured
+    _loans.remove(loan)
+
+
 @contextlib.contextmanager
 def globals_preserved() -> Iterator[None]:
-    captured = capture_globals()
+    loan = borrow_globals()
     try:
         yield
     finally:
-        restore_globals(captured)
+        give_back_globals(loan)
 
 
 def save(generators: dict[str, Any]) -> Saved:
@@ -123,17 +148,24 @@ def decode(stored: dict[str, str]) -> Saved:
     return {name: zlib.decompress(base64.b64decode(text)) for name, text in stored.items()}
 
 
-def held_by(holders: dict[str, Any], ignore: Iterable[Any] = ()) -> dict[str, Any]:
+def held_by(holders: dict[str, Any], ignore: Collection[Any] = ()) -> dict[str, Any]:
     """The generators that the holders visibly own, by path. It runs none of the user's code."""
     torch = sys.modules.get("torch")
     kinds = (random.Random, np.random.RandomState, np.random.Generator, *([torch.Generator] if torch else []))
     ignored, arrays = (*ignore, *global_generators().values()), {np.ndarray, torch and torch.Tensor}
+    held: dict[str, Any] = {}
+    long: list[tuple[str, list[Any]]] = []
     found = reachable(holders, ignored, is_leaf=lambda kind: issubclass(kind, kinds), left_out=_ATOMS | arrays)
-    return {
-        path: value
-        for path, value in found
-        if issubclass(type(value), kinds) and type(value) is not random.SystemRandom
-    }
+    for path, value in found:
+        if issubclass(type(value), kinds) and type(value) is not random.SystemRandom:
+            held[path] = value
+        elif type(value) is list and len(value) > _SEARCH_ITEMS:
+            long.append((path, value))
+    for path, items in long if held else ():
+        if any(each.startswith(f"{path}.1.") for each in held):  # Each has its own, as in a ConcatDataset.
+            for number, item in enumerate(items[:_SEARCH_OBJECTS]):
+                held |= held_by({f"{path}.{number}": item}, (*ignore, items, *held.values()))
+    return held
 
 
 def reachable(

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import threading
-import types
 from collections.abc import Callable
 
 from stoker.engine.job import Job
+from stoker.engine.objects.effects import may_write
 from stoker.engine.objects.holdings import Holdings
+from stoker.engine.objects.loading_code import code_of, package_of
 from stoker.engine.task import Kind, Outcome
 
 _LOOKS_AFTER = (1, 4, 16)
 """Tasks."""
 _OBJECTS = 300
 _ASKS_WHERE_IT_RUNS = frozenset({"get_worker_info", "getpid", "current_process"})
+_ONLY_READ = ("datasets", "pyarrow", "pandas")
 
 
 class Audit:
@@ -23,6 +25,7 @@ class Audit:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._tasks = 0
+        self._has_read_code = False
         self._before: tuple[Holdings, tuple[int, int]] | None = None
 
     def around(self, run: Callable[[], Outcome]) -> Outcome:
@@ -32,11 +35,18 @@ class Audit:
         outcome = run()
         if self._tasks in _LOOKS_AFTER and outcome.kind == Kind.BATCH:
             holdings, handles = self._before
-            functions = (each for _, each in holdings.objects if type(each) is types.FunctionType)
-            asks = any(_ASKS_WHERE_IT_RUNS.intersection(each.__code__.co_names) for each in functions)
-            unchanged = not asks and handles == _handles() and holdings.changed() is None
+            unchanged = handles == _handles() and holdings.changed() is None
+            if not self._has_read_code:
+                self._has_read_code, unchanged = True, unchanged and _is_harmless(self._job)
             outcome.timing = outcome.timing._replace(left_unchanged=unchanged)
         return outcome
+
+
+def _is_harmless(job: Job) -> bool:
+    """Only a part of a large dataset is compared, and only for a few batches. So its code must look safe too."""
+    code = code_of(job.user_objects())
+    own = [each for each in code.functions if package_of(each) not in _ONLY_READ]
+    return _ASKS_WHERE_IT_RUNS.isdisjoint(code.names) and not any(may_write(each.__code__) for each in own)
 
 
 def _handles() -> tuple[int, int]:

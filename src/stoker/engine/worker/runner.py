@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+from stoker.engine.counters import Counters
 from stoker.engine.job import Job, WorkerInfo
 from stoker.engine.protocol import Begin, Ready, Setup, Work
 from stoker.engine.random import generators, seeds
@@ -56,6 +57,7 @@ class Runner:
         self._swaps = self._owns_globals and kind == "inline"
         self._borrows = kind == "inline" and not self._owns_globals
         self._hurries = False
+        self._tell_of_draws: Counters | None = None
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
         self._origin: generators.Saved | None = None
@@ -105,7 +107,28 @@ class Runner:
 
     def run_inline(self, work: Work, *, hurried: bool) -> Outcome:
         self._hurries = hurried and not self._skipping
-        return self._in_own_globals(self._run, 1, work) if self._swaps else self._run(1, work)
+        if not self._reseeds or self._streaming:
+            return self._in_own_globals(self._run, 1, work) if self._swaps else self._run(1, work)
+        self._held = self._held or self._job.held_generators()
+        trainers = generators.save(self._held)  # The sampler may draw from them too.
+        try:
+            return self._in_own_globals(self._run, 1, work) if self._swaps else self._run(1, work)
+        finally:
+            generators.restore(self._held, trainers)
+
+    def run_beside_the_trainer(self, counters: Counters) -> None:
+        """Seeding on another thread disturbs the trainer's draws, so it is given up if the job draws nothing itself."""
+        if self._swaps and counters.draws is None:
+            self._tell_of_draws = counters
+        elif self._swaps and not counters.draws:
+            self._worker = self._worker._replace(seeded=False)
+            self._swaps, self._owns_globals, self._seeds = False, False, self._reseeds
+
+    def _look_for_draws(self, counters: Counters, indices: Any) -> None:
+        after = generators.save(generators.global_generators())
+        generators.seed_globals(seeds.batch_seeds(self._roots, self._epoch, self._number, indices))
+        counters.draws, self._tell_of_draws = after != generators.save(generators.global_generators()), None
+        self.run_beside_the_trainer(counters)
 
     def opening(self, key: RunKey, held: dict[str, Any]) -> Checkpoint:
         """Of a job that has not begun. A stream's state may hold the global generators, and must get its own."""
@@ -116,7 +139,7 @@ class Runner:
             return checkpoints.take(self._job, self._job.save(), held)
 
     def _in_own_globals(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        trainers = generators.capture_globals()
+        loan = generators.borrow_globals()
         try:
             if self._stream_globals is not None:
                 generators.restore_globals(self._stream_globals)
@@ -124,7 +147,7 @@ class Runner:
         finally:
             if self._streaming:
                 self._stream_globals = generators.capture_globals()
-            generators.restore_globals(trainers)
+            generators.give_back_globals(loan)
 
     def _run(self, ticket: int, work: Work) -> Outcome:
         started = time.perf_counter()
@@ -132,6 +155,8 @@ class Runner:
         step = Step(self._cells, ticket, self._skipping, self._seed if self._seeds else None, self._fills)
         step.is_hurried = self._hurries
         kind, value = self._attempt(work, step)
+        if self._tell_of_draws is not None and kind is BATCH:
+            self._look_for_draws(self._tell_of_draws, work.indices)
         checkpoint = None
         if self._saves and kind is not Kind.CANCELLED and not (self._init_error or self._begin_error):
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import itertools
 import sys
@@ -10,9 +11,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from stoker.engine.random import generators
+
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "PIL", "stoker"}
 _CALLED_FROM_OUTSIDE = {"__getitem__", "__getitems__", "__getattr__", "__iter__", "__next__", "__call__", "forward"}
 _HELPER_DEPTH = 2
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 
 
 def package_of(value: Any) -> str:
@@ -33,6 +37,7 @@ class LoadingCode:
         """The names used by library classes that the user's classes derive from."""
         self.pillow = ""
         """The function that opens images with Pillow."""
+        self.functions: list[types.FunctionType] = []
         self._seen: set[Any] = set()
         self._uncalled: dict[str, list[types.FunctionType]] = defaultdict(list)
 
@@ -64,17 +69,28 @@ class LoadingCode:
         if not is_the_users(function) or function in self._seen:
             return
         self._seen.add(function)
+        self.functions.append(function)
         names, scope = names_in(function.__code__), function.__globals__
         self.names |= names
         if not self.pillow and ("pil_loader" in names or ("open" in names and _opens_images(function))):
             self.pillow = function.__qualname__
         named = [scope.get(name) for name in names] if depth else []
+        functions: list[Any] = [each for each in named if type(each) in _FUNCTIONS]
+        self.names.update(each.__name__ for each in functions)  # They may have been imported under other names.
         modules = [each for each in named if type(each) is types.ModuleType]
         for each in [*named, *(vars(module).get(name) for module in modules for name in names)]:
             if type(each) is types.FunctionType:
                 self._add_function(each, depth - 1)
         if type(inner := vars(function).get("__wrapped__")) is types.FunctionType:
             self._add_function(inner, depth)
+
+
+def code_of(holders: dict[str, Any]) -> LoadingCode:
+    code = LoadingCode()
+    for _, value in generators.reachable(holders):
+        with contextlib.suppress(Exception):  # A proxy may refuse any question.
+            code.add(value)
+    return code
 
 
 def _methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
@@ -93,7 +109,7 @@ def _methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
 def _opens_images(function: types.FunctionType) -> bool:
     """``Image.open``, as opposed to the built-in ``open`` beside ``Image.fromarray``."""
     pillow = sys.modules.get("PIL.Image")
-    for code in _blocks(function.__code__) if pillow is not None else ():
+    for code in blocks_of(function.__code__) if pillow is not None else ():
         for owner, member in itertools.pairwise(dis.get_instructions(code)):
             if member.argval == "open" and member.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 name = owner.argval[-1] if type(owner.argval) is tuple and owner.argval else owner.argval
@@ -103,11 +119,11 @@ def _opens_images(function: types.FunctionType) -> bool:
 
 
 def names_in(code: types.CodeType) -> set[str]:
-    return {name for block in _blocks(code) for name in block.co_names}
+    return {name for block in blocks_of(code) for name in block.co_names}
 
 
-def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+def blocks_of(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for inner in code.co_consts:
         if type(inner) is types.CodeType:
-            yield from _blocks(inner)
+            yield from blocks_of(inner)
