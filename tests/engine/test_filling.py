@@ -55,3 +55,10 @@ def test_a_skipped_sample_is_named_by_its_file_and_made_up_for_from_its_batch(fo
     assert [labels.tolist() for _, labels in batches] == [[0, 1, 2, 3], second, [8, 9, 10, 11]]
     assert [len(images) for images, _ in batches] == [4, len(second), 4]
     assert len(loader.report().skipped) == 1
+
+
+def test_a_sample_that_cannot_be_copied_fills_in_as_it_is():
+    loader = stoker.Loader([b"a", None, b"c"], 3, transform=memoryview, collate=b"".join, workers=0)
+    loader.on_error, loader.fill_batches = "skip", True
+    with pytest.warns(stoker.StokerWarning, match="Skipped sample 1"):
+        assert list(loader) == [b"aca"]

@@ -1,18 +1,23 @@
 """Every row of a stream comes once and unchanged after a death or a resume, or there is an error."""
 
+import dataclasses
 import io
 import itertools
 import os
 import pickle
 import random
+import shutil
 import signal
 
 import datasets
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 import torch
 import webdataset
 from datasets.distributed import split_dataset_by_node
+from PIL import Image
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -176,6 +181,98 @@ def test_the_pass_after_a_resumed_one_is_whole(after, arguments):
         assert (seen if after <= 100 else []) + rows(second) == rows(second) == list(range(800))
 
 
+class CountsEpochs(Wrapped):
+    epoch = 0
+
+    def __iter__(self):
+        self.inner.set_epoch(self.epoch)
+        yield from self.inner
+        self.epoch += 1
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+        self.inner.set_epoch(self.epoch)
+        self.inner.load_state_dict(state["inner"])
+
+
+@pytest.mark.filterwarnings(r"error:\[epoch-not-set")
+@pytest.mark.parametrize("after", [None, 7])
+@pytest.mark.parametrize("arguments", [{"workers": 0}, {"workers": 1, "persistent_workers": True}], ids=str)
+def test_a_dataset_around_a_shuffled_stream_keeps_its_own_state(after, arguments):
+    def make():
+        return seeded(CountsEpochs(STREAMS["shuffled"]()), **arguments)
+
+    with make() as whole, make() as first, make() as second:
+        expected, seen = rows(whole) + rows(whole) + rows(whole), rows(first)
+        seen += rows(itertools.islice(iter(first), after)) if after else []
+        second.load_state_dict(first.state_dict())
+        assert seen + rows(second) + rows(second) == expected
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    number: int
+
+
+class Callable:
+    def __init__(self, number):
+        self.number = number
+
+    def __call__(self):
+        pass
+
+
+KINDS = {
+    "image": lambda number: Image.new("L", (20, 20), number),
+    "slots": Slotted,
+    "callable": Callable,
+    "frame": lambda number: pandas.DataFrame({"a": [number], "b": ["text"]}),
+    "arrow": lambda number: pyarrow.record_batch({"a": [number]}),
+    "objects": lambda number: np.array([str(number)], object),
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_check_sees_into_samples_of_this_kind(name):
+    def resume(order):
+        first, second = (stoker.Loader(map(KINDS[name], each), None, workers=0) for each in ([1, 2, 3], order))
+        next(iter(first))
+        second.load_state_dict(first.state_dict())
+        return len(list(second))
+
+    assert resume([1, 2, 3]) == 2
+    with pytest.raises(stoker.StateError):
+        resume([2, 1, 3])
+
+
+def test_webdataset_resumes_from_shards_that_have_moved_and_with_noise_that_is_not_seeded(shards, tmp_path):
+    def make(urls):
+        source = webdataset.WebDataset(urls, shardshuffle=False).decode()
+        return seeded(source.map(lambda sample: {**sample, "id": sample["cls"], "noise": os.urandom(4)}), 0)
+
+    shutil.copytree(os.path.dirname(shards), tmp_path / "moved")
+    first, second = make(shards), make(str(tmp_path / "moved" / "{0..3}.tar"))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert rows(second) == list(range(8, 400))
+
+
+def test_a_generator_deep_inside_a_stream_is_set_back_too():
+    def make():
+        inner = Holding()
+        for _ in range(12):
+            inner = Passing(inner)
+        return seeded(inner, 0)
+
+    class Passing(data.IterableDataset):
+        __init__, __iter__ = Wrapped.__init__, Wrapped.__iter__
+
+    assert sorted(resumed(make)) == list(range(300))
+
+
 class MakesItsState(data.IterableDataset):
     def __init__(self):
         self.calls = []
@@ -260,6 +357,17 @@ def test_a_state_that_holds_torchs_generator_gives_the_same_stream(after):
     assert (seen + rows(second) + rows(second))[:48] == expected
 
 
+@pytest.mark.parametrize("seeding", ["batch", "worker"])
+def test_so_does_one_from_before_the_first_iter(seeding):
+    first, second = (DataLoader(SavesTorchsGenerator(), 8, seeding=seeding) for _ in range(2))
+    before = torch.get_rng_state()
+    state = first.state_dict()
+    assert torch.equal(before, torch.get_rng_state())
+    expected = rows(first)
+    second.load_state_dict(state)
+    assert rows(second) == expected != rows(second)
+
+
 class ByEpoch:
     epoch = 0
 
@@ -279,6 +387,26 @@ def test_set_epoch_reaches_the_source_also_in_a_kept_worker_and_after_a_resume(a
         assert next(iter(loader)).tolist() == [300, 301]
         later.load_state_dict(loader.state_dict())
         assert rows(later) == [302, 303]
+
+
+def test_an_epoch_of_which_the_source_was_not_told_is_resumed_without_telling_it():
+    first, second, third = (stoker.Loader(ByEpoch(), 2, workers=0) for _ in range(3))
+    rows(first)
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(1)
+    assert rows(second) == [2, 3]
+    second.set_epoch(2)
+    assert rows(second) == [200, 201, 202, 203]
+    third.set_epoch(1)
+    with pytest.warns(stoker.StokerWarning, match="Load the state before set_epoch"):
+        third.load_state_dict(first.state_dict())
+
+
+def test_a_set_epoch_that_takes_more_is_left_alone():
+    loader = stoker.Loader(type("Other", (ByEpoch,), {"set_epoch": lambda self, epoch, rank: None})(), 4, workers=0)
+    loader.set_epoch(3)
+    assert rows(loader) == [0, 1, 2, 3]
 
 
 def test_more_workers_for_one_stream_get_a_warning_with_the_cure():

@@ -232,3 +232,14 @@ def test_skipped_rows_are_judged_over_the_whole_map(kind):
     assert run(lambda i: 1 // (i < 2)) == [1, 1]
     with pytest.raises(stoker.TooManyFailures):
         run(lambda i: 1 // (i < 1))
+
+
+def test_a_state_that_goes_round_within_the_first_chunk_keeps_the_map_here():
+    state = {"turn": 0}
+
+    def deal(_):
+        state["turn"] = (state["turn"] + 1) % 2
+        return state["turn"]
+
+    assert list(stoker.map(range(2048), deal, progress=False)) == [1, 0] * 1024
+    assert stoker.map.report().decisions == ["no workers, since the function changes state"]

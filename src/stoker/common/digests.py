@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
+import types
 import zlib
 from typing import Any
 
@@ -11,12 +13,12 @@ import numpy as np
 
 _ELEMENTS = 1021
 _CHILDREN = 64
-_DEPTH = 5
+_DEPTH = 6
 _TEXT = 512
 
 
 def digest_of(value: Any, running: int = 0, depth: int = _DEPTH) -> int:
-    """``running`` is the digest of what came before. No code of the value's own is run."""
+    """``running`` is the digest of what came before. None of the user's code is run."""
     kind = type(value)
     if kind in (int, float, bool) or isinstance(value, np.generic):
         data = repr(value.item() if isinstance(value, np.generic) else value).encode()
@@ -25,6 +27,8 @@ def digest_of(value: Any, running: int = 0, depth: int = _DEPTH) -> int:
         data = part.encode(errors="replace") if isinstance(part, str) else part
     elif (array := host_array(value)) is not None:
         data = repr(array.shape).encode() + array.flat[:: array.size // _ELEMENTS | 1].tobytes()
+    elif depth and (excerpt := _excerpt(value)) is not None:
+        return digest_of(excerpt, running, depth - 1)
     elif depth and isinstance(value, (list, tuple)):
         base: Any = list if isinstance(value, list) else tuple
         for part in base.__getitem__(value, slice(None, None, base.__len__(value) // _CHILDREN + 1)):
@@ -40,11 +44,34 @@ def digest_of(value: Any, running: int = 0, depth: int = _DEPTH) -> int:
     return zlib.crc32(data, running)
 
 
-def _attributes(value: Any) -> Any:
-    try:
-        return None if callable(value) else object.__getattribute__(value, "__dict__")
-    except Exception:  # A proxy may refuse in any way.
-        return None
+def _excerpt(value: Any) -> Any:
+    """A part of an object whose contents are in no attribute, as plain values."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.flat[:: value.size // _CHILDREN + 1].tolist()
+    if kind in (bytearray, memoryview):
+        return bytes(value)
+    package = str(kind.__module__).partition(".")[0]
+    with contextlib.suppress(Exception):  # Most of their classes hold no data.
+        if package == "PIL" and (vars(value).get("_im") or vars(value).get("im")) is not None:  # It is decoded.
+            return value.size, value.resize((16, 16), 0).tobytes()
+        if package == "pandas":
+            return value.iloc[:: len(value) // 4 + 1].to_numpy()
+        if package == "pyarrow":
+            return value.slice(0, 2).to_pylist()
+    return None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if not issubclass(type(value), (type, types.FunctionType, types.MethodType, types.ModuleType)):
+        with contextlib.suppress(Exception):  # A proxy may refuse in any way.
+            found.update(object.__getattribute__(value, "__dict__"))
+        for base in type(value).__mro__:
+            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                with contextlib.suppress(AttributeError):
+                    found.update({name: slot.__get__(value)} if type(slot) is types.MemberDescriptorType else {})
+    return found
 
 
 def host_array(value: Any) -> Any:

@@ -84,7 +84,8 @@ class Job:
 
     def held_generators(self) -> dict[str, Any]:
         """Those of the user's objects, by path."""
-        return {} if self.description.pure else generators.held_by(self.user_objects())
+        depth = generators.STREAM_DEPTH if self.description.streaming else generators.SEARCH_DEPTH
+        return {} if self.description.pure else generators.held_by(self.user_objects(), depth=depth)
 
     def reseedable(self, held: dict[str, Any]) -> dict[str, Any]:
         """Those of ``held`` that may be reseeded without changing which samples come."""

@@ -180,7 +180,8 @@ class Loader(BaseLoader):
         if saved is not None and not saved.finished and saved.epoch != epoch:
             self._stoker_session.pending = None
         self._next_epoch = int(epoch)
-        self._source_epoch = self._next_epoch if streams.set_epoch(self.source, self._next_epoch) else None
+        tells = not _was_not_told(self._stoker_session.pending)
+        self._source_epoch = self._next_epoch if tells and streams.set_epoch(self.source, self._next_epoch) else None
 
     def __iter__(self) -> Iterator[Any]:
         return lightning.iterate(self, self._start)
@@ -264,6 +265,16 @@ class Loader(BaseLoader):
             self.seed = saved.order["seed"]
         if saved is not None and not saved.finished and saved.order.get("sets_epoch"):
             self.set_epoch(saved.epoch)
+        elif _was_not_told(saved) and self._source_epoch is not None:
+            warn(
+                "set_epoch() has told the source its epoch, but this state is from an epoch in which it was not told. "
+                "If its order depends on that, samples are lost and repeated. Load the state before set_epoch()."
+            )
+
+
+def _was_not_told(saved: State | None) -> bool:
+    """Whether the state is from the middle of an epoch that the source knew nothing of, as it must go on."""
+    return saved is not None and not saved.finished and not saved.order.get("sets_epoch")
 
 
 def _prefers_iteration(source: Any) -> bool:

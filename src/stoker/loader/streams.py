@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import types
 from typing import Any
 
@@ -13,7 +14,7 @@ from stoker.engine.objects.loading_code import names_in, package_of
 from stoker.engine.random import generators
 from stoker.engine.skips import WINDOW
 from stoker.engine.worker.step import Step
-from stoker.errors import StateError, add_note
+from stoker.errors import StateError, add_note, warn
 from stoker.integrations import datasets
 from stoker.loader.sources import has_state, indexed_state, load_indexed_state
 
@@ -32,7 +33,8 @@ class Stream:
         self.gap = min(_LONGEST_GAP, batch_size)
         self.parts = datasets.streams_in(source) if has_state(source) else []
         self.loses_rows = any(map(datasets.has_shuffle_buffer, self.parts))
-        self.stateful = has_state(source) and not self.loses_rows
+        """If so, its state is of use only between epochs."""
+        self.stateful = has_state(source) and not (self.loses_rows and self.is_datasets)
         self.is_own_iterator = hasattr(type(source), "__next__")
 
     def described(self, job: Description) -> Description:
@@ -57,8 +59,12 @@ class Reader:
         self.count = self.digest = 0
         self.ended = False
         self._to_skip = 0
-        if state is not None and (stream.loses_rows or (stream.is_datasets and not (resuming and state["count"]))):
+        in_mid_epoch = state is not None and resuming and state["count"]
+        if state is not None and stream.is_datasets and (stream.loses_rows or not in_mid_epoch):
             self._to_skip, state = state["count"] if resuming else 0, None
+        elif stream.loses_rows and in_mid_epoch and not state["ended"]:
+            warn("This state leaves out the rows that were in the stream's shuffle buffer, so this epoch lacks them.")
+        self._is_replayable = state is None or not in_mid_epoch
         # Some sources take a state from an epoch's end to mean that their next pass is empty.
         self._may_be_spent = not resuming and (state is not None or has_state(source))
         self._has_loaded = state is not None
@@ -69,6 +75,8 @@ class Reader:
                 if stream.is_own_iterator and state is not None:
                     iter(source)
                 load_indexed_state(source, state)
+            for part in stream.parts if stream.loses_rows and not in_mid_epoch else ():
+                datasets.forget_loaded_state(part)
             self._iterator = iter(source)
         if state is not None and resuming:
             if "iterator" in state:
@@ -91,7 +99,7 @@ class Reader:
         """Fewer than ``wanted`` samples at the end, or when sample after sample has to be skipped."""
         samples: list[Any] = []
         names: list[int] = []
-        failures, gap, digests = 0, self._stream.gap, not self._stream.stateful
+        failures, gap, digests = 0, self._stream.gap, self._stream.loses_rows or not self._stream.stateful
         while len(samples) < wanted and not self.ended and failures < WINDOW + wanted:
             step.now_reading(self.count)
             try:
@@ -105,7 +113,7 @@ class Reader:
                 self._fail(error, step)
                 continue
             if digests and (self.count % gap == 0 or self.count < _ALL_DIGESTED):
-                self.digest = digest_of(sample, self.digest)
+                self.digest = digest_of(_identity_of(sample), self.digest)
             samples.append(sample)
             names.append(self.count)
             self.count += 1
@@ -134,10 +142,19 @@ class Reader:
         step.fail_sample(self.count - 1, error)
 
     def save(self) -> Any:
+        if self._stream.loses_rows and not (self._stream.stateful and (self.ended or not self._is_replayable)):
+            return None
         state = indexed_state(self._source) if self._stream.stateful else {}
-        if self._iterator is not self._source and has_state(self._iterator) and not self._stream.loses_rows:
+        if self._iterator is not self._source and has_state(self._iterator):
             state["iterator"] = self._iterator.state_dict()
         return {**state, "count": self.count, "ended": self.ended} if state else None
+
+
+def _identity_of(sample: Any) -> Any:
+    """WebDataset's key tells which sample it is, however it was augmented and wherever its shard lies now."""
+    if type(sample) is dict and type(key := sample.get("__key__")) is str and type(url := sample.get("__url__")) is str:
+        return key, url.partition("?")[0].rpartition("/")[2]
+    return sample
 
 
 def _resume_own_iterator(source: Any, state: Any) -> Any:
@@ -161,13 +178,20 @@ def _resume_own_iterator(source: Any, state: Any) -> Any:
 
 def shuffled_in(source: Any) -> Any:
     """The ``datasets`` stream that a source is or holds, if its order follows from its epoch."""
+    own = getattr(getattr(type(source), "__iter__", None), "__code__", None)
+    if own is not None and package_of(type(source)) != "datasets" and "set_epoch" in names_in(own):
+        return None  # It sees to that itself, where the trainer cannot tell.
     shuffled = filter(datasets.has_shuffle_buffer, datasets.streams_in(source))
     return next((each for each in shuffled if not datasets.is_cut_short(each)), None)
 
 
 def set_epoch(source: Any, epoch: int | None) -> bool:
-    """False if there is nothing to tell, or no method to call."""
+    """False if there is nothing to tell, or no method that takes just the epoch."""
     if epoch is None or not callable(getattr(type(source), "set_epoch", None)):
+        return False
+    try:
+        inspect.signature(source.set_epoch).bind(epoch)
+    except (TypeError, ValueError):
         return False
     source.set_epoch(epoch)
     return True
@@ -188,7 +212,7 @@ def is_split_by_rank(source: Any) -> bool:
 def reseedable(objects: dict[str, Any], held: dict[str, Any]) -> dict[str, Any]:
     """Those that only augment. Any other of a stream's may decide its order, which all its readers must share."""
     source = next(iter(objects))
-    found = generators.reachable(objects) if held else ()
+    found = generators.reachable(objects, most=generators.STREAM_DEPTH) if held else ()
     owners = tuple(f"{path}." for path, value in found if _augments(type(value)))
     return {path: each for path, each in held.items() if path.startswith(owners) or path.split(".")[0] != source}
 

@@ -158,6 +158,7 @@ class MapJob(Job):
             self._watch = Watch({**holders, **rows}, before_fork=self._is_trial)
         began, failure, writer = perf_counter(), None, self._open_writer(chunk)
         calls = _ChunkCalls(self, chunk, writer, step)
+        calls.watch = self._watch if is_first and self._is_trial else None
         try:
             try:
                 with seeding_torch_at_import() if is_first and self._is_trial else contextlib.nullcontext():
@@ -187,6 +188,8 @@ class _ChunkCalls:
         self.step = step
         self.reached = 0
         """The end of the unit that is being mapped, or that was last."""
+        self.watch: Watch | None = None
+        """It is to glance after the next call."""
         self._unit_start = 0
         self._job = job
         self._writer = writer
@@ -230,6 +233,9 @@ class _ChunkCalls:
             return
         if (seconds := perf_counter() - began) > step.slowest_seconds:
             step.slowest_seconds, step.slowest_position = seconds, places[0]
+        if self.watch is not None:
+            self.watch.glance()
+            self.watch = None
         self._keep(places, result)
 
     def _keep(self, places: Places, result: Any) -> None:

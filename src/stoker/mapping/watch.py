@@ -31,16 +31,22 @@ class Watch:
     def __init__(self, holders: dict[str, Any], *, before_fork: bool) -> None:
         holdings = Holdings(holders, everything=before_fork)
         self._holdings: Holdings | None = holdings
+        self._changed_at_once: str | None = None
         self._ties = Ties() if before_fork else None
         self._resets = [reset for _, value in holdings.objects for reset in _resets(value)] if before_fork else []
         self._due = perf_counter() - _FREE_SECONDS / _TIME_SHARE
+
+    def glance(self) -> None:
+        """After the first call, since a state that goes round may be back where it began at the chunk's end."""
+        assert self._holdings is not None
+        self._changed_at_once = self._holdings.changed()
 
     def look(self) -> Finding | None:
         """It looks after the first chunk, and then as often as it can afford, until it has found a change."""
         if self._holdings is None or (began := perf_counter()) < self._due:
             return None
         ties, self._ties = self._ties, None
-        if (name := self._holdings.changed()) is not None:
+        if (name := self._changed_at_once or self._holdings.changed()) is not None:
             self._holdings = None
             return Finding(f"changes {name}", True)
         self._due += (perf_counter() - began) / _TIME_SHARE

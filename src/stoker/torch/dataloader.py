@@ -149,6 +149,8 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         if saved is None:
             saved = State({})
             SamplerOrder(self).save(saved)
+            if self.num_workers.options.workers == 0:  # type: ignore[attr-defined]
+                epochs.save_unbegun_stream(self, saved)
         elif view is not None:
             saved = dataclasses.replace(saved, order={**saved.order, "trainer": lightning.save_generators()})
         return saved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from stoker.common import torch_internals as internals
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.options import Options
 from stoker.engine.random import generators, seeds
-from stoker.engine.task import RunKey
+from stoker.engine.task import Checkpoint, RunKey
 from stoker.engine.worker import checkpoints
 from stoker.errors import warn
 from stoker.explain.report import Report
@@ -29,6 +30,7 @@ from stoker.torch.iterator import TorchBatches, asks_for_threads
 from stoker.torch.jobs import job_for
 from stoker.torch.left_out import RepeatableOrder, cannot_be_tried, is_used_up, lacks_worker_info, may_need_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
+from stoker.transport import codec
 
 _WAIT_WORTH_ADVICE = 0.2
 _MORE_STREAMS = (
@@ -210,13 +212,29 @@ def _first_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSes
     """Draw from the generators exactly as torch does for a new iterator."""
     _share_seed(loader, order, session)
     order.open()
-    seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
+    seed = _draw_seed(loader.generator)
+    if session.pending is not None:
+        seed = session.pending.order.get("first_seed", seed)
     if with_workers:
         order.open()
         first = order.shared_seed  # Workers get this one; torch draws a second and discards it.
         _share_seed(loader, order, session)
         order.shared_seed = first
     return RunKey(0, seed)
+
+
+def _draw_seed(generator: torch.Generator | None) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def save_unbegun_stream(loader: DataLoader[Any], saved: State) -> None:
+    """Its state may hold the global generators, which mean the same only with the seed that ``iter()`` would draw."""
+    dataset, own = loader.dataset, loader.generator
+    if isinstance(dataset, IterableDataset) and not hasattr(dataset, "__next__") and sources.has_state(dataset):
+        with generators.globals_preserved(), contextlib.suppress(Exception):  # It may have no state until it begins.
+            seed = _draw_seed(own and torch.Generator(own.device).set_state(own.get_state()))
+            if (state := streams.Stream(dataset, 1).save_unread()) is not None:
+                saved.opening, saved.order["first_seed"] = {0: Checkpoint({}, codec.dumps(state), 0)}, seed
 
 
 def _later_epoch(loader: DataLoader[Any], order: SamplerOrder, session: TorchSession, last: RunKey) -> RunKey:

@@ -26,7 +26,9 @@ _NUMPYS: np.random.RandomState = np.random.normal.__self__  # type: ignore[attr-
 _seed_python = super(random.Random, _PYTHONS).seed
 """``random.seed`` first asks what kind of seed it has, which takes half as long again."""
 _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
-_SEARCH_DEPTH = 8
+SEARCH_DEPTH = 8
+STREAM_DEPTH = 24
+"""A stream is a chain of steps, each of which holds the one before."""
 _SEARCH_OBJECTS = 5000
 _SEARCH_ITEMS = 64
 _BARE = frozenset({"builtins", "typing", "torch.utils.data.dataset", "torch.utils.data.sampler"})
@@ -148,14 +150,15 @@ def decode(stored: dict[str, str]) -> Saved:
     return {name: zlib.decompress(base64.b64decode(text)) for name, text in stored.items()}
 
 
-def held_by(holders: dict[str, Any], ignore: Collection[Any] = ()) -> dict[str, Any]:
+def held_by(holders: dict[str, Any], ignore: Collection[Any] = (), depth: int = SEARCH_DEPTH) -> dict[str, Any]:
     """The generators that the holders visibly own, by path. It runs none of the user's code."""
     torch = sys.modules.get("torch")
     kinds = (random.Random, np.random.RandomState, np.random.Generator, *([torch.Generator] if torch else []))
     ignored, arrays = (*ignore, *global_generators().values()), {np.ndarray, torch and torch.Tensor}
     held: dict[str, Any] = {}
     long: list[tuple[str, list[Any]]] = []
-    found = reachable(holders, ignored, is_leaf=lambda kind: issubclass(kind, kinds), left_out=_ATOMS | arrays)
+    left_out = _ATOMS | arrays
+    found = reachable(holders, ignored, is_leaf=lambda kind: issubclass(kind, kinds), left_out=left_out, most=depth)
     for path, value in found:
         if issubclass(type(value), kinds) and type(value) is not random.SystemRandom:
             held[path] = value
@@ -174,6 +177,7 @@ def reachable(
     *,
     is_leaf: Callable[[type], bool] = lambda _: False,
     left_out: frozenset[Any] = _ATOMS,
+    most: int = SEARCH_DEPTH,
 ) -> Iterator[tuple[str, Any]]:
     """The objects that attributes, containers, closures and globals lead to, nearest first, each with its path."""
     seen = {id(each) for each in ignore}
@@ -185,7 +189,7 @@ def reachable(
             continue
         seen.add(id(value))
         yield path, value
-        if depth < _SEARCH_DEPTH and not is_leaf(type(value)):
+        if depth < most and not is_leaf(type(value)):
             members: list[tuple[Any, Any]] = []
             with contextlib.suppress(Exception):  # A proxy may refuse, and another thread may be changing a dict.
                 members += _members(value)

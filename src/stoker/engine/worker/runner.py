@@ -22,10 +22,11 @@ from stoker.transport import board
 
 _NOT_REPEATED = (
     "The stream was read again, after a resume or a worker's death, and gave other samples than the first time. "
-    "Going on would lose some and repeat others.\n"
+    "Going on may lose some and repeat others.\n"
     "Seed whatever it shuffles or augments with: draw from random, np.random or torch, which the loader seeds, or make "
     "generators from a seed and the epoch. In WebDataset that is shardshuffle with detshuffle=True and seed=, and "
-    ".shuffle(size, seed=). Or give the dataset a state_dict(), or pass check_replays=False to go on regardless."
+    ".shuffle(size, seed=). If it keeps anything from earlier epochs, give it a state_dict(). If only its noise or its "
+    "files' paths differ, pass check_replays=False to go on."
 )
 _NOT_REPEATABLE = (
     'The resume reads its stream again, and got other samples than the first time: with seeding="worker" and no '
@@ -90,7 +91,7 @@ class Runner:
         self._roots = _replace(seeds.roots_of(self._worker.seed), changed)
         self._own_roots = _replace(seeds.roots_of(self._worker.seed + self._worker.index), changed)
         if job.description.has_init:
-            self._held = generators.held_by(job.user_objects())
+            self._held = job.held_generators()
 
     def begin(self, begin: Begin) -> None:
         """The work waits for the first task, which then takes the blame if it crashes or stalls."""

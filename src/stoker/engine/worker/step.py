@@ -120,8 +120,8 @@ class Step:
         if missing := len(self.skipped) - skipped:
             if not samples:
                 raise NothingLeft
-            if self.fills:  # A collate function may change the samples that it gets.
-                samples += map(copy.deepcopy, itertools.islice(itertools.cycle(samples[:]), missing))
+            if self.fills:
+                samples += map(_copy, itertools.islice(itertools.cycle(samples[:]), missing))
                 names += itertools.islice(itertools.cycle(names[:]), missing)
         return samples
 
@@ -214,6 +214,14 @@ class Step:
             with generators.globals_preserved():
                 self.seed(indices)
                 yield
+
+
+def _copy(sample: Any) -> Any:
+    """A collate function may change the samples that it gets."""
+    try:
+        return copy.deepcopy(sample)
+    except Exception:
+        return sample
 
 
 def _file_of(error: Exception) -> str | None:
