@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.common import trees
+from stoker.system import shm, streaming
 from stoker.transport import arena, tensors
 
 _SCALARS = (bool, int, float, complex, np.generic)
@@ -44,13 +45,40 @@ def stack_alike(arrays: Sequence[NDArray[Any]]) -> NDArray[Any] | None:
         if len(set(map(len, arrays)) if shape else {(each.shape, each.dtype) for each in arrays}) > 1:
             return None
         batch = arena.empty((len(arrays), *shape), dtype)
-        if shape:
+        if _bypasses_cache(arrays):
+            streaming.stack(shm.address_of(batch), map(shm.address_of, arrays), arrays[0].nbytes)
+        elif shape:
             np.concatenate(arrays, out=batch.reshape(len(arrays) * shape[0], *shape[1:]), casting="no")
         else:
             batch[:] = arrays
     except (TypeError, ValueError):
         return None
     return batch
+
+
+def _bypasses_cache(arrays: Sequence[NDArray[Any]]) -> bool:
+    first = arrays[0]
+    if not (streaming.pays_for(len(arrays), first.nbytes) and arena.reuses_memory()) or first.dtype.hasobject:
+        return False
+    model = (np.ndarray, first.shape, first.dtype)
+    return all((type(each), each.shape, each.dtype) == model and each.flags.c_contiguous for each in arrays)
+
+
+def stack_tensors(samples: Sequence[Any], out: Any) -> Any:
+    """``torch.stack``, into a contiguous tensor that is made for the first sample."""
+    torch, first = sys.modules["torch"], samples[0]
+    if streaming.pays_for(len(samples), first.nbytes) and arena.reuses_memory():
+        model = (torch.Tensor, first.shape, first.dtype, torch.strided)
+        alike = all((type(each), each.shape, each.dtype, each.layout) == model for each in samples)
+        if alike and all(map(_is_its_memory, samples)):
+            streaming.stack(out.data_ptr(), (each.data_ptr() for each in samples), first.nbytes)
+            return out
+    return torch.stack(samples, out=out)
+
+
+def _is_its_memory(tensor: Any) -> bool:
+    has_more = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+    return bool(tensor.is_cpu and tensor.is_contiguous() and not has_more and tensor.data_ptr())
 
 
 def _numbers(samples: Sequence[Any]) -> NDArray[Any]:
@@ -68,7 +96,7 @@ def _other(samples: Sequence[Any], path: str) -> Any:
         return None
     if torch is not None and isinstance(first, torch.Tensor):
         if first.is_cpu and all(each.dtype == first.dtype and not each.requires_grad for each in samples):
-            return torch.stack(samples, out=tensors.empty((len(samples), *first.shape), first.dtype))
+            return stack_tensors(samples, tensors.empty((len(samples), *first.shape), first.dtype))
         return torch.stack(samples)
     if hasattr(first, "__array__") or hasattr(first, "__array_interface__"):
         return stack([np.asarray(each) for each in samples])

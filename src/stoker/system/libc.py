@@ -38,6 +38,7 @@ def _missing(*_: Any) -> int:
 
 _mmap = _function("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
 munmap = _function("munmap", c_int, c_void_p, c_size_t)
+mprotect = _function("mprotect", c_int, c_void_p, c_size_t, c_int)
 madvise = _function("madvise", c_int, c_void_p, c_size_t, c_int)
 fallocate = _function("fallocate", c_int, c_int, c_int, c_int64, c_int64)
 _memfd_create = _function("memfd_create", c_int, ctypes.c_char_p, c_int)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker.common import torch_internals as internals
-from stoker.loader.collate import stack_alike
+from stoker.loader.collate import stack_alike, stack_tensors
 from stoker.transport import arena, tensors
 
 Entries = dict[Any, Callable[..., Any]]
@@ -71,7 +71,9 @@ def _tensors_as_worker(batch: Sequence[Any], *, collate_fn_map: Entries | None =
         if type(stacked) is torch.Tensor and stacked.dtype is first.dtype and not stacked.requires_grad:
             return stacked
     out = tensors.empty((len(batch), *first.shape), first.dtype)
-    return torch.stack(batch, out=out if type(first) is torch.Tensor else _like(first, out))  # type: ignore[arg-type]
+    if type(first) is torch.Tensor:
+        return stack_tensors(batch, out)
+    return torch.stack(batch, out=_like(first, out))  # type: ignore[arg-type]
 
 
 def _like(first: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

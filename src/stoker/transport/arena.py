@@ -197,6 +197,11 @@ def is_recycling() -> bool:
     return vars(_local).get("recycler") is not None
 
 
+def reuses_memory() -> bool:
+    """Fresh pages are in the cache, where the kernel has just cleared them. Reused ones are not."""
+    return is_installed() or is_recycling()
+
+
 def allocate(size: int) -> shm.Bytes | None:
     """Bytes in this worker's arena or recycler, or None where ordinary memory is the better place."""
     if size < SMALL:

@@ -17,7 +17,7 @@ from stoker.system import files, mapped, shm
 
 _BYTES_AT_ONCE = 1 << 18
 _WORTH_COMPILING = 64 << 20
-"""A column this large does not fit the CPU's cache, so a kernel that prefetches rows is worth loading numba for."""
+"""A table this large does not fit the CPU's cache, so a kernel that prefetches rows is worth loading numba for."""
 _CACHE_LINE = 64
 
 
@@ -72,7 +72,10 @@ class DenseColumn(ArrayColumn):
         # np.take would first copy the whole of an array that is not plain.
         self._is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype == self.dtype
         self._rows_are_whole = array[:1].flags.c_contiguous and array.strides[0] >= self.row_bytes
-        worth_it = self._is_plain and array.nbytes >= _WORTH_COMPILING and self.row_bytes >= _CACHE_LINE
+        self._kernel: Callable[..., bool] | None = None
+
+    def fit_to(self, table_bytes: int) -> None:
+        worth_it = self._is_plain and table_bytes >= _WORTH_COMPILING and self.row_bytes >= _CACHE_LINE
         self._kernel = _kernel() if worth_it and not self.dtype.hasobject else None
 
     def take(self, rows: Rows, out: NDArray[Any]) -> None:

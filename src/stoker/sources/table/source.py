@@ -16,7 +16,7 @@ from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_b
 from stoker.sources.table import arrow, catalog, tensordicts
 from stoker.sources.table.blocks import BlockShuffle
 from stoker.sources.table.catalog import BatchShapes, Key, name_of
-from stoker.sources.table.columns import ArrayColumn, Column
+from stoker.sources.table.columns import ArrayColumn, Column, DenseColumn
 from stoker.sources.table.gather import gather
 from stoker.system import files, limits, mapped
 from stoker.transport import arena
@@ -102,6 +102,9 @@ class Table(Source):
         self._length = model.length
         self._arrays = {key: column for key, column in self._columns.items() if isinstance(column, ArrayColumn)}
         self._row_bytes = sum(column.row_bytes for column in self._arrays.values())
+        for each in self._arrays.values():
+            if isinstance(each, DenseColumn):
+                each.fit_to(self._length * self._row_bytes)
         self._too_large = self._columns_beyond_memory()
         self._groups = {key[:end]: self._batch_shape(key[:end]) for key in self._columns for end in range(len(key))}
 
