@@ -20,14 +20,21 @@ _LINE = 64
 _SMALLEST_ROW = 32 << 10
 _SMALLEST_BATCH = 16 << 20
 """A smaller one may still be in the cache when it is read, or when its memory is next used."""
-_LOOP = (  # copy(rdi: an aligned target, rsi: the source, rdx: a multiple of 16 above 0)
+_LOOP = (  # copy(rdi: an aligned target, rsi: the source, rdx: one or more whole lines, in bytes)
     "f30f1efa",  # endbr64
-    "f30f6f06",  # next: movdqu xmm0, [rsi]
+    "0f188e00040000",  # next: prefetcht0 [rsi + 1024]
+    "f30f6f06",  # movdqu xmm0, [rsi]
+    "f30f6f4e10",  # movdqu xmm1, [rsi + 16]
+    "f30f6f5620",  # movdqu xmm2, [rsi + 32]
+    "f30f6f5e30",  # movdqu xmm3, [rsi + 48]
     "660fe707",  # movntdq [rdi], xmm0
-    "4883c610",  # add rsi, 16
-    "4883c710",  # add rdi, 16
-    "4883ea10",  # sub rdx, 16
-    "75ea",  # jnz next
+    "660fe74f10",  # movntdq [rdi + 16], xmm1
+    "660fe75720",  # movntdq [rdi + 32], xmm2
+    "660fe75f30",  # movntdq [rdi + 48], xmm3
+    "4883c640",  # add rsi, 64
+    "4883c740",  # add rdi, 64
+    "4883ea40",  # sub rdx, 64
+    "75c5",  # jnz next
     "0faef8",  # sfence
     "c3",  # ret
 )
