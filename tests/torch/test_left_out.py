@@ -1,6 +1,8 @@
 """Without num_workers the drop-in loads where torch does, and draws what it would with workers."""
 
 import copy
+import gc
+import itertools
 import os
 import pickle
 import threading
@@ -265,6 +267,19 @@ def test_two_threads_that_overlap_give_the_trainer_its_generators_back():
             dataset.go_on.set()
             assert len(future.result()) == 4
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_trainer_finds_the_collector_as_it_left_it_also_after_an_error(enabled):
+    batches = iter(DataLoader([1, 2, 3, 4, 5, None], 2))
+    try:
+        gc.enable() if enabled else gc.disable()
+        assert [gc.isenabled() for _ in itertools.islice(batches, 2)] == [enabled] * 2
+        with pytest.raises((TypeError, RuntimeError)):
+            next(batches)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 class Slow(Pids):

@@ -65,11 +65,11 @@ def _tensors_as_worker(batch: Sequence[Any], *, collate_fn_map: Entries | None =
     first = batch[0]
     if not first.is_cpu or first.is_nested or first.is_quantized or first.layout is not torch.strided:
         return internals.stock_tensor_collate(batch, collate_fn_map=collate_fn_map)
-    if type(first) is torch.Tensor and first.ndim < 3 and first.nbytes * len(batch) < arena.SMALL:
-        # Making the output first would cost half as much again. More axes could come out channels-last.
+    if type(first) is torch.Tensor and (first.nbytes * len(batch) < arena.SMALL or not arena.reuses_memory()):
+        # Making the output first would cost half as much again.
         stacked = torch.stack(batch)  # type: ignore[arg-type]
         if type(stacked) is torch.Tensor and stacked.dtype is first.dtype and not stacked.requires_grad:
-            return stacked
+            return stacked.contiguous()  # It may have come out channels-last.
     out = tensors.empty((len(batch), *first.shape), first.dtype)
     if type(first) is torch.Tensor:
         return stack_tensors(batch, out)

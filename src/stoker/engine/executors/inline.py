@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import threading
 import time
 
@@ -34,6 +35,9 @@ class InlineExecutor:
         self._counters = counters
         self._runner: Runner | None = None
         self._hurried = False
+        self._pauses_gc = False
+        """A collection in mid-batch visits every sample, and ages them so that full ones follow."""
+        self._is_main = False
         # A user's own collate may resize a tensor in place, which recycled memory does not allow.
         self._memory = Recycler() if job.description.pure else None
 
@@ -41,19 +45,23 @@ class InlineExecutor:
         counters, runner = self._counters, self._runner
         if runner is None:
             runner = self._runner = Runner(copy.copy(self._job), self._setup, "inline", board.private_cells())
-            if self._job.may_share_generators and threading.current_thread() is not threading.main_thread():
+            self._is_main = threading.current_thread() is threading.main_thread()
+            if self._job.may_share_generators and not self._is_main:
                 runner.run_beside_the_trainer(counters)
             runner.start(0)
         if begin is not None:
             runner.begin(begin)
         clock = time.thread_time() if counters.typical_wall >= _CLOCKED_FROM or not counters.tasks else 0.0
-        if self._memory is None and not arena.is_recycling():
+        recycles, pauses = self._memory is not None or arena.is_recycling(), self._pauses_gc and gc.isenabled()
+        outer = arena.recycle_with(self._memory) if recycles else None
+        try:
+            if pauses:
+                gc.disable()
             outcome = runner.run_inline(work, hurried=self._hurried)
-        else:
-            outer = arena.recycle_with(self._memory)
-            try:
-                outcome = runner.run_inline(work, hurried=self._hurried)
-            finally:
+        finally:
+            if pauses:
+                gc.enable()
+            if recycles:
                 arena.recycle_with(outer)
         if clock:
             outcome.timing = outcome.timing._replace(cpu=time.thread_time() - clock)
@@ -62,6 +70,7 @@ class InlineExecutor:
         if self._hurried and timing.fetch > _NOTABLE_SECONDS:  # The slow sample is to be named when it comes again.
             counters.timed_until = 2 * counters.tasks + _TIMED_TASKS
         self._hurried = timing.fetch < _QUICK_SECONDS * timing.samples and counters.tasks >= counters.timed_until
+        self._pauses_gc = self._is_main and timing.samples > 1 and timing.wall < _NOTABLE_SECONDS
         if counters.tasks % _WEIGHED_EVERY == 0:
             outcome.size = size_of(outcome.value)
         return outcome

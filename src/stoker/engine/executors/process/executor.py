@@ -56,7 +56,7 @@ class ProcessExecutor(Executor):
         self._throttled = False
         """The first workers are all asked for at once, since the consumer has nothing else to do."""
         self._templates_lost = 0
-        self._oom_kills = exits.OomKills()
+        self._oom_kills: exits.OomKills | None = None
         self._watch = deadlocks.Watch()
         self._services = contextlib.ExitStack()
         self._alarm = os.pipe()
@@ -75,6 +75,7 @@ class ProcessExecutor(Executor):
         self._dumps = codec.dumps if self.forked else cloudpickle.dumps
         self.may_inherit_locks = self.forked and template.had_threads
         self._services = services.hold()
+        self._oom_kills = self._oom_kills or exits.OomKills()
         for fd in template.fds:
             self._selector.register(fd, selectors.EVENT_READ)
 
@@ -213,7 +214,8 @@ class ProcessExecutor(Executor):
 
     def tend(self) -> None:
         """Kill those that were told to leave, or have closed their channel, and still live. Look for deadlocks."""
-        self._oom_kills.keep_up()
+        if self._oom_kills is not None:
+            self._oom_kills.keep_up()
         if (template := self._template) is not None:
             _resume(template)
             for worker in self._unreaped:
