@@ -9,7 +9,7 @@ HEADLINES = [
     ("performance.md", "38 MB batches", "torch drop-in, 38 MB batches", "torch"),
     ("performance.md", "30 small fields", "torch drop-in, 30 small arrays a sample", "torch"),
     ("performance.md", "30 small fields, as tensors", "torch drop-in, 30 small tensors a sample", "torch"),
-    ("table.md", "34 fields, random batches of 8,000", "Table, a memory-mapped TensorDict", "torch"),
+    ("table.md", "512,000 rows, random batches of 8,000", "Table, a memory-mapped TensorDict", "torch"),
     ("images.md", "500 x 375 JPEGs, 64 kB", "Images, ImageNet-sized JPEGs", "torch with Pillow"),
     ("grain.md", "38 MB batches", "Grain drop-in, 38 MB batches", "Grain"),
     ("map.md", "cheap batched function, 10M rows", "map, 10M cheap rows", "datasets"),

@@ -1,6 +1,7 @@
 """Datasets as people write them, and a loop over one in a process of its own."""
 
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -102,6 +103,7 @@ class Epochs:
         """Its first epoch is not timed."""
         import stoker.torch
 
+        warnings.filterwarnings("ignore", "The trainer has spent")  # There is no model to wait for.
         kind = stoker.torch.DataLoader if library == "stoker" else torch.utils.data.DataLoader
         self.loaders[name] = kind(self.dataset, self.batch_size, shuffle=True, **options)
         self.measure(name, 0)

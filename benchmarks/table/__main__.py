@@ -23,19 +23,20 @@ def on_disk(rows: int) -> Path:
         return data.call("table", rows)
 
 
-def warm(args: argparse.Namespace) -> list[Row]:
+def warm(args: argparse.Namespace, rows: int | None = None, least: float = 0.9) -> list[Row]:
+    rows = rows or args.rows
     entries = [
         Entry("torch", "torch", "Stream", settings("torch", None, [None])),
         OwnEntry("np.take", "np.take", "Take", [Setting(count, threads=True) for count in (cores(), 2 * cores())]),
         OwnEntry("Loader", "stoker", "Native", [Setting("auto")]),
         OwnEntry("drop-in", "stoker", "DropIn", [Setting("auto")]),
     ]
-    workload = Workload("table", BATCH, on_disk(args.rows), self_batching=True)
+    workload = Workload("table", BATCH, on_disk(rows), self_batching=True)
     figures, sweeps = race(entries, workload, args.seconds, args.repeats)
     ours = [replace(figure, setting=entry.name) for entry, figure in zip(entries[2:], figures[2:], strict=True)]
     return [
-        Row("34 fields, random batches of 8,000", "batches/s", Target("torch", 6), figures[:1], ours, sweeps),
-        Row("the same", "batches/s", Target("np.take", 0.9), figures[1:2], ours),
+        Row(f"{rows:,} rows, random batches of 8,000", "batches/s", Target("torch", 6), figures[:1], ours, sweeps),
+        Row("the same", "batches/s", Target("np.take", least), figures[1:2], ours),
     ]
 
 
@@ -49,7 +50,7 @@ def cold(args: argparse.Namespace) -> list[Row]:
     return [Row("cold page cache, block shuffle", "GB/s", Target("sequential", 0.7), [sequential], [ours])]
 
 
-CASES = {"warm": warm, "cold": cold}
+CASES = {"warm": warm, "short": partial(warm, rows=16 * BATCH, least=0.85), "cold": cold}
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from stoker.sources import Table
 
 
 class Native(Stream):
-    """``stoker.Loader``. The end of each epoch of 64 batches and the start of the next are timed too."""
+    """``stoker.Loader``. The end of each epoch and the start of the next are timed too."""
 
     def start(self, setting: Setting) -> None:
         self.close()

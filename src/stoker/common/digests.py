@@ -20,13 +20,20 @@ _TEXT = 512
 def digest_of(value: Any, running: int = 0, depth: int = _DEPTH) -> int:
     """``running`` is the digest of what came before. None of the user's code is run."""
     kind = type(value)
+    if kind is dict and depth:
+        return _of_fields(value, running, depth)
+    if kind is tuple and len(value) < _CHILDREN and depth:  # The commonest, ahead of the slower tests.
+        for part in value:
+            running = digest_of(part, running, depth - 1)
+        return running
     if kind in (int, float, bool) or isinstance(value, np.generic):
         data = repr(value.item() if isinstance(value, np.generic) else value).encode()
     elif isinstance(value, (str, bytes)):
         part = value[:: len(value) // _TEXT + 1]
         data = part.encode(errors="replace") if isinstance(part, str) else part
     elif (array := host_array(value)) is not None:
-        data = repr(array.shape).encode() + array.flat[:: array.size // _ELEMENTS | 1].tobytes()
+        flat = array.ravel() if array.flags.c_contiguous else array.flat
+        data, running = flat[:: array.size // _ELEMENTS | 1].tobytes(), running ^ array.size & 0xFFFFFFFF
     elif depth and (excerpt := _excerpt(value)) is not None:
         return digest_of(excerpt, running, depth - 1)
     elif depth and isinstance(value, (list, tuple)):
@@ -35,13 +42,19 @@ def digest_of(value: Any, running: int = 0, depth: int = _DEPTH) -> int:
             running = digest_of(part, running, depth - 1)
         return running
     elif depth and (fields := value if isinstance(value, dict) else _attributes(value)):
-        # A dict that was made from a set has another order in another process.
-        keys = sorted(key for key in itertools.islice(dict.keys(fields), 16 * _CHILDREN) if type(key) is str)
-        parts = [dict.get(fields, key) for key in keys] or list(itertools.islice(dict.values(fields), _CHILDREN))
-        return digest_of(parts, running, depth)
+        return _of_fields(fields, running, depth)
     else:
         data = b"?"
     return zlib.crc32(data, running)
+
+
+def _of_fields(fields: dict[Any, Any], running: int, depth: int) -> int:
+    """A dict that was made from a set has another order in another process."""
+    keys = sorted([key for key in itertools.islice(dict.keys(fields), 16 * _CHILDREN) if type(key) is str])
+    parts = [dict.get(fields, key) for key in keys] or list(itertools.islice(dict.values(fields), _CHILDREN))
+    for part in parts[:: len(parts) // _CHILDREN + 1]:
+        running = digest_of(part, running, depth - 1)
+    return running
 
 
 def _excerpt(value: Any) -> Any:
@@ -84,7 +97,8 @@ def host_array(value: Any) -> Any:
     try:
         if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
             return None
-        plain = value.detach() if type(value) is torch.Tensor else value.detach().as_subclass(torch.Tensor)
+        is_plain = type(value) is torch.Tensor and not value.requires_grad
+        plain = value if is_plain else value.detach().as_subclass(torch.Tensor)
         # Tensor.numpy() would make the user's storage one that cannot be resized.
         return np.from_dlpack(plain.view(torch.int16) if plain.dtype is torch.bfloat16 else plain)
     except (RuntimeError, TypeError, BufferError):
