@@ -63,8 +63,9 @@ def is_used_up(objects: dict[str, Any]) -> bool:
     """Whether reading the stream may take samples out of it, which no state of its own would put back."""
     if sources.has_state(objects["dataset"]):
         return False
-    holds_iterator = any(hasattr(type(each), "__next__") for _, each in generators.reachable(objects))
-    return holds_iterator or not _TAKING.isdisjoint(code_of(objects).names)
+    stream = {"dataset": objects["dataset"]}
+    holds_iterator = any(hasattr(type(each), "__next__") for _, each in generators.reachable(stream))
+    return holds_iterator or not _TAKING.isdisjoint(code_of(stream).names)
 
 
 def cannot_be_tried(objects: dict[str, Any]) -> bool:
