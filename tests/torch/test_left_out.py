@@ -358,6 +358,16 @@ def test_auto_keeps_workers_for_a_dataset_that_changes_rows_which_are_not_compar
     assert [torch.cat(list(loader)).mean().item() for _ in range(4)] == [0.5] * 4
 
 
+def halve(row):
+    row /= 2
+    return row
+
+
+def test_so_it_does_for_a_transform_that_changes_them():
+    loader = stoker.Loader(data.Subset(np.ones((1_000_000, 2)), range(500_001, 500_065)), 8, transform=halve)
+    assert [np.concatenate(list(loader)).mean() for _ in range(4)] == [0.5] * 4
+
+
 def test_the_seed_of_a_batch_fits_an_int64_and_gives_the_stream_of_all_its_bits():
     class Seeds(Quick):
         def __getitem__(self, index):

@@ -44,7 +44,8 @@ class Audit:
 
 def _is_harmless(job: Job) -> bool:
     """Only a part of a large dataset is compared, and only for a few batches. So its code must look safe too."""
-    code = code_of({"source": next(iter(job.user_objects().values()))})  # A portable job has the stock collate.
+    # A portable job has the stock collate, which leads to whatever libraries have registered with torch.
+    code = code_of({name: each for name, each in job.user_objects().items() if name != "collate_fn"})
     own = [each for each in code.functions if package_of(each) not in _ONLY_READ]
     return _ASKS_WHERE_IT_RUNS.isdisjoint(code.names) and not any(may_write(each.__code__) for each in own)
 
