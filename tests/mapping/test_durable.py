@@ -203,7 +203,8 @@ assert result == list(range(0, 800, 2))
 
 
 def start(folder, name, hold=0):
-    (folder / "rank.py").write_text(RANK)
+    if not (folder / "rank.py").exists():  # A rank that is starting would read it empty while it is rewritten.
+        (folder / "rank.py").write_text(RANK)
     environment = {**os.environ, "NAME": name, "HOLD": str(hold)}
     return subprocess.Popen([sys.executable, "rank.py"], cwd=folder, env=environment, start_new_session=True)
 
