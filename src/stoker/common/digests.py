@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.objects import attributes_of, slots_of
+
 _ELEMENTS = 1021
 _CHILDREN = 64
 _DEPTH = 6
@@ -76,15 +78,8 @@ def _excerpt(value: Any) -> Any:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if not issubclass(type(value), (type, types.FunctionType, types.MethodType, types.ModuleType)):
-        with contextlib.suppress(Exception):  # A proxy may refuse in any way.
-            found.update(object.__getattribute__(value, "__dict__"))
-        for base in type(value).__mro__:
-            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                with contextlib.suppress(AttributeError):
-                    found.update({name: slot.__get__(value)} if type(slot) is types.MemberDescriptorType else {})
-    return found
+    is_code = issubclass(type(value), (type, types.FunctionType, types.MethodType, types.ModuleType))
+    return {} if is_code else {**attributes_of(value), **dict(slots_of(value))}
 
 
 def host_array(value: Any) -> Any:

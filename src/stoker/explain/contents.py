@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.objects import attributes_of, container_type, items_of
 from stoker.engine.objects.loading_code import LoadingCode, is_the_users, names_in, package_of
 from stoker.engine.random import generators
-from stoker.explain.objects import attributes_of, container_type, items_of
 from stoker.explain.subject import Subject
 
 _ITEMS_WEIGHED = 128
@@ -67,7 +67,8 @@ def inspect(subject: Subject) -> Contents:
             code.add(value)
             _note_data(found, path, value)
             _note_handle(found, path, value)
-            found.certain += [f"{path}."] if type(value).__name__ == "Compose" and _is_certain(value) else []
+            if type(value).__name__ == "Compose" and _is_certain(value):
+                found.certain.append(path)
     found.names, found.pillow = code.names, code.pillow
     named = code.names | code.inherited_names
     found.unread = {path for path in (*found.handles, *found.copied) if not _is_read(path, values, named)}

@@ -81,7 +81,7 @@ def repeated_generators(
     drawing: dict[str, list[tuple[int, tuple[int, int]]]] = defaultdict(list)
     for (pool, _), (first, *later) in states.items():
         for path, digest in later[0].items() if later else ():
-            if first.get(path, digest) != digest and path.rpartition(".")[0] + "." not in held.certain:
+            if first.get(path, digest) != digest and path.rpartition(".")[0] not in held.certain:
                 drawing[path].append((pool, (first[path], digest)))
     # A worker that is not forked may have made its own, by importing a module or unpickling the dataset.
     copied = forked and subject.init is None and not subject.reseeds and not held.names & _RESEEDING

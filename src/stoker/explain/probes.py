@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from stoker.common.digests import digest_of, host_array
+from stoker.common.objects import container_type, items_of, subscript
 from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
-from stoker.explain.objects import container_type, items_of, subscript
 
 _LEAVES, _ROWS, _WIDTH = 32, 32, 8192
 _KEPT_BYTES = 32 << 20

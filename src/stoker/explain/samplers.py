@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from stoker.common.objects import attributes_of
 from stoker.explain.finding import Finding
-from stoker.explain.objects import attributes_of
 
 _DEEPEST = 8
 _REAL_PASS = 2

@@ -20,8 +20,8 @@ _FEWEST_ROWS = 64
 """In a chunk. Opening one costs as much as reading a few rows through ``datasets``."""
 
 
-def reads_batches(dataset: Any) -> bool:
-    return datasets.is_table(dataset) and dataset.format["type"] in (None, "torch", "numpy", "custom")
+def reads_batches(table: Any) -> bool:
+    return table.format["type"] in (None, "torch", "numpy", "custom")
 
 
 def read_batch(dataset: Any, indices: Any, step: Step, collate: Callable[[Any], Any]) -> Any:
@@ -46,9 +46,7 @@ def gather_for(dataset: Any) -> Callable[[Rows], Any] | None:
     if form["type"] not in ("torch", "numpy") or form["format_kwargs"] or form["output_all_columns"]:
         return None
     names = form["columns"]
-    return (
-        _Numbers(dataset, names) if names and all(_holds_numbers(table.column(each).type) for each in names) else None
-    )
+    return _Numbers(dataset) if names and all(_holds_numbers(table.column(each).type) for each in names) else None
 
 
 def _holds_numbers(kind: Any) -> bool:
@@ -61,10 +59,9 @@ def _holds_numbers(kind: Any) -> bool:
 class _Numbers:
     """Its first batch is compared with what ``datasets`` gives. After any doubt it gives no more."""
 
-    def __init__(self, dataset: Any, names: list[str]) -> None:
+    def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._version = datasets.version_of(dataset)
-        self._names = names
         self._columns: dict[str, _Chunks] | None = None
         self._places: Rows | None = None
         self._length = 0

@@ -193,13 +193,9 @@ def is_installed() -> bool:
     return _current is not None
 
 
-def is_recycling() -> bool:
-    return vars(_local).get("recycler") is not None
-
-
 def reuses_memory() -> bool:
     """Fresh pages are in the cache, where the kernel has just cleared them. Reused ones are not."""
-    return is_installed() or is_recycling()
+    return is_installed() or vars(_local).get("recycler") is not None
 
 
 def allocate(size: int) -> shm.Bytes | None:

@@ -52,8 +52,8 @@ class InlineExecutor:
         if begin is not None:
             runner.begin(begin)
         clock = time.thread_time() if counters.typical_wall >= _CLOCKED_FROM or not counters.tasks else 0.0
-        recycles, pauses = self._memory is not None or arena.is_recycling(), self._pauses_gc and gc.isenabled()
-        outer = arena.recycle_with(self._memory) if recycles else None
+        pauses = self._pauses_gc and gc.isenabled()
+        outer = arena.recycle_with(self._memory)
         try:
             if pauses:
                 gc.disable()
@@ -61,8 +61,7 @@ class InlineExecutor:
         finally:
             if pauses:
                 gc.enable()
-            if recycles:
-                arena.recycle_with(outer)
+            arena.recycle_with(outer)
         if clock:
             outcome.timing = outcome.timing._replace(cpu=time.thread_time() - clock)
         timing = outcome.timing

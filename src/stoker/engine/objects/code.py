@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.common import moved
+from stoker.engine.objects.loading_code import blocks_of
 from stoker.engine.random.generators import global_generators
 from stoker.transport import classes
 
@@ -89,7 +90,7 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     parts = [function.__code__, function.__defaults__, function.__kwdefaults__, cells, vars(function)]
     if installed:
         return parts
-    codes = list(_nested(function.__code__))
+    codes = list(blocks_of(function.__code__))
     steps = [step for each in codes for step in dis.get_instructions(each)]
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     used = {name: function.__globals__[name] for name in sorted(loaded) if name in function.__globals__}
@@ -118,7 +119,7 @@ def imported_by(function: types.FunctionType) -> list[tuple[str, Any]]:
 @functools.lru_cache(1024)
 def _mentions(code: types.CodeType, package: str | None) -> tuple[list[str], list[str]]:
     """The names of its globals, and of the modules that it imports."""
-    steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+    steps = [step for each in blocks_of(code) for step in dis.get_instructions(each)]
     names = {step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"}
     return sorted(names), list(_imports(steps, package))
 
@@ -156,15 +157,8 @@ def _imported_by(text: bytes, package: str) -> tuple[str, ...]:
         code = compile(text, "<hashed>", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return ()
-    importing = (each for each in _nested(code) if dis.opmap["IMPORT_NAME"] in each.co_code[::2])
+    importing = (each for each in blocks_of(code) if dis.opmap["IMPORT_NAME"] in each.co_code[::2])
     return tuple(_imports((step for each in importing for step in dis.get_instructions(each)), package))
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
 
 
 def _attributes(values: list[Any], names: list[str], seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from stoker.common.objects import slots_of
 from stoker.system import shm
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -96,16 +97,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     with contextlib.suppress(AttributeError):
         is_local = any(base.__module__ == "_thread" for base in kind.__mro__)  # It has a dict for each thread.
         found.update(vars(value) if is_local else object.__getattribute__(value, "__dict__"))
-    for name, slot in _slots(kind):
-        with contextlib.suppress(AttributeError):
-            found[name] = slot.__get__(value)
+    found.update(slots_of(value))
     return found
-
-
-@per_class
-def _slots(kind: type) -> list[tuple[str, Any]]:
-    members = (item for base in kind.__mro__ if vars(base).get("__slots__") for item in vars(base).items())
-    return [(name, slot) for name, slot in members if type(slot) is types.MemberDescriptorType]
 
 
 def members_of(value: Any) -> Iterable[Any]:

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.objects import container_type, slots_of
 from stoker.engine.random import seeds, states
 
 GLOBAL_NAMES = ("random", "numpy", "torch")
@@ -214,12 +215,10 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         if kind is types.CellType:
             return [("value", value.cell_contents)]
         members += object.__getattribute__(value, "__dict__").items()
-    for base in kind.__mro__:
-        if base in (list, tuple, deque, dict):
-            items = dict.values(value) if base is dict else base.__iter__(value)
-            members += enumerate(itertools.islice(items, _SEARCH_ITEMS))
-        elif vars(base).get("__slots__"):
-            members += _slots(value, base)
+    members += slots_of(value)
+    if base := container_type(value):
+        items = dict.values(value) if base is dict else base.__iter__(value)
+        members += enumerate(itertools.islice(items, _SEARCH_ITEMS))
     return members
 
 
@@ -228,13 +227,6 @@ def _is_opaque(kind: type) -> bool:
     if kind.__name__ == "RngPool" and str(kind.__module__).startswith("grain."):
         return True  # It reseeds its generators for each element.
     return issubclass(kind, (type, types.ModuleType)) or str(kind.__module__).startswith(packages)
-
-
-def _slots(value: Any, base: type) -> Iterator[tuple[str, Any]]:
-    for name, slot in vars(base).items():
-        if type(slot) is types.MemberDescriptorType:
-            with contextlib.suppress(AttributeError):
-                yield name, slot.__get__(value)
 
 
 def _class_members(kind: type) -> list[tuple[str, Any]]:

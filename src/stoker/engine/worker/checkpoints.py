@@ -26,5 +26,5 @@ def state_of(checkpoint: Checkpoint | None) -> Any:
 
 def restore(job: Job, checkpoint: Checkpoint, key: RunKey) -> None:
     """Restore a job that is not streaming now: its run may have no task left, and its objects outlive it."""
-    generators.restore(generators.held_by(job.user_objects()), checkpoint.generators)
+    generators.restore(job.held_generators(), checkpoint.generators)
     job.begin(key, state_of(checkpoint), resuming=True)

@@ -173,8 +173,7 @@ class Runner:
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:
-            if self._cells[board.CANCELLED] >= step.ticket:
-                return Kind.CANCELLED, None
+            step.check_cancelled()
             if self._pending is not None:
                 self._enter_run(self._pending, step)
             if self._ended:

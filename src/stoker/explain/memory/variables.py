@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from stoker.common.objects import attributes_of, container_type, items_of, subscript
 from stoker.common.torch_internals import MODULE_REGISTRIES, storage_of
 from stoker.explain.memory.jax_arrays import ARRAY_CLASS
 from stoker.explain.memory.ledger import HOST, ArrayLedger
-from stoker.explain.objects import attributes_of, container_type, items_of, subscript
 
 _WIDTH, _DEPTH, _MOST_VISITS, _MOST_NODES = 32, 5, 4000, 50_000
 _SMALLEST_NUMPY = 1 << 16

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import types
 from collections import deque
 from typing import Any
 
@@ -13,6 +15,17 @@ def attributes_of(value: Any) -> Any:
         return object.__getattribute__(value, "__dict__")
     except Exception:  # A proxy may refuse in any way.
         return {}
+
+
+def slots_of(value: Any) -> list[tuple[str, Any]]:
+    """Those that are set, each with its name."""
+    found = []
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items() if vars(base).get("__slots__") else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    found.append((name, slot.__get__(value)))
+    return found
 
 
 def container_type(value: Any) -> Any:

@@ -2,7 +2,7 @@ from collections import deque
 
 import pytest
 
-from stoker.explain.objects import attributes_of, container_type, items_of
+from stoker.common.objects import attributes_of, container_type, items_of
 
 
 def refuse(*arguments):
