@@ -15,7 +15,7 @@ BATCH = """
 MAPPED_FILE = """
     from stoker.system import mapped
 
-    kept = mapped.map_file(__file__)
+    kept = mapped.map_file(open(__file__, "rb"))
 """
 EVENT_LOOP = """
     from stoker.mapping.coroutines import EventLoop

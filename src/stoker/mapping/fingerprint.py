@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from stoker.engine.objects import code
+from stoker.sources import identity
 from stoker.system import files, shm
 
 LARGE_FILE = 256 << 20
@@ -116,6 +117,8 @@ class Hasher:
         if kind is list:
             self._add_items("list", value)
         elif kind in (dict, types.MappingProxyType):
+            if isinstance(value.get("_files"), identity.Files):
+                value = {name: each for name, each in value.items() if name not in identity.UNHASHED}
             self._add_items("keys", list(value))
             self._add_items("values", list(value.values()))
         elif kind in (set, frozenset):

@@ -9,6 +9,7 @@ import os
 from collections.abc import Generator, Iterator
 from time import perf_counter
 
+from stoker.common.progress import ProgressBar
 from stoker.engine.chunker import Chunker
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import Origin
@@ -23,7 +24,6 @@ from stoker.explain.reporting import ReportingEngine
 from stoker.explain.subject import Subject
 from stoker.mapping.chunks import Backlog, Chunk, ChunkResult
 from stoker.mapping.job import MapJob, MapSpec
-from stoker.mapping.progress import ProgressBar
 from stoker.mapping.sorting import Length, sorted_order
 from stoker.system.limits import local_world_size, usable_workers
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.progress import ProgressBar
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.objects.states import ATOMS
 from stoker.explain.report import Report
 from stoker.mapping import seeding, sorting
 from stoker.mapping.chunks import Backlog, Chunk, ChunkResult
 from stoker.mapping.job import MapInput, MapJob, MapSpec, Places, check_one_each
-from stoker.mapping.progress import ProgressBar
 from stoker.mapping.runner import MapRunner
 
 _STREAMED_SECONDS = 0.02

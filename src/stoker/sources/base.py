@@ -10,8 +10,9 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.common import dtypes, trees
+from stoker.common import dtypes, objects, trees
 from stoker.common.text import short
+from stoker.engine.random import seeds
 from stoker.engine.task import Skipped
 from stoker.engine.worker.step import NothingLeft, Step
 
@@ -127,6 +128,10 @@ class Source(abc.ABC):
     def expect(self, upcoming: Sequence[range]) -> None:  # noqa: B027
         """These rows will be read soon. It is called only if the source's own shuffle is a ``Foresight``."""
 
+    def files_digest(self) -> str | None:
+        """Describes the contents of its files, the same for copies. A state from within an epoch insists on it."""
+        return None
+
     def as_torch(self, batch: Any) -> Any:
         """What torch's default collate would have made of the samples."""
         if not has_fields(batch):
@@ -175,6 +180,19 @@ class Source(abc.ABC):
 def makes_batches(source: Any) -> TypeGuard[Source]:
     """True if a loader may call ``batch``. That would bypass a subclass's own ``__getitem__``."""
     return isinstance(source, Source) and source.whole_batches and type(source).__getitem__ is Source.__getitem__
+
+
+def files_digest_of(datasets: Iterable[Any]) -> str | None:
+    """One for the sources among them, and for those inside torch's ``Subset`` and ``ConcatDataset``."""
+    digests = []
+    for dataset in datasets:
+        held = objects.attributes_of(dataset)
+        inner = [held["dataset"]] if "dataset" in held else held.get("datasets")
+        if isinstance(dataset, Source):
+            digests.append(dataset.files_digest())
+        elif type(inner) is list and type(dataset).__module__.startswith("torch."):
+            digests.append(files_digest_of(inner))
+    return f"{seeds.digest(digests):016x}" if any(digests) else None
 
 
 def has_fields(batch: Any) -> bool:

@@ -63,6 +63,11 @@ class SharedList(Sequence[T]):
     def nbytes(self) -> int:
         return len(self._buffer)
 
+    @property
+    def buffer(self) -> memoryview:
+        """The items' bytes and offsets."""
+        return self._buffer
+
     def __len__(self) -> int:
         return len(self._starts)
 

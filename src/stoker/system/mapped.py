@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Sequence
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,9 @@ def _read_only_view(fd: int | None, size: int) -> shm.Bytes:
     return array
 
 
-def map_file(path: str | os.PathLike[str]) -> shm.Bytes:
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        return _read_only_view(file.fileno(), size) if size else np.empty(0, np.uint8)
+def map_file(file: BinaryIO) -> shm.Bytes:
+    size = os.fstat(file.fileno()).st_size
+    return _read_only_view(file.fileno(), size) if size else np.empty(0, np.uint8)
 
 
 class Shelf:

@@ -67,6 +67,12 @@ def process_identity() -> str:
     return f"{_pid_namespace()}-{os.getpid()}-{_start_time(os.getpid())}"
 
 
+def is_running(identity: str) -> bool:
+    """Whether the process with this identity lives, and within sight of this one."""
+    namespace, pid, started = identity.split("-")
+    return namespace == _pid_namespace() and _start_time(int(pid)) == started
+
+
 def _write(directory: int, name: str, note: bytes) -> None:
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
     with replacing(name, dir_fd=directory) as draft, open(os.open(draft, flags, 0o600, dir_fd=directory), "wb") as file:

@@ -9,11 +9,13 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image
+from stoker.sources.identity import Files
+from stoker.sources.images.collection import CURE, Collection, by_folder, is_hidden, is_image
 from stoker.sources.labels import Labels, read_labels, spellings
 
 SUFFIXES = (".tar", ".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -21,6 +23,7 @@ SUFFIXES = (".tar", ".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"
 _TAR, _STORED, _DEFLATED, _FOLDER, _ABSENT = range(5)
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _LABEL = ".cls"
+_NO_CRC = -1
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -30,12 +33,17 @@ class _Member(NamedTuple):
     offset: int = 0
     size: int = 0
     unpacked: int = 0
+    crc: int = _NO_CRC
 
 
 class Archives(Collection):
+    _crcs: NDArray[np.int64] | None = None
+    """Each row's, if the archives are zip files."""
+
     def __init__(self, paths: list[str], labels: str | None) -> None:
         self._paths = sorted(paths)
         self.path = paths[0] if len(paths) == 1 else f"the {len(paths)} archives in {os.path.commonpath(paths)}"
+        self._files = self._new_files()
         members = self._gather(labelled=labels is not None)
         root, shared = _common_folders([name for name in members if is_image(name)])
 
@@ -49,7 +57,22 @@ class Archives(Collection):
         else:
             self.index = read_labels(labels, lambda key: find(key) is not None, self.path)
             found = (find(key) or _Member(_ABSENT) for key in self.index.keys)
-        self._members = np.fromiter(found, np.dtype((np.int64, len(_Member._fields))))
+        table = np.fromiter(found, np.dtype((np.int64, len(_Member._fields))))
+        self._members = np.ascontiguousarray(table[:, :-1])
+        self._crcs = table[:, -1].copy() if (table[:, -1] != _NO_CRC).any() else None
+        self._identify(self._files)
+
+    def _new_files(self) -> Files:
+        files = Files(CURE)
+        files.note(*self._paths)
+        return files
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_files" not in state and np.isin(self._members[:, 0], (_STORED, _DEFLATED)).any():
+            listed = (member for number, path in enumerate(self._paths) for _, member in _list(path, number))
+            crcs = {member[1:3]: member.crc for member in listed}
+            self._crcs = np.array([crcs.get(tuple(place), _NO_CRC) for place in self._members[:, 1:3].tolist()])
 
     def _gather(self, *, labelled: bool) -> dict[str, _Member]:
         members: dict[str, _Member] = {}
@@ -79,9 +102,11 @@ class Archives(Collection):
         return by_folder(loose, (key for key in keys if "/" in key), sorted(classes), self.path)
 
     def _label_beside(self, key: str, members: dict[str, _Member]) -> int:
+        member = members.get(_sidecar(key, members))
+        text = b"" if member is None else self._bytes(member, f"The {_LABEL} file of {key!r} in {self.path}")
         try:
-            return int(self._bytes(members[_sidecar(key, members)]).decode("utf-8-sig"))
-        except (KeyError, ValueError):
+            return int(text.decode("utf-8-sig"))
+        except ValueError:
             raise ValueError(f"The {_LABEL} file of {key!r} in {self.path} is missing, or holds no integer.") from None
 
     def describe(self, row: int) -> str:
@@ -93,25 +118,33 @@ class Archives(Collection):
         if member.kind == _ABSENT:
             raise KeyError(f"The label file names {self.index.keys[row]!r}, which is not in {self.path}.")
         self.check_size(row, max(member.size, member.unpacked))
-        try:
-            return self._bytes(member)
-        except (ValueError, zlib.error, struct.error) as error:
-            raise ValueError(f"{self.describe(row)} cannot be read: the archive is damaged ({error}).") from None
+        return self._bytes(
+            member if self._crcs is None else member._replace(crc=int(self._crcs[row])), self.describe(row)
+        )
 
-    def _bytes(self, member: _Member) -> bytes:
-        with open(self._paths[member.archive], "rb", buffering=0) as file:
-            offset = member.offset
-            if member.kind != _TAR:
-                magic, *lengths = _ZIP_HEADER.unpack(os.pread(file.fileno(), _ZIP_HEADER.size, offset))
-                if magic != b"PK\x03\x04":
-                    raise ValueError("its header is gone")
-                offset += _ZIP_HEADER.size + sum(lengths)
-            data = os.pread(file.fileno(), member.size, offset)
-        if member.kind == _DEFLATED:
-            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.unpacked + 1)
-        if len(data) != member.unpacked:
-            raise ValueError(f"it gave {len(data)} bytes of {member.unpacked}")
-        return data
+    def _bytes(self, member: _Member, name: str) -> bytes:
+        with self._files.open(self._paths[member.archive]) as file:
+            try:
+                return _extract(file, member)
+            except (ValueError, zlib.error, struct.error) as error:
+                raise ValueError(f"{name} cannot be read: the archive is damaged ({error}). Copy it again.") from None
+
+
+def _extract(file: BinaryIO, member: _Member) -> bytes:
+    offset = member.offset
+    if member.kind != _TAR:
+        magic, *lengths = _ZIP_HEADER.unpack(os.pread(file.fileno(), _ZIP_HEADER.size, offset))
+        if magic != b"PK\x03\x04":
+            raise ValueError("its header is gone")
+        offset += _ZIP_HEADER.size + sum(lengths)
+    data = os.pread(file.fileno(), member.size, offset)
+    if member.kind == _DEFLATED:
+        data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.unpacked + 1)
+    if len(data) != member.unpacked:
+        raise ValueError(f"it gave {len(data)} bytes of {member.unpacked}")
+    if member.crc != _NO_CRC and zlib.crc32(data) != member.crc:
+        raise ValueError("its bytes do not match their CRC")
+    return data
 
 
 def _order(key: str) -> tuple[str, ...]:
@@ -191,7 +224,7 @@ def _zip(path: str, number: int) -> Iterator[tuple[str, _Member]]:
                 yield name, _Member(_FOLDER)
             elif entry.compress_type in kinds and not entry.flag_bits & 1:
                 kind = kinds[entry.compress_type]
-                yield name, _Member(kind, number, entry.header_offset, entry.compress_size, entry.file_size)
+                yield name, _Member(kind, number, entry.header_offset, entry.compress_size, entry.file_size, entry.CRC)
             elif is_image(name):
                 raise ValueError(f"{name!r} in {path} is encrypted or oddly compressed. Make the file with `zip -0`.")
 

@@ -6,14 +6,17 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 
 from stoker.errors import warn
+from stoker.sources.identity import Files
 from stoker.sources.labels import Labels
 from stoker.sources.shared_list import SharedList
 
 NO_LABEL = -1
+CURE = "Make a new Images."
 MAX_BYTES = 1 << 30
 # Formats that Pillow reads only through a plugin are listed too: an error is better than a lost image.
 SUFFIXES = tuple(
@@ -28,6 +31,23 @@ class Collection:
 
     path: str
     index: Labels
+    _files: Files
+
+    def _new_files(self) -> Files:
+        raise NotImplementedError
+
+    def _identify(self, files: Files) -> None:
+        """Complete the identity of the files with the rows' names and labels."""
+        self._files, (keys, values, classes) = files, self.index
+        files.include(keys.buffer, values, repr(classes).encode())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_files" not in state:  # A pickle of format 1 need not hold them.
+            self._identify(self._new_files())
+
+    def files_digest(self) -> str:
+        return self._files.digest()
 
     def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
         """A function from a row to its file's bytes. Its errors name the file."""

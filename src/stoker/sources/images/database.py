@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.sources.images.collection import Collection
-from stoker.sources.images.environments import transaction
+from stoker.sources.identity import Files
+from stoker.sources.images.collection import CURE, Collection
+from stoker.sources.images.environments import data_file, transaction
 from stoker.sources.labels import Labels, read_labels, spellings
 from stoker.sources.shared_list import SharedList
 
@@ -36,11 +37,18 @@ def encoded(key: str) -> bytes:
 class Database(Collection):
     def __init__(self, path: str, labels: str | None) -> None:
         self.path = path
+        files = self._new_files()
         with transaction(path) as reading:
             if labels is None:
                 self.index = self._packed_index(reading)
             else:
                 self.index = read_labels(labels, lambda key: _get(reading, key) is not None, f"the LMDB {path}")
+        self._identify(files)
+
+    def _new_files(self) -> Files:
+        files = Files(CURE)
+        files.note(data_file(self.path))
+        return files
 
     def _packed_index(self, reading: Any) -> Labels:
         if (text := reading.get(HEADER)) is None:
@@ -66,6 +74,7 @@ class Database(Collection):
             return data
 
         with transaction(self.path) as reading:
+            self._files.verify()
             yield read
 
 

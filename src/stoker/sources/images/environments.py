@@ -44,12 +44,12 @@ def transaction(path: str) -> Iterator[Any]:
                 _open.pop(identity).close()
 
 
-def _data_file(path: str) -> str:
+def data_file(path: str) -> str:
     return os.path.join(path, "data.mdb") if os.path.isdir(path) else path
 
 
 def _identity(path: str) -> _Identity:
-    status = os.stat(_data_file(path))
+    status = os.stat(data_file(path))
     return status.st_dev, status.st_ino
 
 
@@ -76,7 +76,7 @@ def _open_or_borrow(path: str, identity: _Identity) -> Any:
         environment = _borrowed[identity] = _find(lmdb.Environment, path, identity)
         return environment
     size, needed = (
-        os.path.getsize(_data_file(path)),
+        os.path.getsize(data_file(path)),
         (environment.info()["last_pgno"] + 1) * environment.stat()["psize"],
     )
     if size < needed:  # Reading past its end would kill the process.

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
-from stoker.sources.images.collection import Collection, by_folder, is_hidden, is_image
+from stoker.sources.identity import Stamp
+from stoker.sources.images.collection import CURE, Collection, by_folder, is_hidden, is_image
 from stoker.sources.images.database import is_lmdb
+from stoker.sources.images.folder_files import FolderFiles
 from stoker.sources.labels import Labels, read_labels, spellings
 
 
 class Folder(Collection):
+    _files: FolderFiles
+
     def __init__(self, path: str, labels: str | None) -> None:
         self.path = path
         self.index = self._scan() if labels is None else read_labels(labels, self._exists, path)
+        self._identify(self._new_files())
+
+    def _new_files(self) -> FolderFiles:
+        return FolderFiles(CURE, self.path, self.index.keys)
+
+    def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
+        self._files.check_folder()
+        return super().reader()
 
     def _exists(self, key: str) -> bool:
         return any(os.path.isfile(os.path.join(self.path, each)) for each in spellings(key))
@@ -41,8 +54,9 @@ class Folder(Collection):
     def _read(self, row: int) -> bytes:
         for key in spellings(self.index.keys[row]):
             try:
-                with open(os.path.join(self.path, key), "rb", buffering=0) as file:
-                    self.check_size(row, os.fstat(file.fileno()).st_size)
+                with open(path := os.path.join(self.path, key), "rb", buffering=0) as file:
+                    self.check_size(row, (stamp := Stamp.of(file.fileno())).size)
+                    self._files.check_image(path, stamp)
                     return file.readall()
             except FileNotFoundError:
                 continue

@@ -85,6 +85,9 @@ class Images(Source):
     def __repr__(self) -> str:
         return f"Images({self._collection.path!r}, {len(self)} images)"
 
+    def files_digest(self) -> str:
+        return self._collection.files_digest()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.prepare()  # In a clean template, this is once for all its workers.

@@ -15,7 +15,7 @@ import numpy as np
 from stoker.common import trees
 from stoker.common.checks import check_count
 from stoker.engine.random import seeds
-from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, has_fields, makes_batches
+from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, files_digest_of, has_fields, makes_batches
 from stoker.sources.mix.order import Interleaving, MixShuffle, RowCycle
 from stoker.transport import arena
 
@@ -90,6 +90,9 @@ class Mix(Source):
     def prepare(self) -> None:
         for source in self._used:
             source.prepare()
+
+    def files_digest(self) -> str | None:
+        return files_digest_of(self._used)
 
     def as_torch(self, batch: Any) -> Any:
         return self._used[0].as_torch(batch)

@@ -4,52 +4,80 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import require
+from stoker.errors import require, warn
 from stoker.sources.table.catalog import Key
 from stoker.sources.table.columns import ChunkedColumn, Column, DenseColumn, ObjectColumn
-from stoker.system import mapped, shm
+from stoker.system import shm
 
 _FILE_MAGIC = b"ARROW1"
-_STREAM_MAGIC = b"\xff\xff\xff\xff"
+
+Choose = Callable[[list[Key]], list[Key]]
 
 
-def read(path: str, choose: Callable[[list[Key]], list[Key]]) -> dict[Key, Column]:
+def read(file: shm.Bytes, path: str, choose: Choose) -> dict[Key, Column]:
     """Only the columns that ``choose`` keeps are decompressed."""
-    file = mapped.map_file(path)
-    head = file[:8].tobytes()
-    if head.startswith(b"PAR1"):
-        raise ValueError(f"{path} is a Parquet file, which cannot be mapped. Save it as uncompressed Arrow (Feather).")
-    if not head.startswith((_FILE_MAGIC, _STREAM_MAGIC)):
-        raise ValueError(
-            f"{path} is not an Arrow file. Table reads one of those, a folder written by TensorDict.memmap_, "
-            "a folder of .npy files, or a dict of arrays."
-        )
     arrow = require("pyarrow", "table")
-    reader = arrow.ipc.open_file if head.startswith(_FILE_MAGIC) else arrow.ipc.open_stream
+    is_stream = file[: len(_FILE_MAGIC)].tobytes() != _FILE_MAGIC
+    source = arrow.BufferReader(arrow.py_buffer(file))
 
     def open_with(fields: list[int] | None) -> Any:
         options = arrow.ipc.IpcReadOptions(included_fields=fields, use_threads=False)  # It may be in a fork.
-        return reader(arrow.py_buffer(file), options=options)
+        source.seek(0)
+        return (arrow.ipc.open_stream if is_stream else arrow.ipc.open_file)(source, options=options)
 
+    schema = None
     try:
         schema = open_with(None).schema
-        keys = choose([key for field in schema for key in _keys(arrow, field)])
-        fields = [at for at, name in enumerate(schema.names) if any(key[0] == name for key in keys)]
-        if _is_compressed(file, open_with(None)):
-            table = open_with(fields).read_all()
-        else:
-            table = open_with(None).read_all().select(fields)  # Asked for some fields only, pyarrow copies them.
+        keys, fields = chosen_fields(arrow, schema, choose, path)
+        compressed = _is_compressed(file, open_with(None))
+        reader = open_with(fields if compressed else None)  # Asked for some fields only, pyarrow copies them.
+        table = _read_stream(arrow, reader, source, path) if is_stream else reader.read_all()
     except (arrow.ArrowException, OSError) as error:
+        if schema is None and is_stream:
+            raise ValueError(
+                f"{path} is not an Arrow file, or is truncated ({error}). Table reads Arrow and Parquet files, a "
+                "folder written by TensorDict.memmap_, a folder of .npy files, or a dict of arrays."
+            ) from None
         raise ValueError(f"{path} is truncated or damaged ({error}). Write it again.") from None
-    if len(set(table.column_names)) < table.num_columns:
+    table = table if compressed else table.select(fields)
+    leaves = dict(_leaves(arrow, table.schema, table.columns))
+    return {key: _column(arrow, file, leaves[key]) for key in keys}
+
+
+def chosen_fields(arrow: Any, schema: Any, choose: Choose, path: str) -> tuple[list[Key], list[int]]:
+    """The chosen columns, and the positions of the schema's fields that hold them."""
+    keys = choose([key for key, _ in _leaves(arrow, schema)])
+    names = {key[0] for key in keys}
+    fields = [at for at, name in enumerate(schema.names) if name in names]
+    if len(fields) > len(names):
         raise ValueError(f"{path} has several columns of one name. Rename them, or leave them out with columns=.")
-    return {key: _column(arrow, file, table, key) for key in keys}
+    return keys, fields
+
+
+def _read_stream(arrow: Any, reader: Any, source: Any, path: str) -> Any:
+    """A stream holds no count of its rows. Only the marker at its end shows that it is whole."""
+    batches, end = [], source.tell()
+    for batch in reader:
+        batches.append(batch)
+        end = source.tell()
+    table = arrow.Table.from_batches(batches, reader.schema)
+    if source.tell() == end:
+        warn(
+            f"The Arrow stream {path} has no end marker, so it may have been cut after these {len(table):,} rows. "
+            "Copy it again, or close its writer."
+        )
+    elif any(source.read(64)):
+        warn(
+            f"The Arrow stream {path} goes on after its end marker, and only the {len(table):,} rows before that are "
+            "read. If files were joined, write their rows as one stream."
+        )
+    return table
 
 
 def _is_compressed(file: shm.Bytes, reader: Any) -> bool:
@@ -60,16 +88,16 @@ def _is_compressed(file: shm.Bytes, reader: Any) -> bool:
     return any(not 0 <= buffer.address - shm.address_of(file) < len(file) for buffer in buffers)
 
 
-def _keys(arrow: Any, field: Any) -> list[Key]:
-    if not arrow.types.is_struct(field.type):
-        return [(field.name,)]
-    return [(field.name, *key) for inner in field.type for key in _keys(arrow, inner)]
+def _leaves(arrow: Any, fields: Any, columns: Any = None, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Each field that is no struct, at any depth, with its column if ``columns`` are given."""
+    for field, column in zip(fields, columns or itertools.repeat(None), strict=False):
+        if arrow.types.is_struct(field.type):
+            yield from _leaves(arrow, field.type, columns and column.flatten(), (*prefix, field.name))
+        else:
+            yield (*prefix, field.name), column
 
 
-def _column(arrow: Any, file: shm.Bytes, table: Any, key: Key) -> Column:
-    column = table.column(key[0])
-    for name in key[1:]:
-        column = column.flatten()[column.type.get_field_index(name)]
+def _column(arrow: Any, file: shm.Bytes, column: Any) -> Column:
     chunks = [chunk for chunk in column.chunks if len(chunk)]
     found = itertools.takewhile(lambda array: array is not None, (array_of(arrow, chunk) for chunk in chunks))
     arrays: list[Any] = list(found)

@@ -1,20 +1,16 @@
-"""List a table's columns without opening them, choose some by name, and open those in dicts and ``.npy`` files."""
+"""List a table's columns without opening them, choose some by name, and open those that are in a dict."""
 
 from __future__ import annotations
 
-import functools
 import numbers
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from stoker.common import dtypes
-from stoker.sources import npy
 from stoker.sources.table.columns import Column, DenseColumn, ObjectColumn
-from stoker.system import mapped
 from stoker.transport.tensors import is_tensor
 
 Key = tuple[Any, ...]
@@ -31,19 +27,20 @@ def name_of(key: Key) -> str:
 def choose(keys: Iterable[Key], wanted: Iterable[Any]) -> list[Key]:
     """A name is a key, a tuple of keys, or keys joined by dots or slashes. A group's name chooses all in it."""
     keys, chosen = list(keys), list[Key]()
+    by_path: dict[Key, list[Key]] = {(): keys}
+    by_text: dict[Key, list[Key]] = {}
+    for key in keys:
+        for end in range(1, len(key) + 1):
+            by_path.setdefault(key[:end], []).append(key)
+            for mark in "./":
+                by_text.setdefault((mark.join(map(str, key[:end])),), []).append(key)
     for name in wanted:
         path = tuple(name) if isinstance(name, (tuple, list)) else (name,)
-        found = [key for key in keys if key[: len(path)] == path] or [key for key in keys if _is_called(key, name)]
-        if not found:
+        if not (found := by_path.get(path) or by_text.get(path)):
             names = ", ".join(map(name_of, keys[:_NAMES_SHOWN])) + (", ..." if len(keys) > _NAMES_SHOWN else "")
             raise ValueError(f"The table has no column {name!r}. It has {names}.")
         chosen += found
     return list(dict.fromkeys(chosen))
-
-
-def _is_called(key: Key, name: Any) -> bool:
-    parts = list(map(str, key))
-    return any(name == mark.join(parts[:end]) for mark in "./" for end in range(1, len(key) + 1))
 
 
 def leaves_of(data: Any, shapes: BatchShapes, prefix: Key = ()) -> dict[Key, Any]:
@@ -92,21 +89,3 @@ def _are_numbers(values: Any) -> bool:
         return np.asarray(values).dtype.kind not in "OUS"
     except ValueError:
         return False
-
-
-def npy_folder(folder: str, prefix: Key = ()) -> Iterator[tuple[Key, Opener]]:
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir():
-            yield from npy_folder(entry.path, (*prefix, entry.name))
-        elif entry.name.lower().endswith(".npy"):
-            yield (*prefix, entry.name[:-4]), functools.partial(_npy_column, entry.path)
-
-
-def _npy_column(path: str) -> Column:
-    with open(path, "rb") as file:
-        shape, fortran_order, dtype, offset = npy.read_header(file, path)
-    if not shape:
-        raise ValueError(f"{path} holds a single value, which has no rows. Leave it out with columns=.")
-    return DenseColumn(np.ndarray(shape, dtype, mapped.map_file(path), offset, order="F" if fortran_order else "C"))

@@ -13,7 +13,8 @@ from stoker.common import dtypes
 from stoker.common.checks import check_count, check_flag
 from stoker.errors import require
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, makes_batches
-from stoker.sources.table import arrow, catalog, tensordicts
+from stoker.sources.identity import Files
+from stoker.sources.table import arrow, catalog, npy_folders, parquet, tensordicts
 from stoker.sources.table.blocks import BlockShuffle
 from stoker.sources.table.catalog import BatchShapes, Key, name_of
 from stoker.sources.table.columns import ArrayColumn, Column, DenseColumn
@@ -23,20 +24,25 @@ from stoker.transport import arena
 
 _RUN_BYTES = 2 << 20
 _BLOCK_BYTES = 32 << 20
+_CURE = "Make a new Table. To read a file while it is being written, pass Table its arrays, not its path."
 
 
 class Table(Source):
     """A sample is a nested dict with one row of each column, and a batch one with an array for each.
 
     Args:
-        path_or_arrays: A folder written by ``TensorDict.memmap_``, a folder of ``.npy`` files, an Arrow file, or
-            a nested dict of arrays or tensors.
+        path_or_arrays: A folder written by ``TensorDict.memmap_``, a folder of ``.npy`` files, an Arrow file,
+            a Parquet file, folder or glob, or a nested dict of arrays or tensors.
         columns: The columns or groups to read, as ``"name"``, ``"group.name"`` or ``("group", "name")``.
         tensordict: Whether samples and batches are TensorDicts.
         shuffle_block: Makes ``stoker.Loader(shuffle=True)`` shuffle blocks of this many rows, which are read in
             long runs. ``"auto"`` chooses by the size of a row.
         shuffle_window: How many blocks at a time have their rows mixed.
+        cache_dir: Where Parquet files are kept in a form that can be mapped. By default, in the user's cache folder.
     """
+
+    _files: Files | None = None
+    _cache: str | None = None
 
     def __init__(
         self,
@@ -46,6 +52,7 @@ class Table(Source):
         tensordict: bool = False,
         shuffle_block: int | Literal["auto"] | None = None,
         shuffle_window: int = 16,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         check_flag("tensordict", tensordict)
         check_count("shuffle_window", shuffle_window, 1)
@@ -67,6 +74,8 @@ class Table(Source):
                 f"Table takes a path or a dict of arrays, not a {type(path_or_arrays).__name__}. "
                 'Name a single array: Table({"x": array}).'
             )
+        if cache_dir is not None:
+            self._cache = os.path.abspath(os.path.expanduser(cache_dir))
         self._open()
         self._block = self._auto_block() if shuffle_block == "auto" else shuffle_block and int(shuffle_block)
         self._window = int(shuffle_window)
@@ -80,12 +89,20 @@ class Table(Source):
     def _open_columns(self) -> dict[Key, Column]:
         if isinstance(origin := self._origin, dict):
             return {key: catalog.column_of(key, values) for key, values in origin.items()}
+        opened = self._files = self._files or Files(_CURE)
         if not os.path.isdir(origin):
-            return arrow.read(origin, self._choose)
-        if tensordicts.is_saved_in(origin):
-            openers = dict(tensordicts.read(origin, self._batch_shapes))
-        elif not (openers := dict(catalog.npy_folder(origin))):
-            raise ValueError(f"{origin} holds no .npy file and no TensorDict. For Arrow, pass the file itself.")
+            openers = {}
+        elif tensordicts.is_saved_in(origin):
+            openers = dict(tensordicts.read(opened, origin, self._batch_shapes))
+        else:
+            openers = dict(npy_folders.read(opened, origin))
+        if not openers and (paths := parquet.find(origin)):
+            copy = parquet.converted(opened, origin, paths, self._wanted, self._cache)
+            return arrow.read(copy, origin, self._choose)
+        if not os.path.isdir(origin):
+            return arrow.read(opened.map(origin), origin, self._choose)
+        if not openers:
+            raise ValueError(f"{origin} holds no .npy file, Parquet file or TensorDict. For Arrow, pass the file.")
         return {key: openers[key]() for key in self._choose(list(openers))}
 
     def _open(self) -> None:
@@ -132,7 +149,16 @@ class Table(Source):
     def __len__(self) -> int:
         return self._length
 
+    def files_digest(self) -> str | None:
+        return self._files and self._files.digest()
+
+    def prepare(self) -> None:
+        if self._files:
+            self._files.check_mapped(everything=True)
+
     def batch(self, rows: Rows, reading: Reading) -> Any:
+        if self._files:
+            self._files.check_mapped()
         if self._too_large and not reading.foreseen:
             ascending = np.unique(rows)
             for column in self._too_large:
@@ -145,6 +171,8 @@ class Table(Source):
         return self._nested(values, (len(rows),))
 
     def sample(self, row: int) -> Any:
+        if self._files:
+            self._files.check_mapped()
         return self._nested([column.sample(row) for column in self._columns.values()], ())
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:

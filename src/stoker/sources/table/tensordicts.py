@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from stoker.common import dtypes
 from stoker.errors import require
+from stoker.sources.identity import Files
 from stoker.sources.table.catalog import BatchShapes, Key, Opener
 from stoker.sources.table.columns import Column, DenseColumn, ObjectColumn
-from stoker.system import mapped
 
 _FORMAT_VERSION = 1
 _ESCAPES = {code: f"%{code:02X}" for code in (*range(32), 127, *b'/<>:"|?*\\ %')}
@@ -26,7 +26,7 @@ _ESCAPES = {code: f"%{code:02X}" for code in (*range(32), 127, *b'/<>:"|?*\\ %')
 def is_saved_in(folder: str) -> bool:
     """A folder of ``.npy`` files may have a ``meta.json`` of its own."""
     try:
-        return "_type" in _meta(folder)
+        return "_type" in _meta(Files(""), folder)
     except ValueError:
         if any(name.lower().endswith(".npy") for name in os.listdir(folder)):
             return False
@@ -35,9 +35,11 @@ def is_saved_in(folder: str) -> bool:
         return False
 
 
-def read(folder: str, shapes: BatchShapes, prefix: Key = (), length: int = 0) -> Iterator[tuple[Key, Opener]]:
+def read(
+    files: Files, folder: str, shapes: BatchShapes, prefix: Key = (), length: int = 0
+) -> Iterator[tuple[Key, Opener]]:
     """The folder's columns. Its batch sizes are added to ``shapes``."""
-    meta = _meta(folder)
+    meta = _meta(files, folder)
     if isinstance(version := meta.get("_format_version", 0), int) and version > _FORMAT_VERSION:
         raise ValueError(
             f"{folder} has TensorDict's format version {version}, and this stoker reads up to version "
@@ -45,20 +47,20 @@ def read(folder: str, shapes: BatchShapes, prefix: Key = (), length: int = 0) ->
         )
     if not isinstance(meta.get("shape"), list):
         if os.path.isdir(inner := os.path.join(folder, "_tensordict")):  # A tensorclass.
-            yield from read(inner, shapes, prefix, length)
+            yield from read(files, inner, shapes, prefix, length)
         else:
             yield prefix, functools.partial(_non_tensor, folder, meta, length)
         return
     shapes[prefix] = tuple(meta["shape"][1:])
     for name, entry in meta.items():
         if isinstance(entry, dict) and "type" in entry:
-            yield from read(_path(folder, name, ""), shapes, (*prefix, name), next(iter(meta["shape"]), length))
+            yield from read(files, _path(folder, name, ""), shapes, (*prefix, name), next(iter(meta["shape"]), length))
         elif isinstance(entry, dict) and "dtype" in entry:
-            yield (*prefix, name), functools.partial(_tensor, _path(folder, name, ".memmap"), entry)
+            yield (*prefix, name), functools.partial(_tensor, files, _path(folder, name, ".memmap"), entry)
 
 
-def _meta(folder: str) -> dict[str, Any]:
-    with open(path := os.path.join(folder, "meta.json"), "rb") as file:
+def _meta(files: Files, folder: str) -> dict[str, Any]:
+    with files.open(path := os.path.join(folder, "meta.json")) as file:
         try:
             meta = json.loads(file.read())
         except ValueError as error:
@@ -73,25 +75,25 @@ def _path(folder: str, name: str, suffix: str) -> str:
     return plain if name.strip(".") and "/" not in name and not os.path.exists(path) and os.path.exists(plain) else path
 
 
-def _tensor(path: str, entry: dict[str, Any]) -> Column:
+def _tensor(files: Files, path: str, entry: dict[str, Any]) -> Column:
     dtype, shape = dtypes.from_torch(entry["dtype"]), tuple(entry["shape"])
     if dtype is None:
         raise ValueError(f"{path} holds {entry['dtype']}, which this stoker does not know. Leave it out with columns=.")
     if not shape:
         raise ValueError(f"{path} holds a single value, which has no rows. Leave it out with columns=.")
     if not entry.get("is_nested"):
-        return DenseColumn(_map(path, shape, dtype))
-    shapes = _map(path.removesuffix(".memmap") + ".shape.memmap", shape, np.dtype(np.int64))
+        return DenseColumn(_map(files, path, shape, dtype))
+    shapes = _map(files, path.removesuffix(".memmap") + ".shape.memmap", shape, np.dtype(np.int64))
     edges = np.concatenate([[0], shapes.prod(axis=1).cumsum()])
-    values = _map(path, (int(edges[-1]),), dtype)
+    values = _map(files, path, (int(edges[-1]),), dtype)
     return ObjectColumn(len(shapes), lambda row: values[edges[row] : edges[row + 1]].reshape(shapes[row]).copy())
 
 
-def _map(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _map(files: Files, path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """A file that was written over may be longer than its tensor, and an empty tensor has none."""
     if not (size := math.prod(shape) * dtype.itemsize):
         return np.empty(shape, dtype)
-    memory = mapped.map_file(path)
+    memory = files.map(path)
     if len(memory) < size:
         raise ValueError(
             f"{path} is truncated: {dtype} of shape {shape} make {size:,} bytes, but the file has {len(memory):,}. "
