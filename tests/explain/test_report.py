@@ -295,3 +295,14 @@ def test_chromium_draws_the_plots_and_shows_markup_as_text(marked_up, tmp_path):
         pixels = np.array(picture.convert("RGB"))
     for colour in ("2f6fde", "d1435b"):  # The workers' fetches and the trainer's waits.
         assert (pixels == list(bytes.fromhex(colour))).all(axis=2).sum() > 1000
+
+
+def test_a_report_prints_the_name_of_a_file_that_is_not_utf_8():
+    def read(row):
+        if row == 1:
+            raise ValueError(b"caf\xe9.jpg".decode(errors="surrogateescape"))
+        return row
+
+    with pytest.warns(stoker.StokerWarning), stoker.Loader(range(4), 2, transform=read, on_error="skip") as loader:
+        list(loader)
+    assert rb"caf\udce9.jpg" in str(loader.report()).encode()

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from stoker.cli import numbers
+from stoker.common.text import printable
 from stoker.errors import StokerError, require
 from stoker.system.limits import usable_workers
 
@@ -66,7 +67,7 @@ def _pack(args: argparse.Namespace) -> str:
                 text = error.args[0] if isinstance(error, KeyError) else str(error)
                 if args.on_error == "raise":
                     raise StokerError(f"{text} Replace it, or pass --on-error skip. {args.dst} was not made.")
-                progress.console.out(f"Skipped: {text.encode(errors='backslashreplace').decode()}", highlight=False)
+                progress.console.out(f"Skipped: {printable(text)}", highlight=False)
             progress.advance(task)
 
         count = pack(images, target, how, report)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DRAFT = re.compile(r"\.(.*)\.[0-9a-f]{12}\.partial", re.DOTALL)
 
 
@@ -47,7 +49,13 @@ def target_of(name: str) -> str | None:
 def create_synced(path: Path) -> Iterator[BinaryIO]:
     """Open a new file, and its folder if need be. Its bytes are on the disk when the block ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "xb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with open(path, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        message = f"{error.strerror}: there is no room in {path.parent}. Make some, or write to another folder."
+        raise OSError(error.errno, message) from None

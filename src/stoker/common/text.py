@@ -5,6 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 
+def printable(text: str) -> str:
+    """The name of a file that is not UTF-8 holds lone surrogates, which no encoding can write."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def short(index: Any) -> str:
     if hasattr(index, "tolist"):
         index = index.tolist()

@@ -57,6 +57,13 @@ class Contents:
     """Pipelines of albumentations that draw numbers and give the same result whatever those are."""
     pillow: str = ""
     """The function that opens images with Pillow."""
+    tokens: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By the identity of each source of tokens: how many it drops, and how many it has."""
+
+    @property
+    def dropped_fraction(self) -> float | None:
+        counts = self.tokens.values()
+        return sum(dropped for dropped, _ in counts) / sum(total for _, total in counts) if counts else None
 
 
 def inspect(subject: Subject) -> Contents:
@@ -67,6 +74,7 @@ def inspect(subject: Subject) -> Contents:
             code.add(value)
             _note_data(found, path, value)
             _note_handle(found, path, value)
+            _note_tokens(found, value)
             if type(value).__name__ == "Compose" and _is_certain(value):
                 found.certain.append(path)
     found.names, found.pillow = code.names, code.pillow
@@ -76,6 +84,14 @@ def inspect(subject: Subject) -> Contents:
         if type(value) is types.FunctionType:
             found.init_names |= names_in(value.__code__)
     return found
+
+
+def _note_tokens(found: Contents, source: Any) -> None:
+    if any(package_of(base) == "stoker" for base in type(source).__mro__):
+        if hasattr(type(source), "dropped_tokens"):
+            found.tokens[id(source)] = (source.dropped_tokens, source.total_tokens)
+        for each in attributes_of(source).get("_used", ()):  # Those of a mixture.
+            _note_tokens(found, each)
 
 
 def _is_certain(step: Any) -> bool:

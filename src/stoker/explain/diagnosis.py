@@ -23,6 +23,7 @@ class Diagnosis(NamedTuple):
     reason: str
     findings: list[Finding]
     processes: list[Process]
+    dropped_fraction: float | None
 
 
 def diagnose(observer: Observer, workers: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
@@ -53,7 +54,9 @@ def diagnose(observer: Observer, workers: Workers, course: Course, *, threads: i
         *machine.power_saving(),
         *_of_a_slow_loader(observer, course, verdict, pressure),
     ]
-    return Diagnosis(verdict, reason, findings, [observer.monitor.trainer(), *processes])
+    return Diagnosis(
+        verdict, reason, findings, [observer.monitor.trainer(), *processes], observer.held.dropped_fraction
+    )
 
 
 def _work(observer: Observer, course: Course, workers: int) -> speed.TaskTimes:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from stoker.common.text import printable
 from stoker.explain import page
 
 
@@ -19,7 +20,7 @@ class Finding:
     """The evidence for programs to read."""
 
     def __str__(self) -> str:
-        return f"[{self.code}] {self.title}\n  {self.evidence}\n  Cure: {self.cure}"
+        return printable(f"[{self.code}] {self.title}\n  {self.evidence}\n  Cure: {self.cure}")
 
 
 def as_html(findings: Iterable[Finding]) -> page.Html:

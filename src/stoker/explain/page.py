@@ -6,6 +6,8 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
+from stoker.common.text import printable
+
 _NUMBER = re.compile(r"[-+~≈]*\d[\d,.e+-]* ?(%|[A-Za-z]{0,3})|[-\N{EN DASH}]?")
 _STYLE = """
 :root{color-scheme:light dark;--page:#f4f5f7;--card:#fff;--ink:#1c2330;--faint:#606a7b;--rule:#e2e5ea;
@@ -41,8 +43,7 @@ class Html(str):
 def text(value: object) -> Html:
     if isinstance(value, Html):
         return value
-    # A file name may hold lone surrogates, which no encoding can write.
-    return Html(html.escape(str(value).encode(errors="backslashreplace").decode()))
+    return Html(html.escape(printable(str(value))))
 
 
 def join(parts: Iterable[object]) -> Html:

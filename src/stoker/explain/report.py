@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from stoker.common.text import printable
 from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
 from stoker.explain import charts, finding, forms, page, plots, trace
@@ -57,6 +58,8 @@ class Report:
     slowest: list[tuple[float, str]]
     advice: list[str]
     _course: Course = field(compare=False)
+    dropped_fraction: float | None = None
+    """The share of the tokens of its ``TokenShards`` that is in no row, if it reads any."""
 
     @classmethod
     def of(
@@ -126,7 +129,7 @@ class Report:
         return page.framed(self.to_html(), min(1600, 1100 + 110 * len(self.findings)))
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines())
+        return printable("\n".join(self._lines()))
 
     def _lines(self) -> Iterator[str]:
         where = f"{self.workers} worker(s) of {self.threads_per_worker} thread(s)" if self.workers else "inline"
@@ -135,6 +138,8 @@ class Report:
             f"{self.batches} batches at {self.batches_per_second:,.1f} a second, {where}; "
             f"the consumer waited {self.wait_share:.1%} of its time."
         )
+        if self.dropped_fraction is not None:
+            yield f"Dropped: {self.dropped_fraction:.1%} of the shards' tokens are in no row."
         if self.start:
             yield f"Start: {self.start}, because {self.start_reason}."
         yield "Seconds: " + ", ".join(f"{stage} {seconds:,.3f}" for stage, seconds in self.seconds.items())
@@ -216,6 +221,7 @@ def _figures(report: Report) -> list[tuple[str, str]]:
         (f"{report.batches:,}", "batches"),
         (str(count), who),
         (format_bytes(sum(each.private_bytes for each in report.processes[1:])), "private in workers"),
+        *([] if report.dropped_fraction is None else [(f"{report.dropped_fraction:.1%}", "of the tokens dropped")]),
     ]
 
 

@@ -108,6 +108,9 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
         session.iterators.add(iterator)
         return iterator
 
+    def _stoker_data(self) -> tuple[Any, bool]:
+        return self._pipeline().data_source, False
+
     def _identity(self) -> dict[str, Any]:
         """Unlike Grain's, it has no repr of the user's, which may hold an address."""
         pipeline = self._pipeline()

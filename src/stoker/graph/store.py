@@ -11,6 +11,7 @@ import mmap
 import re
 import secrets
 import tokenize
+import types
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,8 @@ def _write(path: Path, content: Array | bytes) -> None:
         if isinstance(content, bytes):
             file.write(content)
         else:
-            np.save(file, content, allow_pickle=False)
+            # Given a real file, NumPy writes past Python, and its error does not say that the disk is full.
+            np.lib.format.write_array(types.SimpleNamespace(write=file.write), content, allow_pickle=False)
 
 
 def load(folder: Path) -> tuple[Adjacency, dict[str, Array], dict[str, Array]]:

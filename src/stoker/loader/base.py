@@ -7,13 +7,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from stoker.errors import StateError
 from stoker.explain.report import Report
 from stoker.integrations import lightning
-from stoker.loader import state
+from stoker.loader import ranks, state
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
 from stoker.loader.session import Session
 from stoker.loader.state import State, View
+from stoker.sources.base import files_digest_of
 
 L = TypeVar("L", bound="BaseLoader")
 
@@ -27,6 +29,25 @@ class BaseLoader:
         """What must be the same in a loader that resumes from this one's state."""
         raise NotImplementedError
 
+    def _stoker_data(self) -> tuple[Any, bool]:
+        """What it reads, and whether all ranks are known to read the same."""
+        return None, False
+
+    def _opened_files(self) -> dict[str, Any] | None:
+        dataset, same = self._stoker_data()
+        digest = files_digest_of([dataset])
+        return None if digest is None else {"digest": digest, "rank": 0 if same else ranks.current().rank}
+
+    def _check_files(self, saved: State) -> None:
+        """A finished epoch mixes nothing. Ranks that have files of their own are often all given the state of one."""
+        then, now, checks = saved.files, self._opened_files(), getattr(self, "check_replays", None)
+        if then and now and then["rank"] == now["rank"] and then != now and not saved.finished and checks is not False:
+            raise StateError(
+                "This state was saved within an epoch over other files: their contents, or the names or labels of "
+                "their rows, have changed since. Restore them, or start the epoch afresh without the state."
+                + (" check_replays=False finishes it with the new files." if checks else "")
+            )
+
     def _to_save(self, saved: State | None, view: View | None) -> State:
         """Complete the session's state, which is None before the first epoch. ``saved`` must stay as it is."""
         raise NotImplementedError
@@ -39,11 +60,13 @@ class BaseLoader:
         """Where the latest ``iter()`` stands, counting the batches delivered. It starts nothing."""
         view = lightning.view_of(self)
         saved = self._to_save(self._stoker_session.state(view), view)
-        return state.encode(dataclasses.replace(saved, identity=self._identity()))
+        return state.encode(dataclasses.replace(saved, identity=self._identity(), files=self._opened_files()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
         saved = state.decode(state_dict, self._identity())
+        if saved is not None:
+            self._check_files(saved)
         self._take_over(saved)
         self._stoker_session.load(saved)
 

@@ -241,6 +241,9 @@ class Loader(BaseLoader):
             )
         return StreamJob(*parts, batch_size=self.batch_size, shard=shard, drop_last=self.drop_last, pad=self.pad)
 
+    def _stoker_data(self) -> tuple[Any, bool]:
+        return self.source, ranks.resolve(self.shard).world > 1
+
     def _identity(self) -> dict[str, Any]:
         return {
             "loader type": "stoker.Loader",

@@ -47,6 +47,8 @@ class State:
     order: dict[str, Any] = field(default_factory=dict)
     """The front door's own part."""
     sampler_state: Any = None
+    files: dict[str, Any] | None = None
+    """The ``digest`` of the files that the loader's sources have opened, and the ``rank`` whose files they are."""
 
     def adopt(self) -> None:
         """Make it fit a rank that did not save it, and has another init function's roots and another stream.
@@ -78,6 +80,7 @@ def encode(state: State) -> dict[str, Any]:
         "latest": _encode_checkpoints("latest", position.checkpoints, user),
         "order": state.order,
         "user": sorted(user),
+        **({} if state.files is None else {"files": state.files}),
     }
     return {
         _VERSION_KEY: FORMAT_VERSION,
@@ -112,6 +115,7 @@ def decode(stored: Any, identity: dict[str, Any]) -> State | None:
         opening=_decode_checkpoints("opening", fields["opening"], user),
         order=copy.deepcopy(fields["order"]),
         sampler_state=copy.deepcopy(user.get("sampler")),
+        files=fields.get("files"),
     )
 
 

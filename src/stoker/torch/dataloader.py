@@ -129,6 +129,9 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
     def check_worker_number_rationality(self) -> None:
         """More workers than cores is right for loading that waits on I/O, so torch's warning is left out."""
 
+    def _stoker_data(self) -> tuple[Any, bool]:
+        return self.dataset, False
+
     def _identity(self) -> dict[str, Any]:
         indexed = isinstance(self.dataset, Sized) and not isinstance(self.dataset, data.IterableDataset)
         batch_size = getattr(internals.index_sampler(self), "batch_size", None)

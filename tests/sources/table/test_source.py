@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -410,3 +411,39 @@ def test_large_columns_give_the_same_rows_with_and_without_the_kernel(monkeypatc
     for batch in batches:
         for name, column in columns.items():
             np.testing.assert_array_equal(batch[name], column[batch["row"]], strict=True)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_an_arrow_stream_that_lacks_its_end_or_goes_on_after_it_is_said_to(tmp_path, legacy):
+    path, batch = tmp_path / "t.arrows", pa.record_batch({"x": np.tile(np.array([-1, 0], np.int32), 500)})
+    options, ends = pa.ipc.IpcWriteOptions(use_legacy_format=legacy), []
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
+        for _ in range(3):
+            writer.write(batch)
+            ends.append(sink.tell())
+    data = path.read_bytes()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert Table(path)[:]["x"].tolist() == batch["x"].to_pylist() * 3
+    for name, content, message in [
+        ("cut", data[: ends[1]], "cut after these 2,000"),
+        ("two", data * 2, "only the 3,000"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.warns(stoker.StokerWarning, match=message):
+            Table(tmp_path / name)
+
+
+def test_choosing_columns_looks_at_each_name_a_fixed_number_of_times():
+    class Name(str):
+        looks = 0
+
+        def __eq__(self, other):
+            Name.looks += 1
+            return str.__eq__(self, other)
+
+        __hash__ = str.__hash__
+
+    names = [f"c{at}" for at in range(500)]
+    assert Table({Name(name): np.zeros(2) for name in names}, names[::-1]).columns == names[::-1]
+    assert Name.looks < 10 * len(names)

@@ -9,6 +9,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stoker.common.text import printable
 from stoker.common.units import format_bytes
 from stoker.explain import finding, forms, page, plots
 from stoker.explain.finding import Finding
@@ -81,7 +82,7 @@ class MemoryReport:
         steps, *others = map(_aligned, _tables(self))
         loops = [f"{_loop_title(loop)}\n{_wrapped(_loop_cost(loop))}\n{_wrapped(loop.evidence)}" for loop in self.loops]
         parts = [" ".join(_headline(self)), *map(str, self.findings), steps, *loops, *others, "\n".join(self.notes)]
-        return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n\n".join(filter(None, parts)))
+        return printable(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n\n".join(filter(None, parts))))
 
     __repr__ = __str__
 

@@ -57,7 +57,7 @@ class Archives(Collection):
         else:
             self.index = read_labels(labels, lambda key: find(key) is not None, self.path)
             found = (find(key) or _Member(_ABSENT) for key in self.index.keys)
-        table = np.fromiter(found, np.dtype((np.int64, len(_Member._fields))))
+        table: NDArray[Any] = np.fromiter(found, np.dtype((np.int64, len(_Member._fields))))
         self._members = np.ascontiguousarray(table[:, :-1])
         self._crcs = table[:, -1].copy() if (table[:, -1] != _NO_CRC).any() else None
         self._identify(self._files)

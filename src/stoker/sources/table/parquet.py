@@ -15,7 +15,7 @@ from typing import Any
 from stoker.common.files import create_synced, replacing, target_of
 from stoker.common.progress import ProgressBar
 from stoker.engine.random import seeds
-from stoker.errors import add_note, require
+from stoker.errors import require
 from stoker.sources import caches
 from stoker.sources.identity import Files
 from stoker.sources.table import catalog
@@ -37,7 +37,7 @@ def find(origin: str) -> list[str]:
         return [origin] if _is_parquet(origin) else []
     if not os.path.isdir(origin):
         return sorted(filter(os.path.isfile, glob.glob(origin, recursive=True)))
-    found = []
+    found: list[str] = []
     for folder, folders, names in os.walk(origin, followlinks=True):
         folders[:] = [name for name in folders if not _is_bookkeeping(name)]
         found += filter(_is_parquet, (os.path.join(folder, name) for name in names if not _is_bookkeeping(name)))
@@ -83,10 +83,11 @@ def converted(files: Files, origin: str, paths: list[str], wanted: list[Any] | N
                 with open(draft, "rb") as file:
                     return mapped.map_file(file)
     except OSError as error:
-        add_note(
-            error, f"{origin} was being converted in {target.parent}. Pass cache_dir= a writable folder with room."
-        )
-        raise
+        raise OSError(
+            error.errno,
+            f"{origin} could not be converted into {target.parent} ({error}). Pass cache_dir= a folder that can be "
+            "written and has room for the uncompressed columns.",
+        ) from None
 
 
 def _whole(path: Path) -> shm.Bytes | None:

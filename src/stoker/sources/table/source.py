@@ -150,7 +150,7 @@ class Table(Source):
         return self._length
 
     def files_digest(self) -> str | None:
-        return self._files and self._files.digest()
+        return self._files.digest() if self._files else None
 
     def prepare(self) -> None:
         if self._files:

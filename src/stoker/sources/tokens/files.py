@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from stoker.common.files import create_synced, replacing
 from stoker.sources import npy
+from stoker.sources.identity import Files, Stamp
+from stoker.sources.tokens import megatron
 
 HEADER_BYTES = 1024
 _FORMATS: dict[int, tuple[int, np.dtype[Any]]] = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
@@ -38,15 +40,13 @@ class TokenFile(NamedTuple):
     sample: int
     """A checksum of the file's two ends."""
     stamp: tuple[int, ...]
+    """Its size and times."""
+    idx: megatron.Header | None = None
+    """Where its documents are, if no BOS marks them."""
 
 
-def stamp_of(fd: int) -> tuple[int, ...]:
-    """Size and times. The change time reveals a rewrite that kept the size and restored the modification time."""
-    info = os.fstat(fd)
-    return info.st_size, info.st_mtime_ns, info.st_ctime_ns
-
-
-def find(paths: PathLike | Iterable[PathLike]) -> list[str]:
+def find(paths: PathLike | Iterable[PathLike], bare_dtype: np.dtype[Any] | None, *, certain: bool) -> list[str]:
+    """A pair of Megatron's files is listed as its ``.idx``."""
     if isinstance(paths, (str, os.PathLike)):
         paths = [paths]
     elif isinstance(paths, (set, frozenset)):
@@ -56,7 +56,28 @@ def find(paths: PathLike | Iterable[PathLike]) -> list[str]:
     found = [os.path.abspath(file) for each in paths for file in _expand(os.path.expanduser(os.fspath(each)))]
     if not found:
         raise ValueError("paths is empty. Pass at least one token shard.")
-    return found
+    indexes = set(filter(megatron.is_index, found))
+    return [_index_or_itself(path, bare_dtype, certain) for path in found if megatron.partner(path) not in indexes]
+
+
+def _index_or_itself(path: str, bare_dtype: np.dtype[Any] | None, certain: bool) -> str:
+    """A ``.bin`` whose type the user gives is read as bare tokens, by which saved states may count their rows."""
+    if not (path.lower().endswith(".bin") and os.path.isfile(index := megatron.partner(path))):
+        return path
+    with open(path, "rb") as data, open(index, "rb") as file:
+        if _has_magic(data.read(4)):
+            return path
+        if bare_dtype is None:
+            return index
+        try:
+            stored = megatron.read_header(file, index).dtype
+        except ValueError:
+            if certain or not megatron.MAGIC.startswith(file.read(len(megatron.MAGIC))):
+                return path
+            raise
+    if certain and stored != bare_dtype:
+        raise ValueError(f"{index} says that {path} holds {stored}, not {bare_dtype}. Leave out file_dtype=.")
+    return path if stored == bare_dtype else index
 
 
 def _expand(path: str) -> list[str]:
@@ -71,15 +92,18 @@ def _expand(path: str) -> list[str]:
         return [path]
     if matches := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
         return matches
+    if prefixed := [path + suffix for suffix in (".idx", ".IDX") if os.path.isfile(path + suffix)]:
+        return prefixed[:1]
     raise FileNotFoundError(f"No file matches {path}. Check the path of the token shards.")
 
 
-def inspect(path: str, headerless_dtype: np.dtype[Any] | None, *, certain: bool) -> TokenFile:
+def inspect(files: Files, path: str, headerless_dtype: np.dtype[Any] | None, *, certain: bool) -> TokenFile:
     """``certain`` is false if the user may have meant ``headerless_dtype`` for the output alone."""
-    with open(path, "rb", buffering=0) as file:
-        stamp = stamp_of(file.fileno())
-        size, head = stamp[0], os.pread(file.fileno(), _SAMPLE_BYTES, 0)
-        sample = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, max(0, size - _SAMPLE_BYTES)), zlib.crc32(head))
+    if megatron.is_index(path):
+        return _inspect_pair(files, path)
+    with files.open(path) as file:
+        stamp, head, sample = _ends(file)
+        size = stamp[0]
         if not size:
             raise ValueError(f"{path} is empty, so it was truncated. Write or download it again.")
         if head.startswith(npy.MAGIC) or path.lower().endswith(".npy"):
@@ -87,6 +111,29 @@ def inspect(path: str, headerless_dtype: np.dtype[Any] | None, *, certain: bool)
     if headerless_dtype is None or _has_magic(head) or (not certain and _is_header_shaped(head)):
         return TokenFile(path, *_header_layout(path, head, size), False, sample, stamp)
     return TokenFile(path, *_bare_layout(path, head, size, headerless_dtype, certain), True, sample, stamp)
+
+
+def _ends(file: BinaryIO) -> tuple[tuple[int, ...], bytes, int]:
+    """The stamp, the first bytes and the sample."""
+    stamp, head = Stamp.of(file.fileno()), os.pread(file.fileno(), _SAMPLE_BYTES, 0)
+    tail = os.pread(file.fileno(), _SAMPLE_BYTES, max(0, stamp.size - _SAMPLE_BYTES))
+    return stamp[:3], head, zlib.crc32(tail, zlib.crc32(head))
+
+
+def _inspect_pair(files: Files, index: str) -> TokenFile:
+    with files.open(index) as file:
+        header, (index_stamp, _, index_sample) = megatron.read_header(file, index), _ends(file)
+    if not os.path.isfile(path := megatron.partner(index)):
+        raise FileNotFoundError(f"{index} has no {os.path.basename(path)} beside it. Copy both files.")
+    with files.open(path) as file:
+        stamp, _, sample = _ends(file)
+    if stamp[0] != header.data_bytes:
+        raise ValueError(
+            f"{path} {'is truncated' if stamp[0] < header.data_bytes else 'is too long'}: {index} lists "
+            f"{header.data_bytes:,} bytes, but it has {stamp[0]:,}. Write or download both again."
+        )
+    tokens, both = stamp[0] // header.dtype.itemsize, zlib.crc32(b"%d" % sample, index_sample)
+    return TokenFile(path, header.dtype, 0, tokens, False, both, (*stamp, *index_stamp), header)
 
 
 def _has_magic(head: bytes) -> bool:

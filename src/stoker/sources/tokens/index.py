@@ -2,7 +2,7 @@
 
 An index file is little-endian int64 throughout. Under ``"bos"`` it holds each row's start. Under ``"best_fit"``
 it holds each segment's start and length, then each row's first segment and the number of segments.
-It ends in a ``_Trailer``.
+Under ``"documents"`` it holds each document's start. It ends in a ``_Trailer``.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import random
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -45,6 +45,12 @@ class RowFormat(NamedTuple):
     bos_id: int
 
 
+DOCUMENTS = RowFormat("documents", 0, 0)
+"""An index with a row for each document."""
+Documents = Callable[[int], Iterator[Positions]]
+"""Given a shard's number, where its documents start, a stretch at a time."""
+
+
 class _Trailer(NamedTuple):
     magic: int
     version: int
@@ -66,31 +72,26 @@ class Index(NamedTuple):
     kept: Positions
 
 
-def default_folder() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "stoker", "tokens")
-
-
-def load(shards: Sequence[TokenFile], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: PathLike) -> Index:
+def load(shards: Sequence[TokenFile], documents: Documents, row_format: RowFormat, folder: PathLike) -> Index:
     try:
-        return _load(shards, tokens, row_format, os.fspath(folder))
+        return _load(shards, documents, row_format, os.fspath(folder))
     except OSError as error:
         warn(
             f"The token indexes cannot be kept in {folder} ({error}), so they are built anew each time. "
             "Pass cache_dir= a folder that can be written."
         )
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        return _load(shards, tokens, row_format, scratch)  # A mapping outlives its file's name.
+        return _load(shards, documents, row_format, scratch)  # A mapping outlives its file's name.
 
 
-def _load(shards: Sequence[TokenFile], tokens: Sequence[NDArray[Any]], row_format: RowFormat, folder: str) -> Index:
+def _load(shards: Sequence[TokenFile], documents: Documents, row_format: RowFormat, folder: str) -> Index:
     paths = [os.path.join(folder, _name(shard, row_format)) for shard in shards]
     trailers = [_cached(path, shard) for path, shard in zip(paths, shards, strict=True)]
     missing = [number for number, trailer in enumerate(trailers) if trailer is None]
     random.Random().shuffle(missing)  # Ranks that start together then share the work instead of repeating it.
 
     def build(at: int) -> None:
-        trailers[at] = _cached(paths[at], shards[at]) or _build(paths[at], shards[at], tokens[at], row_format)
+        trailers[at] = _cached(paths[at], shards[at]) or _build(paths[at], shards[at], documents(at), row_format)
 
     with ThreadPoolExecutor(max(1, min(_MOST_THREADS, int(limits.usable_cores()))), "StokerIndex") as pool:
         list(pool.map(build, missing))
@@ -130,10 +131,10 @@ def _cached(path: str, shard: TokenFile) -> _Trailer | None:
     return None
 
 
-def _build(path: str, shard: TokenFile, tokens: NDArray[Any], row_format: RowFormat) -> _Trailer:
-    write = _write_bos if row_format.packing == "bos" else _write_best_fit
+def _build(path: str, shard: TokenFile, documents: Iterator[Positions], row_format: RowFormat) -> _Trailer:
+    write = {"bos": _write_bos, "best_fit": _write_best_fit, DOCUMENTS.packing: _write_starts}[row_format.packing]
     with replacing(path, publish=_publish) as draft, create_synced(draft) as file:
-        counts = write(file, _documents(shard, tokens, row_format.bos_id), shard.tokens, row_format.width)
+        counts = write(file, documents, shard.tokens, row_format.width)
         trailer = _Trailer(_MAGIC, VERSION, _digest(shard), file.tell() + _TRAILER.size, *counts)
         file.write(_TRAILER.pack(*trailer))
     return trailer
@@ -154,7 +155,7 @@ def _publish(draft: Path, path: Path) -> None:
     os.replace(draft, path)
 
 
-def _documents(shard: TokenFile, tokens: NDArray[Any], bos_id: int) -> Iterator[Positions]:
+def find_bos(shard: TokenFile, tokens: NDArray[Any], bos_id: int) -> Iterator[Positions]:
     found = 0
     for start in range(0, len(tokens) if bos_id <= np.iinfo(tokens.dtype).max else 0, _SCANNED_AT_ONCE):
         stretch = tokens[start : start + _SCANNED_AT_ONCE]
@@ -165,15 +166,16 @@ def _documents(shard: TokenFile, tokens: NDArray[Any], bos_id: int) -> Iterator[
     if not found:
         raise ValueError(
             f"{shard.path} has no BOS token {bos_id} among its {shard.tokens:,} {shard.dtype} tokens. "
-            'Pass the bos_id= of its tokenizer, or packing="stream".'
+            'Pass the bos_id= of its tokenizer, or packing="stream", or for Megatron\'s files the .idx.'
         )
 
 
+def _write_starts(file: BinaryIO, documents: Iterator[Positions], tokens: int, width: int) -> tuple[int, int, int]:
+    return sum(file.write(starts.astype("<i8").tobytes()) for starts in documents) // 8, 0, tokens
+
+
 def _write_bos(file: BinaryIO, documents: Iterator[Positions], tokens: int, width: int) -> tuple[int, int, int]:
-    rows = 0
-    for starts in packing.bos_rows(documents, tokens, width):
-        file.write(starts.astype("<i8").data)
-        rows += len(starts)
+    rows, _, _ = _write_starts(file, packing.bos_rows(documents, tokens, width), tokens, width)
     return rows, 0, rows * width
 
 

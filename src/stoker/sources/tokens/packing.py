@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 Positions = NDArray[np.int64]
 Segment = tuple[int, int]
-"""A start and a length. Its first token is read as BOS, whatever the shard has there."""
+"""A start and a length. In a shard with BOS tokens, its first is read as one, whatever the shard has there."""
 
 _WINDOW = 16_384
 """Best fit chooses among this many documents at a time."""

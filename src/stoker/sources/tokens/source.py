@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from stoker.common.checks import check_choice, check_count, check_flag
 from stoker.engine.random import seeds
+from stoker.sources import caches
 from stoker.sources.base import Reading, Rows, Source
-from stoker.sources.tokens import files, index
+from stoker.sources.identity import Files
+from stoker.sources.tokens import files, index, losses, megatron
 from stoker.sources.tokens.files import PathLike, TokenFile, integer_dtype
 from stoker.sources.tokens.rows import RowReader, check_shard_count
 from stoker.transport import arena
@@ -23,16 +25,21 @@ _TOKENS_AT_ONCE = 1 << 19
 _JOINED_AT_ONCE = 1 << 16
 """Best fit needs two int64 places for each token."""
 _INT32 = np.dtype(np.int32)
+_CURE = "Make a new TokenShards."
+# Each equals its value, and is told by its identity from one that the user has passed.
+_DEFAULT_PACKING = type("Default", (str,), {})("bos")
+_DEFAULT_BOS = type("Default", (int,), {})(50256)
 
 
 class TokenShards(Source):
     """Rows of ``seq_len + 1`` tokens: ``row[:-1]`` is the input and ``row[1:]`` the target.
 
     Args:
-        paths: A file, a folder, a glob or a list of them: llm.c shards, ``.npy`` files or bare tokens.
+        paths: A file, a folder, a glob or a list of them: llm.c shards, ``.npy`` files, bare tokens, or
+            Megatron's pairs of ``.bin`` and ``.idx``, by either name or their prefix.
         packing: ``"bos"`` cuts the document that overflows a row and goes on at the next one. ``"stream"`` takes
             consecutive windows. ``"best_fit"`` chooses documents that fill the row.
-        bos_id: The token that begins each document.
+        bos_id: The token that begins each document. Megatron's index tells that without one.
         dtype: The type of the rows, int32 by default. Without ``file_dtype``, also that of files with no header.
         file_dtype: The type of the tokens in files with no header.
         segment_ids: Whether to number each row's documents from 1. A sample is then a dict.
@@ -44,8 +51,8 @@ class TokenShards(Source):
         self,
         paths: PathLike | Iterable[PathLike],
         seq_len: int,
-        packing: Literal["bos", "stream", "best_fit"] = "bos",
-        bos_id: int = 50256,
+        packing: Literal["bos", "stream", "best_fit"] = _DEFAULT_PACKING,
+        bos_id: int = _DEFAULT_BOS,
         *,
         dtype: Any = None,
         file_dtype: Any = None,
@@ -58,7 +65,7 @@ class TokenShards(Source):
         check_flag("segment_ids", segment_ids)
         check_flag("positions", positions)
         check_choice("packing", packing, _PACKINGS)
-        self._recipe = index.RowFormat(packing, int(seq_len) + 1, int(bos_id))
+        self._recipe = index.RowFormat(str(packing), int(seq_len) + 1, int(bos_id))
         self._dtype = _INT32 if dtype is None else integer_dtype("dtype", dtype)
         self._certain = file_dtype is not None
         self._file_dtype = None if dtype is None else self._dtype
@@ -68,24 +75,33 @@ class TokenShards(Source):
         if type(self).batch is TokenShards.batch:  # A subclass's batches may not be fit to cut apart.
             self.row_bytes = self._recipe.width * (self._dtype.itemsize + _INT32.itemsize * len(self._extras))
         self._cache = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
-        self.paths = tuple(files.find(paths))
+        self.paths = tuple(files.find(paths, self._file_dtype, certain=self._certain))
+        self._files = Files(_CURE)
         self._open(None)
+        scanned = [at for at, path in enumerate(self.paths) if not megatron.is_index(path)]
+        warned = False
+        if scanned and (packing != "stream" or self._extras):
+            path, tokens = self.paths[scanned[0]], self._rows.tokens_of(scanned[0])
+            warned = losses.check_bos(path, tokens, int(bos_id), self.dropped_fraction, left_out=bos_id is _DEFAULT_BOS)
+        if packing is _DEFAULT_PACKING and not warned:
+            losses.check_default_packing(self.dropped_fraction)
 
     def _open(self, expected: list[tuple[int, int]] | None) -> None:
-        check_shard_count(len(self.paths))
-        shards = [files.inspect(path, self._file_dtype, certain=self._certain) for path in self.paths]
+        check_shard_count(len(self.paths), 1 + (bool(self._extras) and any(map(megatron.is_index, self.paths))))
+        shards = [files.inspect(self._files, path, self._file_dtype, certain=self._certain) for path in self.paths]
         if not self._certain:
             _check_headerless(shards)
         self._contents = [(shard.tokens, shard.sample) for shard in shards]
         for shard, now, before in zip(shards, self._contents, expected or self._contents, strict=True):
             if now != before:
-                raise ValueError(f"{shard.path} has changed since the source was made. Make a new TokenShards.")
-        self._rows = RowReader(shards, self._recipe, self._cache or index.default_folder())
+                raise self._files.changed(shard.path)
+        cache = self._cache or caches.default_folder("tokens")
+        self._rows = RowReader(self._files, shards, self._recipe, cache, marks=bool(self._extras))
         self._length = int(self._rows.ends[-1])
         self._may_overflow = not all(np.can_cast(shard.dtype, self._dtype) for shard in shards)
         if not self._length:
             raise ValueError(
-                f"No row of {self._recipe.width:,} tokens can be made from {self._files()}, with "
+                f"No row of {self._recipe.width:,} tokens can be made from {self._names()}, with "
                 f"{self.total_tokens:,} tokens in all. A row never spans shards; lower seq_len."
             )
 
@@ -105,7 +121,14 @@ class TokenShards(Source):
     def __len__(self) -> int:
         return self._length
 
+    def files_digest(self) -> str:
+        return self._files.digest()
+
+    def prepare(self) -> None:
+        self._files.check_mapped(everything=True)
+
     def batch(self, rows: Rows, reading: Reading) -> Any:
+        self._files.check_mapped()
         shape = (len(rows), self._recipe.width)
         tokens = arena.empty(shape, self._dtype)
         extras = {name: arena.empty(shape, _INT32) for name in self._extras}
@@ -116,7 +139,9 @@ class TokenShards(Source):
             if self._may_overflow:
                 self._check_fit(stored, rows[part])
             if extras:
-                _mark_documents(stored, self._recipe.bos_id, {name: each[part] for name, each in extras.items()})
+                _mark_documents(
+                    self._rows.starts(rows[part], stored), {name: each[part] for name, each in extras.items()}
+                )
         return {"tokens": tokens, **extras} if extras else tokens
 
     def _check_fit(self, stored: NDArray[Any], rows: Rows) -> None:
@@ -128,7 +153,7 @@ class TokenShards(Source):
                 f"{path} holds the token {stored[row, column]}, too large for {self._dtype}. Widen dtype=."
             )
 
-    def _files(self) -> str:
+    def _names(self) -> str:
         first, others = os.path.basename(self.paths[0]), len(self.paths) - 1
         return f"{first} and {others:,} more" if others else first
 
@@ -136,7 +161,7 @@ class TokenShards(Source):
         """Grain compares it with the one in a checkpoint, so it holds nothing that differs between machines."""
         packing, width, bos_id = self._recipe
         return (
-            f"TokenShards({self._files()}, seq_len={width - 1}, packing={packing!r}, bos_id={bos_id}: "
+            f"TokenShards({self._names()}, seq_len={width - 1}, packing={packing!r}, bos_id={bos_id}: "
             f"{self._length:,} rows, {self.dropped_fraction:.1%} of {self.total_tokens:,} tokens dropped, "
             f"contents {seeds.digest(self._contents) >> 31:08x})"
         )
@@ -145,10 +170,10 @@ class TokenShards(Source):
         return {name: value for name, value in vars(self).items() if name != "_rows"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_files": Files(_CURE), **state})
         self._open(self._contents)
         if self._length != state["_length"]:
-            raise ValueError(f"{self._files()} changed since the source was made. Make a new TokenShards.")
+            raise self._files.changed(self._names())
 
 
 def _check_headerless(shards: list[TokenFile]) -> None:
@@ -162,15 +187,14 @@ def _check_headerless(shards: list[TokenFile]) -> None:
         )
 
 
-def _mark_documents(tokens: NDArray[Any], bos_id: int, out: dict[str, NDArray[Any]]) -> None:
-    is_start = tokens == bos_id
+def _mark_documents(is_start: NDArray[np.bool_], out: dict[str, NDArray[Any]]) -> None:
     is_start[:, 0] = True
     starts = np.flatnonzero(is_start)
-    lengths = np.diff(starts, append=tokens.size)
+    lengths = np.diff(starts, append=is_start.size)
     if "positions" in out:
-        counted = np.arange(tokens.size, dtype=_INT32)
+        counted = np.arange(is_start.size, dtype=_INT32)
         np.subtract(counted, starts.astype(_INT32).repeat(lengths), out=out["positions"].reshape(-1))
     if "segment_ids" in out:
-        first_of_row = starts.searchsorted(starts - starts % tokens.shape[1])
+        first_of_row = starts.searchsorted(starts - starts % is_start.shape[1])
         numbers = np.arange(1, len(starts) + 1) - first_of_row
         out["segment_ids"].reshape(-1)[:] = numbers.astype(_INT32).repeat(lengths)
