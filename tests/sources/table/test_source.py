@@ -447,3 +447,12 @@ def test_choosing_columns_looks_at_each_name_a_fixed_number_of_times():
     names = [f"c{at}" for at in range(500)]
     assert Table({Name(name): np.zeros(2) for name in names}, names[::-1]).columns == names[::-1]
     assert Name.looks < 10 * len(names)
+
+
+@pytest.mark.parametrize("shape", [[4.0], ["4"], [None], [-4], None])
+def test_a_shape_that_is_no_list_of_sizes_is_refused(tmp_path, shape):
+    TensorDict({"x": torch.arange(4)}, [4]).memmap_(tmp_path)
+    meta = json.loads((tmp_path / "meta.json").read_text())
+    (tmp_path / "meta.json").write_text(json.dumps({**meta, "x": {**meta["x"], "shape": shape}}))
+    with pytest.raises(ValueError, match=r"meta\.json beside .*x\.memmap is damaged"):
+        Table(tmp_path)

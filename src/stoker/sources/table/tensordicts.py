@@ -76,7 +76,9 @@ def _path(folder: str, name: str, suffix: str) -> str:
 
 
 def _tensor(files: Files, path: str, entry: dict[str, Any]) -> Column:
-    dtype, shape = dtypes.from_torch(entry["dtype"]), tuple(entry["shape"])
+    if not isinstance(sizes := entry.get("shape"), list) or not all(type(size) is int and size >= 0 for size in sizes):
+        raise ValueError(f"The meta.json beside {path} is damaged: it gives the shape {sizes}. Save it again.")
+    dtype, shape = dtypes.from_torch(entry["dtype"]), tuple(sizes)
     if dtype is None:
         raise ValueError(f"{path} holds {entry['dtype']}, which this stoker does not know. Leave it out with columns=.")
     if not shape:
