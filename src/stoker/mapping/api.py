@@ -14,7 +14,7 @@ from stoker.common.checks import check_choice, check_flag
 from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import require
 from stoker.explain.report import Report
-from stoker.mapping import arguments, sequences
+from stoker.mapping import arguments, folders, sequences
 from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.runner import MapRunner, latest_report
 from stoker.mapping.sorting import SortBy
@@ -110,7 +110,8 @@ def map(
         output=arguments.local_path("output", output),
         parquet=format == "parquet",
     )
-    with _runner("map", num_proc, options, desc, progress) as runner:
+    home = asked.output or (asked.cache_file and asked.cache_file.parent)
+    with _runner("map", num_proc, options, desc, progress) as runner, folders.explaining_refusals(home):
         if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
             return _map_sequence(runner, dataset, asked)
         if features is not None and not isinstance(features, datasets.Features):

@@ -88,7 +88,7 @@ class MapArguments:
                 raise ValueError(f"cache_file_name needs an extension, such as .arrow: {self.cache_file}")
         if self.parquet and self.output is None:
             raise ValueError('format="parquet" needs output=, the folder for the files.')
-        if self.output is not None and self.output.exists() and not self.output.is_dir():
+        if self.output is not None and os.path.exists(self.output) and not self.output.is_dir():
             raise NotADirectoryError(f"output must be a folder, but {self.output} is a file.")
         name = self.new_fingerprint
         if name is not None and (not isinstance(name, str) or not 0 < len(name) <= 64 or set(name) & set("<>:/\\|?*")):

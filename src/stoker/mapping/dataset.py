@@ -9,9 +9,10 @@ from typing import Any
 
 import datasets
 
-from stoker.mapping import folders, hf, seeding, stored
+from stoker.mapping import claims, folders, hf, seeding, stored
 from stoker.mapping.arguments import MapArguments
 from stoker.mapping.features import FeatureTypes
+from stoker.mapping.fingerprint import Key
 from stoker.mapping.pieces import DEFAULT_WRITER_BATCH, Storage
 from stoker.mapping.runner import MapRunner
 
@@ -26,7 +27,7 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
     spec = asked.spec(rows, len(dataset), runner.options)
     if not spec.partition.rows:
         if asked.output is not None:
-            folders.publish([], asked.output, stored.random_key())
+            folders.publish([], asked.output, stored.random_key().name)
         # Where drop_last_batch leaves the function uncalled, ``datasets`` changes nothing.
         return dataset if len(dataset) else dataset.map(remove_columns=asked.remove_columns or None)
     rows.count_read(len(dataset))  # Releases the pages that opening the dataset touched.
@@ -41,17 +42,18 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
         key = stored.key_of(*identity, trusted=asked.new_fingerprint is not None, lasting=home is not None)
     if home is not None:
         key = key or stored.random_key()
-        paths, _, skipped = stored.map_to_folder(runner, spec, storage, home / key, roots, reuse=reuse)
+        folder = stored.folder_for(home, key, asked.output, reuse=reuse)
+        paths, _, skipped = stored.map_to_folder(runner, spec, storage, folder, roots, reuse=reuse)
         if asked.cache_file is not None and paths:
             folders.link(paths[0], asked.cache_file)
             paths = [asked.cache_file]
         return _result(dataset, asked, paths, skipped, key, in_memory=asked.keep_in_memory)
-    with contextlib.closing(folders.ScratchFolder(hf.scratch_root(), key)) as scratch:
-        paths, _, skipped = stored.map_to_folder(runner, spec, storage, scratch.path / "map", roots, reuse=True)
+    with contextlib.closing(folders.ScratchFolder(hf.scratch_root(), key and key.name)) as scratch:
+        key = key or stored.random_key()
+        folder = claims.claim(scratch.path / "map", key, reuse=reuse)
+        paths, _, skipped = stored.map_to_folder(runner, spec, storage, folder, roots, reuse=True)
         in_memory = asked.keep_in_memory or sum(path.stat().st_size for path in paths) <= _IN_MEMORY_BYTES
-        result = _result(
-            dataset, asked, scratch.retire(paths), skipped, key or stored.random_key(), in_memory=in_memory
-        )
+        result = _result(dataset, asked, scratch.retire(paths), skipped, key, in_memory=in_memory)
         scratch.is_mapped = not in_memory
         return result
 
@@ -61,8 +63,8 @@ def _check_cache_file(dataset: Any, file: Path | None) -> None:
         raise ValueError(f"The result would replace {file}, which holds the input. Choose another cache_file_name.")
 
 
-def _result(dataset: Any, asked: MapArguments, paths: list[Path], skipped: int, key: str, *, in_memory: bool) -> Any:
-    name = asked.new_fingerprint or key[:16] + (f"-{skipped}" if skipped else "")
+def _result(dataset: Any, asked: MapArguments, paths: list[Path], skipped: int, key: Key, *, in_memory: bool) -> Any:
+    name = asked.new_fingerprint or key.whole[:16] + (f"-{skipped}" if skipped else "")
     return hf.rebuild(dataset, paths, name, in_memory=in_memory) if paths else dataset
 
 

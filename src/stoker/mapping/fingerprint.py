@@ -1,12 +1,16 @@
 """Hash a function with all that it can reach, the same in every process, without copying any weights.
 
 Pickle will not do: it names an imported function where its code matters, and its bytes depend on object identities.
+
+The hash has two stages. The first names the map's folder, so what it covers is a stored format and must not change.
+Whatever else the walk meets is put off to the second, which goes on from the first.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copyreg
+import dataclasses
 import hashlib
 import io
 import logging
@@ -17,18 +21,21 @@ import sys
 import threading
 import types
 import weakref
-from collections import ChainMap
-from collections.abc import MutableMapping
+from collections import ChainMap, deque
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import numpy as np
 
+from stoker.common.objects import slots_of
 from stoker.engine.objects import code
+from stoker.mapping import folders, leftovers, lookups
+from stoker.mapping.lookups import Found, Unknown
 from stoker.sources import identity
 from stoker.system import files, shm
 
 LARGE_FILE = 256 << 20
-"""Beyond this, a file is known by its size, its time of change and a few samples."""
+"""Beyond this, a file is known by its size, its times and a few samples."""
 _SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
 _BYTES_AT_ONCE = 1 << 20
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -36,11 +43,29 @@ _STATELESS = (
     type(threading.Lock()),
     type(threading.RLock()),
     threading.Condition,
-    threading.local,
     logging.Logger,
     type(os.environ),
 )
 _STATELESS_MODULES = ("asyncio.locks", "multiprocessing.synchronize", "tqdm", "rich.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    name: str
+    """The first stage."""
+    contents: str
+    """Both stages, without the times at which large files last changed in any way."""
+    whole: str
+    """Both stages. It equals ``name`` if the second had nothing to add."""
+    settings: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    """The user's own values that only the second stage covers."""
+    changed_ns: int = dataclasses.field(default=0, compare=False)
+    newest: str = dataclasses.field(default="", compare=False)
+    """Of the files that only the second stage covers, the one that changed last, at ``changed_ns``."""
+
+    @classmethod
+    def of(cls, name: str) -> Key:
+        return cls(name, name, name)
 
 
 class Hasher:
@@ -52,7 +77,11 @@ class Hasher:
         except ImportError:
             self._state = hashlib.sha256()
         self.opaque: list[str] = []
-        """The types of the objects whose contents could not be read."""
+        """What could not be read, each as a clause."""
+        self._later: deque[Found] = deque()
+        self._large_files: list[str] = []
+        self._code: list[Any] = []
+        """The functions and classes that were met."""
         self._seen = {} if seen is None else seen
         self._count = count
 
@@ -72,12 +101,50 @@ class Hasher:
                 self.write(marshal.dumps(value, 2))  # Later versions mark shared and interned objects.
             elif kind is tuple:
                 self._add_items("tuple", value)
-            elif id(value) in self._seen:
-                self.add("again", self._seen[id(value)][0])
             else:
-                self._count += 1
-                self._seen[id(value)] = (self._count, value)
-                self._add_object(value, kind)
+                if kind is code.Mentioned:
+                    value, kind = value.module, type(value.module)
+                elif issubclass(kind, types.ModuleType):
+                    self._later.append(Found(f"the module {value.__name__}", value))
+                if id(value) in self._seen:
+                    self.add("again", self._seen[id(value)][0])
+                else:
+                    self._count += 1
+                    self._seen[id(value)] = (self._count, value)
+                    self._add_object(value, kind)
+
+    def finish(self) -> Key:
+        """Run the second stage."""
+        name, settings, times, opened = self.hexdigest(), [], [(0, "")], set()
+        while self._later:
+            label, value, is_setting = self._later.popleft()
+            known = len(self.opaque)
+            if issubclass(type(value), (identity.Files, identity.Version)):
+                version = value.version() if isinstance(value, identity.Files) else value
+                times.append((version.changed_ns, label))
+                self.add(version.digest)
+            elif issubclass(type(value), types.ModuleType):
+                self.add(label, code.Mentioned(value))
+                if id(value) not in opened:
+                    opened.add(id(value))
+                    self._later += lookups.namespace_of(value)
+            else:
+                settings += [label] * is_setting
+                self.add(label, value)
+            self.opaque[known:] = [f"{clause} (through {label})" for clause in self.opaque[known:]]
+        self.add(*lookups.members_read(self._code))
+        contents = self.hexdigest()
+        for path in self._large_files:
+            times.append((os.stat(path).st_ctime_ns, path))
+            self.add(times[-1][0])
+        return Key(name, contents, self.hexdigest(), tuple(settings), *max(times))
+
+    def _put_off(self, findings: Iterable[Found | Unknown]) -> None:
+        for each in findings:
+            if isinstance(each, Unknown):
+                self.opaque.append(each.label)
+            else:
+                self._later.append(each)
 
     def _add_file(self, path: str, *, whole: bool) -> None:
         status = os.stat(path)
@@ -87,6 +154,8 @@ class Hasher:
                 while block := file.read(_BYTES_AT_ONCE):
                     self.write(block)
                 return
+            if not folders.is_result(path):  # Those are never rewritten, but are linked and unlinked.
+                self._large_files.append(path)
             self.add(status.st_mtime_ns)  # Files out of one archive or image may all have the same.
             for number in range(_SAMPLES):
                 self.write(os.pread(file.fileno(), _SAMPLE_BYTES, status.st_size * number // _SAMPLES))
@@ -104,13 +173,19 @@ class Hasher:
         if set(map(type, items)) <= _ATOMS:
             self._add_items("set", sorted(marshal.dumps(item, 2) for item in items))
             return
-        digests = []
+        digests, unfinished = [], []
         for item in items:
             own = Hasher(ChainMap({}, self._seen), self._count)
             own.add(item)
             digests.append(own.hexdigest())
             self.opaque += own.opaque
+            if own._later or own._large_files or own._code:
+                unfinished.append(own)
         self._add_items("set", sorted(digests))
+        for own in sorted(unfinished, key=Hasher.hexdigest):
+            self._later += own._later
+            self._code += own._code
+            self._large_files += own._large_files
 
     def _add_object(self, value: Any, kind: type) -> None:
         torch, datasets = sys.modules.get("torch"), sys.modules.get("datasets")
@@ -118,6 +193,7 @@ class Hasher:
             self._add_items("list", value)
         elif kind in (dict, types.MappingProxyType):
             if isinstance(value.get("_files"), identity.Files):
+                self._later.append(Found("a source's file", value["_files"]))
                 value = {name: each for name, each in value.items() if name not in identity.UNHASHED}
             self._add_items("keys", list(value))
             self._add_items("values", list(value.values()))
@@ -127,6 +203,9 @@ class Hasher:
             self.add(value.__stoker_fingerprint__())
         elif (parts := code.parts_of(value)) is not None:
             self.add(*parts)
+            if kind is types.FunctionType or issubclass(kind, type):
+                self._code.append(value)
+                self._put_off(lookups.made_by(value))
         elif kind in (np.ndarray, np.memmap):
             self._add_array(value)
         elif kind in (bytearray, memoryview, pickle.PickleBuffer):
@@ -136,6 +215,11 @@ class Hasher:
             self._add_tensor(value.detach())
         elif datasets is not None and issubclass(kind, datasets.Dataset):
             self._add_dataset(value)
+            if code.is_own(kind):
+                self._later.append(Found(f"the class {kind.__qualname__}", kind))
+        elif issubclass(kind, threading.local):
+            self.add(kind)
+            self._later.append(Found("the values of a threading.local", (dict(vars(value)), slots_of(value))))
         elif issubclass(kind, _STATELESS) or str(kind.__module__).startswith(_STATELESS_MODULES):
             self.add(kind)
         elif issubclass(kind, weakref.ref):
@@ -174,9 +258,11 @@ class Hasher:
 
     def _add_dataset(self, dataset: Any) -> None:
         """By its contents: its own fingerprint misses a change in an imported function that made it."""
-        from stoker.mapping import hf
+        from stoker.mapping import hf, media
 
         self.add(*hf.settings_of(dataset))
+        for column, named in media.paths_in(*(each.table for each in hf.tables_of(dataset))):
+            self._later.append(Found(f"a file of the column {column!r}", identity.version_of(named)))
         mapped = files.MappedFiles()
         for table in hf.tables_of(dataset):
             blocks = hf.blocks_of(table)
@@ -195,8 +281,10 @@ class Hasher:
         name = getattr(file, "name", None)
         if isinstance(name, str) and getattr(file, "mode", "") in ("r", "rb") and os.path.isfile(name):
             self._add_file(name, whole=os.path.getsize(name) <= LARGE_FILE)
+            self._put_off(leftovers.of_open_file(file, name))
         else:
             self.add("file", name if isinstance(name, str) else None)
+            self._put_off(leftovers.of_open_file(file, None))
 
     def _add_reduced(self, value: Any, kind: type) -> None:
         try:
@@ -206,7 +294,7 @@ class Hasher:
                 reduced = (*reduced[:3], *(None if items is None else list(items) for items in reduced[3:5]))
         except Exception:
             self.add(kind)
-            self.opaque.append(f"{kind.__module__}.{kind.__qualname__}")
+            self.opaque.append(f"it holds a {kind.__module__}.{kind.__qualname__}")
             with contextlib.suppress(TypeError):
                 self.add(vars(value))
         else:
@@ -216,6 +304,7 @@ class Hasher:
                 known = len(self.opaque)
                 self.add(getattr(value, "__dict__", None))
                 del self.opaque[known:]
+            self._put_off(leftovers.of_instance(value, reduced))
 
 
 def _read_only_file(array: Any) -> tuple[files.FileRange, int] | None:
@@ -229,15 +318,17 @@ def _is_dense(tensor: Any, torch: Any) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or own_dispatch)
 
 
-def of(*values: Any) -> tuple[str, list[str]]:
-    """The hash, and the types of the objects whose contents it could not read."""
+def of(*values: Any) -> tuple[Key, list[str]]:
+    """The hash, and what it could not read."""
     hasher = Hasher()
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, 4000))  # Each level of a model takes a dozen frames.
     try:
         hasher.add(*values)
+        key = hasher.finish()
     except RecursionError:
-        hasher.opaque.append("structure that nests too deeply")
+        hasher.opaque.append("it holds a structure that nests too deeply")
+        key = Key.of(hasher.hexdigest())
     finally:
         sys.setrecursionlimit(limit)
-    return hasher.hexdigest(), hasher.opaque
+    return key, hasher.opaque

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -11,9 +12,10 @@ import secrets
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from stoker.common.files import replacing
+from stoker.common.files import replacing, target_of
 
 HIDDEN = ".stoker"
 """Readers of Arrow and Parquet folders pass over names that start with a dot."""
@@ -26,7 +28,37 @@ _PUBLISHED = re.compile(r"part-\d{5}-([0-9a-f]{8})\.(?:arrow|parquet)")
 
 def beside(file: Path) -> Path:
     """The folder for maps of the dataset in ``file``. Maps of a map's output go beside it, not inside it."""
-    return file.parents[1] if file.parent.parent.name == HIDDEN else file.parent / HIDDEN
+    return file.parents[1] if is_result(file) else file.parent / HIDDEN
+
+
+def is_result(file: str | Path) -> bool:
+    return Path(file).parent.parent.name == HIDDEN
+
+
+@contextlib.contextmanager
+def explaining_refusals(folder: Path | None) -> Iterator[None]:
+    """Give the cure if ``folder`` or a map's own may not be written. The function's errors pass as they are."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS) or not isinstance(error.filename, (str, Path)):
+            raise
+        path = Path(error.filename)
+        if HIDDEN not in path.parts and (folder is None or not _is_ours(path, folder)):
+            raise
+        raise type(error)(
+            error.errno,
+            f"{error.strerror}: map may not write {path}, which is another user's or read-only. "
+            "Name a folder of your own with output=, or have its owner let you write there.",
+        ) from None
+
+
+def _is_ours(path: Path, folder: Path) -> bool:
+    """Whether a map makes it on the way to ``folder``, or publishes it there."""
+    if folder.is_relative_to(path):
+        return True
+    is_new_split = path.parent == folder and not path.suffix and not os.path.lexists(path)
+    return path.is_relative_to(folder) and bool(is_new_split or _PUBLISHED.fullmatch(path.name) or target_of(path.name))
 
 
 def is_writable(folder: Path) -> bool:

@@ -29,6 +29,8 @@ from stoker.transport.ranges import Ranges
 
 FORMAT = 1
 MANIFEST = "map.json"
+CLAIM = "hash"
+"""A file with the whole hash of the map that the folder belongs to."""
 SKIPS = "skips"
 """A file that marks a folder in which rows were skipped."""
 TAINTED = "tainted"
@@ -170,7 +172,7 @@ class Journal(Backlog):
         for path in self.path.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
-            elif path.name != _LOCKS:
+            elif path.name not in (_LOCKS, CLAIM):
                 path.unlink()
 
     def _read_new_entries(self) -> None:

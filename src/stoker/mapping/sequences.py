@@ -17,7 +17,7 @@ from stoker.common.progress import ProgressBar
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.objects.states import ATOMS
 from stoker.explain.report import Report
-from stoker.mapping import seeding, sorting
+from stoker.mapping import seeding, snapshots, sorting
 from stoker.mapping.chunks import Backlog, Chunk, ChunkResult
 from stoker.mapping.job import MapInput, MapJob, MapSpec, Places, check_one_each
 from stoker.mapping.runner import MapRunner
@@ -177,7 +177,7 @@ class _Feed:
     def __init__(self, items: Iterator[Any], spec: MapSpec, drop_last: bool) -> None:
         self.partition = spec.partition
         self.error: Exception | None = None
-        self._items = items
+        self._items = snapshots.of(items)
         self._length = spec.length
         self._drop_last = drop_last
         self._read_so_far = 0
@@ -211,6 +211,8 @@ class _Feed:
                 items.append(item)
                 if hurry and not len(items) % unit and perf_counter() > deadline:
                     return items  # A slow iterable does not delay the items that it has given.
+        except snapshots.Refilled as error:
+            self.error, items = error, []
         except Exception as error:
             self.error = error
         if len(items) < count:

@@ -16,9 +16,10 @@ import pyarrow as pa
 
 from stoker.engine.random.seeds import Roots
 from stoker.errors import add_note, warn
-from stoker.mapping import fingerprint, folders, journal, parts, pieces, seeding
+from stoker.mapping import claims, fingerprint, folders, journal, parts, pieces, seeding
 from stoker.mapping.arguments import MapArguments
 from stoker.mapping.columns import NOTHING, VALUE, ColumnTypes
+from stoker.mapping.fingerprint import Key
 from stoker.mapping.job import MapJob, MapSpec
 from stoker.mapping.pieces import PieceWriter, Storage
 from stoker.mapping.runner import MapRunner
@@ -28,13 +29,17 @@ _WHOLE = "-whole"
 """Ends the name of the folder for a map that must not reuse one from which rows are missing."""
 
 
+def folder_for(home: Path, key: Key, output: Path | None, *, reuse: bool) -> Path:
+    if output is not None:
+        folders.check_replaceable(output, key.name)
+    return claims.claim(home / key.name, key, reuse=reuse)
+
+
 def map_to_folder(
     runner: MapRunner, spec: MapSpec, storage: Storage, folder: Path, roots: Roots, *, reuse: bool
 ) -> parts.FinishedFiles:
     """With ``storage.output``, the name of ``folder`` is the map's key."""
     key = folder.name
-    if storage.output is not None:
-        folders.check_replaceable(storage.output, key)
     if reuse and runner.options.on_error == "raise" and (folder / journal.SKIPS).exists():
         folder = folder.with_name(key + _WHOLE)
     if reuse and runner.promises_one_process and (folder / journal.TAINTED).exists():
@@ -73,30 +78,31 @@ def _measure(runner: MapRunner, spec: MapSpec, backlog: journal.Journal) -> Leng
     return lambda start, stop: column.slice(start, stop - start).to_numpy()
 
 
-def key_of(*identity: Any, trusted: bool, lasting: bool) -> str | None:
-    """The name of the map's folder, or None if the hash cannot tell whether an earlier map was the same."""
+def key_of(*identity: Any, trusted: bool, lasting: bool) -> Key | None:
+    """None if the hash cannot tell whether an earlier map was the same."""
     key, opaque = fingerprint.of(*identity)
     if opaque and not trusted:
         if lasting:
             warn(
-                f"The function holds a {opaque[0]}, which cannot be hashed, so this map can neither be resumed nor "
-                "shared by ranks. Pass new_fingerprint=, and change it whenever that object changes."
+                f"The function cannot be hashed, since {opaque[0]}. So this map reuses nothing, and can neither be "
+                "resumed nor shared by ranks. Pass new_fingerprint=, and change it whenever what that gives changes."
             )
         return None
     return key
 
 
-def random_key() -> str:
-    return secrets.token_hex(16)
+def random_key() -> Key:
+    return Key.of(secrets.token_hex(16))
 
 
 def map_to_rows(runner: MapRunner, spec: MapSpec, items: Any, asked: MapArguments) -> StoredRows:
     assert asked.output is not None
     roots, name = seeding.draw_roots(), asked.new_fingerprint
     identity = (name, spec.call, tuple(spec.partition), spec.length, runner.options.seeding, items)
-    folder = asked.output / folders.HIDDEN / (key_of(*identity, trusted=name is not None, lasting=True) or random_key())
+    key, reuse = key_of(*identity, trusted=name is not None, lasting=True) or random_key(), asked.reuse is not False
+    folder = folder_for(asked.output / folders.HIDDEN, key, asked.output, reuse=reuse)
     storage = Storage(output=asked.output, parquet=asked.parquet)
-    return StoredRows(map_to_folder(runner, spec, storage, folder, roots, reuse=asked.reuse is not False).arrow)
+    return StoredRows(map_to_folder(runner, spec, storage, folder, roots, reuse=reuse).arrow)
 
 
 class StoredRows(Sequence[Any]):

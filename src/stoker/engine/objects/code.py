@@ -14,7 +14,7 @@ import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 from stoker.common import moved
 from stoker.engine.objects.loading_code import blocks_of
@@ -46,6 +46,12 @@ _NATIVE = (
 )
 
 
+class Mentioned(NamedTuple):
+    """A module of which code reads only the attributes that it spells out. It is hashed without its other values."""
+
+    module: types.ModuleType
+
+
 def parts_of(value: Any) -> list[Any] | None:
     """What to hash in place of ``value``, or None if it is no code."""
     kind = type(value)
@@ -58,12 +64,12 @@ def parts_of(value: Any) -> list[Any] | None:
     if issubclass(kind, type):
         return _of_class(value)
     if issubclass(kind, types.ModuleType):
-        return [value.__name__, _version(value.__name__) if _is_installed(value) else _sources([value.__name__])]
+        return [value.__name__, _version(value.__name__) if _is_installed(value) else sources_of([value.__name__])]
     if kind is types.MethodType:
         return ["method", value.__func__, None if _is_global_generator(value.__self__) else value.__self__]
     if kind is types.BuiltinFunctionType:
         owner = value.__self__
-        return [value.__module__, value.__qualname__, None if _is_global_generator(owner) else owner]
+        return [value.__module__, value.__qualname__, None if _is_global_generator(owner) else _mentioned(owner)]
     if kind in (staticmethod, classmethod):
         return [kind, value.__func__]
     if kind is property:
@@ -97,7 +103,17 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     names = sorted({name for each in codes for name in each.co_names})
     imported = list(_imports(steps, function.__globals__.get("__package__")))
     modules = [sys.modules.get(module) for module in imported]
-    return [*parts, used, _sources(imported), list(_attributes([*used.values(), *cells, *modules], names, set()))]
+    read = [(name, _mentioned(each)) for name, each in _attributes([*used.values(), *cells, *modules], names, set())]
+    cells[:] = map(_mentioned, cells)
+    return [*parts, {name: _mentioned(each) for name, each in used.items()}, sources_of(imported), read]
+
+
+def _mentioned(value: Any) -> Any:
+    return Mentioned(value) if issubclass(type(value), types.ModuleType) else value
+
+
+def is_own_module(value: Any) -> TypeGuard[types.ModuleType]:
+    return issubclass(type(value), types.ModuleType) and not _is_installed(value)
 
 
 def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -135,7 +151,7 @@ def _imports(steps: Iterable[dis.Instruction], package: str | None) -> Iterator[
                 yield from (f"{module}.{member}" for member in members.argval or ())
 
 
-def _sources(modules: list[str]) -> dict[str, bytes | str | None]:
+def sources_of(modules: list[str]) -> dict[str, bytes | str | None]:
     """The text of the user's own modules and of all that those import, and the versions of installed ones."""
     found: dict[str, bytes | str | None] = {}
     pending = list(modules)
@@ -164,7 +180,7 @@ def _imported_by(text: bytes, package: str) -> tuple[str, ...]:
 def _attributes(values: list[Any], names: list[str], seen: set[int]) -> Iterator[tuple[str, Any]]:
     """What a function may read from the user's own modules, as in ``settings.SCALE``."""
     for value in values:
-        if issubclass(type(value), types.ModuleType) and id(value) not in seen and not _is_installed(value):
+        if id(value) not in seen and is_own_module(value):
             seen.add(id(value))
             found = [(name, vars(value)[name]) for name in names if name in vars(value)]
             yield from found
