@@ -22,6 +22,7 @@ from PIL import Image
 import stoker
 from stoker.mapping import fingerprint, journal
 from stoker.sources import Images, Mix, Table
+from tests.sources.images import pictures
 from tests.support import run_script
 
 HOLDERS = """
@@ -179,6 +180,17 @@ def test_plain_data_of_an_installed_package_counts_if_the_function_reads_it(sour
         assert digest != fingerprint.of(function)
 
 
+@pytest.mark.parametrize("statement", ["import own_late", "own_late = __import__('own_late')"])
+def test_a_module_that_is_not_loaded_yet_may_read_one_that_is(statement, config, tmp_path):
+    (tmp_path / "own_late.py").write_text("from own_config import SCALE")
+    importlib.invalidate_caches()
+    function = defined(f"def f(_):\n {statement}\n return own_late.SCALE")["f"]
+    for config.SCALE in (1, 2):
+        result = mapped([0], function, tmp_path / "out")
+        del sys.modules["own_late"]
+        assert result == [config.SCALE]
+
+
 def test_the_name_of_a_function_counts_if_it_is_read(tmp_path):
     for name in ("first", "second"):
         scope = defined(f"def {name}(): pass\nSTEPS = [{name}]\nf = lambda _: STEPS[0].__name__")
@@ -258,13 +270,13 @@ def arrow_table(folder, value):
 
 def image_folder(folder, value):
     picture(folder, value)
-    return Images(folder / "pictures", size=4)
+    return Images(folder / "pictures", **pictures.WHOLE)
 
 
 def image_archive(folder, value):
     with zipfile.ZipFile(folder / "pictures.zip", "w") as archive:
         archive.write(picture(folder, value), "a/0.bmp")
-    return Images(folder / "pictures.zip", size=4)
+    return Images(folder / "pictures.zip", **pictures.WHOLE)
 
 
 def first_number(sample):

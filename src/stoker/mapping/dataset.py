@@ -48,7 +48,7 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
             folders.link(paths[0], asked.cache_file)
             paths = [asked.cache_file]
         return _result(dataset, asked, paths, skipped, key, in_memory=asked.keep_in_memory)
-    with contextlib.closing(folders.ScratchFolder(hf.scratch_root(), key and key.name)) as scratch:
+    with contextlib.closing(folders.ScratchFolder(hf.scratch_root(), None if key is None else key.name)) as scratch:
         key = key or stored.random_key()
         folder = claims.claim(scratch.path / "map", key, reuse=reuse)
         paths, _, skipped = stored.map_to_folder(runner, spec, storage, folder, roots, reuse=True)

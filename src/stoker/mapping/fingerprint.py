@@ -299,12 +299,12 @@ class Hasher:
                 self.add(vars(value))
         else:
             self.add(kind, reduced)
-            if code.chooses_its_state(kind):
+            if chooses := code.chooses_its_state(kind):
                 # A forked worker uses what pickle would drop, such as a model. Unreadable parts of it are no fault.
                 known = len(self.opaque)
                 self.add(getattr(value, "__dict__", None))
                 del self.opaque[known:]
-            self._put_off(leftovers.of_instance(value, reduced))
+            self._put_off(leftovers.of_instance(value, reduced, chooses_its_state=chooses))
 
 
 def _read_only_file(array: Any) -> tuple[files.FileRange, int] | None:

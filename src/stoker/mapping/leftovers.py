@@ -36,20 +36,20 @@ def of_open_file(file: Any, hashed: str | None) -> Iterator[Found | Unknown]:
         yield Found(label, position, is_setting=False)
 
 
-def of_instance(value: Any, reduced: Any) -> Iterator[Found]:
+def of_instance(value: Any, reduced: Any, *, chooses_its_state: bool) -> Iterator[Found]:
     """For the user's own class, the attributes that pickle has dropped, as it does in a subclass of an array."""
     kind, attributes = type(value), attributes_of(value)
     arguments, state = (*reduced[1:3], None)[:2] if type(reduced) is tuple else ((), None)
-    if state is attributes or not code.is_own(kind):
+    if state is attributes or not (attributes or chooses_its_state):
         return
     parts = [*arguments, *(state if type(state) in (tuple, list) else [state])]  # type: ignore[misc]
     kept = {id(each) for part in parts for each in (part, *(part.values() if type(part) is dict else ()))}
-    if code.chooses_its_state(kind):  # Its ``__dict__`` is in the first stage.
+    if chooses_its_state:  # Its ``__dict__`` is in the first stage.
         named = slots_of(value)
     else:
         # An installed base that picks among the attributes drops private ones that follow from the others.
         private = "_" if type(state) is dict or issubclass(kind, enum.Enum) else "__"
         named = [each for each in attributes.items() if id(attributes) not in kept and not each[0].startswith(private)]
     for name, each in named:
-        if id(each) not in kept:
+        if id(each) not in kept and code.is_own(kind):
             yield Found(f"{kind.__qualname__}.{name}", each, is_setting=not issubclass(kind, enum.Enum))

@@ -52,12 +52,13 @@ def made_by(function: Any) -> Iterator[Found | Unknown]:
     """For a function or a class. Installed ones make none that count."""
     if not code.is_own(function):
         return
-    if (kind := type(function)) is not types.FunctionType:
-        if code.is_own(kind):
-            yield Found(f"the metaclass {kind.__qualname__}", kind, is_setting=False)
+    if (maker := type(function)) is not types.FunctionType:
+        if code.is_own(maker):
+            yield Found(f"the metaclass {maker.__qualname__}", maker, is_setting=False)
         return
     steps, variables = _steps(function.__code__), dict(code.variables_of(function))
     imported = _imported_variables(function, steps)
+    yield from _behind_unloaded(code.imports_of(function))
     for at, (kind, name) in enumerate(steps):
         if kind == "ATTRIBUTE" and name in ("__globals__", "f_globals"):
             yield Unknown(f"{function.__qualname__} reads {name}")
@@ -173,9 +174,17 @@ def _name_given(function: types.FunctionType, steps: list[_Step], at: int) -> st
 def _module_named(name: str) -> Iterator[Found]:
     sources, label = code.sources_of([name]), f"the module {name}"
     yield Found(label, sources, is_setting=type(sources[name]) is bytes)
+    yield from _behind_unloaded([name])
     for each in (name, name.partition(".")[0]):  # ``__import__`` gives the package.
         if (module := sys.modules.get(each)) is not None:
             yield Found(label, module)
+
+
+def _behind_unloaded(names: list[str]) -> Iterator[Found]:
+    """A module that is not loaded yet is known by its text, but may import one that is, and whose values were set."""
+    for name in code.sources_of([name for name in names if name not in sys.modules]):
+        if code.is_own_module(module := sys.modules.get(name)):
+            yield Found(f"the module {name}", module)
 
 
 def _constant(label: str, value: Any) -> Iterator[Found]:

@@ -65,7 +65,7 @@ def _snapshot(value: Any, shared: list[Any], depth: int) -> Any:
     if kind in (bytearray, array.array) or (kind is set and len(value) <= _MOST_ENTRIES):
         return copy.copy(value)
     if kind is memoryview:
-        return memoryview(np.array(value))
+        return np.array(value).data
     torch = sys.modules.get("torch")
     is_dense = torch is not None and kind is torch.Tensor and value.layout is torch.strided and not value.is_nested
     if is_dense and not value.requires_grad and value.nbytes <= _MOST_BYTES:

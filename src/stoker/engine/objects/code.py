@@ -128,8 +128,11 @@ def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 def imported_by(function: types.FunctionType) -> list[tuple[str, Any]]:
     """The modules that the user's own function imports as it runs, as far as they are loaded."""
-    names = _mentions(function.__code__, function.__globals__.get("__package__"))[1] if is_own(function) else ()
-    return [(name, sys.modules[name]) for name in names if name in sys.modules]
+    return [(name, sys.modules[name]) for name in imports_of(function) if name in sys.modules]
+
+
+def imports_of(function: types.FunctionType) -> list[str]:
+    return _mentions(function.__code__, function.__globals__.get("__package__"))[1] if is_own(function) else []
 
 
 @functools.lru_cache(1024)
