@@ -18,10 +18,11 @@ import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
+from pyarrow import parquet
 
 import stoker
 from stoker.mapping import fingerprint, journal
-from stoker.sources import Images, Mix, Table
+from stoker.sources import Images, Mix, Table, TokenShards, write_tokens
 from tests.sources.images import pictures
 from tests.support import run_script
 
@@ -268,6 +269,17 @@ def arrow_table(folder, value):
     return Table(folder / "table.arrow")
 
 
+def parquet_table(folder, value):
+    parquet.write_table(pa.table({"x": [value]}), folder / "table.parquet")
+    return Table(folder / "table.parquet", cache_dir=folder / "cache")
+
+
+def token_shard(folder, value):
+    """Its two ends stay the same."""
+    write_tokens(folder / "a.bin", np.r_[np.zeros(5000, int), value, np.zeros(5000, int)])
+    return torch.utils.data.Subset(TokenShards(folder / "a.bin", 1000, "stream"), [5])
+
+
 def image_folder(folder, value):
     picture(folder, value)
     return Images(folder / "pictures", **pictures.WHOLE)
@@ -289,7 +301,16 @@ def first_number(sample):
 
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize(
-    "make", [npy_table, arrow_table, image_folder, image_archive, lambda *given: Mix([npy_table(*given)], [1])]
+    "make",
+    [
+        npy_table,
+        arrow_table,
+        parquet_table,
+        token_shard,
+        image_folder,
+        image_archive,
+        lambda *given: Mix([npy_table(*given)], [1]),
+    ],
 )
 def test_a_source_whose_file_was_rewritten_is_mapped_again(make, held, tmp_path):
     output = tmp_path / "out"
