@@ -151,6 +151,28 @@ def test_what_cannot_be_read_is_refused_at_once_by_name(tmp_path, make, cause):
         Images(make(tmp_path / "data"))
 
 
+@pytest.mark.parametrize("version", [0, 1])
+@pytest.mark.parametrize("unwritten", [1 << 20, 8 << 20])
+def test_an_lmdb_may_lack_last_pages_only_if_they_are_free(tmp_path, version, unwritten):
+    path, image = tmp_path / "data", FILES["cat/2.PNG"] + bytes(30_000)
+    with lmdb.open(str(path), map_size=1 << 26, lib_version=version) as environment:
+        for key in (b"a", b"b", b"c", b"d", b"e"):
+            with environment.begin(write=True) as writing:
+                writing.put(key, image)
+                if key == b"e":
+                    writing.put(b"gone", bytes(unwritten))
+                    writing.delete(b"gone")
+        page = environment.stat()["psize"]
+    size = (path / "data.mdb").stat().st_size
+    assert size < unwritten
+    (tmp_path / "labels").write_text("a 0\nb 1\nc 2\nd 3\ne 4\n")
+    expected = [(2, label) for label in range(5)]
+    assert places(Images(path, tmp_path / "labels", **WHOLE)) == expected
+    for shorter in range(size - page, page, -page):
+        with pytest.raises(ValueError, match=r"cut short|cannot be opened"):
+            Images(cut(path, shorter), tmp_path / "labels")
+
+
 def test_a_file_too_large_to_be_an_image_is_not_read(tmp_path):
     cut(write(tmp_path, {"a/film.jpg": b""}) / "a/film.jpg", 1 << 40)
     with pytest.raises(ValueError, match=r"film\.jpg has 1,099,511,627,776 bytes"):

@@ -13,10 +13,11 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from stoker.errors import require
+from stoker.sources.images.free_pages import check_whole
 
 _Identity = tuple[int, int]
 
@@ -32,9 +33,10 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 def transaction(path: str) -> Iterator[Any]:
     identity = _identity(path)
     with _lock:
-        environment = _open.get(identity) or _users_own(identity) or _open_or_borrow(path, identity)
+        environment = _open.get(identity) or _open_or_borrow(path, identity)
         _readers[identity] += 1
     try:
+        check_whole(environment, data_file(path))
         with environment.begin() as reading:
             yield reading
     finally:
@@ -53,80 +55,40 @@ def _identity(path: str) -> _Identity:
     return status.st_dev, status.st_ino
 
 
-def _users_own(identity: _Identity) -> Any:
-    environment = _borrowed.get(identity)
-    return environment if environment is not None and _path_of(environment) else None
-
-
-def _path_of(environment: Any) -> str | None:
+def _is_open_on(environment: Any, identity: _Identity) -> bool:
     try:
-        return str(environment.path())
-    except require("lmdb", "images").Error:  # It is closed.
-        return None
+        return environment is not None and _identity(environment.path()) == identity
+    except (OSError, require("lmdb", "images").Error):  # Its path was relative, or it is closed.
+        return False
 
 
 def _open_or_borrow(path: str, identity: _Identity) -> Any:
     lmdb = require("lmdb", "images")
     try:
         # Without the lock file it works on read-only disks, and a killed worker leaves no reader slot behind.
-        environment = lmdb.open(path, subdir=os.path.isdir(path), readonly=True, lock=False)
+        environment = _open[identity] = lmdb.open(path, subdir=os.path.isdir(path), readonly=True, lock=False)
     except lmdb.Error as error:
         if "already open" not in str(error):
             raise ValueError(f"The LMDB {path} cannot be opened: {error}.") from None
-        environment = _borrowed[identity] = _find(lmdb.Environment, path, identity)
-        return environment
-    size, needed = (
-        os.path.getsize(data_file(path)),
-        (environment.info()["last_pgno"] + 1) * environment.stat()["psize"],
-    )
-    if size < needed:  # Reading past its end would kill the process.
-        environment.close()
-        raise ValueError(f"The LMDB {path} is cut short: it has {size:,} bytes of {needed:,}. Copy it again.")
-    _open[identity] = environment
+        if not _is_open_on(environment := _borrowed.get(identity), identity):
+            environment = _borrowed[identity] = _users_own(lmdb.Environment, path, identity)
     return environment
 
 
-def _find(kind: type, path: str, identity: _Identity) -> Any:
-    """lmdb says that the user has the file open, but not through which object."""
-    for holders in (gc.get_objects, _local_variables, _frozen_objects):
-        for environment in _held_by(holders(), kind):
-            with suppress(OSError):
-                if (other := _path_of(environment)) and _identity(other) == identity:
-                    return environment
+def _users_own(kind: type, path: str, identity: _Identity) -> Any:
+    """lmdb says that the file is open, but not through which object. Those near a running function come first."""
+    frames = (frame for innermost in sys._current_frames().values() for frame, _ in traceback.walk_stack(innermost))
+    found: list[Any] = [dict(frame.f_locals) for frame in frames if frame.f_globals is not globals()] + [sys.modules]
+    seen = set()
+    for holder in found:
+        for part in gc.get_referents(holder):
+            if type(part) is kind and _is_open_on(part, identity):
+                return part
+            if (gc.is_tracked(part) or type(part) in (dict, tuple)) and id(part) not in seen:
+                seen.add(id(part))
+                found.append(part)
     raise ValueError(
         f"The LMDB {path} is open elsewhere in this process, and lmdb allows one handle. "
         "Close that one; or, so that it can be shared, open it by an absolute path and keep the environment "
         "in a variable, not only a transaction."
     )
-
-
-def _local_variables() -> list[Any]:
-    return [
-        list(frame.f_locals.values())
-        for innermost in sys._current_frames().values()
-        for frame, _ in traceback.walk_stack(innermost)
-        if frame.f_globals is not globals()
-    ]
-
-
-def _frozen_objects() -> list[Any]:
-    """A template freezes its objects, which hides them from ``get_objects``."""
-    if not gc.get_freeze_count():
-        return []
-    gc.unfreeze()
-    try:
-        return gc.get_objects()
-    finally:
-        gc.freeze()
-
-
-def _held_by(holders: list[Any], kind: type) -> list[Any]:
-    """The collector tracks neither environments nor a container that holds nothing else that it tracks."""
-    found = []
-    while holders:
-        for part in gc.get_referents(holders.pop()):
-            if type(part) is kind:
-                found.append(part)
-            elif (type(part) is dict or type(part) is tuple) and not gc.is_tracked(part):
-                holders.append(part)
-    return found
