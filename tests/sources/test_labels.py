@@ -1,3 +1,8 @@
+import csv
+import io
+import os
+import random
+
 import pytest
 
 from stoker.sources.labels import read_labels, spellings
@@ -35,6 +40,13 @@ FORMS = {
     "BOM": lines("{},{}", "\r\n").encode("utf-8-sig"),
     "UTF-16": lines("{}\t{}", "\r\n").encode("utf-16"),
     "UTF-16 without a BOM": lines("{}\t{}").encode("utf-16-le"),
+    "big-endian UTF-16 without a BOM": lines("{}\t{}").encode("utf-16-be"),
+    "UTF-32": lines("{} {}").encode("utf-32"),
+    "single quotes": lines("'{}' {}"),
+    "a tab after the last quote": lines('"{}" "{}"\t'),
+    "more columns between spaces": "Labels of 2024\nfile name  label  split\n" + lines('"{}"  {}  train'),
+    "line breaks in cells": 'file,label,"a\nnote"\n' + lines('"{}",{},"one\n\n# two\na/1.jpg,9\n"'),
+    "a quote in a comment": '# say, "cheese\n' + lines('"{}",{}'),
     "Windows-1252": lines("{};{}").encode("cp1252"),
     "header": "key label\n" + lines("{} {}"),
     "title and header": "sep=;\nLabels of 2024\n\nFile name;Kind\n" + lines("{};{}"),
@@ -109,6 +121,21 @@ def test_a_first_row_whose_key_is_missing_is_not_taken_for_a_header(tmp_path, la
         ("a/1.jpg 3x\n" + lines("{} {}"), "Line 1 .* label '3x'"),
         ("a/1.jpg 0.5\n", "Line 1 .* label '0.5'"),
         ("a/1.jpg;1.000\n", "Line 1 .* label '1.000'"),
+        ("a/1.jpg 3 train\ncafé.jpg 4 test\n", "Line 1 .* label '3 train'.* header"),
+        ("file kind split\na/1.jpg owl train\n", "Line 2 .* label 'owl train'.* header"),
+        ("file label split\na/1.jpg owl train\na/1.jpg tabby cat train\n", "Line 3 .* extra cells"),
+        ("file,note,label\na/1.jpg,x,3\na/1.jpg,1,5,3\n", "Line 3 .* extra cells"),
+        ("file,label,split\none, two.jpg,1,train\na/1.jpg,3,train\n", "Line 2 .* extra cells"),
+        ('file,label,note\na/1.jpg,3,"x\ny"\na/1.jpg,NA,z\na/1.jpg,3,\n', "Line 4 .* label 'NA'"),
+        ('a/1.jpg,"owl\ncafé.jpg,cat\n', "Line 1 .* opens a quote"),
+        ('a/1.jpg,cat\na/1.jpg,"owl\ncafé.jpg,"cat"\n', "Line 2 .* opens a quote"),
+        ("a/1.jpg,cat\n" * 100 + 'a/1.jpg,"owl', "Line 101 .* opens a quote"),
+        ("a/1.jpg,cat\n" * 100 + "Total,all\ncafé.jpg,dog\n", "Line 101 .* label 'all', but no key"),
+        ("gone.jpg ant\nlost.jpg ant\na/1.jpg cat\n", "Line 1 .* label 'ant', but no key"),
+        ("a/1.jpg cat\na/1.jpg dog\nTotal 2\n", "Line 3 .* label '2', but no key"),
+        ("a/1.jpg élan\n".encode("cp1252") + "a/1.jpg élan\n".encode(), "in another encoding"),
+        ("a/1.jpg,3\ncafé.jpg,4\nTotal,7\n", "Line 3 .* label '7', but no key"),
+        ("file,label,split\na/1.jpg,,train\n", "Line 2 .* lacks its key or its label"),
         ("a/1.jpg 3 17\n", "Line 1 .* label '3 17'"),
         (f"a/1.jpg {1 << 70}\n", "Line 1 .* not a plain integer"),
     ],
@@ -138,3 +165,47 @@ def test_spaces_in_class_names_and_keys_may_first_come_late(tmp_path):
     late = "a/1.jpg tabby cat\nmy photo 2.jpg Boeing 747\n"
     keys, values, classes = read(tmp_path, "a/1.jpg dog\n" * 100 + late)
     assert (keys[-2:], values[-3:], classes) == (KEYS[:2], [1, 2, 0], ["Boeing 747", "dog", "tabby cat"])
+
+
+def test_a_header_names_the_label_among_columns_between_spaces(tmp_path):
+    assert read(tmp_path, "file label split\n0.jpg 3 train\n", ["0.jpg"]) == (["0.jpg"], [3], [])
+
+
+def test_a_class_needs_only_one_key_that_exists(tmp_path):
+    text = "a/1.jpg cat\n" + "gone.jpg owl\n" * 100 + "café.jpg owl\n"
+    assert read(tmp_path, text)[1:] == ([0] + [1] * 101, ["cat", "owl"])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_what_csv_writes_is_read_back(tmp_path, seed):
+    rng = random.Random(seed)
+    keys = [f"{rng.choice(['a', 'b c', 'd,e', 'f;g', 'é', '#'])}{at}.jpg" for at in range(rng.choice([1, 5, 100]))]
+    names = rng.choices(["cat", "tench, Tinca", '12" pizza', "sea\nlion", "a|b"], k=len(keys))
+    notes = rng.choices(["x", 'said "no"', "one\r\ntwo", f"\n{keys[0]},dog\n"], k=len(keys))
+    order, text = rng.sample(range(3), 3), io.StringIO()
+    writer = csv.writer(text, delimiter=rng.choice(",;\t| "), quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]))
+    for row in [("file", "label", "note"), *zip(keys, names, notes, strict=True)]:
+        writer.writerow([row[at] for at in order])
+    found, values, classes = read(tmp_path, text.getvalue(), keys)
+    assert (found, [classes[value] for value in values]) == (keys, [name.replace("\n", " ") for name in names])
+
+
+@pytest.mark.parametrize("before", [0, 1, 65_536 // 6, 200_000])
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("猫", "utf-8"), ("ÉTÉ", "utf-8"), ("ÉTÉ", "cp1252"), ("niño", "cp1252"), ("猫", "utf-16-le")],
+)
+def test_the_only_accent_may_be_in_a_tiny_file_or_come_late(tmp_path, name, encoding, before):
+    _, values, classes = read(tmp_path, ("x,cat\n" * before + f"x,{name}\n").encode(encoding), ["x"])
+    assert (len(values), classes[values[-1]]) == (before + 1, name)
+
+
+def test_a_latin_1_name_is_found_from_either_spelling(tmp_path):
+    on_disk = os.fsdecode(b"caf\xe9.jpg")
+    assert read(tmp_path, b"caf\xe9.jpg 1\nth\xc3\xa9.jpg 2\n", [on_disk, "thé.jpg"])[0] == [on_disk, "thé.jpg"]
+    assert "café.jpg" in spellings(on_disk)
+
+
+def test_ten_thousand_columns_are_read(tmp_path):
+    header, row = "".join(f"c{at}," for at in range(10_000)), "0," * 10_000
+    assert read(tmp_path, f"{header}photo,label\n" + f"{row}a/1.jpg,7\n" * 20)[:2] == (["a/1.jpg"] * 20, [7] * 20)

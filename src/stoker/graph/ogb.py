@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import gzip
-import io
 import itertools
 import re
-import zlib
-from collections.abc import Generator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
+from stoker.common import text_tables
+from stoker.common.text import short
+from stoker.common.text_tables import PADDING, SEPARATORS
 from stoker.graph import arrays, peers
 from stoker.graph.arrays import Array
 
 _STORED_ONE_WAY = ("products", "proteins")
 """These are undirected, and their files list each edge once."""
 _TABLE = re.compile(r"(.+?)(\.csv|\.csv\.gz|\.npz)")
-_NUMBER = re.compile(r"\s*\"?([-+]?(\d|\.\d)|nan\b|[-+]?inf(inity)?\b)", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*([-+]?(\d|\.\d)|nan\b|[-+]?inf(inity)?\b)", re.IGNORECASE)
+_MISSING = re.compile(r"\s*(<?n/?a>?|null|none|missing|\?|#n/a|#[\w/]+[!?])\s*", re.IGNORECASE)
+_BLANK = PADDING + '"'
+_CURE = "Fix that line, or download the dataset again."
 
 
 def read(folder: Path, undirected: bool | None) -> tuple[Array, Array, int, dict[str, Array], dict[str, Array]]:
@@ -104,27 +105,59 @@ def _read_ids(path: Path) -> Array:
     """As floats: ``np.savetxt`` writes even integers as ``1.000e+00``, and some NumPy releases would cut 1.5 to 1."""
     values = _read_table(path, np.float64)
     if (wrong := (values != np.round(values)) | ~(abs(values) < 2**53)).any():
-        raise ValueError(f"{path} holds {values[wrong][0]}, which is no id or count. Download it again.")
+        with text_tables.open_text(path, numbers=True) as file:
+            lines = _lines(file, _start(file, path)[1])
+            number, _ = next(itertools.islice(lines, int(wrong.any(axis=1).argmax()), None))
+        raise ValueError(f"{path} holds {values[wrong][0]} on line {number}, which is no id or count. {_CURE}")
     return values.astype(np.int64)
 
 
 def _read_table(path: Path, dtype: Any) -> Array:
-    """Lines above the first that starts with a number are a heading."""
-    try:
-        with contextlib.closing(_lines(path)) as lines:
-            rows = itertools.dropwhile(lambda line: not _NUMBER.match(line), lines)
-            if (first := next(rows, None)) is None:
-                return np.empty((0, 1), dtype)
-            separator = next((each for each in "\t;|," if each in first), None)
-            rows = (line.rstrip(separator) for line in itertools.chain([first], rows))  # type: ignore[assignment]
-            return np.loadtxt(rows, dtype, delimiter=separator, quotechar='"', ndmin=2)
-    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is not a table of numbers: {error} Download it again.") from None
+    with text_tables.open_text(path, numbers=True) as file:
+        separator, first = _start(file, path)
+        if not first:
+            return np.empty((0, 1), dtype)
+        # NumPy takes one line at a time, so the last one that it took is at fault.
+        taken = first, ""
+        lines = ((taken := each)[1] for each in _lines(file, first))
+        try:
+            return np.loadtxt(
+                lines, dtype, comments="#", delimiter=separator.strip(" ") or None, quotechar='"', ndmin=2
+            )
+        except ValueError as error:
+            cause = str(error).partition(" at row")[0]
+            raise ValueError(f"{path} is not a table of numbers: on line {taken[0]}, {cause}. {_CURE}") from None
 
 
-def _lines(path: Path) -> Generator[str, None, None]:
-    with path.open("rb") as file:
-        data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", "replace") as text:
-            yield from (line.strip() for line in text if line.strip(' \t\n\x1a,;|"'))
+def _start(file: TextIO, path: Path) -> tuple[str, int]:
+    """The separator, and the first line of data, or 0. Rows above the first that starts with a number are headings."""
+
+    def rows(separator: str) -> Iterator[text_tables.Row]:
+        return text_tables.rows(file, separator, path, _is_comment)
+
+    sample = next((line.strip() for line in file if _NUMBER.match(line.lstrip(_BLANK))), ",")
+    separator = next((each for each in SEPARATORS if each in sample), " ")
+    first, data = next((row for row in rows(separator) if _NUMBER.match(separator.join(row[1]))), (0, []))
+    width = len(list(filter(None, data)))
+    for number, cells in itertools.takewhile(lambda row: row[0] != first, rows(separator)):
+        as_wide = not data or len(list(filter(None, cells))) <= width <= len(cells)
+        if _MISSING.fullmatch(cells[0]) or (as_wide and any(map(_NUMBER.match, cells))):
+            raise ValueError(
+                f"{path} is not a table of numbers: line {number}, {short(separator.join(cells))}, is neither a "
+                f"heading nor a row of numbers. {_CURE}"
+            )
+    return separator, first
+
+
+def _is_comment(line: str) -> bool:
+    """Excel's ``#N/A`` is none."""
+    return not _MISSING.fullmatch(re.split(f"[{SEPARATORS}]", line)[0])
+
+
+def _lines(file: TextIO, first: int) -> Iterator[tuple[int, str]]:
+    file.seek(0)
+    for number, line in itertools.islice(enumerate(file, 1), first - 1, None):
+        if line[0] in "0123456789-":
+            yield number, line.rstrip(PADDING)
+        elif (bare := line.strip(_BLANK)) and not (bare[0] == "#" and _is_comment(bare)):
+            yield number, line.rstrip(PADDING).lstrip("\ufeff\t #")  # NumPy would skip a line that starts `#N/A`.

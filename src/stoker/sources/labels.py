@@ -1,45 +1,36 @@
-"""Read a file of ``key label`` lines, however it was saved.
-
-Keys may hold any separator, so the layout is not guessed from the text: it is the one under which the first lines'
-keys exist.
-"""
+"""Read a file of ``key label`` rows. Keys may hold any separator, so the layout is the one under which they exist."""
 
 from __future__ import annotations
 
-import codecs
-import csv
+import functools
 import itertools
 import re
 import unicodedata
 from array import array
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TextIO
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common import text_tables
 from stoker.common.text import short
+from stoker.common.text_tables import SEPARATORS, Row
 from stoker.sources.shared_list import SharedList
 
-Split = Callable[[str], tuple[str, str]]
-"""A line's key and label. Either is empty if the line has none."""
+Exists = Callable[[str], bool]
 
 _SAMPLE = 64
-_SEPARATORS = "\t,;|"
-_TO_SPACES = str.maketrans(_SEPARATORS, " " * len(_SEPARATORS))
-_BLOCK = 1 << 16
-_PLAIN_LINES = re.compile(r"(?:[A-Za-z0-9_./+=@-]+[ \t,;|](?:0|[1-9][0-9]{0,17})\n)+")
-_PADDING = " \t\r\n\xa0\ufeff\x1a,;|"
-_QUOTES = "\"'"
-_LAST_WORD = re.compile(r"(.*[^\s,;|])[\s,;|]+([^\s,;|]+)")
-_LABEL_HEADING = re.compile(r"(label|class|target|category)(s|[ _]?(id|idx|index|name))?", re.IGNORECASE)
-_KEY_HEADING = re.compile(r"(key|file|path|image|img)([ _]?(name|path|file|key|id))*", re.IGNORECASE)
-_AFTER_IMAGE = re.compile(r"(.*\.(?:jpe?g|png|webp|bmp|gif|tiff?))\s+(.+)", re.IGNORECASE)
-_EXTENSION = re.compile(r"\.[A-Za-z]{3,4}$")
+_LABEL_HEADING = re.compile(r"(label|class|target|category)(s|[ _]?(id|idx|index|name))?")
+_KEY_HEADING = re.compile(r"(key|file|path|image|img)([ _]?(name|path|file|key|id))*")
+_EXTENSION = re.compile(r"\.(?!csv|tsv|txt)[a-z][a-z0-9]{2,3}$", re.IGNORECASE)
+_IMAGE = r"(?i:\.(?:jpe?g|png|webp|bmp|gif|tiff?))"
+_AFTER_IMAGE = re.compile(rf'(.*{_IMAGE})(?: +|[\s,;|]+(?!.*[,;|]))([^\s,;|"][^\t"]*)')
+_LAST_WORD = re.compile(r'(.*[^\s,;|])[\s,;|]+([^\s,;|"]+)')
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_FIRST_NAME = -(1 << 62)
+_COLUMNS = "With more columns, a header must call one of them `label`."
 
 
 class Labels(NamedTuple):
@@ -48,256 +39,199 @@ class Labels(NamedTuple):
     classes: list[str]
 
 
-def read_labels(path: str, exists: Callable[[str], bool], place: str) -> Labels:
-    """``exists`` says whether ``place`` holds a key. It is asked about a few lines only."""
-    try:
-        with _open(path) as file:
-            sample = list(itertools.islice(_lines(file, 1, exists), _SAMPLE))
-            if not sample:
-                raise ValueError(f"The label file {path} is empty. It needs a line of `key label` for each image.")
-            texts = [text for _, text in sample]
-            split = _layout(texts, exists, path, place)
-            first = _preamble(texts, split, exists)
-            parser = _LineParser(path, split, set(texts[:first]))
-            rest = parser.take_rest(file, sample[-1][0], exists)
-            keys = SharedList(itertools.chain(parser.take(sample[first:]), rest))
-    except (csv.Error, UnicodeDecodeError) as error:
-        raise ValueError(f"The label file {path} is damaged ({error}). Save it again, as UTF-8.") from None
-    return Labels(keys, *parser.finish())
+def read_labels(path: str, exists: Exists, place: str) -> Labels:
+    """``exists`` says whether ``place`` holds a key. It is asked about the first rows, and about each class."""
+    codes, lines, values = dict[str, int](), list[int](), array("q")
+
+    def refusal(line: int, what: str) -> ValueError:
+        return ValueError(f"Line {line} of {path} {what}")
+
+    def is_comment(line: str) -> bool:
+        keys = _Layout(" ", -1).pick(line.split(" "))[0], re.split(f"[{SEPARATORS}]", line)[0]
+        return not any(exists(key) or (line[1:2] != " " and _EXTENSION.search(key)) for key in keys)
+
+    def rows(separator: str) -> Iterator[Row]:
+        return text_tables.rows(file, separator, path, is_comment)
+
+    def keys(layout: _Layout, headings: list[list[str]]) -> Iterator[str]:
+        plain, file_names = not (layout.columns or layout.label_first), False
+        for line, cells in itertools.islice(rows(layout.separator), len(headings), None):
+            key, label = cells[0].strip(), cells[-1].strip()
+            if not (plain and len(cells) == 2 and label in codes and key and key[-1] not in ",;|'"):
+                if cells in headings:  # Files that were joined repeat theirs.
+                    continue
+                key, label = layout.pick(cells)
+                if not (key and label):
+                    row = short(layout.separator.join(cells))
+                    raise refusal(line, f"is {row}, which lacks its key or its label, or has extra cells. Fix it.")
+                if label not in codes:
+                    file_names |= bool(extension := _EXTENSION.search(key))
+                    if file_names and not (extension or exists(key)):  # Such as a total.
+                        raise refusal(line, f"has the label {short(label)}, but no key of {place}. Fix or remove it.")
+                    codes[label] = len(lines)
+                    lines.append(line)
+            values.append(codes[label])
+            yield key
+
+    with text_tables.open_text(path) as file:
+        layout, headings = _find_layout(rows, functools.cache(exists), path, place)
+        found = SharedList(keys(layout, headings))
+    names = [" ".join(unicodedata.normalize("NFC", label).split()) for label in codes]  # Those that look alike are one.
+    numbers = list(map(_integer, names))
+    if None not in numbers:
+        return Labels(found, np.array(numbers, np.int64)[values], [])
+
+    index = {name: at for at, name in enumerate(sorted(set(names)))}
+    mostly_numbers = np.array([number is not None for number in numbers])[values].mean() >= 0.5
+    real = set[str]()
+    for row, code in enumerate(values):
+        if names[code] not in real and exists(found[row]):
+            real.add(names[code])
+    for name, number, line in zip(names, numbers, lines, strict=True):
+        label = f"has the label {short(name)}"
+        if number is None and (mostly_numbers or not any(map(str.isalpha, name))):
+            raise refusal(line, f"{label}, which is not a plain integer. Give only integers, or only class names.")
+        if name not in real:
+            raise refusal(line, f"{label}, but no key of that class is in {place}. Fix or remove its lines.")
+        if any(other in index for other in spellings(name) if other != name):
+            raise refusal(line, f"{label}, which is also there in another encoding. Save all of it as UTF-8.")
+    return Labels(found, np.array([index[name] for name in names], np.int64)[values], list(index))
 
 
 def spellings(key: str) -> Iterator[str]:
-    """What a key may have been before Windows or macOS saved it. The first is the key itself."""
+    """What a key may be called on a disk of Windows, macOS or an old Linux. The first is the key itself."""
     yield key
-    plain = _recoded(key).replace("\\", "/").removeprefix("./")
-    forms = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
+    names = [key.replace("\\", "/").removeprefix("./")]
+    with suppress(UnicodeError):
+        raw = names[0].encode("cp1252", "surrogateescape")
+        names += raw.decode("cp1252", "surrogateescape"), raw.decode("utf-8", "surrogateescape")
+    forms = (form for name in names for form in (name, *(unicodedata.normalize(nf, name) for nf in ("NFC", "NFD"))))
     yield from (form for form in dict.fromkeys(forms) if form != key)
 
 
-def _recoded(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode(errors="surrogateescape").decode("cp1252", "replace")
-    return text
-
-
-def _class_name(text: str) -> str:
-    """Names that look alike are one class."""
-    return " ".join(unicodedata.normalize("NFC", _recoded(text)).split())
-
-
-def _open(path: str) -> TextIO:
-    with open(path, "rb") as file:
-        head = file.read(4096)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return open(path, encoding="utf-32")
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return open(path, encoding="utf-16")
-    if b"\0" not in head:
-        return open(path, encoding="utf-8-sig", errors="surrogateescape")
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if 2 * high.count(0) > len(high) and 0 not in low:
-            return open(path, encoding=encoding)
-    raise ValueError(f"The label file {path} is not text. Save it as text or CSV, with `key label` on each line.")
-
-
-def _lines(lines: Iterable[str], start: int, exists: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(lines, start):
-        bare = line.strip(_PADDING)
-        if bare and (bare[0] not in '#"' or _has_content(bare, exists)):
-            yield number, line.strip("\n\ufeff")
-
-
-def _has_content(line: str, exists: Callable[[str], bool]) -> bool:
-    if line[0] == "#":
-        return exists(_last_word(line)[0]) or bool(_EXTENSION.search(_last_word(line)[0]) and line[1] != " ")
-    return bool(line.strip(_PADDING + '"'))
-
-
-def _unquoted(text: str) -> str:
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in _QUOTES
-    return text[1:-1].replace(2 * text[0], text[0]) if quoted else text
-
-
-def _last_word(line: str) -> tuple[str, str]:
-    words = line.strip().rsplit(None, 1)
-    if len(words) == 2 and words[1].isdecimal() and words[0][-1] not in ",;|\"'":
-        return words[0], words[1]
-    line = line.strip(_PADDING)
-    match = _LAST_WORD.fullmatch(line)
-    return (_unquoted(match[1]), _unquoted(match[2])) if match else (line, "")
-
-
-def _words(line: str) -> tuple[str, str]:
-    """The first lines may not show that both keys and class names hold spaces. A key's extension does."""
-    key, label = _last_word(line)
-    if " " in key and not _EXTENSION.search(key) and (match := _AFTER_IMAGE.fullmatch(line.strip(_PADDING))):
-        return match[1], _unquoted(match[2])
-    return key, label
-
-
-def _first_word(line: str) -> tuple[str, str]:
-    first, *rest = line.strip(_PADDING).split(None, 1) or [""]
-    return _unquoted(first), _unquoted("".join(rest))
-
-
-def _fields(line: str, separator: str) -> list[str]:
-    if '"' in line:
-        return [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    return list(map(str.strip, line.split(separator)))
-
-
-def _two_columns(separator: str) -> Split:
-    def split(line: str) -> tuple[str, str]:
-        if '"' not in line:
-            key, found, label = line.strip(_PADDING).rpartition(separator)
-            return (key.strip(_PADDING), label.strip()) if found else (label, "")
-        *key_parts, label = list(filter(None, _fields(line, separator))) or [""]
-        return (separator.join(key_parts), label) if key_parts else (label, "")
-
-    return split
-
-
-@dataclass(frozen=True)
-class _NamedColumns:
+class _Layout(NamedTuple):
     separator: str
-    key: int
-    label: int
+    cut: int = 0
+    """Of two columns, one may hold the separator: a row is cut before its cell 1, or before its cell -1."""
+    label_first: bool = False
+    columns: tuple[int, int, int] | None = None
+    """Of more columns: the key's, the label's, and how many the header names."""
 
-    def __call__(self, line: str) -> tuple[str, str]:
-        fields = _fields(line, self.separator)
-        return (fields[self.key], fields[self.label]) if len(fields) > max(self.key, self.label) else (line, "")
+    def pick(self, cells: list[str]) -> tuple[str, str]:
+        """The key and the label. Either is empty if the row has none."""
+        if self.columns:
+            key_at, label_at, width = self.columns
+            cells = list(filter(None, cells)) if self.separator == " " else cells
+            least = width if self.separator == " " else max(key_at, label_at) + 1
+            return (_bare(cells[key_at]), _bare(cells[label_at])) if least <= len(cells) <= width else ("", "")
+        cells = cells if cells[0].strip() else list(itertools.dropwhile(lambda cell: not cell.strip(), cells))
+        key, label = _bare(self.separator.join(cells[: self.cut])), _bare(self.separator.join(cells[self.cut :]))
+        if self.label_first:
+            return label, key
+        # A row may have another separator than the first ones, or spaces in both its key and its label.
+        line = self.separator.join(cells).strip()
+        match = None if _EXTENSION.search(key) else _AFTER_IMAGE.fullmatch(line)
+        if not (key and label) or key[-1] in ",;|" or label[0] in ",;|" or (self.separator == " " and "\t" in label):
+            match, key, label = match or _LAST_WORD.fullmatch(line), line, ""
+        return (_bare(match[1]), _bare(match[2])) if match else (key, label)
 
 
-def _swapped(split: Split) -> Split:
-    return lambda line: split(line)[::-1]
+def _find_layout(
+    rows: Callable[[str], Iterator[Row]], exists: Exists, path: str, place: str
+) -> tuple[_Layout, list[list[str]]]:
+    """The layout, and the titles and headers above the data."""
+    samples: dict[str, list[list[str]]] = {separator: [] for separator in SEPARATORS}
+    unclosed = None
+    for separator, sample in samples.items():
+        try:
+            sample += (cells for _, cells in itertools.islice(rows(separator), _SAMPLE))
+        except ValueError as error:  # The quotes may be right under another separator.
+            unclosed = error
 
+    def found(layout: _Layout) -> set[str]:
+        pairs = (layout.pick(cells) for cells in samples[layout.separator] if len(cells) > 1)
+        return {key for key, label in pairs if key and (label or layout.columns) and exists(key)}
 
-def _named_columns(lines: list[str], hits: Callable[[Split], int]) -> Iterator[Split]:
-    for line, separator in itertools.product(lines[:10], _SEPARATORS):
-        headings = [heading.lower() for heading in _fields(line, separator)]
-        named = [at for at, heading in enumerate(headings) if _LABEL_HEADING.fullmatch(heading)]
-        named.sort(key=lambda at: (headings[at].endswith("name"), not headings[at].startswith("label")))
-        if named and (named[0] != 1 or sum(map(bool, headings)) > 2):
-            keys = [at for at, heading in enumerate(headings) if heading and at not in named]
-            # Where keys are numbers, other columns hold them too. Failing a heading, an early one is a row number.
-            keys.sort(key=lambda at: (not _KEY_HEADING.fullmatch(headings[at]), headings[at] != "id", -at))
-            found = {split: hits(split) for split in (_NamedColumns(separator, key, named[0]) for key in keys)}
-            yield from [split for split, count in found.items() if 2 * count > max(found.values())][:1]
-
-
-def _layout(lines: list[str], exists: Callable[[str], bool], path: str, place: str) -> Split:
-    def found(split: Split) -> list[str]:
-        return list(filter(exists, {key for key, label in map(split, lines) if key and label and "\t" not in label}))
-
-    def hits(split: Split) -> int:
-        return len(found(split))
-
-    delimited = list(map(_two_columns, _SEPARATORS))
-    best = max([*_named_columns(lines, hits), *delimited, _words, _first_word], key=hits)
-    swapped = max(map(_swapped, [*delimited, _first_word]), key=hits)
-    if hits(swapped) > 2 * hits(best):
+    named = [layout for each in SEPARATORS for layout in _named(samples[each], each, exists)]
+    best = max([*named, *(_Layout(each, -1) for each in SEPARATORS), _Layout(" ", 1)], key=lambda x: len(found(x)))
+    swapped = max((_Layout(each, 1, label_first=True) for each in SEPARATORS), key=lambda x: len(found(x)))
+    if len(found(swapped)) > 2 * len(found(best)):
         best = swapped
         if all(map(str.isdecimal, found(swapped))):
             raise ValueError(
                 f"The keys of {path} are not in {place}, though its labels are: it may be the label file of another "
                 "collection. If its labels come first, say so with a header, such as `label,key`."
             )
-    if not hits(best):
-        raise ValueError(
-            f"None of the first {len(lines)} lines of {path} holds a label and a key that is in {place}: "
-            f"{short(_last_word(lines[-1])[0])}, for one, is not there or has no label. Each line needs `key label`. "
-            "With more columns, a header must call one of them `label`."
+    if not found(best):
+        keys = [_Layout(" ", -1).pick(cells)[0] for cells in samples[" "]]
+        cause = f"{short(keys[-1])}, for one, is not there or has no label" if keys else "it is empty"
+        raise unclosed or ValueError(
+            f"No line at the top of {path} holds a label and a key of {place}: {cause}. "
+            f"Each line needs `key label`. {_COLUMNS}"
         )
-    return best
+    sample = samples[best.separator]
+    start = _first_data_row(sample, best, exists)
+    # `0.jpg 3 train` has the form of `0.jpg tabby cat`.
+    phrases = [x for cells in sample[start:] if " " in (x := best.pick(cells)[1]) and x not in map(_bare, cells)]
+    wide = (start and len(_words(sample[start - 1])) > 2) or all(each.split()[0].isdecimal() for each in phrases)
+    if wide and len(phrases) == len(sample) - start:
+        line, _ = next(itertools.islice(rows(best.separator), start, None))
+        raise ValueError(
+            f"Line {line} of {path} has the label {short(phrases[0])}. If that is so, quote it. {_COLUMNS}"
+        )
+    return best, sample[:start]
 
 
-def _preamble(lines: list[str], split: Split, exists: Callable[[str], bool]) -> int:
-    """How many lines are titles and headers. A leading row whose key is missing is data, to be named later."""
-    rows = list(map(split, lines))
-    first = next(at for at, (key, label) in enumerate(rows) if key and label and exists(key))
-    later = {label for _, label in rows[first:]}
+def _named(sample: list[list[str]], separator: str, exists: Exists) -> Iterator[_Layout]:
+    """The layout that a header gives, if any. A title above it may speak of labels too."""
+    if separator == " ":
+        sample = [list(filter(None, cells)) for cells in sample]
+    for header in reversed(list(itertools.takewhile(lambda cells: not any(map(exists, cells)), sample[:10]))):
+        names = [_bare(name).lower() for name in (_words(header) if separator == " " else header)]
+        labels = [at for at, name in enumerate(names) if _LABEL_HEADING.fullmatch(name)]
+        labels.sort(key=lambda at: (names[at].endswith("name"), not names[at].startswith("label")))
+        if labels == [0] and len(names) == 2:
+            yield _Layout(separator, 1, label_first=True)
+        elif labels and len(names) > 2:
+            keys = [at for at, name in enumerate(names) if name and not _LABEL_HEADING.fullmatch(name)]
+            # Where keys are numbers, other columns hold them too. Failing a heading, an early one is a row number.
+            keys.sort(key=lambda at: (not _KEY_HEADING.fullmatch(names[at]), names[at] != "id", -at))
+            hits = {at: sum(map(exists, {_bare(cells[at]) for cells in sample if at < len(cells)})) for at in keys}
+            most = max(hits.values(), default=0)
+            yield from [_Layout(separator, columns=(at, labels[0], len(names))) for at in keys if 2 * hits[at] > most][
+                :1
+            ]
+        if labels:
+            return
 
-    def is_data(key: str, label: str) -> bool:
-        if _EXTENSION.search(rows[first][0]):
-            suffix = _EXTENSION.search(key)
-            return suffix is not None and suffix[0].lower() not in (".csv", ".txt", ".tsv")
-        return exists(key) or label in later or _integer(label) is not None
 
-    return next((at + 1 for at in reversed(range(first)) if not is_data(*rows[at])), 0)
+def _first_data_row(sample: list[list[str]], layout: _Layout, exists: Exists) -> int:
+    """A leading row whose key is missing is data if it is like the others."""
+    pairs = list(map(layout.pick, sample))
+    first = next(at for at, (key, _) in enumerate(pairs) if key and exists(key))
+    later = {label for _, label in pairs[first:] if label}
+
+    def is_data(cells: list[str], key: str, label: str) -> bool:
+        if _EXTENSION.search(pairs[first][0]):
+            return bool(_EXTENSION.search(key)) or any(re.search(_IMAGE + "$", _bare(cell)) for cell in cells)
+        return any(map(exists, [key, *cells])) or (len(cells) > 1 and (label in later or _integer(label) is not None))
+
+    return next((at + 1 for at in reversed(range(first)) if not is_data(sample[at], *pairs[at])), 0)
+
+
+def _words(header: list[str]) -> list[str]:
+    """``file name`` is one heading, even where spaces separate them."""
+    return re.sub(r"(?i)\b(file|image|class|label) (name|id)\b", r"\1_\2", " ".join(header)).split()
+
+
+def _bare(cell: str) -> str:
+    cell = cell.strip()
+    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell
 
 
 def _integer(text: str) -> int | None:
-    try:
-        number = float(text.replace(",", ".").replace("\u2212", "-"))
-    except ValueError:
-        return None
-    exact = number.is_integer() and abs(number) < 1 << 53 and "_" not in text
-    return int(number) if exact and not _THOUSANDS.fullmatch(text) else None
-
-
-class _LineParser:
-    """Yields the keys and keeps the labels: a plain integer as itself, and other text as a code below all of those."""
-
-    def __init__(self, path: str, split: Split, headers: set[str]) -> None:
-        self._path, self._split, self._headers = path, split, headers
-        self._key_first = any(split(f"key{separator}1") == ("key", "1") for separator in " " + _SEPARATORS)
-        # In any other layout, the last word of an odd line would be another column's value.
-        self._label_last = self._key_first and not isinstance(split, _NamedColumns)
-        self._values = array("q")
-        self._texts: dict[str, int] = {}
-        self._first_lines: list[int] = []
-
-    def take_rest(self, file: TextIO, done: int, exists: Callable[[str], bool]) -> Iterator[str]:
-        """Like ``take``, but a block of nothing but plain lines is split in one call."""
-        while block := file.readlines(_BLOCK):
-            if self._key_first and _PLAIN_LINES.fullmatch(text := "".join(block)):
-                words = text.translate(_TO_SPACES).split()
-                self._values.extend(map(int, words[1::2]))
-                yield from words[::2]
-            else:
-                yield from self.take(_lines(block, done + 1, exists))
-            done += len(block)
-
-    def take(self, lines: Iterable[tuple[int, str]]) -> Iterator[str]:
-        append, texts, split = self._values.append, self._texts, self._split
-        for number, line in lines:
-            key, label = split(line)
-            if key and label.isdecimal() and len(label) < 19 and (label[0] != "0" or label == "0"):
-                append(int(label))
-            elif key and label in texts:
-                append(texts[label])
-            elif line in self._headers:  # Files that were joined repeat theirs.
-                continue
-            else:
-                if not (key and label) or ("\t" in label and '"' not in line):  # This line has another separator.
-                    key, label = _words(line) if self._label_last else (line, "")
-                if not label:
-                    raise ValueError(f"Line {number} of {self._path}, {short(line)}, lacks its key or its label.")
-                if label not in texts:
-                    texts[label] = _FIRST_NAME + len(texts)
-                    self._first_lines.append(number)
-                append(texts[label])
-            yield key
-
-    def finish(self) -> tuple[NDArray[np.int64], list[str]]:
-        values = np.frombuffer(self._values, np.int64)
-        if not self._texts:
-            return values, []
-        distinct, counts = np.unique(values, return_counts=True)
-        texts = [*map(_class_name, self._texts), *map(str, distinct[len(self._texts) :].tolist())]
-        numbers = list(map(_integer, texts))
-        rows: Counter[bool] = Counter()
-        for number, count in zip(numbers, counts.tolist(), strict=True):
-            rows[number is None] += count
-        for text, number, line in zip(texts, numbers, self._first_lines, strict=False):
-            if number is None and (rows[False] >= rows[True] or not any(map(str.isalpha, text))):
-                raise ValueError(
-                    f"Line {line} of {self._path} has the label {short(text)}, which is not a plain integer. "
-                    "Labels are either integers or class names."
-                )
-        classes = sorted(set(texts)) if rows[True] else []
-        index = {name: at for at, name in enumerate(classes)}
-        meanings = np.array([index[text] for text in texts] if classes else numbers, np.int64)
-        return meanings[np.searchsorted(distinct, values)], classes
+    with suppress(ArithmeticError):
+        number = Decimal(text.replace(",", ".").replace("\u2212", "-"))
+        if abs(number) < 1 << 63 and number == int(number) and "_" not in text and not _THOUSANDS.fullmatch(text):
+            return int(number)
+    return None

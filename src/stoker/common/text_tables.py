@@ -1,0 +1,95 @@
+"""Tables that are saved as text: their bytes as lines, and their lines as cells by CSV's rules."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import itertools
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+SEPARATORS = "\t;|, "
+PADDING = SEPARATORS + "\n\xa0\ufeff\x1a"
+Row = tuple[int, list[str]]
+"""The number of its first line, and its cells."""
+
+_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_BLOCK = 1 << 16
+
+
+@contextmanager
+def open_text(path: str | os.PathLike[str], numbers: bool = False) -> Iterator[TextIO]:
+    """The file may be gzipped. Below the first block, a table of ``numbers`` says nothing more of its encoding."""
+    with open(path, "rb") as file:
+        data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        try:
+            if not (encoding := _encoding(_sample(data, numbers))):
+                raise ValueError(f"{path} is damaged, or is not text. Save it again as CSV, in UTF-8.")
+            data.seek(0)
+            with io.TextIOWrapper(data, encoding, "surrogateescape") as text:
+                yield text
+        except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{path} is damaged ({error}). Download or save it again.") from None
+
+
+def _encoding(sample: bytes) -> str | None:
+    """A table is not prose: the library, if it scores one, takes sound UTF-8 for another encoding.
+
+    Shown one character, it takes the first encoding that decodes. Only the order of wide bytes needs its scores.
+    """
+    import charset_normalizer
+
+    encodings, shown = (_WIDE, 512) if b"\0" in sample else (_NARROW, 1)
+    match = charset_normalizer.from_bytes(
+        sample, steps=1, chunk_size=shown, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    return match.encoding if match is not None and "\0" not in str(match) else None
+
+
+def _sample(data: io.BufferedIOBase, numbers: bool) -> bytes:
+    """The library would hold a whole file in memory several times, and more blocks of ASCII tell it nothing."""
+    sample = b""
+    while len(sample) < (1 if numbers else 16 * _BLOCK) and (block := data.read(_BLOCK)):
+        while len(block) < 2 * _BLOCK and not block[-2:].isascii() and (more := data.read(4)):  # Within a character.
+            block += more
+        if not (sample and block.isascii()):
+            sample += block
+    return sample
+
+
+def rows(file: TextIO, separator: str, path: object, is_comment: Callable[[str], bool]) -> Iterator[Row]:
+    """Without blank rows, and empty cells at a row's end. ``is_comment`` is asked of lines that start with ``#``."""
+    file.seek(0)
+    numbered = enumerate(file, 1)
+    for number, line in numbered:
+        bare = line.rstrip(PADDING).lstrip("\ufeff ")
+        if not bare or ("#" in bare and bare.lstrip(PADDING)[0] == "#" and is_comment(bare.lstrip(PADDING))):
+            continue
+        if '"' not in bare:
+            yield number, bare.split(separator)
+            continue
+        try:
+            cells = _quoted(line.lstrip("\ufeff "), (line for _, line in numbered), separator)
+        except csv.Error as error:
+            raise ValueError(
+                f"Line {number} of {path} opens a quote that is not closed at the end of a cell ({error}). "
+                "Close it, and double any quote within a cell."
+            ) from None
+        while cells and not cells[-1].strip(PADDING):
+            cells.pop()
+        if cells:
+            yield number, cells
+
+
+def _quoted(line: str, later: Iterator[str], separator: str) -> list[str]:
+    """Only a cell that takes in later lines is read strictly, so that spaces may follow a closing quote."""
+    line = line.removesuffix("\n") + "\n"
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    if cells[-1].endswith("\n"):
+        return next(csv.reader(itertools.chain([line], later), delimiter=separator, skipinitialspace=True, strict=True))
+    return cells
