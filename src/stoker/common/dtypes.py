@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common import exact, trees
 from stoker.errors import require
 
 _SHARED = {
@@ -70,7 +72,7 @@ def as_tensor(array: Any) -> Any:
     torch = sys.modules.get("torch") or require("torch", "torch")
     if isinstance(array, torch.Tensor):
         return array
-    array = np.asarray(array)
+    array = unmasked(array)
     return _from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
 
 
@@ -80,10 +82,37 @@ def column_to_torch(column: Any) -> Any:
         return [column_to_torch(each) if isinstance(each, np.ndarray) else each for each in column]
     if not isinstance(column, (np.ndarray, np.generic)):
         return column
-    array = np.asarray(column)
-    if array.dtype.kind in "biufc" or torch_only(array.dtype):
-        return _from_numpy(array)
-    return array.tolist() if array.dtype.kind in "US" else column
+    if column.dtype.kind in "biufc" or torch_only(column.dtype):
+        return _from_numpy(unmasked(column))
+    return column.tolist() if column.dtype.kind in "US" else column
+
+
+def unmasked(array: Any) -> NDArray[Any]:
+    if type(array) is not np.ndarray and exact.hides_values(array):
+        raise ValueError(
+            "An array has masked values, and a tensor or a JAX array has no mask to hide them. Return "
+            "array.filled(value) in its place, and np.ma.getmaskarray(array) as a field of its own if you need it."
+        )
+    return np.asarray(array)
+
+
+def unchanged(joined: Any, parts: Sequence[Any], what: str) -> Any:
+    """``joined``, which torch made of these tensors or TensorDicts, unless it rounded integers to do so."""
+    if trees.is_tensordict(joined):
+        for key, leaf in joined.items(include_nested=True, leaves_only=True):
+            if _may_round(leaf):
+                unchanged(leaf, [part.get(key) for part in parts], f"{what}[{key!r}]")
+    elif _may_round(joined):
+        for part in parts:
+            if part.dtype != joined.dtype and not _may_round(part):
+                whole = part.cpu().to_dense()
+                if whole.to(joined.dtype).flatten().tolist() != whole.flatten().tolist():
+                    raise exact.mixed(what, [part.dtype, joined.dtype])
+    return joined
+
+
+def _may_round(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)
 
 
 def _from_numpy(array: NDArray[Any]) -> Any:

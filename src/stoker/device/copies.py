@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.common import dtypes, trees
+from stoker.common import dtypes, exact, trees
 from stoker.errors import require
 from stoker.transport.tensors import is_tensor
 
@@ -54,10 +54,14 @@ def _cuda_mover(torch: Any, device: Any) -> Mover:
 
 
 def _to_jax(jax: Any, array: Any, device: Any) -> Any:
-    if is_tensor(array):
-        array = dtypes.to_array(array)
+    array = dtypes.to_array(array) if is_tensor(array) else dtypes.unmasked(array)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind in "iu" and not exact.holds(narrow := jax.dtypes.canonicalize_dtype(array.dtype), array):
+        raise ValueError(
+            f"An array has integers from {array.min()} to {array.max()}, which JAX would wrap around into {narrow}. "
+            'Call jax.config.update("jax_enable_x64", True), or leave that field out.'
+        )
     try:
         if getattr(device, "is_fully_addressable", True):
             return jax.device_put(array, device)

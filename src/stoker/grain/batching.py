@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from grain.multiprocessing import SharedMemoryArray
 
+from stoker.common import exact
 from stoker.grain import internals
 from stoker.loader.collate import stack_alike
 
@@ -30,4 +31,6 @@ def _stack(*leaves: Any) -> Any:
         batch = np.array(leaves)
         if type(first) is int and batch.dtype.kind != "i":  # Past 63 bits, the two promote differently.
             batch = None
+    elif len(leaves) == 1 and exact.is_masked(first):  # Grain keeps the mask only in a batch of one.
+        return np.expand_dims(first, 0)
     return np.stack(leaves) if batch is None else batch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.common import trees
+from stoker.common import dtypes, exact, trees
 from stoker.system import shm, streaming
 from stoker.transport import arena, tensors
 
@@ -19,23 +20,28 @@ _SCALARS = (bool, int, float, complex, np.generic)
 def collate(samples: Sequence[Any], path: str = "") -> Any:
     first = samples[0]
     if type(first) is np.ndarray:
-        return stack(samples)
+        return stack(samples, path)
     if type(first) in (dict, tuple):  # The commonest, ahead of the slower tests.
         return trees.join(collate, samples, path)
     if isinstance(first, (str, bytes)):
         return list(samples)
     if isinstance(first, _SCALARS):
-        return _numbers(samples)
+        batch = exact.alike(samples)
+        return _numbers(samples, path) if batch is None else batch
     if not trees.is_container(first):
         return _other(samples, path)
     if trees.is_tensordict(first):
-        return sys.modules["torch"].stack(list(samples))
+        return dtypes.unchanged(sys.modules["torch"].stack(list(samples)), samples, _name(path))
     return trees.join(collate, samples, path)
 
 
-def stack(arrays: Sequence[Any]) -> NDArray[Any]:
+def _name(path: str) -> str:
+    return f"The field {path}" if path else "The sample"
+
+
+def stack(arrays: Sequence[Any], path: str = "") -> NDArray[Any]:
     batch = stack_alike(arrays) if set(map(type, arrays)) == {np.ndarray} else None
-    return np.stack(arrays) if batch is None else batch
+    return exact.stack(arrays, _name(path)) if batch is None else batch
 
 
 def stack_alike(arrays: Sequence[NDArray[Any]]) -> NDArray[Any] | None:
@@ -81,8 +87,8 @@ def _is_its_memory(tensor: Any) -> bool:
     return bool(tensor.is_cpu and tensor.is_contiguous() and not has_more and tensor.data_ptr())
 
 
-def _numbers(samples: Sequence[Any]) -> NDArray[Any]:
-    batch = np.array(samples)
+def _numbers(samples: Sequence[Any], path: str) -> NDArray[Any]:
+    batch = exact.stack(samples, _name(path))
     if batch.dtype.kind in "OUS" and not all(isinstance(each, _SCALARS) for each in samples):
         raise TypeError("Numbers cannot be collated with values of another type.")
     return batch
@@ -97,10 +103,10 @@ def _other(samples: Sequence[Any], path: str) -> Any:
     if torch is not None and isinstance(first, torch.Tensor):
         if first.is_cpu and all(each.dtype == first.dtype and not each.requires_grad for each in samples):
             return stack_tensors(samples, tensors.empty((len(samples), *first.shape), first.dtype))
-        return torch.stack(samples)
+        return dtypes.unchanged(torch.stack(samples), samples, _name(path))
     if hasattr(first, "__array__") or hasattr(first, "__array_interface__"):
-        return stack([np.asarray(each) for each in samples])
+        return stack(list(map(exact.as_array, samples, itertools.repeat(_name(path)))), path)
     raise TypeError(
-        f"{f'The field {path}' if path else 'The sample'} is a {type(first).__name__}, which cannot be collated. "
+        f"{_name(path)} is a {type(first).__name__}, which cannot be collated. "
         "Turn it into an array with transform=, or pass collate=."
     )

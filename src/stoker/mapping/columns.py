@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from stoker.errors import add_note
 from stoker.mapping import unify
+from stoker.mapping.storable import storable
 from stoker.transport.tensors import is_tensor
 
 ROW = "__stoker_row__"
@@ -47,7 +50,10 @@ class ColumnTypes:
 
     def of_columns(self, columns: Mapping[str, Any], *, head: bool) -> TypedTable:
         """``head`` is true of the rows that ``datasets`` would infer the types from."""
-        arrays = {name: values if isinstance(values, ARROW) else _array(values) for name, values in columns.items()}
+        arrays = {}
+        for name, values in columns.items():
+            with converting(VALUE if name == BARE else name):
+                arrays[name] = values if isinstance(values, ARROW) else _array(values)
         if BARE not in arrays:
             return TypedTable(pa.table(arrays), {}, set())
         if VALUE in arrays:
@@ -72,6 +78,21 @@ class ColumnTypes:
         return unify.conform(array, kind)
 
 
+@contextlib.contextmanager
+def converting(name: str) -> Iterator[None]:
+    """Name the column in any error."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OverflowError) and "too large to convert" in str(error):
+            raise OverflowError(
+                f"Column {name!r} has an integer that int64 does not hold. Return np.uint64(value) in every row if "
+                "all are from 0 to 2**64 - 1, and otherwise a string."
+            ) from None
+        add_note(error, f"It was converting column {name!r}.")
+        raise
+
+
 def as_numpy(values: Any) -> Any:
     """A tensor as an array, and anything else as it is."""
     if is_tensor(values):
@@ -84,7 +105,7 @@ def as_numpy(values: Any) -> Any:
 def _array(values: Any) -> pa.Array:
     values = as_numpy(values)
     if not isinstance(values, np.ndarray) or values.dtype.hasobject:
-        return pa.array([_plain(value) for value in values])
+        return pa.array(storable([_plain(value) for value in values]))
     array = pa.array(values.flatten())  # A copy: the function may fill the same buffer again.
     for axis in range(values.ndim - 1, 0, -1):
         offsets = np.arange(int(np.prod(values.shape[:axis])) + 1) * values.shape[axis]

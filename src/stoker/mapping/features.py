@@ -14,9 +14,9 @@ from datasets.arrow_writer import OptimizedTypedSequence
 from datasets.features.features import generate_from_arrow_type
 from datasets.table import cast_array_to_feature, table_cast
 
-from stoker.errors import add_note
 from stoker.mapping import hf, unify
-from stoker.mapping.columns import ARROW, AS_JSON, ColumnTypes, TypedTable, as_numpy
+from stoker.mapping.columns import ARROW, AS_JSON, ColumnTypes, TypedTable, as_numpy, converting
+from stoker.mapping.storable import storable
 
 
 @dataclasses.dataclass
@@ -54,11 +54,8 @@ class FeatureTypes(ColumnTypes):
         known = self.old if self.given is None else self.given
         arrays: dict[str, Any] = {}
         for name in dict.fromkeys([*(name for name in known if name in columns), *columns]):
-            try:
-                arrays.update(self._encode(name, as_numpy(columns[name]), batch, head))
-            except Exception as error:
-                add_note(error, f"It was converting column {name!r}.")
-                raise
+            with converting(name):
+                arrays.update(self._encode(name, storable(as_numpy(columns[name])), batch, head))
         if len({len(array) for array in arrays.values()}) > 1:
             lengths = ", ".join(f"{name!r} {len(array)}" for name, array in arrays.items() if name in columns)
             raise pa.ArrowInvalid(
@@ -90,7 +87,7 @@ class FeatureTypes(ColumnTypes):
         if old is not None and arrays[name].type != old:
             if unify.narrowed(arrays[name].type, old, float_to_int=False) == old:
                 with contextlib.suppress(*unify.CAST_ERRORS):
-                    return {name: unify.conform(arrays[name], old)}
+                    return {name: unify.conform(arrays[name], old, rounds=True)}
             batch.retyped.add(name)
         return arrays
 
@@ -140,11 +137,11 @@ class FeatureTypes(ColumnTypes):
         return self._old_types.get(name)
 
     def cast(self, name: str, array: Any, kind: pa.DataType, *, old: bool = False) -> Any:
-        if old and array.type != kind:
+        if old and array.type != kind and unify.narrowed(array.type, kind, float_to_int=False) != kind:
             return cast_array_to_feature(
                 array, self.old[name], allow_primitive_to_str=False, allow_decimal_to_str=False
             )
-        return unify.conform(array, kind, _to_json)
+        return unify.conform(array, kind, _to_json, rounds=True)
 
 
 def _to_json(array: pa.Array) -> pa.Array:

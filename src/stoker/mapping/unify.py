@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from stoker.common import exact
+
 CAST_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
@@ -94,12 +96,12 @@ def narrowed(kind: pa.DataType, model: pa.DataType, *, float_to_int: bool) -> pa
     return kind
 
 
-def conform(array: Any, kind: pa.DataType, to_json: Callable[[Any], Any] | None = None) -> Any:
-    """Raises one of ``CAST_ERRORS`` if a value does not fit."""
+def conform(array: Any, kind: pa.DataType, to_json: Callable[[Any], Any] | None = None, *, rounds: bool = False) -> Any:
+    """Raises one of ``CAST_ERRORS`` if a value does not fit. ``rounds`` lets floats narrow, as ``datasets`` does."""
     if array.type == kind:
         return array
     if isinstance(array, pa.ChunkedArray):
-        return pa.chunked_array([conform(chunk, kind, to_json) for chunk in array.chunks], kind)
+        return pa.chunked_array([conform(chunk, kind, to_json, rounds=rounds) for chunk in array.chunks], kind)
     if types.is_null(array.type):
         return pa.nulls(len(array), kind)
     if is_json(kind) and to_json is not None:
@@ -107,11 +109,14 @@ def conform(array: Any, kind: pa.DataType, to_json: Callable[[Any], Any] | None 
     mask = array.is_null() if array.null_count else None
     if is_list(array.type) and (types.is_list(kind) or types.is_large_list(kind)):
         offsets = np.cumsum([0, *array.value_lengths().fill_null(0).to_numpy()])
-        items = conform(array.flatten(), kind.value_type, to_json)
+        items = conform(array.flatten(), kind.value_type, to_json, rounds=rounds)
         maker, width = (pa.ListArray, pa.int32()) if types.is_list(kind) else (pa.LargeListArray, pa.int64())
         return maker.from_arrays(pa.array(offsets, width), items, kind, mask=mask)
     if types.is_struct(array.type) and types.is_struct(kind):
         children, nothing = dict(zip(_fields(array.type), array.flatten(), strict=True)), pa.nulls(len(array))
-        arrays = [conform(children.get(field.name, nothing), field.type, to_json) for field in kind]
+        arrays = [conform(children.get(field.name, nothing), field.type, to_json, rounds=rounds) for field in kind]
         return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=mask)
+    checked = types.is_floating(kind) and (types.is_integer(array.type) if rounds else _is_number(array.type))
+    if checked and not exact.holds(np.dtype(f"float{kind.bit_width}"), array.drop_null().to_numpy()):
+        raise ValueError("some would be rounded")
     return array.cast(kind)

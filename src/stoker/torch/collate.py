@@ -85,7 +85,8 @@ def _arrays(batch: Sequence[Any], *, collate_fn_map: Entries | None = None) -> A
     first = batch[0]
     # torch hands arrays on to the map's entry for tensors, and a caller may bring a map with its own.
     stock = (collate_fn_map or {}).get(torch.Tensor) in (internals.stock_tensor_collate, _tensors_as_worker)
-    if stock and first.dtype in ARRAY_DTYPES and first.size and _all_step_forwards(batch):
+    plain = first.ndim or set(map(type, batch)) == {np.ndarray}  # NumPy would read a masked number as NaN.
+    if stock and plain and first.dtype in ARRAY_DTYPES and first.size and _all_step_forwards(batch):
         stacked = stack_alike(batch)
         if stacked is not None:
             return torch.from_numpy(stacked)

@@ -64,7 +64,8 @@ def test_every_kind_of_image_comes_out_as_in_pillow_whatever_its_name(tmp_path, 
 def test_deep_greys_are_scaled_and_not_clipped(tmp_path, container, dtype, white):
     grey = np.asarray(small().convert("L"))
     data = encoded(Image.fromarray((grey / 255 * white).astype(dtype)), container, quality=None)
-    assert (load(tmp_path, data, **WHOLE) == grey[..., None]).all()
+    with pytest.warns(stoker.StokerWarning, match="more than 8 bits"):
+        assert (load(tmp_path, data, **WHOLE) == grey[..., None]).all()
 
 
 @pytest.mark.parametrize("container", ["JPEG", "PNG"])

@@ -56,6 +56,16 @@ def _span(name: str, value: Any, most: float) -> tuple[float, float]:
     return low, high
 
 
+def value_range(value: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, () if isinstance(value, (str, bytes)) else value)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not 0 < high - low < math.inf:
+        raise ValueError(f"value_range must be (low, high), two finite numbers with low < high, not {value!r}.")
+    return low, high
+
+
 def dtype_name(dtype: Any) -> str:
     try:
         name = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype).name

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import require
+from stoker.sources.images import depth
 
 simplejpeg = require("simplejpeg", "images")
 Image = require("PIL.Image", "images")
@@ -59,7 +60,7 @@ class _File(io.BytesIO):
 class Picture:
     """A file whose header has been read. Every fault of the file is a ``ValueError`` that says what it is."""
 
-    def __init__(self, data: bytes, max_pixels: int) -> None:
+    def __init__(self, data: bytes, max_pixels: int, value_range: depth.Range | None = None) -> None:
         if not data:
             raise ValueError("it is empty")
         self._data = data
@@ -69,6 +70,10 @@ class Picture:
         self.width, self.height = size
         if self.width * self.height > max_pixels:
             raise ValueError(f"it has {self.width:,} x {self.height:,} pixels, and max_pixels is {max_pixels:,}")
+        self.is_deep = self._image is not None and depth.is_deep(self._image)
+        self._value_range = value_range
+        self.doubts: set[depth.Doubt] = set()
+        """What decoding has lost or assumed."""
 
     def orientation(self) -> int:
         try:
@@ -99,13 +104,29 @@ class Picture:
             pixels = _decode_jpeg(self._data, self._jpeg, factor, bottom)
             if pixels is not None:
                 return pixels, factor
+        if self.is_deep:
+            values, white = self.levels(narrows=True)
+            bytes_ = np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8)
+            return padded(_in_rgb(Image.fromarray(bytes_[..., 0] if bytes_.shape[2] == 1 else bytes_))), 1
         image = self._image or _open(self._data)
         if not self._jpeg and self._data.startswith(_START):
             _check_whole(self._data, "CMYK" if image.mode == "CMYK" else "GRAY")
         try:
-            return padded(_eight_bits(image)), 1
+            return padded(_in_rgb(image)), 1
         except Exception as error:
             raise ValueError(f"it is truncated or damaged ({error})") from None
+
+    def levels(self, *, narrows: bool) -> depth.Levels:
+        """All of a deep picture. ``narrows`` says that they are for a type with fewer bits."""
+        try:
+            levels = depth.levels(lambda: _open(self._data), self._value_range, self.doubts)
+        except depth.Unreadable:
+            raise
+        except Exception as error:
+            raise ValueError(f"it is truncated or damaged ({error})") from None
+        if narrows and self._value_range is None:
+            self.doubts.add(depth.Doubt.NARROWED)
+        return levels
 
 
 def padded(image: Any) -> Pixels:
@@ -199,12 +220,7 @@ def _open(data: bytes) -> Any:
         raise ValueError(f"it is truncated or damaged ({error})") from None
 
 
-def _eight_bits(image: Any) -> Any:
-    """Pillow's own conversion clips deep greys to white."""
-    if image.mode[0] in "IF":
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        scale = 1 / 257 if image.mode[0] == "I" else 255 if values.max() <= 1 else 1
-        image = Image.fromarray(np.clip(values * scale + 0.5, 0, 255).astype(np.uint8))
-    elif image.mode == "P" and "transparency" in image.info:
+def _in_rgb(image: Any) -> Any:
+    if image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from stoker.common.files import replacing
-from stoker.errors import require
+from stoker.errors import require, warn
 from stoker.sources.images import database
 from stoker.sources.images.collection import Collection
 from stoker.sources.images.decode import MAX_PIXELS, ORIENTATION_TAG, Image, Picture
@@ -108,7 +108,9 @@ def _record(images: Collection, row: int, how: Packing) -> tuple[bytes, bytes]:
             raise ValueError(f"its name is longer than LMDB's {database.MAX_KEY_BYTES} bytes, or holds a NUL")
         picture = Picture(data, how.max_pixels)
         if how.max_side and max(picture.width, picture.height) > how.max_side:
-            return key, _shrunk(picture, how.max_side, how.quality)
+            if not picture.is_deep:
+                return key, _shrunk(picture, how.max_side, how.quality)
+            warn("Images of more than 8 bits a channel are not shrunk, since a JPEG would lose their depth.")
         picture.decode(reduction=8)  # A fault is better found now than in the middle of training.
     except ValueError as error:
         raise ValueError(f"The image {images.describe(row)} cannot be used: {error}.") from None

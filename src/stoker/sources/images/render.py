@@ -27,9 +27,9 @@ class Painter:
     def __init__(self, dtype: np.dtype[Any], statistics: Statistics | None, *, planar: bool) -> None:
         self.dtype, self._planar = dtype, planar
         levels = np.tile(np.arange(256.0), (3, 1))
+        self._mean, self._deviation = np.array(statistics or ((0, 0, 0), (1, 1, 1)))[..., None]
         if dtype.kind == "f":
-            mean, deviation = np.array(statistics or ((0, 0, 0), (1, 1, 1)))[..., None]
-            levels = (levels / 255 - mean) / deviation
+            levels = (levels / 255 - self._mean) / self._deviation
         # The kernel only moves these values, so it serves any type of their size.
         self._table = levels.astype(dtype).view(f"u{dtype.itemsize}")
         pixel, out = np.zeros((1, 4), np.uint8), np.empty(3, self._table.dtype)
@@ -44,6 +44,13 @@ class Painter:
         transposed = orientation in crops.TRANSPOSED
         if orientation != 1:
             box = crops.unmirrored(box, *upright_size(picture, orientation), orientation)
+        if picture.is_deep and self.dtype.kind == "f":
+            values, white = picture.levels(narrows=self.dtype.itemsize < 4)
+            planes = values.transpose((2, 1, 0) if transposed else (2, 0, 1))
+            resized = np.array([_resized(plane, box, height, width) for plane in planes], np.float64)
+            target = out if self._planar else out.transpose(2, 0, 1)
+            target[...] = (resized / white - self._mean[..., None]) / self._deviation[..., None]
+            return
         left, top, right, bottom = box
         across, down = abs(right - left) / width, abs(bottom - top) / height
         last, step = (max(left, right), across) if transposed else (max(top, bottom), down)
@@ -62,6 +69,17 @@ class Painter:
     def _resample(self, pixels: Pixels, box: crops.Box, factor: int, out: NDArray[Any]) -> None:
         table = self._table
         resample(pixels, box, factor, *self._size(out), table, self._planar, out.reshape(-1).view(table.dtype))
+
+
+def _resized(plane: NDArray[Any], box: crops.Box, height: int, width: int) -> NDArray[Any]:
+    """One channel of a deep picture. The compiled kernel has room for only 8 bits."""
+    (left, right), (top, bottom) = (np.clip(sorted(box[at::2]), 0, plane.shape[1 - at]).tolist() for at in (0, 1))
+    if (bottom - top, right - left) == (height, width) and left % 1 == top % 1 == 0:
+        part = plane[int(top) : int(bottom), int(left) : int(right)]  # Pillow's floats have only 24 bits.
+    else:
+        image = Image.fromarray(np.ascontiguousarray(plane, np.float32))
+        part = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, (left, top, right, bottom)))
+    return part[:: 1 if box[1] <= box[3] else -1, :: 1 if box[0] <= box[2] else -1]
 
 
 @functools.lru_cache(64)

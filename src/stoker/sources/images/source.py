@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import add_note, require
 from stoker.sources.base import Reading, Rows, Source
-from stoker.sources.images import arguments, crops
+from stoker.sources.images import arguments, crops, depth
 from stoker.sources.images.decode import MAX_PIXELS, Picture
 from stoker.sources.images.opening import open_collection
 from stoker.sources.shared_list import SharedList
@@ -28,7 +28,10 @@ class Images(Source):
 
     ``labels`` is the path of a file with ``key label`` on each line. ``transform`` gets each cropped image as a
     ``(height, width, 3)`` uint8 array, before it is normalised, and returns another or a Pillow image.
+    ``value_range`` is the stored values of black and white in images of more than 8 bits a channel.
     """
+
+    _value_range: depth.Range | None = None
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Images(Source):
         center_fraction: float = 1.0,
         exif_rotate: bool = False,
         max_pixels: int = MAX_PIXELS,
+        value_range: tuple[float, float] | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of one image, not {type(transform).__name__}.")
@@ -59,9 +63,12 @@ class Images(Source):
         self._cropping = arguments.cropping(crop, size, flip, scale, ratio, center_fraction)
         self._exif_rotate = arguments.flag("exif_rotate", exif_rotate)
         self._max_pixels = max_pixels
+        if value_range is not None:
+            self._value_range = arguments.value_range(value_range)
         self._transform = transform
         self.runs_user_code = transform is not None
         self._collection = open_collection(path, labels)
+        depth.said_by(self)  # Before any loader forks.
 
     @property
     def classes(self) -> list[str]:
@@ -90,6 +97,7 @@ class Images(Source):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        depth.said_by(self)
         self.prepare()  # In a clean template, this is once for all its workers.
 
     def prepare(self) -> None:
@@ -117,7 +125,7 @@ class Images(Source):
             for position in reading.positions():
                 row = int(rows[position])
                 try:
-                    self._render_row(row, read(row), draws[position], painter, slot)
+                    doubts = self._render_row(row, read(row), draws[position], painter, slot)
                     kept.append(row)
                 except _SizesDiffer as error:
                     raise ValueError(
@@ -126,20 +134,23 @@ class Images(Source):
                     ) from None
                 except Exception as error:
                     reading.fail(position, error)
+                else:
+                    if doubts:
+                        depth.say_once(self, doubts, self._collection.describe(row))
         return images if len(kept) == count else images[: len(kept)], self._collection.index.values[kept]
 
     def _render_row(
         self, row: int, data: bytes, draws: Sequence[float], painter: Any, slot: Callable[..., Any]
-    ) -> None:
+    ) -> set[depth.Doubt]:
         try:
-            picture = Picture(data, self._max_pixels)
+            picture = Picture(data, self._max_pixels, self._value_range)
             orientation = picture.orientation() if self._exif_rotate else 1
             width, height = _render().upright_size(picture, orientation)
             box, size = self._cropping.box(width, height, draws), self._cropping.size or (height, width)
             rough = self._cropping.kind == "random"
             if self._transform is None:
                 painter.paint(picture, box, orientation, slot(painter.shape(*size)), rough)
-                return
+                return picture.doubts
             rgb = np.empty((*size, 3), np.uint8)
             _render().painter().paint(picture, box, orientation, rgb, rough)
         except ValueError as error:
@@ -153,6 +164,7 @@ class Images(Source):
             add_note(error, f"It was transforming {self._collection.describe(row)}.")
             raise
         painter.copy(rgb, slot(painter.shape(*rgb.shape[:2])))
+        return picture.doubts
 
 
 @functools.cache

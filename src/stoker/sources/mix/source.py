@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.common import trees
+from stoker.common import dtypes, exact, trees
 from stoker.common.checks import check_count
 from stoker.engine.random import seeds
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, files_digest_of, has_fields, makes_batches
@@ -182,7 +182,9 @@ def _merge(places: list[Rows], numbers: list[int], parts: Sequence[Any], path: s
                 f"{_describe(first)} in one and {_describe(part)} in the other. Give them the same settings."
             )
     if isinstance(first, np.ndarray):
-        merged = arena.empty((size, *first.shape[1:]), np.result_type(*parts))
+        merged = exact.room_for(
+            parts, (size, *first.shape[1:]), f"In the sources of the Mix, sample{path}", arena.empty
+        )
         for part, where in zip(parts, places, strict=True):
             merged[where] = part
         return merged
@@ -192,7 +194,8 @@ def _merge(places: list[Rows], numbers: list[int], parts: Sequence[Any], path: s
     if isinstance(first, list):
         joined = [sample for part in parts for sample in part]
         return [joined[at] for at in order.tolist()]
-    return sys.modules["torch"].cat(parts)[order]  # Only a TensorDict is left.
+    whole = sys.modules["torch"].cat(parts)  # Only a TensorDict is left.
+    return dtypes.unchanged(whole, parts, f"In the sources of the Mix, sample{path}")[order]
 
 
 def _structure(part: Any) -> Any:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.common import dtypes
+from stoker.common import dtypes, exact
 from stoker.sources.table.columns import Column, DenseColumn, ObjectColumn
 from stoker.transport.tensors import is_tensor
 
@@ -69,23 +70,27 @@ def column_of(key: Key, value: Any) -> Column:
             if value.is_nested:
                 return ObjectColumn.of([dtypes.to_array(row) for row in value.unbind()])
             value = dtypes.to_array(value)
-        if isinstance(value, (list, tuple, range)) and not _are_numbers(value):
+        is_list = isinstance(value, (list, tuple, range))
+        if (array := _numbers(value) if is_list else exact.as_array(value, f"The column {name_of(key)}")) is None:
             return ObjectColumn.of(value)
-        if not (array := np.asarray(value)).ndim:
+        if not array.ndim:
             raise TypeError(f"it is a single {type(value).__name__}, which has no rows")
     except TypeError as error:
         raise TypeError(f"The column {name_of(key)} cannot be read: {error}. Leave it out with columns=.") from None
-    return ObjectColumn.of(array) if array.dtype.hasobject or array.dtype.kind == "T" else DenseColumn(array)
+    if array.dtype.hasobject or array.dtype.kind == "T" or exact.hides_values(array):
+        return ObjectColumn.of(array)
+    return DenseColumn(np.asarray(array))
 
 
-def _are_numbers(values: Any) -> bool:
-    """Whether they make one array of numbers. Strings would all be padded to the longest on the way."""
+def _numbers(values: Any) -> NDArray[Any] | None:
+    """None unless one array of numbers holds them. Strings would all be padded to the longest on the way."""
     first = values
     while isinstance(first, (list, tuple, range)) and len(first):
         first = first[0]
     if not isinstance(first, numbers.Number) and (isinstance(first, (str, bytes)) or not hasattr(first, "__array__")):
-        return False
+        return None
     try:
-        return np.asarray(values).dtype.kind not in "OUS"
+        array = exact.stack(values, "")
     except ValueError:
-        return False
+        return None
+    return None if array.dtype.kind in "OUS" else array

@@ -1,0 +1,127 @@
+"""Read images of more than 8 bits a channel, and tell the user once of what is lost or assumed."""
+
+from __future__ import annotations
+
+import enum
+import mmap
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import warn
+
+Range = tuple[float, float]
+
+_BITS, _PLANES, _SAMPLE_FORMAT = 258, 284, 339
+_OTHER_BYTE = {
+    "LA;16B": "RGBA",
+    **{
+        f"{bands};16{order}": f"{bands};16{other}"
+        for bands in ("RGB", "RGBA", "RGBX")
+        for order, other in ("BL", "LB", "NB" if sys.byteorder == "little" else "NL")
+    },
+}
+"""Pillow keeps the high byte of 16-bit colour. Told that the bytes are in the other order, it keeps the low one."""
+
+
+class Doubt(enum.Enum):
+    NARROWED = (
+        "has more than 8 bits a channel, which uint8, float16 and the array that a transform gets cannot hold. "
+        'Pass value_range=(low, high) to say which values are black and white, or use dtype="float32" and no transform'
+    )
+    GUESSED = (
+        "has floats above 1, so 255 is taken as its white, while 1 is that of images without any. "
+        "Pass value_range=(low, high) to scale them all alike"
+    )
+    NOT_FINITE = "has pixels that are NaN or infinite, which become black or white. Fill them in to choose otherwise"
+    CUT = "has 16-bit colour in a layout of which Pillow reads only 8 bits. Save it as an RGB PNG to keep them all"
+
+
+class Unreadable(ValueError):
+    """The file is sound, but its pixels would come out wrong."""
+
+
+class Levels(NamedTuple):
+    values: NDArray[Any]
+    """Rows, columns, and one or three channels. Black is 0."""
+    white: float
+
+
+def is_deep(image: Any) -> bool:
+    """Ask before the image is loaded, which clears its tiles."""
+    if image.mode[0] in "IF":
+        return True
+    if image.format == "TIFF":
+        return bool(np.max(image.tag_v2.get(_BITS, 1)) > 8)
+    if image.format == "PPM":
+        return any(type(args) is tuple and args[-1] > 255 for *_, args in image.tile)
+    return image.format == "PNG" and any(";16" in _raw_mode(args) for *_, args in image.tile)
+
+
+def levels(open_image: Callable[[], Any], value_range: Range | None, doubts: set[Doubt]) -> Levels:
+    image = open_image()
+    values = _grey(image) if image.mode[0] in "IF" else _colour(image, open_image(), doubts)
+    low, high = value_range or (0, 65535)
+    if values.dtype.kind == "f":
+        finite = np.isfinite(values)
+        if value_range is None and (high := 255 if values.max(where=finite, initial=0) > 1 else 1) > 1:
+            doubts.add(Doubt.GUESSED)
+        if not finite.all():
+            doubts.add(Doubt.NOT_FINITE)
+            values = np.nan_to_num(values, nan=low, neginf=low, posinf=high)
+    values = values.astype(np.result_type(values.dtype, np.float32))
+    return Levels(values if value_range is None else values.clip(low, high) - low, high - low)
+
+
+def _grey(image: Any) -> NDArray[Any]:
+    values = np.asarray(image)[..., None]
+    is_unsigned = image.format == "TIFF" and image.mode == "I" and np.max(image.tag_v2.get(_SAMPLE_FORMAT, 1)) == 1
+    return values.view(np.uint32) if is_unsigned else values
+
+
+def _colour(image: Any, again: Any, doubts: set[Doubt]) -> NDArray[Any]:
+    mode = _raw_mode(image.tile[0][3])
+    in_planes = image.format == "TIFF" and image.tag_v2.get(_PLANES) == 2
+    if in_planes and image.tile[0][0] == "raw":
+        raise Unreadable("Pillow misreads uncompressed 16-bit colour in separate planes; save it interleaved")
+    high = np.asarray(image.convert("RGB"), np.uint16)
+    if in_planes or mode not in _OTHER_BYTE:
+        doubts.add(Doubt.CUT)
+        return high * 257
+    again.tile = [_with_raw_mode(tile, _OTHER_BYTE[mode]) for tile in again.tile]
+    low = np.asarray(again)
+    whole: NDArray[Any] = high << 8 | (low[..., 1:2] if mode == "LA;16B" else low[..., :3])
+    return whole
+
+
+def _raw_mode(args: Any) -> str:
+    return str(args if isinstance(args, str) else args[0])
+
+
+def _with_raw_mode(tile: Any, mode: str) -> Any:
+    args = mode if isinstance(tile[3], str) else (mode, *tile[3][1:])
+    return tile._replace(args=args) if hasattr(tile, "_replace") else (*tile[:3], args)
+
+
+_said: dict[int, mmap.mmap] = {}
+"""Kept outside the sources, whose attributes are pickled and hashed."""
+
+
+def said_by(source: object) -> mmap.mmap:
+    """A flag for each doubt, shared with the processes that are forked after the first call."""
+    if id(source) not in _said:
+        _said.setdefault(id(source), mmap.mmap(-1, len(Doubt)))
+        weakref.finalize(source, _said.pop, id(source), None)
+    return _said[id(source)]
+
+
+def say_once(source: object, doubts: set[Doubt], name: str) -> None:
+    said = said_by(source)
+    for at, doubt in enumerate(Doubt):
+        if doubt in doubts and not said[at]:
+            said[at] = 1
+            warn(f"The image {name} {doubt.value}. Others like it are not named.")
