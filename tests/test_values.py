@@ -8,6 +8,7 @@ import random
 from fractions import Fraction
 
 import datasets
+import grain
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -15,22 +16,21 @@ import pyarrow.parquet as pq
 import pytest
 import tifffile
 import torch
-from grain._src.python.dataset.transformations.batch import make_batch as grains_batch
 from PIL import Image
 from tensordict import TensorDict
 from torch.utils.data import default_collate
 
 import stoker
+import stoker.grain
 import stoker.torch
-from stoker.grain.batching import make_batch
-from stoker.loader.collate import collate
 from stoker.sources import Images, Mix, Source, Table
+from tests.support import run_script
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 NUMBERS = ["bool", *INTEGERS, "float16", "float32", "float64"]
 TIMES = ["datetime64[s]", "datetime64[ns]", "timedelta64[s]", "timedelta64[ns]"]
 DTYPES = [*NUMBERS, "longdouble", "complex64", *TIMES, "U3", "S3"]
-CAUSES = "common type|masked values|[Cc]olumn 'x'|wrap around"
+CAUSES = "common type|masked values|[Cc]olumn 'x'"
 MASKED = np.ma.masked_equal([1, -999], -999)
 NULLABLE = pd.array([2**60 + 1, None])
 
@@ -103,6 +103,11 @@ def cases(form, names):
     for one, other in itertools.product(names, repeat=2):
         for _ in range(3):
             yield [form(drawn(rng, one)), form(drawn(rng, other))], one == other
+
+
+def collate(samples):
+    (batch,) = stoker.Loader(samples, len(samples), workers=0)
+    return batch
 
 
 def rows_of(source):
@@ -203,11 +208,9 @@ def test_masks_and_every_type_come_back_from_workers(options):
         assert meaning(*loader) == {"x": [[1, None]]}
 
 
-def test_a_tensor_or_a_device_refuses_what_it_cannot_hold():
-    import jax
-
-    def on(device):
-        return lambda values: np.asarray(*stoker.Loader(values, 2, workers=0, device=device))
+def test_a_tensor_or_a_device_refuses_a_masked_value():
+    def on_device(values):
+        return next(iter(stoker.Loader(values, workers=0, device="cpu")))
 
     def as_torch(values):
         return next(iter(stoker.torch.DataLoader(One(values[0]))))["x"]
@@ -215,10 +218,26 @@ def test_a_tensor_or_a_device_refuses_what_it_cannot_hold():
     def as_tensordict(values):
         return Table({"x": values}, tensordict=True)[:]["x"]
 
-    for deliver in (on("cpu"), on(jax.devices("cpu")[0]), as_torch, as_tensordict):
+    for deliver in (on_device, as_torch, as_tensordict):
         assert not arrives(deliver, [MASKED])
         assert arrives(deliver, [np.ma.MaskedArray([1, 2])])
-        arrives(deliver, [np.array([2**40 + 1])])
+
+
+def test_a_jax_device_refuses_masked_values_and_integers_that_it_would_wrap(tmp_path):
+    script = """
+        import jax, numpy as np, pytest, stoker
+
+        def load(sample):
+            return next(iter(stoker.Loader([sample], workers=0, device=jax.devices("cpu")[0]))).tolist()
+
+        assert load(2**31 - 1) == [2**31 - 1]
+        for sample, cause in ((2**31, "jax_enable_x64"), (np.ma.masked_equal([1, 2], 2), "masked values")):
+            with pytest.raises(ValueError, match=cause):
+                load(sample)
+        jax.config.update("jax_enable_x64", True)
+        assert load(2**60 + 1) == [2**60 + 1]
+        """
+    run_script(tmp_path, script)  # Once JAX has started in a process, its later loaders cannot fork.
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -234,6 +253,14 @@ def test_the_drop_ins_give_what_their_peers_give(form):
     def drop_in(values):
         return next(iter(stoker.torch.DataLoader(values, len(values), num_workers=0)))
 
+    def batched_by(loader):
+        def batch(values):
+            sampler, step = grain.samplers.SequentialSampler(len(values)), grain.transforms.Batch(2)
+            return next(iter(loader(data_source=values, sampler=sampler, operations=[step], worker_count=0)))
+
+        return batch
+
+    make_batch, grains_batch = batched_by(stoker.grain.DataLoader), batched_by(grain.DataLoader)
     make = FORMS.get(form, lambda array: np.ma.MaskedArray(array[0], True))
     for values, _ in cases(make, ["bool", "int64", "uint64", "float32"]):
         for some in (values, values[:1]):
