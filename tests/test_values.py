@@ -23,7 +23,8 @@ from torch.utils.data import default_collate
 import stoker
 import stoker.grain
 import stoker.torch
-from stoker.sources import Images, Mix, Source, Table
+from stoker.sources import Images, Mix, Table
+from stoker.sources.base import Source
 from tests.support import run_script
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
