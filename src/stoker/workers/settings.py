@@ -75,7 +75,10 @@ class Settings:
 
     def _set_up_collate(self, _torch: Any) -> None:
         if self is _current and self.collate_entries:
-            entries = dict(map(pickle.loads, self.collate_entries))
+            entries = {}
+            for pickled in self.collate_entries:
+                with contextlib.suppress(ImportError):  # Its package is importing torch, and will register it itself.
+                    entries.update([pickle.loads(pickled)])
             loaded_collate_map().clear()
             loaded_collate_map().update(entries)
 

@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
@@ -236,3 +238,18 @@ def test_the_kernel_stays_in_bounds_and_needs_no_room_for_its_cache(tmp_path):
         print(worst)
         """
     assert float(run_script(tmp_path, script, tmp_path / "cache").stdout) <= 1
+
+
+def test_a_png_whose_pixels_fail_their_crc_is_refused(tmp_path):
+    def chunk(kind, data):
+        return len(data).to_bytes(4, "big") + kind + data + zlib.crc32(kind + data).to_bytes(4, "big")
+
+    pixels = zlib.compress((b"\0" + bytes([77] * 8)) * 8, 0)
+    head = pictures.encoded(Image.new("L", (8, 8)), "PNG")[:33]
+    whole = head + chunk(b"IDAT", pixels[:-4]) + chunk(b"IDAT", pixels[-4:])  # Pillow stops before zlib's checksum.
+    files = {"a.png": whole + chunk(b"IEND", b""), "b.png": whole, "c.png": whole.replace(b"MMMM", b"MMNM", 1)}
+    pictures.write(tmp_path, files)
+    source = Images(tmp_path, **pictures.WHOLE)
+    assert (source[[0, 1]][0] == 77).all()
+    with pytest.raises(ValueError, match=r"c\.png.*CRC"):
+        source[2]

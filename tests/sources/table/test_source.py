@@ -456,3 +456,9 @@ def test_a_shape_that_is_no_list_of_sizes_is_refused(tmp_path, shape):
     (tmp_path / "meta.json").write_text(json.dumps({**meta, "x": {**meta["x"], "shape": shape}}))
     with pytest.raises(ValueError, match=r"meta\.json beside .*x\.memmap is damaged"):
         Table(tmp_path)
+
+
+def test_a_clean_worker_that_first_imports_torch_through_tensordict_makes_tensordicts():
+    table = Table({"x": np.arange(4)}, tensordict=True)
+    with stoker.Loader(table, 4, workers=1, executor="process", start="clean") as loader:
+        assert [batch["x"].tolist() for batch in loader] == [[0, 1, 2, 3]]

@@ -70,6 +70,8 @@ class Picture:
         self.width, self.height = size
         if self.width * self.height > max_pixels:
             raise ValueError(f"it has {self.width:,} x {self.height:,} pixels, and max_pixels is {max_pixels:,}")
+        if self._image is not None and self._image.format == "PNG":
+            _check_crcs(data)
         self.is_deep = self._image is not None and depth.is_deep(self._image)
         self._value_range = value_range
         self.doubts: set[depth.Doubt] = set()
@@ -189,6 +191,15 @@ def _check_whole(data: bytes, colours: str) -> None:
         simplejpeg.decode_jpeg(data, colours, min_height=1, min_width=1, strict=True)
     except ValueError as error:
         _raise_if_truncated(error)
+
+
+def _check_crcs(png: bytes) -> None:
+    """Pillow's decoder does not. Damage to anything but the pixels is left for that to judge."""
+    try:
+        _open(png).verify()
+    except Exception as error:
+        if "checksum in b'IDAT'" in str(error) and "incomplete" not in str(error):
+            raise ValueError("it is damaged: its pixels do not match their CRC") from None
 
 
 def _raise_if_truncated(error: ValueError) -> None:
