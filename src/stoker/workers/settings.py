@@ -75,10 +75,13 @@ class Settings:
 
     def _set_up_collate(self, _torch: Any) -> None:
         if self is _current and self.collate_entries:
-            entries = {}
+            entries: dict[Any, Any] = {}
             for pickled in self.collate_entries:
-                with contextlib.suppress(ImportError):  # Its package is importing torch, and will register it itself.
+                try:
                     entries.update([pickle.loads(pickled)])
+                except ImportError as error:  # A package that is importing torch will register its own entry.
+                    if "partially initialized" not in str(error):
+                        raise
             loaded_collate_map().clear()
             loaded_collate_map().update(entries)
 

@@ -245,11 +245,11 @@ def test_a_png_whose_pixels_fail_their_crc_is_refused(tmp_path):
         return len(data).to_bytes(4, "big") + kind + data + zlib.crc32(kind + data).to_bytes(4, "big")
 
     pixels = zlib.compress((b"\0" + bytes([77] * 8)) * 8, 0)
-    head = pictures.encoded(Image.new("L", (8, 8)), "PNG")[:33]
+    head = encoded(Image.new("L", (8, 8)), "PNG")[:33]
     whole = head + chunk(b"IDAT", pixels[:-4]) + chunk(b"IDAT", pixels[-4:])  # Pillow stops before zlib's checksum.
     files = {"a.png": whole + chunk(b"IEND", b""), "b.png": whole, "c.png": whole.replace(b"MMMM", b"MMNM", 1)}
-    pictures.write(tmp_path, files)
-    source = Images(tmp_path, **pictures.WHOLE)
+    write(tmp_path, files)
+    source = Images(tmp_path, **WHOLE)
     assert (source[[0, 1]][0] == 77).all()
     with pytest.raises(ValueError, match=r"c\.png.*CRC"):
         source[2]
