@@ -204,6 +204,12 @@ def test_ogbs_undirected_datasets_get_their_reverse_edges(tmp_path):
     assert Graph.from_ogb(tmp_path / "ogbn_products", undirected=False).num_edges == 2
 
 
+def test_ogbs_whole_numbers_are_not_rounded(tmp_path):
+    tables = {**TABLES, "raw/node_id": f"{2**53 + 1}\n" * 4, "raw/node-label": f"{2**24 + 1}\nnan\n1\n2\n"}
+    data = Graph.from_ogb(write_ogb(tmp_path, tables)).node_data
+    assert (data["id"][0].item(), data["label"][0].item()) == (2**53 + 1, 2**24 + 1)
+
+
 def test_ogbs_binary_form_is_read(tmp_path):
     sizes = {"num_nodes_list": [3], "num_edges_list": [2]}
     np.savez(tmp_path / "data.npz", edge_index=[[0, 2], [1, 1]], node_feat=np.eye(3), **sizes)
@@ -227,6 +233,9 @@ def test_ogbs_binary_form_is_read(tmp_path):
         ({"raw/edge": "x 1\n0   1\n2   1\n"}, "line 1, 'x 1'"),
         ({"raw/edge": "0,1\n#N/A,1\n2,1\n"}, "line 2, .*N/A"),
         ({"split/time/test": "NA\n1\n"}, "line 1, 'NA'"),
+        ({"split/time/test": "-\n1\n"}, "line 1, '-'"),
+        ({"split/time/test": "a\nb\n"}, "line 2, 'b'"),
+        ({"split/time/test": ",id\n0,2\n"}, "index=False"),
         ({"raw/edge": "inf,1\n2,1\n"}, "edge.csv.gz holds inf"),
         ({"raw/edge": "0,1\n2,9\n"}, "dst holds 9"),
         ({"raw/num-node-list": "2\n2\n"}, "holds 2 graphs"),

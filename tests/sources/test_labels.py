@@ -47,6 +47,11 @@ FORMS = {
     "more columns between spaces": "Labels of 2024\nfile name  label  split\n" + lines('"{}"  {}  train'),
     "line breaks in cells": 'file,label,"a\nnote"\n' + lines('"{}",{},"one\n\n# two\na/1.jpg,9\n"'),
     "a quote in a comment": '# say, "cheese\n' + lines('"{}",{}'),
+    "a # in another column": "patient,label,file\n" + lines('#N/A,{1},"{0}"'),
+    "a last column with no heading": "file,label,split,\n" + lines('"{}",{},train,check'),
+    "the keys as pandas' index": ",label,split\n" + lines('"{}",{},train'),
+    "a long cell": "file,label,mask\n" + lines('"{}",{},"' + "1, " * 50_000 + '"'),
+    "bytes that Windows-1252 lacks": b"file,label,note\n" + lines('"{}",{},\x9d').encode("latin-1"),
     "Windows-1252": lines("{};{}").encode("cp1252"),
     "header": "key label\n" + lines("{} {}"),
     "title and header": "sep=;\nLabels of 2024\n\nFile name;Kind\n" + lines("{};{}"),
@@ -136,6 +141,9 @@ def test_a_first_row_whose_key_is_missing_is_not_taken_for_a_header(tmp_path, la
         ("a/1.jpg élan\n".encode("cp1252") + "a/1.jpg élan\n".encode(), "in another encoding"),
         ("a/1.jpg,3\ncafé.jpg,4\nTotal,7\n", "Line 3 .* label '7', but no key"),
         ("file,label,split\na/1.jpg,,train\n", "Line 2 .* lacks its key or its label"),
+        ("a/1.jpg -1 train\ncafé.jpg 1.0 test\n", "Line 1 .* label '-1 train'"),
+        ("a/1.jpg 0\na/1.jpg 1 train\ncafé.jpg 2 test\n", "Line 2 .* label '1 train'"),
+        ("filename class label\na/1.jpg red fox\ncafé.jpg grey fox\n", "Line 2 .* label 'red fox'"),
         ("a/1.jpg 3 17\n", "Line 1 .* label '3 17'"),
         (f"a/1.jpg {1 << 70}\n", "Line 1 .* not a plain integer"),
     ],
@@ -209,3 +217,20 @@ def test_a_latin_1_name_is_found_from_either_spelling(tmp_path):
 def test_ten_thousand_columns_are_read(tmp_path):
     header, row = "".join(f"c{at}," for at in range(10_000)), "0," * 10_000
     assert read(tmp_path, f"{header}photo,label\n" + f"{row}a/1.jpg,7\n" * 20)[:2] == (["a/1.jpg"] * 20, [7] * 20)
+
+
+@pytest.mark.parametrize("top", ["file category name", "Pets of 2024"])
+def test_class_names_of_two_words_stay_whole_under_three_words(tmp_path, top):
+    assert read(tmp_path, f"{top}\na/1.jpg red fox\ncafé.jpg grey fox\n")[1:] == ([1, 0], ["grey fox", "red fox"])
+
+
+def test_a_class_name_may_be_numbers_with_a_dash(tmp_path):
+    assert read(tmp_path, "a/1.jpg 707-320\ncafé.jpg DC-3\n")[2] == ["707-320", "DC-3"]
+
+
+def test_a_labelled_row_under_a_header_is_data_whatever_its_key(tmp_path):
+    assert read(tmp_path, "file,label\n0,1\na/1.jpg,1\n")[0] == ["0", "a/1.jpg"]
+
+
+def test_windows_1252_is_preferred_to_latin_1(tmp_path):
+    assert read(tmp_path, "x,œuf €\n".encode("cp1252"), ["x"])[2] == ["œuf €"]

@@ -18,8 +18,8 @@ PADDING = SEPARATORS + "\n\xa0\ufeff\x1a"
 Row = tuple[int, list[str]]
 """The number of its first line, and its cells."""
 
-_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_BLOCK = 1 << 16
+_NARROW, _WIDE = ["utf_8", "cp1252", "latin_1"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_BLOCK, _LONGEST_CELL = 1 << 16, 1 << 26
 
 
 @contextmanager
@@ -27,6 +27,7 @@ def open_text(path: str | os.PathLike[str], numbers: bool = False) -> Iterator[T
     """The file may be gzipped. Below the first block, a table of ``numbers`` says nothing more of its encoding."""
     with open(path, "rb") as file:
         data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        longest_cell = csv.field_size_limit(_LONGEST_CELL)
         try:
             if not (encoding := _encoding(_sample(data, numbers))):
                 raise ValueError(f"{path} is damaged, or is not text. Save it again as CSV, in UTF-8.")
@@ -35,6 +36,8 @@ def open_text(path: str | os.PathLike[str], numbers: bool = False) -> Iterator[T
                 yield text
         except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{path} is damaged ({error}). Download or save it again.") from None
+        finally:
+            csv.field_size_limit(longest_cell)
 
 
 def _encoding(sample: bytes) -> str | None:
@@ -62,8 +65,10 @@ def _sample(data: io.BufferedIOBase, numbers: bool) -> bytes:
     return sample
 
 
-def rows(file: TextIO, separator: str, path: object, is_comment: Callable[[str], bool]) -> Iterator[Row]:
-    """Without blank rows, and empty cells at a row's end. ``is_comment`` is asked of lines that start with ``#``."""
+def rows(
+    file: TextIO, separator: str, path: object, is_comment: Callable[[str], bool], padded: bool = False
+) -> Iterator[Row]:
+    """Without blank rows, comments and, unless ``padded``, the empty cells at a row's end."""
     file.seek(0)
     numbered = enumerate(file, 1)
     for number, line in numbered:
@@ -71,7 +76,7 @@ def rows(file: TextIO, separator: str, path: object, is_comment: Callable[[str],
         if not bare or ("#" in bare and bare.lstrip(PADDING)[0] == "#" and is_comment(bare.lstrip(PADDING))):
             continue
         if '"' not in bare:
-            yield number, bare.split(separator)
+            yield number, (line.strip("\ufeff \n") if padded else bare).split(separator)
             continue
         try:
             cells = _quoted(line.lstrip("\ufeff "), (line for _, line in numbered), separator)
@@ -80,7 +85,7 @@ def rows(file: TextIO, separator: str, path: object, is_comment: Callable[[str],
                 f"Line {number} of {path} opens a quote that is not closed at the end of a cell ({error}). "
                 "Close it, and double any quote within a cell."
             ) from None
-        while cells and not cells[-1].strip(PADDING):
+        while cells and not (padded or cells[-1].strip(PADDING)):
             cells.pop()
         if cells:
             yield number, cells

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from stoker.common import text_tables
+from stoker.common import exact, text_tables
 from stoker.common.text import short
 from stoker.common.text_tables import PADDING, SEPARATORS
 from stoker.graph import arrays, peers
@@ -20,7 +20,7 @@ _STORED_ONE_WAY = ("products", "proteins")
 """These are undirected, and their files list each edge once."""
 _TABLE = re.compile(r"(.+?)(\.csv|\.csv\.gz|\.npz)")
 _NUMBER = re.compile(r"\s*([-+]?(\d|\.\d)|nan\b|[-+]?inf(inity)?\b)", re.IGNORECASE)
-_MISSING = re.compile(r"\s*(<?n/?a>?|null|none|missing|\?|#n/a|#[\w/]+[!?])\s*", re.IGNORECASE)
+_MISSING = re.compile(r"\s*(<?n/?a>?|null|none|missing|\?|-+|#n/a|#[\w/]+[!?])\s*", re.IGNORECASE)
 _BLANK = PADDING + '"'
 _CURE = "Fix that line, or download the dataset again."
 
@@ -63,10 +63,17 @@ def _read_all(files: dict[str, Path]) -> dict[str, Array]:
         elif name.endswith("_feat"):
             found[name] = _read_table(path, np.float32)
         elif name.startswith(("node_", "edge_")):
-            values = _read_table(path, np.float64)
-            whole = np.isfinite(values).all() and (values == np.round(values)).all()
-            found[name] = values.astype(np.int64 if whole else np.float32)
+            found[name] = _read_values(path)
     return found
+
+
+def _read_values(path: Path) -> Array:
+    """int64 if all are whole, and otherwise float32, unless that would round a whole number."""
+    values = _read_table(path, np.float64)
+    whole = values[np.isfinite(values) & (values == np.round(values))]
+    if whole.size < values.size:
+        return values.astype(np.float32) if exact.holds(np.dtype(np.float32), whole) else values
+    return values.astype(np.int64) if (abs(whole) < 2**53).all() else _read_table(path, np.int64)
 
 
 def _edges(found: dict[str, Array], raw: Path) -> tuple[Array, int]:
@@ -139,13 +146,15 @@ def _start(file: TextIO, path: Path) -> tuple[str, int]:
     separator = next((each for each in SEPARATORS if each in sample), " ")
     first, data = next((row for row in rows(separator) if _NUMBER.match(separator.join(row[1]))), (0, []))
     width = len(list(filter(None, data)))
-    for number, cells in itertools.takewhile(lambda row: row[0] != first, rows(separator)):
+    for at, (number, cells) in enumerate(itertools.takewhile(lambda row: row[0] != first, rows(separator))):
         as_wide = not data or len(list(filter(None, cells))) <= width <= len(cells)
-        if _MISSING.fullmatch(cells[0]) or (as_wide and any(map(_NUMBER.match, cells))):
+        if _MISSING.fullmatch(cells[0]) or (as_wide and any(map(_NUMBER.match, cells))) or (not data and at):
             raise ValueError(
                 f"{path} is not a table of numbers: line {number}, {short(separator.join(cells))}, is neither a "
                 f"heading nor a row of numbers. {_CURE}"
             )
+        if data and len(cells) == len(data) > 1 and cells[0] in ("", "Unnamed: 0") and separator != " ":
+            raise ValueError(f"{path} begins with pandas' row numbers, by its line {number}. Save it with index=False.")
     return separator, first
 
 

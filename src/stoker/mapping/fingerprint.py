@@ -192,8 +192,8 @@ class Hasher:
         if kind is list:
             self._add_items("list", value)
         elif kind in (dict, types.MappingProxyType):
-            if isinstance(value.get("_files"), identity.Files):
-                self._later.append(Found("a source's file", value["_files"]))
+            if isinstance(value.get("_stoker_files"), identity.Files):
+                self._later.append(Found("a source's file", value["_stoker_files"]))
                 value = {name: each for name, each in value.items() if name not in identity.UNHASHED}
             self._add_items("keys", list(value))
             self._add_items("values", list(value.values()))

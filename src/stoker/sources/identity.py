@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from stoker.system import mapped, notes, shm
 
-UNHASHED = ("_files", "_crcs")
+UNHASHED = ("_stoker_files", "_crcs")
 """Where a source keeps its ``Files``, and what follows from them. They are no part of the name of a map's folder."""
 _WHOLE_FILE, _WHOLE_IN_ALL = 4 << 20, 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 4, 4096

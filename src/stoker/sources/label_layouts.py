@@ -53,14 +53,15 @@ class Layout(NamedTuple):
 
 
 def find_layout(
-    rows: Callable[[str], Iterator[Row]], exists: Exists, path: str, place: str
+    rows: Callable[..., Iterator[Row]], exists: Exists, path: str, place: str
 ) -> tuple[Layout, list[list[str]]]:
     """The layout, and the titles and headers above the data."""
     samples: dict[str, list[list[str]]] = {separator: [] for separator in SEPARATORS}
-    unclosed = None
+    named, unclosed = list[Layout](), None
     for separator, sample in samples.items():
         try:
             sample += (cells for _, cells in itertools.islice(rows(separator), _SAMPLE))
+            named += _named([cells for _, cells in itertools.islice(rows(separator, True), _SAMPLE)], separator, exists)
         except ValueError as error:  # The quotes may be right under another separator.
             unclosed = error
 
@@ -68,7 +69,6 @@ def find_layout(
         pairs = (layout.pick(cells) for cells in samples[layout.separator] if len(cells) > 1)
         return {key for key, label in pairs if key and (label or layout.columns) and exists(key)}
 
-    named = [layout for each in SEPARATORS for layout in _named(samples[each], each, exists)]
     best = max([*named, *(Layout(each, -1) for each in SEPARATORS), Layout(" ", 1)], key=lambda x: len(found(x)))
     swapped = max((Layout(each, 1, label_first=True) for each in SEPARATORS), key=lambda x: len(found(x)))
     if len(found(swapped)) > 2 * len(found(best)):
@@ -88,12 +88,14 @@ def find_layout(
     sample = samples[best.separator]
     start = _first_data_row(sample, best, exists)
     # `0.jpg 3 train` has the form of `0.jpg tabby cat`.
-    phrases = [x for cells in sample[start:] if " " in (x := best.pick(cells)[1]) and x not in map(_bare, cells)]
-    wide = (start and len(_words(sample[start - 1])) > 2) or all(each.split()[0].isdecimal() for each in phrases)
-    if wide and len(phrases) == len(sample) - start:
-        line, _ = next(itertools.islice(rows(best.separator), start, None))
+    labels = [best.pick(cells)[1] for cells in sample[start:]]
+    phrases = [at for at, x in enumerate(labels) if " " in x and x not in map(_bare, sample[start + at])]
+    header = _words(sample[start - 1]) if start else []
+    is_wide = len(header) > 2 and _is_header(header) and len(phrases) == len(labels)
+    if phrases and (is_wide or all(integer(each.partition(" ")[0]) is not None for each in labels)):
+        line, _ = next(itertools.islice(rows(best.separator), start + phrases[0], None))
         raise ValueError(
-            f"Line {line} of {path} has the label {short(phrases[0])}. If that is so, quote it. {_COLUMNS}"
+            f"Line {line} of {path} has the label {short(labels[phrases[0]])}. If that is so, quote it. {_COLUMNS}"
         )
     return best, sample[:start]
 
@@ -109,14 +111,18 @@ def _named(sample: list[list[str]], separator: str, exists: Exists) -> Iterator[
         if labels == [0] and len(names) == 2:
             yield Layout(separator, 1, label_first=True)
         elif labels and len(names) > 2:
-            keys = [at for at, name in enumerate(names) if name and not _LABEL_HEADING.fullmatch(name)]
+            last = dict(enumerate(sample[-1]))
+            if separator == " " and len(labels) > 1 and integer(last.get(labels[0], "")) is None:
+                return  # `class label` may be one heading.
+            # A column with no heading is pandas' index: row numbers, or the keys.
+            keys = [at for at, name in enumerate(names) if name or not last.get(at, "0").isdecimal()]
+            keys = [at for at in keys if at not in labels]
             # Where keys are numbers, other columns hold them too. Failing a heading, an early one is a row number.
             keys.sort(key=lambda at: (not _KEY_HEADING.fullmatch(names[at]), names[at] != "id", -at))
             hits = {at: sum(map(exists, {_bare(cells[at]) for cells in sample if at < len(cells)})) for at in keys}
             most = max(hits.values(), default=0)
-            yield from [Layout(separator, columns=(at, labels[0], len(names))) for at in keys if 2 * hits[at] > most][
-                :1
-            ]
+            likely = [at for at in keys if 2 * hits[at] > most]
+            yield from (Layout(separator, columns=(at, labels[0], len(names))) for at in likely[:1])
         if labels:
             return
 
@@ -128,16 +134,23 @@ def _first_data_row(sample: list[list[str]], layout: Layout, exists: Exists) -> 
     later = {label for _, label in pairs[first:] if label}
 
     def is_data(cells: list[str], key: str, label: str) -> bool:
-        if EXTENSION.search(pairs[first][0]):
-            return bool(EXTENSION.search(key)) or any(re.search(_IMAGE + "$", _bare(cell)) for cell in cells)
-        return any(map(exists, [key, *cells])) or (len(cells) > 1 and (label in later or integer(label) is not None))
+        is_labelled = len(cells) > 1 and (label in later or integer(label) is not None)
+        if not EXTENSION.search(pairs[first][0]):
+            return is_labelled or any(map(exists, [key, *cells]))
+        if is_labelled and any(map(_is_header, sample[: sample.index(cells)])):
+            return True
+        return bool(EXTENSION.search(key)) or any(re.search(_IMAGE + "$", _bare(cell)) for cell in cells)
 
     return next((at + 1 for at in reversed(range(first)) if not is_data(sample[at], *pairs[at])), 0)
 
 
+def _is_header(cells: list[str]) -> bool:
+    return any(_KEY_HEADING.fullmatch(_bare(cell).lower()) for cell in cells)
+
+
 def _words(header: list[str]) -> list[str]:
     """``file name`` is one heading, even where spaces separate them."""
-    return re.sub(r"(?i)\b(file|image|class|label) (name|id)\b", r"\1_\2", " ".join(header)).split()
+    return re.sub(r"(?i)\b(file|image|class|label|category|target) (name|id)\b", r"\1_\2", " ".join(header)).split()
 
 
 def _bare(cell: str) -> str:

@@ -36,10 +36,15 @@ def read_labels(path: str, exists: Exists, place: str) -> Labels:
 
     def is_comment(line: str) -> bool:
         keys = Layout(" ", -1).pick(line.split(" "))[0], re.split(f"[{SEPARATORS}]", line)[0]
-        return not any(exists(key) or (line[1:2] != " " and EXTENSION.search(key)) for key in keys)
+        cells = re.split(r'[\t;|,"]', line) + line.split(
+            '"'
+        )  # Another column, such as one of Excel's #N/A, may come first.
+        return not any(map(exists, keys)) and (
+            line[1:2] == " " or not (any(map(EXTENSION.search, keys)) or any(map(exists, cells)))
+        )
 
-    def rows(separator: str) -> Iterator[Row]:
-        return text_tables.rows(file, separator, path, is_comment)
+    def rows(separator: str, padded: bool = False) -> Iterator[Row]:
+        return text_tables.rows(file, separator, path, is_comment, padded)
 
     def keys(layout: Layout, headings: list[list[str]]) -> Iterator[str]:
         plain, file_names = not (layout.columns or layout.label_first), False
@@ -77,7 +82,7 @@ def read_labels(path: str, exists: Exists, place: str) -> Labels:
             real.add(names[code])
     for name, number, line in zip(names, numbers, lines, strict=True):
         label = f"has the label {short(name)}"
-        if number is None and (mostly_numbers or not any(map(str.isalpha, name))):
+        if number is None and (mostly_numbers or not re.search(r"[^\W\d_]|\d-\d", name)):
             raise refusal(line, f"{label}, which is not a plain integer. Give only integers, or only class names.")
         if name not in real:
             raise refusal(line, f"{label}, but no key of that class is in {place}. Fix or remove its lines.")
@@ -90,8 +95,9 @@ def spellings(key: str) -> Iterator[str]:
     """What a key may be called on a disk of Windows, macOS or an old Linux. The first is the key itself."""
     yield key
     names = [key.replace("\\", "/").removeprefix("./")]
-    with suppress(UnicodeError):
-        raw = names[0].encode("cp1252", "surrogateescape")
-        names += raw.decode("cp1252", "surrogateescape"), raw.decode("utf-8", "surrogateescape")
+    for encoding in () if key.isascii() else ("cp1252", "latin-1"):
+        with suppress(UnicodeError):
+            raw = names[0].encode(encoding, "surrogateescape")
+            names += raw.decode("cp1252", "surrogateescape"), raw.decode("utf-8", "surrogateescape")
     forms = (form for name in names for form in (name, *(unicodedata.normalize(nf, name) for nf in ("NFC", "NFD"))))
     yield from (form for form in dict.fromkeys(forms) if form != key)

@@ -76,7 +76,7 @@ class Template:
             other_way = 'pass start="fork"' if may_fork else "use no workers"
             raise WorkerCrashed(
                 f"A new interpreter could not load the dataset:\n{reply.error}\n"
-                f"Make sure that its modules can be imported, or {other_way}."
+                f"If that names no cure, make sure that its modules can be imported, or {other_way}."
             )
         self.forks = reply.forks
 

@@ -231,3 +231,13 @@ def test_the_users_own_handle_is_shared_wherever_it_is_kept_and_is_never_closed(
             print(error)
         """
     assert "keep the environment in a variable" in run_script(tmp_path, script, *database).stdout
+
+
+def test_a_handle_that_only_garbage_holds_is_no_obstacle(tmp_path):
+    pictures.write_lmdb(path := str(tmp_path / "db"), {"a.png": pictures.encoded(Image.new("L", (2, 2)), "PNG")})
+    (tmp_path / "labels").write_text("a.png 1\n")
+    cycle = [lmdb.open(path, readonly=True, lock=False)]
+    cycle.append(cycle)
+    gc.collect()  # In the oldest generation, it outlasts the small collections.
+    del cycle
+    assert Images(path, tmp_path / "labels").labels.tolist() == [1]

@@ -43,7 +43,7 @@ class Archives(Collection):
     def __init__(self, paths: list[str], labels: str | None) -> None:
         self._paths = sorted(paths)
         self.path = paths[0] if len(paths) == 1 else f"the {len(paths)} archives in {os.path.commonpath(paths)}"
-        self._files = self._new_files()
+        self._stoker_files = self._new_files()
         members = self._gather(labelled=labels is not None)
         root, shared = _common_folders([name for name in members if is_image(name)])
 
@@ -60,7 +60,7 @@ class Archives(Collection):
         table: NDArray[Any] = np.fromiter(found, np.dtype((np.int64, len(_Member._fields))))
         self._members = np.ascontiguousarray(table[:, :-1])
         self._crcs = table[:, -1].copy() if (table[:, -1] != _NO_CRC).any() else None
-        self._identify(self._files)
+        self._identify(self._stoker_files)
 
     def _new_files(self) -> Files:
         files = Files(CURE)
@@ -69,7 +69,7 @@ class Archives(Collection):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_files" not in state and np.isin(self._members[:, 0], (_STORED, _DEFLATED)).any():
+        if "_stoker_files" not in state and np.isin(self._members[:, 0], (_STORED, _DEFLATED)).any():
             listed = (member for number, path in enumerate(self._paths) for _, member in _list(path, number))
             crcs = {member[1:3]: member.crc for member in listed}
             self._crcs = np.array([crcs.get(tuple(place), _NO_CRC) for place in self._members[:, 1:3].tolist()])
@@ -123,7 +123,7 @@ class Archives(Collection):
         )
 
     def _bytes(self, member: _Member, name: str) -> bytes:
-        with self._files.open(self._paths[member.archive]) as file:
+        with self._stoker_files.open(self._paths[member.archive]) as file:
             try:
                 return _extract(file, member)
             except (ValueError, zlib.error, struct.error) as error:

@@ -31,23 +31,23 @@ class Collection:
 
     path: str
     index: Labels
-    _files: Files
+    _stoker_files: Files
 
     def _new_files(self) -> Files:
         raise NotImplementedError
 
     def _identify(self, files: Files) -> None:
         """Complete the identity of the files with the rows' names and labels."""
-        self._files, (keys, values, classes) = files, self.index
+        self._stoker_files, (keys, values, classes) = files, self.index
         files.include(keys.buffer, values, repr(classes).encode())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_files" not in state:  # A pickle of format 1 need not hold them.
+        if "_stoker_files" not in state:  # A pickle of format 1 need not hold them.
             self._identify(self._new_files())
 
     def files_digest(self) -> str:
-        return self._files.digest()
+        return self._stoker_files.digest()
 
     def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
         """A function from a row to its file's bytes. Its errors name the file."""

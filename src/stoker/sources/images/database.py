@@ -74,7 +74,7 @@ class Database(Collection):
             return data
 
         with transaction(self.path) as reading:
-            self._files.verify()
+            self._stoker_files.verify()
             yield read
 
 

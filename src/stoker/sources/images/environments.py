@@ -62,16 +62,20 @@ def _is_open_on(environment: Any, identity: _Identity) -> bool:
         return False
 
 
-def _open_or_borrow(path: str, identity: _Identity) -> Any:
+def _open_or_borrow(path: str, identity: _Identity, collected: bool = False) -> Any:
     lmdb = require("lmdb", "images")
     try:
         # Without the lock file it works on read-only disks, and a killed worker leaves no reader slot behind.
         environment = _open[identity] = lmdb.open(path, subdir=os.path.isdir(path), readonly=True, lock=False)
+        return environment
     except lmdb.Error as error:
         if "already open" not in str(error):
             raise ValueError(f"The LMDB {path} cannot be opened: {error}.") from None
-        if not _is_open_on(environment := _borrowed.get(identity), identity):
-            environment = _borrowed[identity] = _users_own(lmdb.Environment, path, identity)
+    if not _is_open_on(environment := _borrowed.get(identity), identity):
+        if not collected:  # The other handle may be garbage.
+            gc.collect()
+            return _open_or_borrow(path, identity, collected=True)
+        environment = _borrowed[identity] = _users_own(lmdb.Environment, path, identity)
     return environment
 
 

@@ -14,7 +14,7 @@ from stoker.sources.labels import Labels, read_labels, spellings
 
 
 class Folder(Collection):
-    _files: FolderFiles
+    _stoker_files: FolderFiles
 
     def __init__(self, path: str, labels: str | None) -> None:
         self.path = path
@@ -25,7 +25,7 @@ class Folder(Collection):
         return FolderFiles(CURE, self.path, self.index.keys)
 
     def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
-        self._files.check_folder()
+        self._stoker_files.check_folder()
         return super().reader()
 
     def _exists(self, key: str) -> bool:
@@ -56,7 +56,7 @@ class Folder(Collection):
             try:
                 with open(path := os.path.join(self.path, key), "rb", buffering=0) as file:
                     self.check_size(row, (stamp := Stamp.of(file.fileno())).size)
-                    self._files.check_image(path, stamp)
+                    self._stoker_files.check_image(path, stamp)
                     return file.readall()
             except FileNotFoundError:
                 continue

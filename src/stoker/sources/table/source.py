@@ -41,7 +41,7 @@ class Table(Source):
         cache_dir: Where Parquet files are kept in a form that can be mapped. By default, in the user's cache folder.
     """
 
-    _files: Files | None = None
+    _stoker_files: Files | None = None
     _cache: str | None = None
 
     def __init__(
@@ -89,7 +89,7 @@ class Table(Source):
     def _open_columns(self) -> dict[Key, Column]:
         if isinstance(origin := self._origin, dict):
             return {key: catalog.column_of(key, values) for key, values in origin.items()}
-        opened = self._files = self._files or Files(_CURE)
+        opened = self._stoker_files = self._stoker_files or Files(_CURE)
         if not os.path.isdir(origin):
             openers = {}
         elif tensordicts.is_saved_in(origin):
@@ -150,15 +150,15 @@ class Table(Source):
         return self._length
 
     def files_digest(self) -> str | None:
-        return self._files.digest() if self._files else None
+        return self._stoker_files.digest() if self._stoker_files else None
 
     def prepare(self) -> None:
-        if self._files:
-            self._files.check_mapped(everything=True)
+        if self._stoker_files:
+            self._stoker_files.check_mapped(everything=True)
 
     def batch(self, rows: Rows, reading: Reading) -> Any:
-        if self._files:
-            self._files.check_mapped()
+        if self._stoker_files:
+            self._stoker_files.check_mapped()
         if self._too_large and not reading.foreseen:
             ascending = np.unique(rows)
             for column in self._too_large:
@@ -171,8 +171,8 @@ class Table(Source):
         return self._nested(values, (len(rows),))
 
     def sample(self, row: int) -> Any:
-        if self._files:
-            self._files.check_mapped()
+        if self._stoker_files:
+            self._stoker_files.check_mapped()
         return self._nested([column.sample(row) for column in self._columns.values()], ())
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:

@@ -76,7 +76,7 @@ class TokenShards(Source):
             self.row_bytes = self._recipe.width * (self._dtype.itemsize + _INT32.itemsize * len(self._extras))
         self._cache = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
         self.paths = tuple(files.find(paths, self._file_dtype, certain=self._certain))
-        self._files = Files(_CURE)
+        self._stoker_files = Files(_CURE)
         self._open(None)
         scanned = [at for at, path in enumerate(self.paths) if not megatron.is_index(path)]
         warned = False
@@ -88,15 +88,17 @@ class TokenShards(Source):
 
     def _open(self, expected: list[tuple[int, int]] | None) -> None:
         check_shard_count(len(self.paths), 1 + (bool(self._extras) and any(map(megatron.is_index, self.paths))))
-        shards = [files.inspect(self._files, path, self._file_dtype, certain=self._certain) for path in self.paths]
+        shards = [
+            files.inspect(self._stoker_files, path, self._file_dtype, certain=self._certain) for path in self.paths
+        ]
         if not self._certain:
             _check_headerless(shards)
         self._contents = [(shard.tokens, shard.sample) for shard in shards]
         for shard, now, before in zip(shards, self._contents, expected or self._contents, strict=True):
             if now != before:
-                raise self._files.changed(shard.path)
+                raise self._stoker_files.changed(shard.path)
         cache = self._cache or caches.default_folder("tokens")
-        self._rows = RowReader(self._files, shards, self._recipe, cache, marks=bool(self._extras))
+        self._rows = RowReader(self._stoker_files, shards, self._recipe, cache, marks=bool(self._extras))
         self._length = int(self._rows.ends[-1])
         self._may_overflow = not all(np.can_cast(shard.dtype, self._dtype) for shard in shards)
         if not self._length:
@@ -122,13 +124,13 @@ class TokenShards(Source):
         return self._length
 
     def files_digest(self) -> str:
-        return self._files.digest()
+        return self._stoker_files.digest()
 
     def prepare(self) -> None:
-        self._files.check_mapped(everything=True)
+        self._stoker_files.check_mapped(everything=True)
 
     def batch(self, rows: Rows, reading: Reading) -> Any:
-        self._files.check_mapped()
+        self._stoker_files.check_mapped()
         shape = (len(rows), self._recipe.width)
         tokens = arena.empty(shape, self._dtype)
         extras = {name: arena.empty(shape, _INT32) for name in self._extras}
@@ -170,10 +172,10 @@ class TokenShards(Source):
         return {name: value for name, value in vars(self).items() if name != "_rows"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_files": Files(_CURE), **state})
+        vars(self).update({"_stoker_files": Files(_CURE), **state})
         self._open(self._contents)
         if self._length != state["_length"]:
-            raise self._files.changed(self._names())
+            raise self._stoker_files.changed(self._names())
 
 
 def _check_headerless(shards: list[TokenFile]) -> None:
