@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 from pyarrow import feather, parquet
 from tensordict import TensorDict
+from torch.utils import data
 
 import stoker
 from stoker.sources import Images, Mix, Table, TokenShards, identity, write_tokens
@@ -35,13 +36,13 @@ def values(value):
 
 def files_of(value):
     encoded = (pictures.encoded(Image.new("L", (4, 4), int(each)), "BMP") for each in values(value))
-    return {f"cat/{at:02}.bmp": data for at, data in enumerate(encoded)}
+    return {f"cat/{at:02}.bmp": picture for at, picture in enumerate(encoded)}
 
 
 def write_zip(folder, value):
     with zipfile.ZipFile(folder / "a.zip", "w") as archive:
-        for name, data in files_of(value).items():
-            archive.writestr(zipfile.ZipInfo(name), data)
+        for name, picture in files_of(value).items():
+            archive.writestr(zipfile.ZipInfo(name), picture)
 
 
 def write_lmdb(folder, value):
@@ -183,7 +184,7 @@ def test_a_pickle_whose_maker_has_ended_takes_copies_of_large_files_and_no_other
 LOADERS = {
     "Loader": lambda source, **options: stoker.Loader(source, 16, shuffle=True, workers=0, **options),
     "torch": lambda source, **options: stoker.torch.DataLoader(
-        torch.utils.data.ConcatDataset([torch.utils.data.Subset(source, range(50))]), 16, **options
+        data.StackDataset(data.ConcatDataset([type("Own", (data.Subset,), {})(source, range(50))])), 16, **options
     ),
     "grain": lambda source, **options: stoker.grain.DataLoader(
         data_source=source, sampler=grain.samplers.IndexSampler(50, num_epochs=1), **options
@@ -208,6 +209,29 @@ def test_a_state_resumes_over_a_copy_and_is_refused_over_other_contents(tmp_path
     if door != "grain":
         make(other, check_replays=False).load_state_dict(within)
     make(other).load_state_dict(loader.state_dict())
+
+
+def test_a_link_that_leads_to_another_image_is_refused(tmp_path):
+    source = images(folder := written(tmp_path / "data", "folder", 2))
+    time.sleep(0.02)
+    (folder / "cat/01.bmp").unlink()
+    (folder / "cat/01.bmp").symlink_to("37.bmp")
+    with pytest.raises(ValueError, match=CHANGED):
+        source[1]
+
+
+def test_a_state_resumes_with_its_columns_in_another_order_and_a_subclass_keeps_its_attributes(tmp_path):
+    class Own(Table):
+        def __init__(self, *arguments):
+            self._cache = {1: 2}
+            super().__init__(*arguments)
+            self._files = ["mine"]
+
+    np.save((folder := written(tmp_path / "data", "npy", 2)) / "y.npy", values(5))
+    first, second = (stoker.Loader(Own(folder, list(names)), 64, workers=0) for names in ("xy", "yx"))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [list(batch) for batch in second] == [["y", "x"]]
 
 
 def test_a_state_is_refused_under_other_labels(tmp_path):
@@ -245,9 +269,9 @@ def test_a_zip_member_with_a_wrong_crc_is_refused(tmp_path, where, compression):
     with zipfile.ZipFile(buffer, "w", compression, compresslevel=0) as archive:
         archive.writestr("cat/a.bmp", picture)
         archive.writestr("cat/b.bmp", picture)
-    data = bytearray(buffer.getvalue())
-    data[data.index(bytes([77] * 64)) + 9 if where == "pixels" else data.index(b"PK\1\2") + 16] ^= 1
-    (tmp_path / "a.zip").write_bytes(data)
+    raw = bytearray(buffer.getvalue())
+    raw[raw.index(bytes([77] * 64)) + 9 if where == "pixels" else raw.index(b"PK\1\2") + 16] ^= 1
+    (tmp_path / "a.zip").write_bytes(raw)
     source = images(tmp_path / "a.zip")
     with pytest.raises(ValueError, match=r"a\.bmp.*CRC"):
         source[0]

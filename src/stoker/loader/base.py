@@ -43,8 +43,8 @@ class BaseLoader:
         then, now, checks = saved.files, self._opened_files(), getattr(self, "check_replays", None)
         if then and now and then["rank"] == now["rank"] and then != now and not saved.finished and checks is not False:
             raise StateError(
-                "This state was saved within an epoch over other files: their contents, or the names or labels of "
-                "their rows, have changed since. Restore them, or start the epoch afresh without the state."
+                "This state was saved within an epoch over other files: their contents, the chosen columns, or the "
+                "names or labels of rows have changed since. Restore them, or start the epoch afresh without the state."
                 + (" check_replays=False finishes it with the new files." if checks else "")
             )
 

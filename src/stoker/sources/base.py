@@ -21,6 +21,7 @@ Shuffle = Callable[[Rows], Rows]
 """One epoch's order: the row at each position."""
 Permute = Callable[[int, Any], Shuffle]
 """Given a size and a name, a permutation that is keyed by the loader's seed and epoch."""
+_WRAPPERS = ("Subset", "ConcatDataset", "StackDataset")
 
 
 @runtime_checkable
@@ -183,15 +184,15 @@ def makes_batches(source: Any) -> TypeGuard[Source]:
 
 
 def files_digest_of(datasets: Iterable[Any]) -> str | None:
-    """One for the sources among them, and for those inside torch's ``Subset`` and ``ConcatDataset``."""
+    """One for the sources among them, and for those inside torch's wrappers."""
     digests = []
     for dataset in datasets:
         held = objects.attributes_of(dataset)
         inner = [held["dataset"]] if "dataset" in held else held.get("datasets")
         if isinstance(dataset, Source):
             digests.append(dataset.files_digest())
-        elif type(inner) is list and type(dataset).__module__.startswith("torch."):
-            digests.append(files_digest_of(inner))
+        elif type(inner) in (list, tuple, dict) and any(base.__name__ in _WRAPPERS for base in type(dataset).__mro__):
+            digests.append(files_digest_of(inner.values() if type(inner) is dict else inner))
     return f"{seeds.digest(digests):016x}" if any(digests) else None
 
 

@@ -70,6 +70,10 @@ class Files:
             self._known = {path: file._replace(stamp=None) for path, file in self._known.items()}
             self._maker, self.made_ns = notes.process_identity(), time.time_ns()
 
+    @property
+    def paths(self) -> list[str]:
+        return list(self._known)
+
     def __contains__(self, path: str) -> bool:
         return path in self._known
 
@@ -96,7 +100,7 @@ class Files:
 
     def verify(self) -> None:
         """Raise unless every path still leads to what it did."""
-        self.note(*self._known)
+        self.note(*self.paths)
 
     def map(self, path: str) -> shm.Bytes:
         with self.open(path) as file:

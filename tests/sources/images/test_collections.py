@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import tarfile
@@ -234,7 +235,7 @@ def test_the_users_own_handle_is_shared_wherever_it_is_kept_and_is_never_closed(
 
 
 def test_a_handle_that_only_garbage_holds_is_no_obstacle(tmp_path):
-    pictures.write_lmdb(path := str(tmp_path / "db"), {"a.png": pictures.encoded(Image.new("L", (2, 2)), "PNG")})
+    write_lmdb(path := str(tmp_path / "db"), shades(["a.png"]))
     (tmp_path / "labels").write_text("a.png 1\n")
     cycle = [lmdb.open(path, readonly=True, lock=False)]
     cycle.append(cycle)

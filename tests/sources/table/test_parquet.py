@@ -1,6 +1,7 @@
 import concurrent.futures
 import datetime
 import decimal
+import os
 import pickle
 
 import datasets
@@ -12,7 +13,7 @@ from pyarrow import feather, parquet
 
 import stoker
 from stoker.sources import Table
-from stoker.sources.table import parquet as conversion
+from stoker.sources.table import conversion
 from tests.support import run_script
 
 
@@ -125,6 +126,8 @@ def test_files_that_make_no_one_table_are_refused_by_name(tmp_path):
 
     folder = refused({"train-0": {"x": [1]}, "test-0": {"x": [2]}}, "several splits: test, train")
     assert Table(folder / "train-*")[:]["x"].tolist() == [1]
+    refused({"squad_train": {"x": [1]}, "squad_dev": {"x": [2]}}, "several splits: dev, train")
+    refused({"a": {"x": [decimal.Decimal("0.1")]}, "b": {"x": [0.5]}}, "decimals would be rounded")
     folder = refused({"a": {"x": [1]}, "b": {"x": [2], "y": [3]}}, r"a\.parquet .* column 'y'")
     assert Table(folder, "x")[:]["x"].tolist() == [1, 2]
     refused({"a": {"x": [1]}, "b": {"x": ["2"]}}, r"b\.parquet has other types")
@@ -141,3 +144,50 @@ def test_a_damaged_file_is_named_and_leaves_no_copy(tmp_path, cache, damage):
     with pytest.raises(ValueError, match=r"bad\.parquet cannot be read as Parquet"):
         Table(path)
     assert {each.suffix for each in cache.iterdir()} == {".lock"}
+
+
+def test_each_row_of_a_folder_comes_once_whatever_else_lies_in_it(tmp_path):
+    (folder := tmp_path / "data/day=007").mkdir(parents=True)
+    frame = pd.DataFrame({"x": [1, 2, 3]})
+    frame[:1].to_parquet(folder / "a.parquet")
+    frame.iloc[[2, 1, 1]][:2].rename(index={1: 9}).to_parquet(folder / "000000_0", index=True)
+    pd.DataFrame({"x": []}).to_parquet(folder / "empty.parquet")
+    (folder / "_temporary").mkdir()
+    for name in ("a.parquet.bak", "_temporary/a.parquet"):
+        frame.to_parquet(folder / name)
+    (folder / "_SUCCESS").touch()
+    (folder / "README").symlink_to("nowhere")
+    for origin in ("data/**", "data/*/*", "data"):
+        assert text_of(Table(tmp_path / origin)[:]) == text_of({"x": np.array([3, 2, 1]), "day": ["007"] * 3})
+    (tmp_path / "data/latest").symlink_to(folder)
+    assert len(Table(tmp_path / "data")) == 3
+    with pytest.raises(ValueError, match="matches no Parquet file"):
+        Table(folder / "READ*")
+    (tmp_path / "data/_delta_log").mkdir()
+    with pytest.raises(ValueError, match="Delta table"):
+        Table(tmp_path / "data")
+
+
+def test_the_far_dates_of_spark_do_not_wrap_around(tmp_path):
+    times = np.array(["9999-12-31", "1500-01-01"], "M8[us]")
+    parquet.write_table(pa.table({"x": times}), tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)
+    assert np.array_equal(Table(tmp_path / "t.parquet")[:]["x"], times)
+
+
+def test_many_categories_or_a_wide_column_that_is_not_chosen_do_not_shrink_the_batches(tmp_path, cache):
+    users = pd.Categorical([f"user{at:0100}" for at in range(20_000)])
+    pd.DataFrame({"user": users, "wide": [os.urandom(1000) for _ in users]}).to_parquet(tmp_path / "t.parquet")
+    assert Table(tmp_path / "t.parquet", "user")[-1]["user"] == users[-1]
+    assert len(list(pa.ipc.open_stream(next(cache.glob("*.arrows"))))) == 1
+
+
+def test_a_pickle_keeps_its_copy_through_new_permissions_and_refuses_other_files(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("stoker.sources.identity._WHOLE_FILE", 0)
+    (folder := tmp_path / "data").mkdir()
+    parquet.write_table(pa.table({"x": [1]}), folder / "a.parquet")
+    pickled = pickle.dumps(Table(folder))
+    (folder / "a.parquet").chmod(0o600)
+    assert (len(pickle.loads(pickled)), len(list(cache.glob("*.arrows")))) == (1, 1)
+    (folder / "a.parquet").rename(folder / "b.parquet")
+    with pytest.raises(ValueError, match="data has changed"):
+        pickle.loads(pickled)

@@ -48,6 +48,7 @@ def test_the_index_gives_the_rows_and_documents_that_bos_tokens_would(tmp_path, 
 def test_a_pair_opens_once_by_either_name_its_prefix_its_folder_or_a_glob(tmp_path):
     (folder := tmp_path / "data").mkdir()
     prefix = write_megatron(folder / "web.v2_text_document", corpus())
+    prefix.mkdir()
     rows = TokenShards(prefix, 8, "bos")[:]
     names = [f"{prefix}.bin", f"{prefix}.idx"]
     for paths in (*names, names, folder, folder / "*", folder / "*.bin", folder / "*.idx"):

@@ -10,6 +10,7 @@ from stoker.sources.identity import Files, Stamp, Version, version_of
 from stoker.sources.labels import spellings
 
 _NOTED = 32
+_TICK_NS = 10_000_000
 
 
 class FolderFiles(Files):
@@ -35,12 +36,14 @@ class FolderFiles(Files):
             self._inode = inode
 
     def check_image(self, path: str, stamp: Stamp) -> None:
-        """A change of permissions is told from a write or a rename by the times of the file and of its folder."""
+        """New permissions, unlike a write or a rename, modify neither the file nor its folder."""
         if path in self:
             self.note(path)
-        elif stamp.changed_ns > self.made_ns and (
-            max(stamp.modified_ns, Stamp.of(os.path.dirname(path)).modified_ns) > self.made_ns
-        ):
+        elif stamp.changed_ns > self.made_ns:
+            renamed = Stamp.of(os.path.dirname(path)).modified_ns > max(self.made_ns, stamp.changed_ns - _TICK_NS)
+            if renamed or stamp.modified_ns > self.made_ns:
+                raise self.changed(path)
+        elif os.lstat(path).st_mtime_ns > self.made_ns and os.path.islink(path):
             raise self.changed(path)
 
     def version(self) -> Version:

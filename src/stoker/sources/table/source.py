@@ -42,7 +42,8 @@ class Table(Source):
     """
 
     _stoker_files: Files | None = None
-    _cache: str | None = None
+    _stoker_cache: str | None = None
+    _copy_name = ""
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class Table(Source):
                 'Name a single array: Table({"x": array}).'
             )
         if cache_dir is not None:
-            self._cache = os.path.abspath(os.path.expanduser(cache_dir))
+            self._stoker_cache = os.path.abspath(os.path.expanduser(cache_dir))
         self._open()
         self._block = self._auto_block() if shuffle_block == "auto" else shuffle_block and int(shuffle_block)
         self._window = int(shuffle_window)
@@ -97,13 +98,16 @@ class Table(Source):
         else:
             openers = dict(npy_folders.read(opened, origin))
         if not openers and (paths := parquet.find(origin)):
-            copy = parquet.converted(opened, origin, paths, self._wanted, self._cache)
+            self._copy_name = self._copy_name or parquet.name_of_copy(opened, origin, paths, self._wanted)
+            copy = parquet.copy_of(opened, origin, paths, self._wanted, self._stoker_cache, self._copy_name)
             return arrow.read(copy, origin, self._choose)
         if not os.path.isdir(origin):
             return arrow.read(opened.map(origin), origin, self._choose)
         if not openers:
             raise ValueError(f"{origin} holds no .npy file, Parquet file or TensorDict. For Arrow, pass the file.")
-        return {key: openers[key]() for key in self._choose(list(openers))}
+        found = dict.fromkeys(self._choose(list(openers)))
+        columns = {key: opener() for key, opener in openers.items() if key in found}  # The digest has this order.
+        return {key: columns[key] for key in found}
 
     def _open(self) -> None:
         self._columns = self._open_columns()

@@ -83,17 +83,16 @@ def _index_or_itself(path: str, bare_dtype: np.dtype[Any] | None, certain: bool)
 def _expand(path: str) -> list[str]:
     if os.path.isdir(path):
         names = [name for name in os.listdir(path) if name.lower().endswith(_SUFFIXES) and not name.startswith(".")]
-        if not names:
-            raise FileNotFoundError(
-                f"{path} holds no .bin or .npy file. If the shards are named otherwise, use a glob."
-            )
-        return [os.path.join(path, name) for name in sorted(names)]
-    if os.path.exists(path):
+        if names:
+            return [os.path.join(path, name) for name in sorted(names)]
+    elif os.path.exists(path):
         return [path]
     if matches := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
         return matches
     if prefixed := [path + suffix for suffix in (".idx", ".IDX") if os.path.isfile(path + suffix)]:
         return prefixed[:1]
+    if os.path.isdir(path):
+        raise FileNotFoundError(f"{path} holds no .bin or .npy file. If the shards are named otherwise, use a glob.")
     raise FileNotFoundError(f"No file matches {path}. Check the path of the token shards.")
 
 

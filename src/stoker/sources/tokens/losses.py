@@ -11,8 +11,8 @@ from stoker.errors import warn
 
 _MUCH = 0.2
 _SAMPLED_TOKENS = 1 << 20
-_LONGEST_LIKELY_DOCUMENT = 20_000
-"""On average, in tokens."""
+_LONGEST_LIKELY_DOCUMENT = {False: 20_000, True: 5_000}
+"""On average, in tokens. An id that was left out gets less trust."""
 
 
 def check_bos(path: str, tokens: NDArray[Any], bos_id: int, dropped: float, *, left_out: bool) -> bool:
@@ -21,7 +21,7 @@ def check_bos(path: str, tokens: NDArray[Any], bos_id: int, dropped: float, *, l
     if not len(sample) or int(sample[0]) == bos_id:
         return False
     found, largest = int(np.count_nonzero(sample == bos_id)), int(sample.max())
-    if found * _LONGEST_LIKELY_DOCUMENT < len(sample):
+    if found * _LONGEST_LIKELY_DOCUMENT[left_out] < len(sample):
         evidence = f"it comes {found:,} time(s) in the first {len(sample):,} tokens of {path}"
     elif left_out and largest > bos_id:
         evidence = f"it is the last id of GPT-2's tokenizer, and {path} has ids up to {largest}"
