@@ -144,6 +144,7 @@ def test_a_first_row_whose_key_is_missing_is_not_taken_for_a_header(tmp_path, la
         ("a/1.jpg -1 train\ncafé.jpg 1.0 test\n", "Line 1 .* label '-1 train'"),
         ("a/1.jpg 0\na/1.jpg 1 train\ncafé.jpg 2 test\n", "Line 2 .* label '1 train'"),
         ("filename class label\na/1.jpg red fox\ncafé.jpg grey fox\n", "Line 2 .* label 'red fox'"),
+        ("id class split\nmy photo 2.jpg owl train\n", "Line 2 .* label 'owl train'"),
         ("a/1.jpg 3 17\n", "Line 1 .* label '3 17'"),
         (f"a/1.jpg {1 << 70}\n", "Line 1 .* not a plain integer"),
     ],

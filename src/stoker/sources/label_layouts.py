@@ -91,7 +91,8 @@ def find_layout(
     labels = [best.pick(cells)[1] for cells in sample[start:]]
     phrases = [at for at, x in enumerate(labels) if " " in x and x not in map(_bare, sample[start + at])]
     header = _words(sample[start - 1]) if start else []
-    is_wide = len(header) > 2 and _is_header(header) and len(phrases) == len(labels)
+    is_header = _is_header(header) or any(_LABEL_HEADING.fullmatch(word.lower()) for word in header[1:-1])
+    is_wide = len(header) > 2 and is_header and len(phrases) == len(labels)
     if phrases and (is_wide or all(integer(each.partition(" ")[0]) is not None for each in labels)):
         line, _ = next(itertools.islice(rows(best.separator), start + phrases[0], None))
         raise ValueError(
