@@ -178,6 +178,15 @@ def test_missing_integers_stay_missing_and_the_others_whole(column):
     assert arrives(collate, [column, column])
 
 
+@pytest.mark.parametrize("column", [MASKED, pd.Series(NULLABLE), pa.array(NULLABLE)], ids=type)
+def test_a_table_with_missing_integers_gives_masked_arrays_and_mixes_with_one_without(column):
+    table = Table({"x": column})
+    assert np.ma.getmaskarray(table[:]["x"]).tolist() == [False, True]
+    mixed = Mix([table, Table({"x": pd.Series([5, 6], dtype="Int64")})], [1, 1])[:]["x"]
+    assert mixed.dtype == np.int64
+    assert sorted(mixed.compressed().tolist()) == sorted([meaning(column)[0], 5, 6])
+
+
 def test_a_data_frame_keeps_its_integers():
     assert collate([pd.DataFrame({"id": [3], "score": [0.5]})]).tolist() == [[[3, 0.5]]]
     with pytest.raises(ValueError, match="mixes int64 and float64"):

@@ -58,6 +58,14 @@ def test_a_colour_tiff_keeps_them_however_it_is_stored(tmp_path, options, byteor
     assert (np.rint(pixels * 65535) == NOISE[..., :3]).all()
 
 
+@pytest.mark.parametrize(("dtype", "white"), [("uint8", 255), ("uint16", 65535), ("float32", 1)])
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_tiff_whose_least_value_is_white_is_not_inverted(tmp_path, dtype, white, compression):
+    stored = ((255 - RAMP) * (white / 255)).astype(dtype)
+    tifffile.imwrite(file := io.BytesIO(), stored, photometric="miniswhite", compression=compression)
+    assert np.allclose(source(tmp_path, file.getvalue(), **FLOATS)[0][0], RAMP[..., None] / 255, atol=1e-6)
+
+
 def test_colour_that_pillow_cuts_is_said_and_what_it_misreads_is_refused(tmp_path):
     rgb = NOISE[..., :3]
     planes, ppm = rgb.transpose(2, 0, 1), b"P6 14 9 65535\n" + rgb.astype(">u2").tobytes()

@@ -16,7 +16,7 @@ from stoker.errors import warn
 
 Range = tuple[float, float]
 
-_BITS, _PLANES, _SAMPLE_FORMAT = 258, 284, 339
+_BITS, _PHOTOMETRIC, _PLANES, _SAMPLE_FORMAT = 258, 262, 284, 339
 _OTHER_BYTE = {
     "LA;16B": "RGBA",
     **{
@@ -74,7 +74,9 @@ def levels(open_image: Callable[[], Any], value_range: Range | None, doubts: set
             doubts.add(Doubt.NOT_FINITE)
             values = np.nan_to_num(values, nan=low, neginf=low, posinf=high)
     values = values.astype(np.result_type(values.dtype, np.float32))
-    return Levels(values if value_range is None else values.clip(low, high) - low, high - low)
+    values = values if value_range is None else values.clip(low, high) - low
+    least_is_white = image.format == "TIFF" and image.tag_v2.get(_PHOTOMETRIC) == 0  # Pillow inverts only up to 8 bits.
+    return Levels(high - low - values if least_is_white else values, high - low)
 
 
 def _grey(image: Any) -> NDArray[Any]:

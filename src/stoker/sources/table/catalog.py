@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.common import dtypes, exact
-from stoker.sources.table.columns import Column, DenseColumn, ObjectColumn
+from stoker.sources.table.columns import Column, DenseColumn, MaskedColumn, ObjectColumn
 from stoker.transport.tensors import is_tensor
 
 Key = tuple[Any, ...]
@@ -77,9 +77,9 @@ def column_of(key: Key, value: Any) -> Column:
             raise TypeError(f"it is a single {type(value).__name__}, which has no rows")
     except TypeError as error:
         raise TypeError(f"The column {name_of(key)} cannot be read: {error}. Leave it out with columns=.") from None
-    if array.dtype.hasobject or array.dtype.kind == "T" or exact.hides_values(array):
+    if array.dtype.hasobject or array.dtype.kind == "T":
         return ObjectColumn.of(array)
-    return DenseColumn(np.asarray(array))
+    return MaskedColumn(array) if exact.hides_values(array) else DenseColumn(np.asarray(array))
 
 
 def _numbers(values: Any) -> NDArray[Any] | None:

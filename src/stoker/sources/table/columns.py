@@ -152,6 +152,20 @@ class ObjectColumn:
     def of(cls, values: Any) -> ObjectColumn:
         return cls(len(values), lambda row: copy.deepcopy(values[row]))  # A batch is the user's to change.
 
+    def batch(self, rows: Rows) -> Any:
+        return [*map(self.sample, rows.tolist())]
+
+
+class MaskedColumn(ObjectColumn):
+    """A batch of it is a masked array."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        super().__init__(len(array), lambda row: copy.deepcopy(array[row]))
+        self._array = array
+
+    def batch(self, rows: Rows) -> Any:
+        return self._array[rows]
+
 
 Column = ArrayColumn | ObjectColumn
 

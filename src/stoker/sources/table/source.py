@@ -170,7 +170,7 @@ class Table(Source):
         outs = {key: arena.empty((len(rows), *column.shape), column.dtype) for key, column in self._arrays.items()}
         gather(list(self._arrays.values()), rows, list(outs.values()), reading.threads)
         values = [
-            outs[key] if key in outs else [*map(each.sample, rows.tolist())] for key, each in self._columns.items()
+            outs[key] if isinstance(each, ArrayColumn) else each.batch(rows) for key, each in self._columns.items()
         ]
         return self._nested(values, (len(rows),))
 
