@@ -153,7 +153,8 @@ class Results(Iterator[Any]):
         total = len(items) if isinstance(items, Sized) else None
         if total is not None and drop_last:
             total -= total % spec.partition.unit
-        self._results = _stream(runner, _job(spec), _Feed(iter(items), spec, drop_last), total)
+        feed = _Feed(iter(items), spec, drop_last, on_threads=runner.options.executor == "thread")
+        self._results = _stream(runner, _job(spec), feed, total)
 
     def __next__(self) -> Any:
         return next(self._results)
@@ -174,10 +175,12 @@ class Results(Iterator[Any]):
 class _Feed:
     """Reads an iterable into chunks. Its own exception is kept until the results before it are out."""
 
-    def __init__(self, items: Iterator[Any], spec: MapSpec, drop_last: bool) -> None:
+    def __init__(self, items: Iterator[Any], spec: MapSpec, drop_last: bool, *, on_threads: bool) -> None:
         self.partition = spec.partition
         self.error: Exception | None = None
-        self._items = snapshots.of(items)
+        self._items = items
+        self._on_threads = on_threads
+        self._shared: list[Any] | None = None
         self._length = spec.length
         self._drop_last = drop_last
         self._read_so_far = 0
@@ -207,10 +210,14 @@ class _Feed:
         items: list[Any] = []
         unit, deadline = self.partition.unit, perf_counter() + _FILL_SECONDS
         try:
-            for item in itertools.islice(self._items, count):
-                items.append(item)
-                if hurry and not len(items) % unit and perf_counter() > deadline:
-                    return items  # A slow iterable does not delay the items that it has given.
+            if self._shared is None:
+                self._items, self._shared = snapshots.probe(self._items)
+            # A function on a thread may be writing to what the items share.
+            with snapshots.watching([] if self._on_threads else self._shared):
+                for item in itertools.islice(self._items, count):
+                    items.append(item)
+                    if hurry and not len(items) % unit and perf_counter() > deadline:
+                        return items  # A slow iterable does not delay the items that it has given.
         except snapshots.Refilled as error:
             self.error, items = error, []
         except Exception as error:
