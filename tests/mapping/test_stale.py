@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import gzip
 import importlib
+import json
 import os
 import random
 import sys
@@ -82,6 +83,9 @@ ROUTES = [
     "globals().get('HELD', None)",
     "own_config.HELD",
     "getattr(own_config, 'HELD')",
+    "getattr(own_config, 'HELD', None)",
+    "getattr(own_config, 'absent', own_config).HELD",
+    "getattr(own_config, 'HELD' if row == 0 else 'SCALE')",
     "vars(own_config)['HE' + str('LD')]",
     "same(own_config).HELD",
     "(lambda module: getattr(module, 'HELD'))(own_config)",
@@ -203,6 +207,9 @@ def test_the_name_of_a_function_counts_if_it_is_read(tmp_path):
     [
         ("globals()[name]", r"f looks up names in globals\(\)"),
         ("eval(name)", "f calls eval"),
+        ("(name or 'other') in globals() and SCALE", r"f looks up names in globals\(\)"),
+        ("int(pandas.eval(name))", "f calls pandas.eval"),
+        ("run(name)", "holds eval"),
         ("f.__globals__[name]", "f reads __globals__"),
         ("importlib.import_module('own_' + name[:0] + 'config').SCALE", "f finds a module with importlib.import_m"),
         ("variable.get()", "holds a _contextvars.ContextVar"),
@@ -213,12 +220,63 @@ def test_where_the_hash_cannot_be_sure_the_map_is_redone_and_says_why(expression
     variable = contextvars.ContextVar("scale")
     if "own_config" in expression:
         config.variable = variable
-    scope = defined(f"import importlib, own_config\ndef f(name): return {expression}", variable=variable)
+    source = f"import importlib, own_config, pandas\ndef f(name): return {expression}"
+    scope = defined(source, variable=variable, run=eval)
     for scale in (1, 2):
         scope["SCALE"] = config.SCALE = scale
         variable.set(scale)
         with pytest.warns(stoker.StokerWarning, match=words):
             assert mapped(["SCALE"], scope["f"], tmp_path / "out") == [scale]
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression", "change"),
+    [
+        ("d = pandas.DataFrame({'a': [1, 2]}); T = 0", "len(d.query('a > @T'))", "T = 1"),
+        ("d = pandas.DataFrame({'a': [1, 2]}); T = 0; Q = 'a + @T'", "int(d.eval(Q)[0])", "T = 1"),
+        ("d = datasets.Dataset.from_dict({'a': [1]}); d.k = 1", "d.k", "d.k = 2"),
+        ("d = datasets.Dataset.from_dict({'a': [1]})", "d.info.description", "d.info.description = 'b'"),
+        ("class D(datasets.Dataset): pass\nd = D(pyarrow.table({'a': [1]})); d._k = 1", "d._k", "d._k = 2"),
+        ("d = type('P', (list,), {'__module__': 'tqdm_utils'})([1])", "d[0]", "d[0] = 2"),
+        ("d = type('P', (), {'__module__': 'tqdm_utils'})(); d.k = 1", "d.k", "d.k = 2"),
+        ("builtins.OWN = types.SimpleNamespace(k=1)", "OWN.k", "OWN.k = 2"),
+        ("builtins.OWN = types.SimpleNamespace(k=1)", "builtins.OWN.k", "OWN.k = 2"),
+        ("", "'K' in globals()", "K = 1"),
+        ("", "hasattr(own_config, 'K')", "own_config.K = 1"),
+        ("", "getattr(own_config, 'K', 0)", "own_config.K = 1"),
+        ("", "sys.argv[-1]", "sys.argv.append('b')"),
+    ],
+)
+def test_a_value_that_is_reached_in_a_roundabout_way_counts(setup, expression, change, config, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.OWN", None, raising=False)
+    monkeypatch.setattr("sys.argv", ["a"])
+    imports = "import builtins, sys, types, datasets, pandas, pyarrow, own_config"
+    scope = defined(f"{imports}\n{setup}\nf = lambda _: {expression}")
+    old = list(mapped([0], scope["f"], tmp_path / "out"))
+    exec(change, scope)
+    assert old != list(mapped([0], scope["f"], tmp_path / "out")) == [scope["f"](0)]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "sys.argv[0]",
+        "getattr(own_config, 'SCALE')",
+        "hasattr(own_config, 'SCALE')",
+        "getattr(Image, 'Resampling', Image).BILINEAR",
+        "'SCALE' in globals()",
+        "print, open, IOError, exit, NotImplemented",
+    ],
+)
+def test_what_lies_beside_the_value_that_is_read_does_not_count(expression, config, monkeypatch):
+    function, found = defined(f"import sys, own_config\nf = lambda _: ({expression})", Image=Image)["f"], []
+    for config.START in ("a", "b"):
+        monkeypatch.setattr("sys.argv", ["train.py", config.START])
+        monkeypatch.setattr(Image, "ID", [config.START])
+        found.append(fingerprint.of(function))
+    assert found[0] == found[1]
+    assert not found[0][1]
+    assert not found[0][0].settings or expression.startswith("getattr(own_config")
 
 
 def test_ordinary_functions_leave_nothing_to_the_second_stage(config):
@@ -410,6 +468,19 @@ def test_a_folder_without_a_record_is_trusted_only_if_its_files_are_older(tmp_pa
     with pytest.warns(stoker.StokerWarning, match="a source's file changed after that map began"):
         assert mapped(npy_table(tmp_path, 2), first_number, output)[0] == 2
     assert mapped(npy_table(tmp_path, 2), first_number, output)[0] == 2
+
+
+def test_only_the_rows_of_a_folder_without_a_record_keep_its_name_as_their_fingerprint(tmp_path):
+    def name(**arguments):
+        rows = datasets.Dataset.from_dict({"i": [1]})
+        return mapped(rows, lambda _: {"i": np.pi}, tmp_path, **arguments)._fingerprint
+
+    whole = name()
+    forget_claims(tmp_path)
+    (manifest,) = tmp_path.glob(".stoker/*/map.json")
+    manifest.write_text(json.dumps({key: json.loads(manifest.read_text())[key] for key in ("rows", "roots", "format")}))
+    assert name() == name() == manifest.parent.name[:16] != whole
+    assert name(load_from_cache_file=False) == name() == whole
 
 
 def test_a_folder_without_a_record_is_not_trusted_for_values(config, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 import datasets
 
-from stoker.mapping import claims, folders, hf, seeding, stored
+from stoker.mapping import claims, folders, hf, journal, seeding, stored
 from stoker.mapping.arguments import MapArguments
 from stoker.mapping.features import FeatureTypes
 from stoker.mapping.fingerprint import Key
@@ -44,6 +44,8 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
         key = key or stored.random_key()
         folder = stored.folder_for(home, key, asked.output, reuse=reuse)
         paths, _, skipped = stored.map_to_folder(runner, spec, storage, folder, roots, reuse=reuse)
+        if paths and not key.newest and journal.predates_claims(paths[0].parent):
+            key = Key.of(key.name)  # Later maps are cached under the fingerprint that these very rows had.
         if asked.cache_file is not None and paths:
             folders.link(paths[0], asked.cache_file)
             paths = [asked.cache_file]

@@ -23,7 +23,7 @@ import types
 import weakref
 from collections import ChainMap, deque
 from collections.abc import Iterable, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,6 +68,12 @@ class Key:
         return cls(name, name, name)
 
 
+class _Unread(NamedTuple):
+    """The user's own object, which the first stage took for a progress bar by the name of its module."""
+
+    value: Any
+
+
 class Hasher:
     def __init__(self, seen: MutableMapping[int, tuple[int, Any]] | None = None, count: int = 0) -> None:
         try:
@@ -81,7 +87,7 @@ class Hasher:
         self._later: deque[Found] = deque()
         self._large_files: list[str] = []
         self._code: list[Any] = []
-        """The functions and classes that were met."""
+        """The functions and classes that were met, and what each dataset says about itself."""
         self._seen = {} if seen is None else seen
         self._count = count
 
@@ -130,7 +136,8 @@ class Hasher:
                     self._later += lookups.namespace_of(value)
             else:
                 settings += [label] * is_setting
-                self.add(label, value)
+                self.add(label)
+                self._add_reduced(value.value, type(value.value)) if type(value) is _Unread else self.add(value)
             self.opaque[known:] = [f"{clause} (through {label})" for clause in self.opaque[known:]]
         self.add(*lookups.members_read(self._code))
         contents = self.hexdigest()
@@ -203,6 +210,8 @@ class Hasher:
             self.add(value.__stoker_fingerprint__())
         elif (parts := code.parts_of(value)) is not None:
             self.add(*parts)
+            if value is eval or value is exec:
+                self.opaque.append(f"it holds {value.__name__}")
             if kind is types.FunctionType or issubclass(kind, type):
                 self._code.append(value)
                 self._put_off(lookups.made_by(value))
@@ -222,6 +231,8 @@ class Hasher:
             self._later.append(Found("the values of a threading.local", (dict(vars(value)), slots_of(value))))
         elif issubclass(kind, _STATELESS) or str(kind.__module__).startswith(_STATELESS_MODULES):
             self.add(kind)
+            if not issubclass(kind, _STATELESS) and code.is_own(kind):
+                self._later.append(Found(f"a {kind.__qualname__}", _Unread(value)))
         elif issubclass(kind, weakref.ref):
             self.add("weak", value())
         elif issubclass(kind, (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.FileIO)):
@@ -261,10 +272,13 @@ class Hasher:
         from stoker.mapping import hf, media
 
         self.add(*hf.settings_of(dataset))
-        for column, named in media.paths_in(*(each.table for each in hf.tables_of(dataset))):
+        self._code.append(hf.notes_of(dataset))
+        self._later += (Found(f"a dataset's attribute {name}", each) for name, each in hf.added_to(dataset))
+        tables = hf.tables_of(dataset)
+        for column, named in media.paths_in(*(each.table for each in tables)):
             self._later.append(Found(f"a file of the column {column!r}", identity.version_of(named)))
         mapped = files.MappedFiles()
-        for table in hf.tables_of(dataset):
+        for table in tables:
             blocks = hf.blocks_of(table)
             paths = [hf.file_of(block, mapped) for block in blocks]
             small = sum(map(os.path.getsize, filter(None, paths))) <= LARGE_FILE

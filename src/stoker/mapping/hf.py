@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from datasets import formatting, table
 from datasets.formatting.formatting import LazyDict
 
+from stoker.common.objects import slots_of
 from stoker.mapping import unify
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.columns import ARROW, KEPT
@@ -163,6 +164,18 @@ def settings_of(dataset: Any) -> tuple[Any, ...]:
     """All that a function can see of the dataset, apart from its stored rows."""
     shown_as = (dataset._format_type, dataset._format_kwargs, dataset._format_columns, dataset._output_all_columns)
     return len(dataset), dataset.features.to_dict(), dataset._indexes, *shown_as
+
+
+def notes_of(dataset: Any) -> dict[str, str]:
+    """Its split and the fields of its ``info``, by the names under which code reads them."""
+    notes = {**vars(dataset.info), "split": dataset.split, "features": None}
+    return {name: str(each) for name, each in notes.items() if each}
+
+
+def added_to(dataset: Any) -> list[tuple[str, Any]]:
+    """The attributes that the user or a subclass has given it."""
+    usual = datasets.Dataset(table.InMemoryTable(pa.table({})), fingerprint="empty")
+    return [each for each in (*vars(dataset).items(), *slots_of(dataset)) if each[0] not in vars(usual)]
 
 
 def tables_of(dataset: Any) -> list[Any]:

@@ -69,6 +69,11 @@ def opened(path: Path, partition: Partition, roots: Roots, *, reuse: bool) -> It
         yield Journal(path, partition, roots, locks.fileno(), reuse=reuse)
 
 
+def predates_claims(path: Path) -> bool:
+    """Whether a stoker that knew only the first stage of the hash began the map in this folder."""
+    return "claimed" not in json.loads((path / MANIFEST).read_bytes())
+
+
 class Journal(Backlog):
     """The rows that are left, by the claims and the finished pieces that all ranks have written down."""
 
@@ -95,7 +100,7 @@ class Journal(Backlog):
                 self._clear()
                 manifest = None
             if manifest is None:
-                manifest = {"rows": partition.rows, "roots": list(roots)}
+                manifest = {"rows": partition.rows, "roots": list(roots), "claimed": True}
                 self._write(MANIFEST, manifest)
             self.roots = tuple(manifest["roots"])
             self._read_new_entries()

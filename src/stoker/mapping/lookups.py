@@ -26,6 +26,9 @@ _KINDS = {
 }
 _TITLES = ("__name__", "__qualname__", "__doc__")
 _MISSING = object()
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_MEMBERS = ("ATTRIBUTE", "getattr", "hasattr")
+_INTERACTIVE = ("exit", "quit", "help", "get_ipython", "Ellipsis", "NotImplemented")
 
 
 class Found(NamedTuple):
@@ -59,15 +62,17 @@ def made_by(function: Any) -> Iterator[Found | Unknown]:
     steps, variables = _steps(function.__code__), dict(code.variables_of(function))
     imported = _imported_variables(function, steps)
     yield from _behind_unloaded(code.imports_of(function))
+    if ("ATTRIBUTE", "query") in steps or ("ATTRIBUTE", "eval") in steps:
+        yield from _named_in_queries(function, [*(step.argument for step in steps), *variables.values()])
     for at, (kind, name) in enumerate(steps):
-        if kind == "ATTRIBUTE" and name in ("__globals__", "f_globals"):
+        if kind in _MEMBERS and name in ("__globals__", "f_globals"):
             yield Unknown(f"{function.__qualname__} reads {name}")
         if kind not in ("LOAD", "GLOBAL"):
             continue
         values = [*imported.get(name, ()), *([variables[name]] if name in variables else [])]
         if kind == "GLOBAL" and not values and name in vars(builtins):
             values = [vars(builtins)[name]]
-            yield from _constant(name, values[0])
+            yield from _builtin(name, values[0])
         for value in values:
             yield from _follow(function, name, value, steps, at + 1)
 
@@ -86,11 +91,13 @@ def namespace_of(module: types.ModuleType) -> Iterator[Found]:
 
 
 def members_read(met: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Of these functions and classes, plain data that the user's own among them may read and that is no code."""
+    """Of these functions, classes and dicts, plain data that the user's own among them may read and that is no code."""
     functions = [each for each in met if type(each) is types.FunctionType and code.is_own(each)]
-    names = {name for each in functions for kind, name in _steps(each.__code__) if kind == "ATTRIBUTE"}
+    names = {name for each in functions for kind, name in _steps(each.__code__) if kind in _MEMBERS}
     for each in met:
-        if code.is_own(each):
+        if type(each) is dict:
+            yield from (member for member in each.items() if member[0] in names)
+        elif code.is_own(each):
             yield from ((name, getattr(each, name)) for name in _TITLES if name in names)
         elif type(each) is not types.FunctionType:
             members = (member for base in each.__mro__ for member in vars(base).items() if member[0] in names)
@@ -103,6 +110,8 @@ def _steps(block: types.CodeType) -> list[_Step]:
     steps = []
     for step in (step for each in blocks_of(block) for step in dis.get_instructions(each)):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            if step.is_jump_target and step.argval == "globals":  # The step before it is only one of two branches.
+                steps.append(_Step("END"))
             steps.append(_Step("GLOBAL", step.argval))
         elif uses := _VARIABLE.findall(step.opname):
             steps += map(_Step, uses, step.argval if type(step.argval) is tuple else [step.argval])
@@ -110,7 +119,36 @@ def _steps(block: types.CodeType) -> list[_Step]:
             steps.append(_Step("APPLY"))
         elif step.opname not in _SKIPPED:
             steps.append(_Step(_KINDS.get(step.opname, step.opname), step.argval))
-    return [*steps, *[_Step("END")] * 4]
+    steps += [_Step("END")] * 4
+    for at in reversed(range(len(steps))):
+        if steps[at] in (("GLOBAL", "getattr"), ("GLOBAL", "hasattr")):
+            _spell_out(steps, at)
+    return steps
+
+
+def _spell_out(steps: list[_Step], at: int) -> None:
+    """Turn ``getattr(a.b, "c", default).d`` into the steps of ``a.b.c.d`` and of ``default.d``."""
+    name = _after_attributes(steps, at + 2)
+    if steps[at + 1].kind not in ("LOAD", "GLOBAL") or steps[name].kind != "LOAD_CONST":
+        return
+    has_default = steps[name + 1].kind in ("LOAD", "GLOBAL", *_CONSTANTS)
+    call = _after_attributes(steps, name + 2) if has_default else name + 1
+    if steps[call] == ("APPLY", 2 + has_default) and type(steps[name].argument) is str:
+        member, further = _Step(steps[at].argument, steps[name].argument), _after_attributes(steps, call + 1)
+        default = [*steps[call + 1 : further], _Step("END"), *steps[name + 1 : call]] if has_default else []
+        steps[name : call + 1] = [member, *default]
+
+
+def _after_attributes(steps: list[_Step], at: int) -> int:
+    return next(each for each in range(at, len(steps)) if steps[each].kind not in _MEMBERS)
+
+
+def _named_in_queries(function: types.FunctionType, values: list[Any]) -> Iterator[Found]:
+    """pandas looks the ``@name`` of an expression up in its caller's globals."""
+    values = [*values, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for name in re.findall(r"@(\w+)", " ".join(each for each in values if type(each) is str)):
+        if name in function.__globals__:
+            yield Found(f"the global {name}", function.__globals__[name])
 
 
 def _imported_variables(function: types.FunctionType, steps: list[_Step]) -> dict[str, list[Any]]:
@@ -129,17 +167,27 @@ def _follow(
     function: types.FunctionType, label: str, value: Any, steps: list[_Step], at: int
 ) -> Iterator[Found | Unknown]:
     """Follow a variable through the attributes of modules and classes, from the step after the one that loads it."""
-    while steps[at].kind == "ATTRIBUTE" and issubclass(type(value), (types.ModuleType, type)):
-        owner, name, at = value, steps[at].argument, at + 1
+    while steps[at].kind in _MEMBERS and issubclass(type(value), (types.ModuleType, type)):
+        owner, (how, name), at = value, steps[at], at + 1
         scopes = owner.__mro__ if issubclass(type(owner), type) else [owner]
         value = next((vars(scope)[name] for scope in scopes if name in vars(scope)), _MISSING)
         label = f"{label}.{name}"
-        if not code.is_own(owner):
-            yield from _constant(label, value)
+        if owner is builtins and value is not _MISSING:
+            yield from _builtin(name, value)
+        elif not code.is_own(owner):
+            yield from _constant(label, _element(value, steps, at))
         elif value is _MISSING and code.is_own_module(owner) and _computes(owner, name):
             yield Found(f"the module {owner.__name__}", owner)
+        elif how == "hasattr":
+            yield Found(label, value is not _MISSING, is_setting=False)
+        elif how == "getattr" and code.is_own_module(owner):
+            yield Found(label, [] if value is _MISSING else [value])
+        if how == "hasattr":
+            return
     if issubclass(type(value), types.ModuleType):
         yield Found(f"the module {value.__name__}", value)
+    elif value is globals and steps[at - 2].kind == "LOAD_CONST" and steps[at + 1].kind == "CONTAINS_OP":
+        yield Found("globals()", steps[at - 2].argument in function.__globals__, is_setting=False)
     elif value is globals:
         name = _name_given(function, steps, at + 1) if steps[at].kind == "APPLY" else None
         if name is None:
@@ -151,8 +199,22 @@ def _follow(
             yield from _module_named(name)
         elif steps[at].kind != "CONTAINS_OP":
             yield Unknown(f"{function.__qualname__} finds a module with {label}")
-    elif value is eval or value is exec:
+    elif value is eval or value is exec or value is getattr(sys.modules.get("pandas"), "eval", eval):
         yield Unknown(f"{function.__qualname__} calls {label}")
+
+
+def _element(value: Any, steps: list[_Step], at: int) -> Any:
+    """Only the element, if the steps index a list with a constant, as in ``sys.argv[0]``."""
+    (kind, index), then = steps[at : at + 2]
+    is_indexed = type(value) is list and kind in _CONSTANTS and type(index) is int and then == ("APPLY", None)
+    return value[index : index + 1 or None] if is_indexed and value is not sys.path else value
+
+
+def _builtin(name: str, value: Any) -> Iterator[Found]:
+    """All but installed code and the interpreter's own objects was put there by the user."""
+    is_code = issubclass(type(value), (type, types.FunctionType)) or type(value) is types.BuiltinFunctionType
+    if code.is_own(value) if is_code else not (name in _INTERACTIVE or name.startswith("__")):
+        yield Found(f"the builtin {name}", value)
 
 
 def _computes(module: types.ModuleType, name: str) -> bool:
@@ -166,7 +228,7 @@ def _name_given(function: types.FunctionType, steps: list[_Step], at: int) -> st
     name = first.argument if first.kind == "LOAD_CONST" else None
     if first == ("GLOBAL", "__name__"):
         name = function.__globals__.get("__name__")
-    if has_default and rest[0].kind in ("LOAD_CONST", "LOAD_SMALL_INT") and rest[1] == ("APPLY", 2):
+    if has_default and rest[0].kind in _CONSTANTS and rest[1] == ("APPLY", 2):
         return name if type(name) is str else None
     return name if type(name) is str and rest[0] in (("APPLY", 1), ("APPLY", None)) else None
 
