@@ -44,6 +44,7 @@ def many_shards(tokens: int, count: int) -> Path:
 
 
 def open_shards(paths: Path, **options: Any) -> TokenShards:
+    options.setdefault("packing", "bos")
     return TokenShards(paths, SEQ_LEN, cache_dir=cached("token-indexes", lambda _: None), **options)
 
 

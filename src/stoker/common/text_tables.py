@@ -8,6 +8,7 @@ import io
 import itertools
 import math
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -66,11 +67,11 @@ def _sample(data: io.BufferedIOBase, numbers: bool) -> bytes:
 
 
 def rows(
-    file: TextIO, separator: str, path: object, is_comment: Callable[[str], bool], padded: bool = False
+    file: TextIO, separator: str, path: object, is_comment: Callable[[str], bool], padded: bool = False, start: int = 1
 ) -> Iterator[Row]:
     """Without blank rows, comments and, unless ``padded``, the empty cells at a row's end."""
     file.seek(0)
-    numbered = enumerate(file, 1)
+    numbered = itertools.islice(enumerate(file, 1), start - 1, None)
     for number, line in numbered:
         bare = line.rstrip(PADDING).lstrip("\ufeff ")
         if not bare or ("#" in bare and bare.lstrip(PADDING)[0] == "#" and is_comment(bare.lstrip(PADDING))):
@@ -89,6 +90,16 @@ def rows(
             cells.pop()
         if cells:
             yield number, cells
+
+
+def plain_pairs(file: TextIO, separator: str, start: int) -> Iterator[tuple[list[str], list[str]]]:
+    """The two columns of a block of lines at a time, for as long as each line is a word and a number."""
+    file.seek(0)
+    plain = re.compile(rf"(?:[A-Za-z0-9_./+=@-]+{re.escape(separator)}[0-9]+\n)+")
+    lines = itertools.islice(file, start - 1, None)
+    while plain.fullmatch(block := "".join(itertools.islice(lines, 2048))):
+        cells = block.replace(separator, " ").split()
+        yield cells[::2], cells[1::2]
 
 
 def _quoted(line: str, later: Iterator[str], separator: str) -> list[str]:

@@ -30,6 +30,7 @@ class Labels(NamedTuple):
 def read_labels(path: str, exists: Exists, place: str) -> Labels:
     """``exists`` says whether ``place`` holds a key. It is asked about the first rows, and about each class."""
     codes, lines, values = dict[str, int](), list[int](), array("q")
+    file_names = False
 
     def refusal(line: int, what: str) -> ValueError:
         return ValueError(f"Line {line} of {path} {what}")
@@ -43,12 +44,28 @@ def read_labels(path: str, exists: Exists, place: str) -> Labels:
             line[1:2] == " " or not (any(map(EXTENSION.search, keys)) or any(map(exists, cells)))
         )
 
-    def rows(separator: str, padded: bool = False) -> Iterator[Row]:
-        return text_tables.rows(file, separator, path, is_comment, padded)
+    def rows(separator: str, padded: bool = False, start: int = 1) -> Iterator[Row]:
+        return text_tables.rows(file, separator, path, is_comment, padded, start)
+
+    def add_label(label: str, key: str, line: int) -> None:
+        nonlocal file_names
+        file_names |= bool(extension := EXTENSION.search(key))
+        if file_names and not (extension or exists(key)):  # Such as a total.
+            raise refusal(line, f"has the label {short(label)}, but no key of {place}. Fix or remove it.")
+        codes[label] = len(lines)
+        lines.append(line)
 
     def keys(layout: Layout, headings: list[list[str]]) -> Iterator[str]:
-        plain, file_names = not (layout.columns or layout.label_first), False
-        for line, cells in itertools.islice(rows(layout.separator), len(headings), None):
+        start, _ = next(itertools.islice(rows(layout.separator), len(headings), None))
+        plain = not (layout.columns or layout.label_first)
+        for some, labels in text_tables.plain_pairs(file, layout.separator, start) if plain else ():
+            at = 0
+            for label in itertools.filterfalse(codes.__contains__, dict.fromkeys(labels)):
+                add_label(label, some[at := labels.index(label, at)], start + at)
+            values.extend(map(codes.__getitem__, labels))
+            start += len(some)
+            yield from some
+        for line, cells in rows(layout.separator, start=start):
             key, label = cells[0].strip(), cells[-1].strip()
             if not (plain and len(cells) == 2 and label in codes and key and key[-1] not in ",;|'"):
                 if cells in headings:  # Files that were joined repeat theirs.
@@ -58,11 +75,7 @@ def read_labels(path: str, exists: Exists, place: str) -> Labels:
                     row = short(layout.separator.join(cells))
                     raise refusal(line, f"is {row}, which lacks its key or its label, or has extra cells. Fix it.")
                 if label not in codes:
-                    file_names |= bool(extension := EXTENSION.search(key))
-                    if file_names and not (extension or exists(key)):  # Such as a total.
-                        raise refusal(line, f"has the label {short(label)}, but no key of {place}. Fix or remove it.")
-                    codes[label] = len(lines)
-                    lines.append(line)
+                    add_label(label, key, line)
             values.append(codes[label])
             yield key
 
