@@ -21,7 +21,9 @@ def storable(values: Any) -> Any:
     """A column's values, with None for those that are masked. The same object if none has to change."""
     if exact.is_masked(values):
         return _listed(values) if exact.hides_values(values) else values.data
-    if not isinstance(values, (list, tuple)) or (kinds := set(map(type, values))) <= _PLAIN:
+    if not isinstance(values, (list, tuple)) or _hold_python_numbers([values]):
+        return values
+    if (kinds := set(map(type, values))) <= _PLAIN:
         return values
     kinds.discard(_NONE)
     if kinds <= {list, tuple}:
