@@ -40,8 +40,10 @@ class BaseLoader:
 
     def _check_files(self, saved: State) -> None:
         """A finished epoch mixes nothing. Ranks that have files of their own are often all given the state of one."""
-        then, now, checks = saved.files, self._opened_files(), getattr(self, "check_replays", None)
-        if then and now and then["rank"] == now["rank"] and then != now and not saved.finished and checks is not False:
+        then, checks = saved.files, getattr(self, "check_replays", None)
+        if not then or saved.finished or checks is False:
+            return
+        if (now := self._opened_files()) and now["rank"] == then["rank"] and now != then:
             raise StateError(
                 "This state was saved within an epoch over other files: their contents, the chosen columns, or the "
                 "names or labels of rows have changed since. Restore them, or start the epoch afresh without the state."

@@ -29,6 +29,7 @@ import numpy as np
 
 from stoker.common.objects import slots_of
 from stoker.engine.objects import code
+from stoker.engine.objects.states import ATOMS
 from stoker.mapping import folders, leftovers, lookups
 from stoker.mapping.lookups import Found, Unknown
 from stoker.sources import identity
@@ -38,7 +39,6 @@ LARGE_FILE = 256 << 20
 """Beyond this, a file is known by its size, its times and a few samples."""
 _SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
 _BYTES_AT_ONCE = 1 << 20
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _STATELESS = (
     type(threading.Lock()),
     type(threading.RLock()),
@@ -103,7 +103,7 @@ class Hasher:
             if kind is bytes:
                 self.write(b"b%d:" % len(value))
                 self.write(value)
-            elif kind in _ATOMS:
+            elif kind in ATOMS:
                 self.write(marshal.dumps(value, 2))  # Later versions mark shared and interned objects.
             elif kind is tuple:
                 self._add_items("tuple", value)
@@ -171,13 +171,13 @@ class Hasher:
         self.add(tag, len(items))
         for start in range(0, len(items), 4096):
             some = items[start : start + 4096]
-            if len(some) > 8 and set(map(type, some)) <= _ATOMS:
+            if len(some) > 8 and set(map(type, some)) <= ATOMS:
                 self.write(marshal.dumps(some, 2))
             else:
                 self.add(*some)
 
     def _add_set(self, items: Any) -> None:
-        if set(map(type, items)) <= _ATOMS:
+        if set(map(type, items)) <= ATOMS:
             self._add_items("set", sorted(marshal.dumps(item, 2) for item in items))
             return
         digests, unfinished = [], []

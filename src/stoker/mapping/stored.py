@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import errno
 import functools
 import itertools
 import operator
@@ -14,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from stoker.common.files import NO_ROOM
 from stoker.engine.random.seeds import Roots
 from stoker.errors import add_note, warn
 from stoker.mapping import claims, fingerprint, folders, journal, parts, pieces, seeding
@@ -61,7 +61,7 @@ def map_to_folder(
                 pass
             finished = parts.finish(runner, backlog, storage, batched=spec.call.batched)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             add_note(error, f"There is no room in {folder}. Make some and repeat the call, or change output=.")
         raise
     if storage.output is not None:

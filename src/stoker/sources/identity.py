@@ -12,6 +12,7 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from stoker.system import mapped, notes, shm
@@ -45,7 +46,6 @@ class Version(NamedTuple):
 
 
 class _File(NamedTuple):
-    size: int
     whole: bool
     checksum: bytes
     stamp: Stamp | None
@@ -84,7 +84,7 @@ class Files:
             if known is None:
                 whole = stamp.size <= min(_WHOLE_FILE, _WHOLE_IN_ALL - self._whole_bytes)
                 self._whole_bytes += whole * stamp.size
-                self._known[path] = _File(stamp.size, whole, _checksum(file, stamp.size, whole), stamp)
+                self._known[path] = _File(whole, _checksum(file, stamp.size, whole), stamp)
             elif stamp != known.stamp:
                 rewritten = known.stamp is not None and known.stamp.modified_ns != stamp.modified_ns
                 if (rewritten and not known.whole) or _checksum(file, stamp.size, known.whole) != known.checksum:
@@ -158,13 +158,8 @@ def version_of(paths: Sequence[str]) -> Version:
             size, newest, present = size + stamp.size, max(newest, stamp.changed_ns), present + 1
     if size <= _WHOLE_IN_ALL and present == len(paths):
         with contextlib.suppress(OSError):
-            return Version(_digest(map(_contents, paths)).hex(), newest)
+            return Version(_digest(Path(path).read_bytes() for path in paths).hex(), newest)
     return Version(stamps.hexdigest()[:32], newest)
-
-
-def _contents(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
 
 
 def _checksum(file: BinaryIO, size: int, whole: bool) -> bytes:

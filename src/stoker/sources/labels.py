@@ -37,9 +37,8 @@ def read_labels(path: str, exists: Exists, place: str) -> Labels:
 
     def is_comment(line: str) -> bool:
         keys = Layout(" ", -1).pick(line.split(" "))[0], re.split(f"[{SEPARATORS}]", line)[0]
-        cells = re.split(r'[\t;|,"]', line) + line.split(
-            '"'
-        )  # Another column, such as one of Excel's #N/A, may come first.
+        # Another column, such as one of Excel's #N/A, may come first.
+        cells = re.split(r'[\t;|,"]', line) + line.split('"')
         return not any(map(exists, keys)) and (
             line[1:2] == " " or not (any(map(EXTENSION.search, keys)) or any(map(exists, cells)))
         )

@@ -25,9 +25,11 @@ def name_of(key: Key) -> str:
     return ".".join(map(str, key))
 
 
-def choose(keys: Iterable[Key], wanted: Iterable[Any]) -> list[Key]:
+def choose(keys: Iterable[Key], wanted: Iterable[Any] | None) -> list[Key]:
     """A name is a key, a tuple of keys, or keys joined by dots or slashes. A group's name chooses all in it."""
     keys, chosen = list(keys), list[Key]()
+    if wanted is None:
+        return keys
     by_path: dict[Key, list[Key]] = {(): keys}
     by_text: dict[Key, list[Key]] = {}
     for key in keys:

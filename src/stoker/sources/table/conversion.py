@@ -48,7 +48,7 @@ class Conversion:
         keys, _ = chosen_fields(
             arrow,
             arrow.schema(fields.values()) if len(schemas) > 1 else schemas[self._paths[0]],
-            lambda keys: keys if wanted is None else catalog.choose(keys, wanted),
+            lambda keys: catalog.choose(keys, wanted),
             self._paths[0],
         )
         self._names = list(dict.fromkeys(key[0] for key in keys))

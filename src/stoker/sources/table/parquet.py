@@ -66,8 +66,8 @@ def _walk(root: str) -> Iterator[str]:
                 f"{folder} is a {_LOGS[log]} table, whose files may hold rows that were deleted. "
                 "Export it as plain Parquet first."
             )
-        is_new = os.path.realpath(folder) not in seen  # A link such as ``latest`` may lead to it again.
-        seen.add(os.path.realpath(folder))
+        is_new = (real := os.path.realpath(folder)) not in seen  # A link such as ``latest`` may lead to it again.
+        seen.add(real)
         folders[:] = sorted(name for name in folders if is_new and not _is_bookkeeping(name))
         yield from (os.path.join(folder, name) for name in names if is_new and not _is_bookkeeping(name))
 

@@ -85,26 +85,28 @@ class Table(Source):
             self.row_bytes = self._row_bytes
 
     def _choose(self, keys: list[Key]) -> list[Key]:
-        return keys if self._wanted is None else catalog.choose(keys, self._wanted)
+        return catalog.choose(keys, self._wanted)
 
     def _open_columns(self) -> dict[Key, Column]:
         if isinstance(origin := self._origin, dict):
             return {key: catalog.column_of(key, values) for key, values in origin.items()}
         opened = self._stoker_files = self._stoker_files or Files(_CURE)
-        if not os.path.isdir(origin):
-            openers = {}
-        elif tensordicts.is_saved_in(origin):
-            openers = dict(tensordicts.read(opened, origin, self._batch_shapes))
-        else:
-            openers = dict(npy_folders.read(opened, origin))
-        if not openers and (paths := parquet.find(origin)):
+        if is_folder := os.path.isdir(origin):
+            if tensordicts.is_saved_in(origin):
+                openers = dict(tensordicts.read(opened, origin, self._batch_shapes))
+            else:
+                openers = dict(npy_folders.read(opened, origin))
+            if openers:
+                return self._open_chosen(openers)
+        if paths := parquet.find(origin):
             self._copy_name = self._copy_name or parquet.name_of_copy(opened, origin, paths, self._wanted)
             copy = parquet.copy_of(opened, origin, paths, self._wanted, self._stoker_cache, self._copy_name)
             return arrow.read(copy, origin, self._choose)
-        if not os.path.isdir(origin):
-            return arrow.read(opened.map(origin), origin, self._choose)
-        if not openers:
+        if is_folder:
             raise ValueError(f"{origin} holds no .npy file, Parquet file or TensorDict. For Arrow, pass the file.")
+        return arrow.read(opened.map(origin), origin, self._choose)
+
+    def _open_chosen(self, openers: dict[Key, catalog.Opener]) -> dict[Key, Column]:
         found = dict.fromkeys(self._choose(list(openers)))
         columns = {key: opener() for key, opener in openers.items() if key in found}  # The digest has this order.
         return {key: columns[key] for key in found}

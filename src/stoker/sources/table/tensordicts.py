@@ -26,7 +26,7 @@ _ESCAPES = {code: f"%{code:02X}" for code in (*range(32), 127, *b'/<>:"|?*\\ %')
 def is_saved_in(folder: str) -> bool:
     """A folder of ``.npy`` files may have a ``meta.json`` of its own."""
     try:
-        return "_type" in _meta(Files(""), folder)
+        return "_type" in _meta(folder)
     except ValueError:
         if any(name.lower().endswith(".npy") for name in os.listdir(folder)):
             return False
@@ -39,7 +39,7 @@ def read(
     files: Files, folder: str, shapes: BatchShapes, prefix: Key = (), length: int = 0
 ) -> Iterator[tuple[Key, Opener]]:
     """The folder's columns. Its batch sizes are added to ``shapes``."""
-    meta = _meta(files, folder)
+    meta = _meta(folder, files)
     if isinstance(version := meta.get("_format_version", 0), int) and version > _FORMAT_VERSION:
         raise ValueError(
             f"{folder} has TensorDict's format version {version}, and this stoker reads up to version "
@@ -59,8 +59,9 @@ def read(
             yield (*prefix, name), functools.partial(_tensor, files, _path(folder, name, ".memmap"), entry)
 
 
-def _meta(files: Files, folder: str) -> dict[str, Any]:
-    with files.open(path := os.path.join(folder, "meta.json")) as file:
+def _meta(folder: str, files: Files | None = None) -> dict[str, Any]:
+    path = os.path.join(folder, "meta.json")
+    with open(path, "rb") if files is None else files.open(path) as file:
         try:
             meta = json.loads(file.read())
         except ValueError as error:
