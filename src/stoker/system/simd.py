@@ -11,6 +11,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -65,6 +66,11 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("A kernel's values are unknown while it is compiled. Use where() or when().")
+
+    def any(self) -> Value:
+        """Whether a comparison holds in some lane."""
+        bits = _tracing.builder.bitcast(self.code, ir.IntType(self.lanes))
+        return Value(_tracing.builder.icmp_unsigned("!=", bits, bits.type(0)), self.dtype)
 
     def to(self, dtype: DTypeLike) -> Value:
         """A C cast. A float is cut towards zero, and must fit."""
@@ -130,6 +136,22 @@ def to_byte(value: Value) -> Value:
     return minimum(maximum(value, 0), 255).to(np.uint8)
 
 
+def _intrinsic(name: str) -> Callable[..., Value]:
+    def apply(*operands: Value | float) -> Value:
+        values, builder = _alike(*operands), _tracing.builder
+        dtype, lanes, kind = values[0].dtype, values[0].lanes, values[0].code.type
+        symbol = f"llvm.{name}.{f'v{lanes}' * (lanes > 1)}f{8 * dtype.itemsize}"
+        declared = builder.module.globals.get(symbol)
+        function = declared or ir.Function(builder.module, ir.FunctionType(kind, [kind] * len(values)), symbol)
+        return Value(builder.call(function, [each.code for each in values]), dtype, lanes)
+
+    return apply
+
+
+absolute, floor, rint, fma = map(_intrinsic, ("fabs", "floor", "rint", "fma"))
+"""For floats. ``rint`` rounds halves to even, and ``fma(a, b, c)`` is ``a * b + c``, rounded once."""
+
+
 class Memory:
     """An array argument. Indices count its elements from its first, whatever its shape and strides."""
 
@@ -143,7 +165,14 @@ class Memory:
     def load(self, index: Value | int, lanes: int = 1) -> Value:
         return Value(_tracing.builder.load(self._at(index, lanes), align=1), self.dtype, lanes)
 
-    __getitem__ = load
+    def __getitem__(self, index: Value | int) -> Value:
+        """A vector of indices gives a vector."""
+        if isinstance(index, int) or index.lanes == 1:
+            return self.load(index)
+        code = ir.Constant(_type(self.dtype, index.lanes), ir.Undefined)
+        for lane in range(index.lanes):
+            code = _tracing.builder.insert_element(code, self.load(index.lane(lane)).code, _LANE(lane))
+        return Value(code, self.dtype, index.lanes)
 
     def __setitem__(self, index: Value | int, value: Value) -> None:
         _tracing.builder.store(value.code, self._at(index, value.lanes), align=1)
@@ -168,6 +197,12 @@ class Variable:
 
 def _index(index: Value | int) -> Value:
     return index.to(np.int64) if isinstance(index, Value) else constant(index)
+
+
+def when(condition: Value) -> AbstractContextManager[object]:
+    """``if`` at run time, for a ``with`` statement."""
+    block: AbstractContextManager[object] = _tracing.builder.if_then(condition.code)
+    return block
 
 
 def loop(stop: Value | int, step: int = 1) -> Iterator[Value]:
@@ -210,7 +245,9 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 def _compiled(function: Callable[..., None], kinds: tuple[Any, ...], **constants: Any) -> Any:
     arrays = [isinstance(kind, np.dtype) for kind in kinds]
     dtypes = [kind if array else _SCALARS[kind][0] for kind, array in zip(kinds, arrays, strict=True)]
-    types = [_type(each, 1).as_pointer() if array else _type(each, 1) for each, array in zip(dtypes, arrays, strict=True)]
+    types = [
+        _type(each, 1).as_pointer() if array else _type(each, 1) for each, array in zip(dtypes, arrays, strict=True)
+    ]
     source = ir.Module()
     definition = ir.Function(source, ir.FunctionType(ir.VoidType(), types), "kernel")
     _tracing.builder = ir.IRBuilder(definition.append_basic_block())
