@@ -62,7 +62,7 @@ class Value:
     __truediv__ = _operator("sdiv", "udiv", "fdiv")
     __lshift__, __rshift__ = _operator("shl", "shl"), _operator("ashr", "lshr")
     __and__, __or__ = _operator("and_", "and_"), _operator("or_", "or_")
-    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
     def __bool__(self) -> bool:
         raise TypeError("A kernel's values are unknown while it is compiled. Use where() or when().")

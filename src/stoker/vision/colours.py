@@ -48,7 +48,8 @@ def sharpness(pixels: Pixels, factor: float) -> Pixels | None:
 
 
 def hue(pixels: Pixels, factor: float) -> Pixels | None:
-    return _run(_turn_hue, pixels, int(factor * 255)) if abs(factor) <= 0.5 and pillow_rounds_products() else None
+    hsv = _run(_to_hsv, pixels) if abs(factor) <= 0.5 and pillow_rounds_products() else None
+    return None if hsv is None else _run(_from_hsv, hsv, int(factor * 255))
 
 
 def grey(pixels: Pixels) -> Pixels | None:
@@ -202,37 +203,26 @@ def _look_up(source: Memory, count: Value, out: Memory, tables: Memory) -> None:
 
 
 @simd.kernel
-def _turn_hue(source: Memory, count: Value, out: Memory, turn: Value) -> None:
-    """In two passes, which the processor overlaps better than one long chain of divisions."""
+def _to_hsv(source: Memory, count: Value, out: Memory) -> None:
+    """Many hues lie on a boundary, where the order of these steps decides. It gives Pillow's for every colour."""
     for at in simd.chunks(count, _LANES):
-        angle, depth, top = _to_hsv(source.load(at, _LANES))
-        out[at] = _from_hsv((angle + turn.to(np.int32)) & 255, depth, top)
+        red, green, blue = (level.to(np.float32) for level in _channels(source.load(at, _LANES)))
+        top = simd.maximum(simd.maximum(red, green), blue)
+        chroma = top - simd.minimum(simd.minimum(red, green), blue)
+        choices = (blue, red, green), (green, blue, red), [simd.constant(each, np.float32) for each in (0, 2, 4)]
+        before, after, start = (simd.where(red >= top, r, simd.where(green >= top, g, b)) for r, g, b in choices)
+        ahead, behind = ((top - level) / simd.maximum(chroma, 1) for level in (before, after))
+        turns = simd.where(ahead > behind, start + ahead - behind, start - behind + ahead) / 6
+        angle, depth = (turns - simd.floor(turns)) * 255, chroma * 255 / simd.maximum(top, 1)
+        out[at] = _joined([each.to(np.int32) for each in (angle, depth, top)])
 
 
-def _to_hsv(pixels: Value) -> list[Value]:
-    """Pillow's roundings decide the many hues that lie on a boundary, so each of them is kept."""
-    red, green, blue = (level.to(np.float32) for level in _channels(pixels))
-    top = simd.maximum(simd.maximum(red, green), blue)
-    chroma = top - simd.minimum(simd.minimum(red, green), blue)
-
-    def by_top(if_red: Value, if_green: Value | float, if_blue: Value) -> Value:
-        return simd.where(red.equals(top), if_red, simd.where(green.equals(top), if_green, if_blue))
-
-    ahead, behind = (
-        ((top - level) / simd.maximum(chroma, 1)).to(np.float64)
-        for level in (by_top(blue, red, green), by_top(green, blue, red))
-    )
-    start = by_top(simd.constant(0, np.float32), 2, simd.constant(4, np.float32)).to(np.float64)
-    turns = (start + ahead - behind).to(np.float32).to(np.float64) * (1 / 6) + 1
-    angle = (turns - simd.floor(turns)).to(np.float32).to(np.float64) * 255
-    return [each.to(np.int32) for each in (angle, chroma * 255 / simd.maximum(top, 1), top)]
-
-
-def _from_hsv(angle: Value, depth: Value, top: Value) -> Value:
-    levels = []
-    for centre in (765, 510, 1020):
-        away = simd.absolute((angle * 6 - centre).to(np.float32))
-        fall = simd.minimum(simd.maximum(510 - away if centre == 765 else away - 255, 0), 255)
-        lost = (top * depth).to(np.float32) * fall
-        levels.append(top - ((lost.to(np.uint32) + 32512) / 65025).view(np.int32))
-    return _joined(levels)
+@simd.kernel
+def _from_hsv(source: Memory, count: Value, out: Memory, turn: Value) -> None:
+    for at in simd.chunks(count, _LANES):
+        angle, depth, top = _channels(source.load(at, _LANES))
+        angle, depth, top = (each.to(np.float32) for each in ((angle + turn.to(np.int32)) & 255, depth, top))
+        # A sixth of the circle is 255. Red is measured from its opposite, since it lies where the circle closes.
+        cyan, green, blue = (simd.absolute(angle * 6 - 255 * sixths) for sixths in (3, 2, 4))
+        falls = [simd.minimum(simd.maximum(each, 0), 255) for each in (510 - cyan, green - 255, blue - 255)]
+        out[at] = _joined([(top - simd.rint(top * depth * fall * (1 / 255**2))).to(np.int32) for fall in falls])
