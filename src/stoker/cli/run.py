@@ -51,12 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fill-batches", action="store_true", help="keep a batch's size when samples are skipped")
     add("--reseed-generators", action="store_true", help="reseed the dataset's own generators for each batch")
     add("--no-check-replays", dest="check_replays", action="store_false", help="go on if a replayed stream differs")
+    add("--no-replace-transforms", dest="replace_transforms", action="store_false", help="run torchvision's own steps")
     add("--retries", type=int, metavar="N", help="reruns of a task whose worker died (default: 2)")
     add("--timeout", type=float, metavar="SECONDS", help="longest wait for a batch (default: none)")
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen = {name: value for name, value in vars(args).items() if name in options.LoaderOptions.__annotations__}
+    names = options.LoaderOptions.__annotations__ | options.TorchOptions.__annotations__
+    chosen = {name: value for name, value in vars(args).items() if name in names}
     try:
         options.Options(**chosen)
         command = _command(args.program, is_module=args.is_module)

@@ -313,3 +313,12 @@ def add_storage_kind(patches: Patches, tag: Callable[[Any], Any], restore: Calla
     serialization = _find("torch.serialization")
     serialization.register_package(0, tag, restore)
     patches.callback(serialization._package_registry.remove, (0, tag, restore))
+
+
+def has_hooks(module: Any) -> bool:
+    """Whether calling it runs more than ``forward``."""
+    fields, everywhere = vars(module), sys.modules["torch.nn.modules.module"]
+    if "_forward_hooks" not in fields:
+        return False
+    own = fields["_forward_hooks"] or fields["_forward_pre_hooks"]
+    return bool(own or everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)

@@ -47,7 +47,7 @@ class DatasetOptions(TypedDict, total=False):
 
 
 class TorchOptions(SharedOptions, DatasetOptions, total=False):
-    pass
+    replace_transforms: bool
 
 
 class OptionsButWorkers(SharedOptions, total=False):
@@ -77,12 +77,13 @@ class Options:
     reseed_generators: bool = False
     fill_batches: bool = False
     check_replays: bool = True
+    replace_transforms: bool = True
 
     def __post_init__(self) -> None:
         check_count("workers", self.workers, 0, auto=True)
         check_count("threads_per_worker", self.threads_per_worker, 1, auto=True)
         check_count("retries", self.retries, 0)
-        for name in ("worker_gpus", *DatasetOptions.__annotations__):
+        for name in ("worker_gpus", "replace_transforms", *DatasetOptions.__annotations__):
             check_flag(name, getattr(self, name))
         for name, kind in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(kind))

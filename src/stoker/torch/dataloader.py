@@ -38,7 +38,8 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
     If it is left out, loading is in this process as under torch, unless another argument asks for workers.
     """
 
-    reseed_generators, fill_batches, check_replays = False, False, True  # For loaders that were pickled without them.
+    # For loaders that were pickled without them.
+    reseed_generators, fill_batches, check_replays, replace_transforms = False, False, True, True
 
     @takes(TorchOptions)
     def __init__(

@@ -124,9 +124,10 @@ class _Epoch(NamedTuple):
 
 def _open(loader: DataLoader[Any], batches: Batches, epoch: _Epoch, options: Options, *, left_out: bool) -> None:
     session, with_workers = session_of(loader, TorchSession), options.workers != 0
-    job, sampler, saved = job_for(loader, with_workers=with_workers), internals.index_sampler(loader), session.pending
+    make_job = functools.partial(job_for, loader, replaces=options.replace_transforms)
+    job, sampler, saved = make_job(with_workers=with_workers), internals.index_sampler(loader), session.pending
     if left_out and loader.worker_init_fn is not None and options.seeding == "batch" and not job.description.pure:
-        job = job_for(loader, with_workers=False, init=functools.partial(_on_the_cpu, loader.worker_init_fn))
+        job = make_job(with_workers=False, init=functools.partial(_on_the_cpu, loader.worker_init_fn))
     count, ordered = session.saved_workers or options.workers, getattr(loader, "in_order", True)
     subject = Subject(
         init=loader.worker_init_fn if with_workers else None,

@@ -19,6 +19,9 @@ _BITS = 22
 _HALF = 1 << (_BITS - 1)
 _ROWS = 4
 _BYTES = 32
+_PILLOW = int(Image.__version__.split(".")[0])
+_TALL = 100
+"""Releases of Pillow differ on images that are this many times as high as wide."""
 _Floats = NDArray[np.float64]
 
 
@@ -72,16 +75,32 @@ def resize(
     """``box`` of the resized image, reading no more than that needs. None if either is too small for the kernels."""
     across, left, right = _taps(old[0], new[0], resample).part(box[0], box[2])
     down, top, bottom = _taps(old[1], new[1], resample).part(box[1], box[3])
-    width, height = box[2] - box[0], box[3] - box[1]
-    if left < 0 or top < 0 or 4 * width < _BYTES:
+    if min(left, top) < 0 or 4 * min(box[2] - box[0], right - left) < _BYTES or old[1] > _TALL * old[0]:
         return None
-    source = read((left, top, right, bottom))
-    if source.strides[1] != 4:
-        source = np.ascontiguousarray(source)
-    narrow = np.empty((-(-len(source) // _ROWS) * _ROWS, width), np.uint32)
-    _across(source, source.strides[0] // 4, len(source), *across, across.weights.shape[1], left, narrow, width)
+    pixels = read((left, top, right, bottom))
+    if pixels.strides[1] != 4:
+        pixels = np.ascontiguousarray(pixels)
+    if goes_down_first(old, new):
+        return _new_width(_new_height(pixels, down, top), across, left)
+    return _new_height(_new_width(pixels, across, left), down, top)
+
+
+def goes_down_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
+    """The order of the passes changes the rounding."""
+    return _PILLOW >= 13 and old[1] - new[1] > max(0, 2 * (old[0] - new[0]))
+
+
+def _new_width(pixels: Pixels, taps: _Taps, left: int) -> Pixels:
+    height, (width, count) = len(pixels), taps.weights.shape
+    out = np.empty((height + _ROWS, width), np.uint32)
+    _across(pixels, pixels.strides[0] // 4, height, *taps, count, left, out, width)
+    return out[:height]
+
+
+def _new_height(pixels: Pixels, taps: _Taps, top: int) -> Pixels:
+    (height, count), width = taps.weights.shape, pixels.shape[1]
     out = np.empty((height, width), np.uint32)
-    _down(narrow, *down, down.weights.shape[1], top, out, width, height)
+    _down(pixels, pixels.strides[0] // 4, height, *taps, count, top, out, width)
     return out
 
 
@@ -119,13 +138,21 @@ def _folded(first: Value, second: Value) -> Value:
 
 @simd.kernel
 def _down(
-    source: Memory, firsts: Memory, weights: Memory, count: Value, top: Value, out: Memory, width: Value, height: Value
+    source: Memory,
+    stride: Value,
+    height: Value,
+    firsts: Memory,
+    weights: Memory,
+    count: Value,
+    top: Value,
+    out: Memory,
+    width: Value,
 ) -> None:
     for y in simd.loop(height):
         first = firsts[y] - top
         for x in simd.chunks(width, _BYTES // 4):
             total = Variable(simd.constant(_HALF, np.int32, _BYTES))
             for tap in simd.loop(count):
-                levels = source.load((first + tap) * width + x, _BYTES // 4).view(np.uint8).to(np.int32)
+                levels = source.load((first + tap) * stride + x, _BYTES // 4).view(np.uint8).to(np.int32)
                 total.value += levels * weights[y * count + tap]
             out[y * width + x] = simd.to_byte(total.value >> _BITS).view(np.uint32)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import io
 import math
-import struct
-import threading
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import require
 from stoker.sources.images import depth
+from stoker.vision import jpeg
 
 simplejpeg = require("simplejpeg", "images")
 Image = require("PIL.Image", "images")
@@ -28,21 +27,6 @@ Pixels = NDArray[np.uint8]
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "JXL")
 _READ_IN_BLOCKS = ("JPEG", "MPO", "PNG", "BMP", "GIF", "TIFF", "PPM")
-_START = b"\xff\xd8"
-_SEGMENT = struct.Struct(">BBH")
-_FRAME = struct.Struct(">BHHB")
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
-_SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
-_KEPT_SCRATCH = 32 << 20
-_local = threading.local()
-
-
-class _Jpeg(NamedTuple):
-    width: int
-    height: int
-    height_at: int
-    """Where the height is stored, if a smaller one may be put there; otherwise 0."""
-    exif: bytes
 
 
 class _File(io.BytesIO):
@@ -64,7 +48,7 @@ class Picture:
         if not data:
             raise ValueError("it is empty")
         self._data = data
-        self._jpeg = _plain_jpeg(data)
+        self._jpeg = jpeg.plain_header(data)
         self._image = None if self._jpeg else _open(data)
         size: tuple[int, int] = self._jpeg[:2] if self._jpeg else cast(Any, self._image).size
         self.width, self.height = size
@@ -103,7 +87,7 @@ class Picture:
         if self._jpeg:
             # Only these scales have SIMD code. The others are slower than no reduction.
             factor = 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
-            pixels = _decode_jpeg(self._data, self._jpeg, factor, bottom)
+            pixels = jpeg.decode(self._data, self._jpeg, factor, bottom)
             if pixels is not None:
                 return pixels, factor
         if self.is_deep:
@@ -111,7 +95,7 @@ class Picture:
             bytes_ = np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8)
             return padded(_in_rgb(Image.fromarray(bytes_[..., 0] if bytes_.shape[2] == 1 else bytes_))), 1
         image = self._image or _open(self._data)
-        if not self._jpeg and self._data.startswith(_START):
+        if not self._jpeg and self._data.startswith(jpeg.START):
             _check_whole(self._data, "CMYK" if image.mode == "CMYK" else "GRAY")
         try:
             return padded(_in_rgb(image)), 1
@@ -136,61 +120,12 @@ def padded(image: Any) -> Pixels:
     return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8).reshape(image.height, -1)
 
 
-def _plain_jpeg(data: bytes) -> _Jpeg | None:
-    """The header of an 8-bit grey or colour JPEG. Pillow gets all others."""
-    if not data.startswith(_START):
-        return None
-    at, width, height, height_at, exif, restarts = 2, 0, 0, 0, b"", False
-    try:
-        while True:
-            prefix, marker, length = _SEGMENT.unpack_from(data, at)
-            if prefix != 0xFF or marker == 0xFF or length < 2:
-                return None
-            if marker == _SCAN:
-                return _Jpeg(width, height, 0 if restarts else height_at, exif) if width and height else None
-            if marker in _HUFFMAN_FRAMES:
-                bits, rows, columns, channels = _FRAME.unpack_from(data, at + 4)
-                if bits != 8 or channels not in (1, 3) or width:
-                    return None
-                width, height = columns, rows
-                height_at = 0 if marker == 0xC2 else at + 5
-            elif marker == _RESTARTS:
-                restarts = data[at + 4 : at + 6] != b"\0\0"
-            elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", at + 4):
-                exif = data[at + 4 : at + 2 + length]
-            at += 2 + length
-    except struct.error:
-        return None
-
-
-def _decode_jpeg(data: bytes, jpeg: _Jpeg, factor: int, bottom: float) -> Pixels | None:
-    """None if libjpeg gives any warning. Pillow then decides whether the file can be used."""
-    source: bytes | bytearray = data
-    height = jpeg.height
-    if jpeg.height_at and bottom + 16 < height:
-        # Told that the picture ends here, libjpeg passes over the rest without decoding it.
-        height = -(-math.ceil(bottom) // 8) * 8
-        source = bytearray(data)
-        source[jpeg.height_at : jpeg.height_at + 2] = height.to_bytes(2, "big")
-    rows, columns = -(-height // factor), -(-jpeg.width // factor)
-    memory = _scratch(rows * columns * 4)
-    # A minimum of 0 means full size. Were it given, a tiny image could meet it at a smaller scale too.
-    least = (rows, columns) if factor > 1 else (0, 0)
-    try:
-        simplejpeg.decode_jpeg(source, "RGBX", False, False, *least, buffer=memory, strict=True)
-    except ValueError as error:
-        _raise_if_truncated(error)
-        if source is data or not str(error).endswith("extraneous bytes before marker 0xd9"):
-            return None
-    return memory.reshape(rows, -1)
-
-
 def _check_whole(data: bytes, colours: str) -> None:
     """Pillow hides libjpeg's warnings, and so fills in a JPEG that was cut and then given an end or padding."""
     try:
         simplejpeg.decode_jpeg(data, colours, min_height=1, min_width=1, strict=True)
     except ValueError as error:
-        _raise_if_truncated(error)
+        jpeg.raise_if_truncated(error)
 
 
 def _check_crcs(png: bytes) -> None:
@@ -200,21 +135,6 @@ def _check_crcs(png: bytes) -> None:
     except Exception as error:
         if "checksum in b'IDAT'" in str(error) and "incomplete" not in str(error):
             raise ValueError("it is damaged: its pixels do not match their CRC") from None
-
-
-def _raise_if_truncated(error: ValueError) -> None:
-    if "premature end" in str(error).lower():
-        raise ValueError(f"it is truncated ({error})") from None
-
-
-def _scratch(size: int) -> Pixels:
-    """Fresh memory of this size would be faulted in for each image."""
-    kept: Pixels | None = getattr(_local, "scratch", None)
-    if kept is None or kept.size < size:
-        kept = np.empty(size, np.uint8)
-        if size <= _KEPT_SCRATCH:
-            _local.scratch = kept
-    return kept[:size]
 
 
 def _open(data: bytes) -> Any:

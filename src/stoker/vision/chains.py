@@ -1,0 +1,158 @@
+"""Run a chain of steps with each run of known ones replaced, and compare the first results with the original's."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from PIL import Image
+
+from stoker.vision import known, lazy, mixup, tables
+from stoker.vision.known import Kind
+from stoker.vision.lazy import Declined, LazyImage, Unreadable
+
+OPENING = "open and decode"
+_CHECKS = 2
+"""How often each run of steps, and each kind of work in it, is compared with the original."""
+_NOT_A_JPEG = "the file is no whole grey or colour JPEG"
+_NOT_AN_IMAGE = "it gets no RGB image in a form that the kernels take"
+_ON_A_THREAD = "it draws random numbers, and threads share the generator that a comparison must rewind"
+
+_Run = list[tuple[Any, Kind]]
+Loader = Callable[[Any], Any]
+
+
+class Chains:
+    def __init__(self, steps: dict[str, str]) -> None:
+        """``steps`` gets each step's name, and why it was never replaced, or nothing if it was."""
+        self._steps = steps
+        self._checked: collections.Counter[Hashable] = collections.Counter()
+        self.has_replaced = False
+        self.is_off = False
+        self.is_in_run = False
+        """While this is true, torchvision's own steps are running, and a ``Compose`` among them is left alone."""
+
+    def apply(self, steps: Iterable[Any], value: Any, loader: Loader | None = None) -> Any:
+        """With ``loader``, which is torchvision's for Pillow, ``value`` is a path."""
+        may_draw = threading.current_thread() is threading.main_thread()
+        run: _Run = []
+        for step in known.flattened(steps):
+            kind = known.kind_of(step)
+            if kind and (may_draw or Kind.RANDOM not in kind):
+                run.append((step, kind))
+                continue
+            value, loader, run = self._run(run, value, loader), None, []
+            if (name := known.name_of(step)) not in self._steps:
+                self._steps[name] = _ON_A_THREAD if kind else known.why_unknown(step)
+            value = step(value)
+        return self._run(run, value, loader)
+
+    def _run(self, run: _Run, value: Any, loader: Loader | None) -> Any:
+        self.is_in_run = True
+        try:
+            used: set[Hashable] = set()
+            if loader is not None:
+                if (image := LazyImage.of_file(value, used)) is not None:
+                    return self._guarded(run, image, lambda: loader(value), used, [OPENING])
+                self._steps.setdefault(OPENING, _NOT_A_JPEG)
+                value = loader(value)
+            for position, (step, kind) in enumerate(run):
+                if lazy.is_rgb(value) or (kind is Kind.TABLE and tables.takes(value)):
+                    return self._guarded(run[position:], value, lambda: value, used, [])  # noqa: B023
+                self._steps.setdefault(known.name_of(step), _NOT_AN_IMAGE)
+                value = step(value)
+            return value
+        finally:
+            self.is_in_run = False
+
+    def _guarded(
+        self, run: _Run, value: Any, original: Callable[[], Any], used: set[Hashable], replaced: list[Any]
+    ) -> Any:
+        """Only torchvision's steps run in here, so they may run twice."""
+        is_random = any(Kind.RANDOM in kind for _, kind in run)
+        before = _state(is_random)
+        result = failure = None
+        try:
+            if not self.is_off:
+                result = _replaced(run, value, used, replaced)
+        except Exception as error:
+            failure = error
+        if isinstance(failure, Unreadable):
+            raise failure.error
+        used.add((*(type(step) for step, _ in run), *map(type, replaced)))
+        if result is not None and all(self._checked[each] >= _CHECKS for each in used):
+            return result
+        after = _state(is_random)
+        if before is not None:
+            torch.set_rng_state(before)
+        expected = original()
+        for step, _ in run:
+            expected = step(expected)  # A fault of the image or of the step is raised here.
+        if self.is_off or isinstance(failure, Declined):
+            return expected
+        if failure is None and _same(result, expected) and _same(after, _state(is_random)):
+            self._checked.update(used)
+            self.has_replaced = self.has_replaced or bool(replaced)
+            self._steps |= {known.name_of(step): _NOT_AN_IMAGE for step, _ in run} | self._steps
+            self._steps |= dict.fromkeys(map(_name, replaced), "")
+        else:
+            self._turn_off([*map(_name, replaced), *(known.name_of(step) for step, _ in run)], failure)
+        return expected
+
+    def mix(self, batch: Any, params: dict[str, Any], original: Callable[[], Any]) -> Any:
+        if type(share := params.get("lam")) is not float or not mixup.takes(batch, params.get("batch_size", 0)):
+            return original()
+        result = mixup.mix(batch, share)
+        if not self._checked["MixUp", batch.dtype]:
+            if not _same(result, expected := original()):
+                self._turn_off(["MixUp"], None)
+                return expected
+            self._checked["MixUp", batch.dtype] = 1
+            self._steps["MixUp"], self.has_replaced = "", True
+        return result
+
+    def _turn_off(self, names: list[str], failure: Exception | None) -> None:
+        self.is_off = True
+        what = f"raised {type(failure).__name__}: {failure}" if failure else "gave another result than torchvision"
+        reason = f"the replacement turned itself off, since for {', '.join(dict.fromkeys(names))} it {what}"
+        self._steps |= dict.fromkeys([*(name for name, why in self._steps.items() if not why), *names], reason)
+
+
+def _replaced(run: _Run, value: Any, used: set[Hashable], replaced: list[Any]) -> Any:
+    for kind, group in itertools.groupby(run, lambda each: each[1]):
+        steps = [step for step, _ in group]
+        if kind is Kind.TABLE and (tensor := tables.to_tensor(LazyImage.over(value, used), steps)) is not None:
+            value = tensor
+            replaced += steps
+            continue
+        for step in steps:
+            value = LazyImage.over(value, used)
+            if type(value) is LazyImage and kind is not Kind.TABLE:
+                replaced.append(step)
+            value = step(value)
+    return value.plain() if type(value) is LazyImage else value
+
+
+def _name(step: Any) -> str:
+    return OPENING if step is OPENING else known.name_of(step)
+
+
+def _state(is_random: bool) -> torch.Tensor | None:
+    return torch.get_rng_state() if is_random else None
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    return ours is theirs or (type(ours) is type(theirs) and _contents(ours) == _contents(theirs))
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, Image.Image):
+        return value.mode, value.size, value.info, value.tobytes()
+    if isinstance(value, torch.Tensor):
+        memory = value.detach().as_subclass(torch.Tensor).clone(memory_format=torch.contiguous_format).view(-1)
+        return value.dtype, value.shape, value.stride(), memory.view(torch.uint8).numpy().tobytes()
+    return id(value)

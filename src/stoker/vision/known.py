@@ -1,0 +1,115 @@
+"""Which of a chain's steps are torchvision's own, unchanged, and what is done in their place."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from stoker.common import torch_internals
+
+
+class Kind(enum.Flag):
+    UNKNOWN = 0
+    IMAGE = enum.auto()
+    """It runs on a ``LazyImage``."""
+    RANDOM = enum.auto()
+    TABLE = enum.auto()
+    """Each value that it gives follows from one byte of the image."""
+
+
+_FIXED = ("Resize", "CenterCrop", "Grayscale", "RGB")
+_RANDOM = (
+    *("RandomResizedCrop", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip", "RandomApply"),
+    *("ColorJitter", "RandomGrayscale", "GaussianBlur", "RandAugment", "TrivialAugmentWide", "AutoAugment"),
+    *("RandomRotation", "RandomAffine", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"),
+    *("RandomPosterize", "RandomSolarize"),
+)
+_TABLE = ("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "Normalize", "ToPureTensor")
+_KINDS = {
+    **dict.fromkeys(("Compose", *_FIXED), Kind.IMAGE),
+    **dict.fromkeys(_RANDOM, Kind.IMAGE | Kind.RANDOM),
+    **dict.fromkeys(_TABLE, Kind.TABLE),
+}
+_PACKAGE = "torchvision.transforms."
+
+
+def is_torchvisions(function: Any) -> bool:
+    """By its code: a wrapper takes over the name."""
+    home = os.path.dirname(sys.modules["torchvision"].__file__ or "") + os.sep
+    return str(getattr(getattr(function, "__code__", None), "co_filename", "")).startswith(home)
+
+
+@functools.lru_cache(1024)
+def _kind_of_class(cls: type) -> Kind:
+    kind = _KINDS.get(cls.__name__, Kind.UNKNOWN) if str(cls.__module__).startswith(_PACKAGE) else Kind.UNKNOWN
+    if not kind or cls.__name__ == "Compose":
+        return kind
+    methods = [getattr(each, "__func__", each) for each in vars(cls).values() if not isinstance(each, type)]
+    methods = [getattr(each, "stands_in_for", each) for each in methods]
+    return kind if all(is_torchvisions(each) for each in methods if hasattr(each, "__code__")) else Kind.UNKNOWN
+
+
+def kind_of(step: Any) -> Kind:
+    kind = _kind_of_class(type(step))
+    if not kind or _is_altered(step):
+        return Kind.UNKNOWN
+    if type(step).__name__ in ("Compose", "RandomApply"):
+        inner = [kind_of(each) for each in step.transforms] if is_list(step.transforms) else [Kind.UNKNOWN]
+        if not all(Kind.IMAGE in each for each in inner):
+            return Kind.UNKNOWN
+        return functools.reduce(Kind.__or__, inner, kind)
+    return kind
+
+
+def is_image_tensor(value: Any) -> bool:
+    """A plain tensor or a ``tv_tensors.Image``, in ordinary memory."""
+    torch, images = sys.modules["torch"], sys.modules.get("torchvision.tv_tensors")
+    if type(value) is not torch.Tensor and type(value) is not getattr(images, "Image", None):
+        return False
+    return bool(value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.requires_grad))
+
+
+def is_list(steps: Any) -> bool:
+    return type(steps) in (list, tuple) or type(steps) is sys.modules["torch"].nn.ModuleList
+
+
+def _is_altered(step: Any) -> bool:
+    return not vars(step).keys().isdisjoint(_methods_of(type(step))) or torch_internals.has_hooks(step)
+
+
+@functools.lru_cache(1024)
+def _methods_of(cls: type) -> frozenset[str]:
+    return frozenset(name for each in cls.__mro__ for name, value in vars(each).items() if callable(value))
+
+
+def flattened(steps: Iterable[Any]) -> Iterator[Any]:
+    for step in steps:
+        if type(step).__name__ == "Compose" and _kind_of_class(type(step)) and not _is_altered(step):
+            yield from flattened(step.transforms)
+        else:
+            yield step
+
+
+def name_of(step: Any) -> str:
+    cls = type(step)
+    if cls.__module__ == "builtins":
+        return str(getattr(step, "__name__", cls.__name__))
+    if str(cls.__module__).startswith(_PACKAGE):
+        holds = cls.__name__ == "RandomApply" and is_list(step.transforms)
+        return f"RandomApply({', '.join(map(name_of, step.transforms))})" if holds else cls.__name__
+    return f"{cls.__module__}.{cls.__name__}" if cls.__name__ in _KINDS else cls.__name__
+
+
+def why_unknown(step: Any) -> str:
+    cls = type(step)
+    if not str(cls.__module__).startswith(_PACKAGE) or cls.__name__ == "Lambda":
+        return "it is not torchvision's own"
+    if cls.__name__ not in _KINDS:
+        return "stoker has no kernel for it"
+    if _kind_of_class(cls) and not _is_altered(step):
+        return "a step inside it has no replacement"
+    return "it has a hook, or a method that is not torchvision's"

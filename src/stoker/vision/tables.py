@@ -1,0 +1,140 @@
+"""Conversion and normalisation as one look-up a byte. The steps themselves fill the table, so its bits are theirs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from stoker.system import simd
+from stoker.system.simd import Memory, Value
+from stoker.vision import known
+from stoker.vision.lazy import LazyImage
+
+_RAMP = np.tile(np.arange(256, dtype=np.uint8)[:, None], (2, 1, 3))
+_PLANAR, _INTERLEAVED = (512, 256, 1), (1, 768, 3)
+_SETTINGS = ("mean", "std", "inplace", "dtype", "scale")
+_KEPT = 64
+
+
+class _Table(NamedTuple):
+    values: NDArray[Any]
+    """A row for each channel. The kernel only moves them, so they are integers of the right size."""
+    dtype: torch.dtype
+    kind: type[torch.Tensor]
+    planar: bool
+
+
+_tables: dict[Hashable, _Table | None] = {}
+
+
+def to_tensor(image: Any, steps: Sequence[Any]) -> torch.Tensor | None:
+    """What the steps make of an image or of its bytes, with the same type and strides. None if they must run."""
+    if (form := _form_of(image)) is None or (settings := _settings_of(steps)) is None:
+        return None
+    key = (form, settings, torch.get_default_dtype())
+    if key not in _tables:
+        if len(_tables) >= _KEPT:
+            return None
+        _tables[key] = _table(form, steps)
+    if (table := _tables[key]) is None:
+        return None
+    if type(image) is LazyImage:
+        source = image.ready().read()
+        strides = (*source.strides, 1)
+    else:
+        source = image if type(image) is np.ndarray else image.numpy().transpose(1, 2, 0)
+        strides = source.strides
+    height, width = source.shape[:2]
+    layout = (height * width, width, 1) if table.planar else (1, 3 * width, 3)
+    out = torch.empty_strided((3, height, width), layout, dtype=table.dtype, device="cpu")
+    # Tensor.numpy() would forbid resize_() from then on.
+    start = np.frombuffer(ctypes.c_int64.from_address(out.data_ptr()), table.values.dtype)
+    _look_up(source[:1, :1].view(np.uint8), *strides, table.values, start, *layout, height, width)
+    return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
+
+
+def takes(image: Any) -> bool:
+    return _form_of(image) is not None
+
+
+def _form_of(image: Any) -> tuple[type, bool] | None:
+    """Its type, and whether it is planar. A side of 1 has no stride of its own, which the table could not follow."""
+    kind = type(image)
+    if kind is LazyImage:
+        return (kind, False) if min(image.size) > 1 else None
+    if kind is np.ndarray:
+        fits = image.dtype == np.uint8 and image.shape[2:] == (3,) and image.flags.c_contiguous
+        return (kind, False) if fits and min(image.shape) > 1 and image.flags.writeable else None
+    if known.is_image_tensor(image) and image.dtype is torch.uint8 and image.ndim == 3:
+        channels, height, width = image.shape
+        if channels == 3 and min(height, width) > 1:
+            return {(height * width, width, 1): (kind, True), (1, 3 * width, 3): (kind, False)}.get(image.stride())
+    return None
+
+
+def _settings_of(steps: Sequence[Any]) -> Hashable | None:
+    """Read for each image, since a program may change them."""
+    settings: list[Hashable] = []
+    for step in steps:
+        settings.append(type(step))
+        for value in map(vars(step).get, _SETTINGS):
+            if type(value) in (np.ndarray, torch.Tensor):
+                if value.ndim > 1 or getattr(value, "requires_grad", False):
+                    return None
+                value = (value.dtype, value.shape, *value.reshape(-1).tolist())
+            elif type(value) in (list, tuple):
+                if not all(isinstance(each, (float, int, np.number)) for each in value):
+                    return None
+                value = tuple(value)
+            elif type(value) is dict:
+                value = tuple(value.items())
+            settings.append(value)
+    return tuple(settings)
+
+
+def _table(form: tuple[type, bool], steps: Sequence[Any]) -> _Table | None:
+    kind, planar = form
+    value: Any = Image.fromarray(_RAMP) if kind is LazyImage else _RAMP.copy()
+    if issubclass(kind, torch.Tensor):
+        value = torch.from_numpy(value).permute(2, 0, 1)
+        value = (value.contiguous() if planar else value).as_subclass(kind)
+    try:
+        for step in steps:
+            value = step(value)
+    except Exception:  # The real image is to give the error.
+        return None
+    if not isinstance(value, torch.Tensor) or value.shape != (3, 2, 256) or not value.is_cpu:
+        return None
+    size = value.element_size()
+    shares_memory = kind is not LazyImage and value.dtype is torch.uint8
+    if value.stride() not in (_PLANAR, _INTERLEAVED) or size > 8 or shares_memory:
+        return None
+    rows = value.as_subclass(torch.Tensor)[:, 0].contiguous().view(torch.uint8).numpy().view(f"u{size}")
+    return _Table(rows, value.dtype, type(value), value.stride() == _PLANAR)
+
+
+@simd.kernel
+def _look_up(
+    source: Memory,
+    row: Value,
+    pixel: Value,
+    channel: Value,
+    table: Memory,
+    out: Memory,
+    out_channel: Value,
+    out_row: Value,
+    out_pixel: Value,
+    height: Value,
+    width: Value,
+) -> None:
+    for y in simd.loop(height):
+        for x in simd.loop(width):
+            for number in range(3):
+                level = source[y * row + x * pixel + channel * number].to(np.int64)
+                out[y * out_row + x * out_pixel + out_channel * number] = table[level + 256 * number]
