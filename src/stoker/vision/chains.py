@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from stoker.vision import known, lazy, mixup, tables
+from stoker.vision import files, known, lazy, mixup, tables
 from stoker.vision.known import Kind
 from stoker.vision.lazy import Declined, LazyImage, Unreadable
 
@@ -56,7 +56,7 @@ class Chains:
         try:
             used: set[Hashable] = set()
             if loader is not None:
-                if (image := LazyImage.of_file(value, used)) is not None:
+                if (image := files.open_rgb(value, used)) is not None:
                     return self._guarded(run, image, lambda: loader(value), used, [OPENING])
                 self._steps.setdefault(OPENING, _NOT_A_JPEG)
                 value = loader(value)

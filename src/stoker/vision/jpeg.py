@@ -18,7 +18,7 @@ START, END = b"\xff\xd8", b"\xff\xd9"
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
-_SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
+_HUFFMAN_TABLE, _SCAN, _RESTARTS, _EXIF = 0xC4, 0xDA, 0xDD, 0xE1
 _KEPT_SCRATCH = 32 << 20
 _local = threading.local()
 
@@ -29,6 +29,8 @@ class Header(NamedTuple):
     height_at: int
     """Where the height is stored, if a smaller one may be put there; otherwise 0."""
     exif: bytes
+    kind: tuple[bytes, ...]
+    """Its segments, but for the size and the Huffman tables. Files from one encoder share these."""
 
 
 def plain_header(data: bytes) -> Header | None:
@@ -36,13 +38,18 @@ def plain_header(data: bytes) -> Header | None:
     if not data.startswith(START):
         return None
     at, width, height, height_at, exif, restarts = 2, 0, 0, 0, b"", False
+    kind: list[bytes] = []
     try:
         while True:
             prefix, marker, length = _SEGMENT.unpack_from(data, at)
             if prefix != 0xFF or marker == 0xFF or length < 2:
                 return None
+            if marker != _HUFFMAN_TABLE:
+                end = at + 2 + length
+                kind.append(data[at : at + 5] + data[at + 9 : end] if marker in _HUFFMAN_FRAMES else data[at:end])
             if marker == _SCAN:
-                return Header(width, height, 0 if restarts else height_at, exif) if width and height else None
+                header = Header(width, height, 0 if restarts else height_at, exif, tuple(kind))
+                return header if width and height else None
             if marker in _HUFFMAN_FRAMES:
                 bits, rows, columns, channels = _FRAME.unpack_from(data, at + 4)
                 if bits != 8 or channels not in (1, 3) or width:

@@ -6,10 +6,12 @@ import enum
 import functools
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from stoker.common import torch_internals
+
+T = TypeVar("T")
 
 
 class Kind(enum.Flag):
@@ -37,13 +39,17 @@ _KINDS = {
 _PACKAGE = "torchvision.transforms."
 
 
+def _by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(1024)(function)
+
+
 def is_torchvisions(function: Any) -> bool:
     """By its code: a wrapper takes over the name."""
     home = os.path.dirname(sys.modules["torchvision"].__file__ or "") + os.sep
     return str(getattr(getattr(function, "__code__", None), "co_filename", "")).startswith(home)
 
 
-@functools.lru_cache(1024)
+@_by_class
 def _kind_of_class(cls: type) -> Kind:
     kind = _KINDS.get(cls.__name__, Kind.UNKNOWN) if str(cls.__module__).startswith(_PACKAGE) else Kind.UNKNOWN
     if not kind or cls.__name__ == "Compose":
@@ -81,7 +87,7 @@ def _is_altered(step: Any) -> bool:
     return not vars(step).keys().isdisjoint(_methods_of(type(step))) or torch_internals.has_hooks(step)
 
 
-@functools.lru_cache(1024)
+@_by_class
 def _methods_of(cls: type) -> frozenset[str]:
     return frozenset(name for each in cls.__mro__ for name, value in vars(each).items() if callable(value))
 

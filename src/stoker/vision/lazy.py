@@ -6,19 +6,16 @@ reaches other code.
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
-from PIL import Image, JpegImagePlugin
+from PIL import Image
 
-from stoker.vision import jpeg, resizing, warps
+from stoker.vision import resizing, warps
 from stoker.vision.pixels import Box, Pixels, image_of, pixels_of
 
-_CHROMA_ROWS = 4
-"""libjpeg interpolates a row's colour from those below it."""
+Read = Callable[[Box], Pixels]
+Info = dict[Any, Any]
 
 
 class Declined(Exception):
@@ -33,31 +30,14 @@ class Unreadable(Exception):
 
 
 class LazyImage(Image.Image):
-    def __init__(self, source: Image.Image | Callable[[Box], Pixels], like: Image.Image, used: set[Hashable]) -> None:
+    def __init__(self, source: Image.Image | Read, size: tuple[int, int], info: Info, used: set[Hashable]) -> None:
         """``used`` collects the kinds of work that were done in Pillow's place, for the comparison with it."""
         super().__init__()
-        self._mode, self._size, self.info, self._source, self.used = "RGB", like.size, like.info, source, used
+        self._mode, self._size, self.info, self._source, self.used = "RGB", size, info, source, used
 
     @staticmethod
     def over(value: Any, used: set[Hashable]) -> Any:
-        return LazyImage(value, value, used) if type(value) is not LazyImage and is_rgb(value) else value
-
-    @staticmethod
-    def of_file(path: Any, used: set[Hashable]) -> LazyImage | None:
-        """What ``Image.open(path).convert("RGB")`` gives, if it is a plain JPEG. Pillow reads and judges the header."""
-        if not os.path.isfile(path):
-            return None
-        with open(path, "rb") as file:
-            if file.peek(2)[:2] != jpeg.START:
-                return None
-            image = Image.open(file)
-            file.seek(0)
-            data = file.read() if type(image) is JpegImagePlugin.JpegImageFile else b""
-        header = jpeg.plain_header(data) if data.endswith(jpeg.END) else None
-        if header is None or image.size != header[:2]:
-            return None
-        used.add(("decode", *image.layer, "progressive" in image.info))  # type: ignore[attr-defined]
-        return LazyImage(functools.partial(decode, data, header), image, used)
+        return LazyImage(value, value.size, value.info, used) if type(value) is not LazyImage and is_rgb(value) else value
 
     def read(self, box: Box | None = None) -> Pixels:
         source, whole = self._source, (0, 0, *self.size)
@@ -80,11 +60,9 @@ class LazyImage(Image.Image):
                 raise Unreadable(error) from None
         return self
 
-    def derived(self, read: Callable[[Box], Pixels], size: tuple[int, int], work: Hashable) -> LazyImage:
+    def derived(self, read: Read, size: tuple[int, int], work: Hashable) -> LazyImage:
         self.used.add(work)
-        image = LazyImage(read, self.ready(), self.used)
-        image._size, image.info = size, dict(self.info)
-        return image
+        return LazyImage(read, size, dict(self.ready().info), self.used)
 
     def holding(self, pixels: Pixels, work: Hashable, *, keeps_info: bool) -> LazyImage:
         image = self.derived(lambda box: pixels[box[1] : box[3], box[0] : box[2]], self.size, work)
@@ -156,13 +134,3 @@ def is_rgb(value: Any) -> bool:
     """Conversions rewrite a transparent colour in ``info``, and the kernels do not."""
     is_pillows = isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
     return is_pillows and value.mode == "RGB" and 0 not in value.size and "transparency" not in value.info
-
-
-def decode(data: bytes, header: jpeg.Header, box: Box) -> Pixels:
-    try:
-        rows = jpeg.decode(data, header, 1, box[3] + _CHROMA_ROWS)
-    except ValueError:
-        rows = None
-    if rows is None:
-        raise Declined
-    return rows.view(np.uint32)[box[1] : box[3], box[0] : box[2]]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -19,7 +20,7 @@ _BITS = 22
 _HALF = 1 << (_BITS - 1)
 _ROWS = 4
 _BYTES = 32
-_PILLOW = int(Image.__version__.split(".")[0])
+_PILLOW = int(PIL.__version__.split(".")[0])
 _TALL = 100
 """Releases of Pillow differ on images that are this many times as high as wide."""
 _Floats = NDArray[np.float64]

@@ -54,7 +54,7 @@ def to_tensor(image: Any, steps: Sequence[Any]) -> torch.Tensor | None:
     layout = (height * width, width, 1) if table.planar else (1, 3 * width, 3)
     out = torch.empty_strided((3, height, width), layout, dtype=table.dtype, device="cpu")
     # Tensor.numpy() would forbid resize_() from then on.
-    start = np.frombuffer(ctypes.c_int64.from_address(out.data_ptr()), table.values.dtype)
+    start = np.frombuffer(memoryview(ctypes.c_int64.from_address(out.data_ptr())), table.values.dtype)
     _look_up(source[:1, :1].view(np.uint8), *strides, table.values, start, *layout, height, width)
     return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
 
@@ -80,7 +80,7 @@ def _form_of(image: Any) -> tuple[type, bool] | None:
 
 def _settings_of(steps: Sequence[Any]) -> Hashable | None:
     """Read for each image, since a program may change them."""
-    settings: list[Hashable] = []
+    settings: list[Any] = []
     for step in steps:
         settings.append(type(step))
         for value in map(vars(step).get, _SETTINGS):

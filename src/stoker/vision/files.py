@@ -1,0 +1,65 @@
+"""``Image.open(path).convert("RGB")`` for a plain JPEG, decoded only down to the last row that is asked for."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker.vision import jpeg
+from stoker.vision.lazy import Declined, Info, LazyImage
+from stoker.vision.pixels import Box, Pixels
+
+_CHROMA_ROWS = 4
+"""libjpeg interpolates a row's colour from those below it."""
+_KEPT, _KEPT_BYTES = 256, 1024
+_judged: dict[tuple[bytes, ...], tuple[Info, Hashable]] = {}
+
+
+def open_rgb(path: Any, used: set[Hashable]) -> LazyImage | None:
+    """None if the file is for Pillow to open, or to refuse."""
+    if not isinstance(path, (str, os.PathLike)) or not os.path.isfile(path):  # A pipe can be read only once.
+        return None
+    try:
+        with open(path, "rb", buffering=0) as file:
+            data = file.readall() if os.pread(file.fileno(), 2, 0) == jpeg.START else b""
+    except OSError:
+        return None
+    header = jpeg.plain_header(data) if data.endswith(jpeg.END) else None
+    if header is None or header.width * header.height > (Image.MAX_IMAGE_PIXELS or np.inf):
+        return None
+    if (judged := _judged.get(header.kind) or _judge(data, header)) is None:
+        return None
+    info, encoding = judged
+    used.add(encoding)
+    return LazyImage(functools.partial(decode, data, header), header[:2], dict(info), used)
+
+
+def _judge(data: bytes, header: jpeg.Header) -> tuple[Info, Hashable] | None:
+    """Pillow reads each kind of header once, which takes as long as decoding a tenth of an image."""
+    try:
+        image: Any = Image.open(io.BytesIO(data))
+    except Exception:
+        return None
+    if image.format != "JPEG" or image.size != header[:2]:
+        return None
+    judged = image.info, ("decode", *image.layer, "progressive" in image.info)
+    is_constant = not any(isinstance(each, (dict, list)) for each in image.info.values())
+    if is_constant and len(_judged) < _KEPT and sum(map(len, header.kind)) <= _KEPT_BYTES:
+        _judged[header.kind] = judged
+    return judged
+
+
+def decode(data: bytes, header: jpeg.Header, box: Box) -> Pixels:
+    try:
+        rows = jpeg.decode(data, header, 1, box[3] + _CHROMA_ROWS)
+    except ValueError:
+        rows = None
+    if rows is None:
+        raise Declined
+    return rows.view(np.uint32)[box[1] : box[3], box[0] : box[2]]
