@@ -232,33 +232,42 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     It is compiled for each set of dtypes and keyword arguments, and runs without the GIL.
     """
 
+    compiled: dict[tuple[Any, ...], Any] = {}
+
     @functools.wraps(function)
     def call(*arguments: Any, **constants: Any) -> None:
-        kinds = tuple(each.dtype if type(each) is np.ndarray else type(each) for each in arguments)
-        code = _compiled(function, kinds, **constants)
-        code(*[each.ctypes.data if type(each) is np.ndarray else each for each in arguments])
+        kinds = [each.dtype.char if type(each) is np.ndarray else type(each) for each in arguments]
+        key = (*kinds, *constants.items())
+        if (code := compiled.get(key)) is None:
+            code = compiled[key] = _compile(function, kinds, constants)
+        code(*arguments)
 
     return call
 
 
-@functools.cache
-def _compiled(function: Callable[..., None], kinds: tuple[Any, ...], **constants: Any) -> Any:
-    arrays = [isinstance(kind, np.dtype) for kind in kinds]
-    dtypes = [kind if array else _SCALARS[kind][0] for kind, array in zip(kinds, arrays, strict=True)]
-    types = [
-        _type(each, 1).as_pointer() if array else _type(each, 1) for each, array in zip(dtypes, arrays, strict=True)
-    ]
+def _compile(function: Callable[..., None], kinds: list[Any], constants: dict[str, Any]) -> Any:
+    types = [_type(_SCALARS[kind][0], 1) if kind in _SCALARS else ir.IntType(8).as_pointer() for kind in kinds]
     source = ir.Module()
     definition = ir.Function(source, ir.FunctionType(ir.VoidType(), types), "kernel")
     _tracing.builder = ir.IRBuilder(definition.append_basic_block())
-    stand_ins = zip(definition.args, dtypes, arrays, strict=True)
-    function(*[(Memory if array else Value)(code, dtype) for code, dtype, array in stand_ins], **constants)
+    function(*map(_stand_in, definition.args, kinds), **constants)
     _tracing.builder.ret_void()
-    c_types = [ctypes.c_void_p if array else _SCALARS[kind][1] for kind, array in zip(kinds, arrays, strict=True)]
     engine = _machine_code(str(source))
-    compiled: Any = ctypes.CFUNCTYPE(None, *c_types)(engine.get_function_address("kernel"))
-    compiled.engine = engine  # It owns the code.
-    return compiled
+    c_types: list[Any] = [_SCALARS[kind][1] if kind in _SCALARS else ctypes.py_object for kind in kinds]
+    code: Any = ctypes.CFUNCTYPE(None, *c_types)(engine.get_function_address("kernel"))
+    code.engine = engine  # It owns the machine code.
+    return code
+
+
+def _stand_in(argument: Any, kind: Any) -> Value | Memory:
+    if kind in _SCALARS:
+        return Value(argument, _SCALARS[kind][0])
+    if not isinstance(kind, str):
+        raise TypeError(f"A kernel takes arrays, ints and floats, not {kind.__name__}.")
+    # NumPy's C interface has an array's address right after the object's head. Asking for it in Python is slow.
+    builder, dtype = _tracing.builder, np.dtype(kind)
+    field = builder.gep(argument, [constant(object.__basicsize__).code])
+    return Memory(builder.load(builder.bitcast(field, _type(dtype, 1).as_pointer().as_pointer())), dtype)
 
 
 def _machine_code(source: str) -> Any:

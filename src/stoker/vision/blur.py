@@ -6,7 +6,6 @@ round are all of the kernel's taps summed, in torch's order.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,9 @@ _CEILING = 255.5
 """No sum of that many taps passes it, if their weights add up to 1.0001 at most."""
 _SCALE = 2.0**64
 """Lifts the weights clear of denormals, which are slow. Sums of their whole multiples are exact, so no bit changes."""
+_MOST_PROBES = 16
+"""A probe costs more than torchvision's blur, so it would never pay where every image has another size."""
+_orders: dict[tuple[Any, ...], bool] = {}
 
 
 def blur(pixels: Pixels, kernel: NDArray[np.float32]) -> Pixels | None:
@@ -32,7 +34,7 @@ def blur(pixels: Pixels, kernel: NDArray[np.float32]) -> Pixels | None:
     weights = kernel.astype(np.float64, order="C")
     fits = width >= _PIXELS and rows % 2 and columns % 2 and rows // 2 < height and columns // 2 < width
     averages = kernel.dtype == np.float32 and weights.min() >= 0 and abs(weights.sum() - 1) <= 1e-4
-    if not (fits and averages and kernel.size <= _MOST_TAPS and _order_known(pixels.shape, kernel.shape, _settings())):
+    if not (fits and averages and kernel.size <= _MOST_TAPS and _order_known(pixels.shape, kernel.shape)):
         return None
     (down, top), (across, left) = _trimmed(weights.sum(1)), _trimmed(weights.sum(0))
     missed = weights.copy()
@@ -82,8 +84,14 @@ def _settings() -> tuple[Any, ...]:
     return torch.get_num_threads(), mkldnn.enabled, precision, torch.is_autocast_enabled("cpu")
 
 
-@functools.lru_cache(4096)
-def _order_known(shape: tuple[int, int], taps: tuple[int, int], settings: tuple[Any, ...]) -> bool:
+def _order_known(shape: tuple[int, ...], taps: tuple[int, ...]) -> bool:
+    key = (shape, taps, _settings())
+    if key not in _orders and len(_orders) < _MOST_PROBES:
+        _orders[key] = _sums_in_our_order(shape, taps)
+    return _orders.get(key, False)
+
+
+def _sums_in_our_order(shape: tuple[int, ...], taps: tuple[int, ...]) -> bool:
     """Whether torch sums as ``_summed`` does. Another order would show in few bytes, but in most floats."""
     import torch
 
