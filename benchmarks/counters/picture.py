@@ -9,8 +9,8 @@ from PIL import Image
 
 from benchmarks.counters import browser
 from benchmarks.harness import read
+from benchmarks.loaders import imagenet
 from benchmarks.loaders.workloads import Data
-from examples.imagenet_lmdb.imagenet import ImageNet
 from stoker.torch import DataLoader
 
 STEP_SECONDS = 0.012
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[2] / "docs" / "report.png")
     parser.add_argument("--height", type=int, default=1000, help="in pixels (default: %(default)s)")
     args = parser.parse_args()
-    with DataLoader(ImageNet(Data().lmdb(2048)), 16, shuffle=True, num_workers="auto") as loader:
+    with DataLoader(imagenet.dataset(Data().lmdb(2048)), 16, shuffle=True, num_workers="auto") as loader:
         for batch in loader:
             read(batch)
             time.sleep(STEP_SECONDS)

@@ -5,6 +5,7 @@ from benchmarks.harness.command import parser_for, run_cases
 from benchmarks.harness.memory import Memory, tree_memory
 from benchmarks.harness.remote import ContenderFailed, Remote
 from benchmarks.harness.report import Figure, Row, Target, cores, machine, markdown, write_json
+from benchmarks.harness.settings import Setting, named, sweep
 from benchmarks.harness.timing import interleave, rate, read
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Memory",
     "Remote",
     "Row",
+    "Setting",
     "Target",
     "cached",
     "cores",
@@ -20,10 +22,12 @@ __all__ = [
     "interleave",
     "machine",
     "markdown",
+    "named",
     "parser_for",
     "rate",
     "read",
     "run_cases",
+    "sweep",
     "tree_memory",
     "write_json",
 ]

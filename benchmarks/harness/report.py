@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-PACKAGES = ("stoker", "numpy", "torch", "spdl", "grain", "tensordict", "pillow", "lmdb")
+PACKAGES = ("stoker", "numpy", "torch", "torchvision", "spdl", "grain", "tensordict", "pillow", "lmdb")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from PIL import Image, ImageOps
 
-from benchmarks.harness import Figure, Remote, Row, Target, interleave, parser_for, run_cases
+from benchmarks.harness import Figure, Remote, Row, Target, interleave, named, parser_for, run_cases, sweep
 from benchmarks.images import data
 
 LIBRARIES = ("torch", "spdl", "stoker")
@@ -20,14 +20,8 @@ def throughput(kind: str, title: str, batch_size: int, times: float, args: argpa
         turns, chosen, sweeps = {}, {}, {}
         for library in LIBRARIES:
             remote = cleanup.enter_context(Remote("benchmarks.images.contenders:Consumer", library, folder, batch_size))
-            scores = {}
-            for setting in remote.call("settings"):
-                remote.call("start", setting)
-                scores[setting] = remote.call("measure", args.seconds / 2)
-            best = max(scores, key=scores.get)
-            if best != setting:
-                remote.call("start", best)
-            chosen[library], sweeps[library] = _named(best), {_named(each): score for each, score in scores.items()}
+            best, sweeps[library] = sweep(remote, args.seconds / 2)
+            chosen[library] = named(best)
             turns[library] = partial(remote.call, "measure", args.seconds)
         samples = interleave(turns, args.repeats)
     torch, spdl, ours = (Figure(library, chosen[library], samples[library]) for library in LIBRARIES)
@@ -35,10 +29,6 @@ def throughput(kind: str, title: str, batch_size: int, times: float, args: argpa
         Row(title, "images/s", Target("torch", times), [torch], [ours], {"sweeps": sweeps}),
         Row(title, "images/s", Target("spdl", 1 if kind == "small" else None), [spdl], [ours]),
     ]
-
-
-def _named(setting: tuple[object, str]) -> str:
-    return " ".join(map(str, setting)).strip()
 
 
 def _under(limit: float, title: str, unit: str, samples: dict[str, list[float]]) -> Row:

@@ -5,7 +5,7 @@ import math
 import random
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.harness import cores, rate, read
+from benchmarks.harness import Setting, cores, rate, read
 
 SIDE = 224
 ENDLESS = 1 << 24
 MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+SCALE, SHIFT = (1 / 255 / STD).numpy(), (MEAN / STD).numpy()
+
+Box = tuple[int, int, int, int]
 
 
-def random_box(width: int, height: int) -> tuple[int, int, int, int]:
+def random_box(width: int, height: int) -> Box:
     for _ in range(10):
         area, ratio = width * height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
         across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
@@ -30,6 +33,39 @@ def random_box(width: int, height: int) -> tuple[int, int, int, int]:
             left, top = random.randint(0, width - across), random.randint(0, height - down)
             return left, top, left + across, top + down
     return 0, 0, width, height
+
+
+def crop_with_pillow(image: Image.Image) -> np.ndarray:
+    image = image.crop(random_box(*image.size)).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    return np.array(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image)
+
+
+def crop_with_ffmpeg(jpeg: str | bytes, box: Callable[[int, int], Box] = random_box, flips: bool = True) -> np.ndarray:
+    import spdl.io
+
+    packets = spdl.io.demux_image(jpeg)
+    left, top, right, bottom = box(packets.codec.width, packets.codec.height)
+    flip = "hflip," if flips and random.random() < 0.5 else ""
+    steps = f"crop={right - left}:{bottom - top}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear,{flip}format=rgb24"
+    return spdl.io.to_numpy(spdl.io.convert_frames(spdl.io.decode_packets(packets, filter_desc=steps)))
+
+
+def ffmpeg_decodes(jpeg: str | bytes) -> bool:
+    try:
+        crop_with_ffmpeg(jpeg)
+    except Exception as error:
+        print(f"SPDL's own decoder needs FFmpeg's libraries, and is left out: {error}", file=sys.stderr)
+        return False
+    return True
+
+
+def normalized(crop: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(crop).permute(2, 0, 1).contiguous().float().div_(255).sub_(MEAN).div_(STD)
+
+
+def normalize_into(out: np.ndarray, crop: np.ndarray) -> None:
+    np.multiply(np.ascontiguousarray(crop.transpose(2, 0, 1)), SCALE, out=out)
+    out -= SHIFT
 
 
 class ImageFolder:
@@ -43,80 +79,36 @@ class ImageFolder:
 
     def crop(self, index: int) -> np.ndarray:
         with Image.open(self.samples[index][0]) as file:
-            image = file.convert("RGB")
-        image = image.crop(random_box(*image.size)).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-        return np.array(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image)
+            return crop_with_pillow(file.convert("RGB"))
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        pixels = torch.from_numpy(self.crop(index)).permute(2, 0, 1).contiguous()
-        return pixels.float().div_(255).sub_(MEAN).div_(STD), self.samples[index][1]
+        return normalized(self.crop(index)), self.samples[index][1]
 
     def crop_with_ffmpeg(self, index: int) -> np.ndarray:
-        import spdl.io
-
-        packets = spdl.io.demux_image(self.samples[index][0])
-        left, top, right, bottom = random_box(packets.codec.width, packets.codec.height)
-        flip = "hflip," if random.random() < 0.5 else ""
-        steps = f"crop={right - left}:{bottom - top}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear,{flip}format=rgb24"
-        return spdl.io.to_numpy(spdl.io.convert_frames(spdl.io.decode_packets(packets, filter_desc=steps)))
+        return crop_with_ffmpeg(self.samples[index][0])
 
 
-class Consumer:
-    """A training loop with no model. A setting is a worker count and, for SPDL, a decoder."""
+class Loop:
+    """A training loop with no model. A subclass makes the batches, in a method named after the library."""
 
-    def __init__(self, library: str, folder: Path, batch_size: int) -> None:
+    def __init__(self, library: str, batch_size: int) -> None:
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        self.library, self.folder, self.batch_size = library, folder, batch_size
-        self.dataset = ImageFolder(folder)
+        self.library, self.batch_size = library, batch_size
         self.cleanup = ExitStack()
 
-    def settings(self) -> list[tuple[Any, str]]:
-        counts = [cores(), 2 * cores()]
-        if self.library == "stoker":
-            return [("auto", "")]
-        if self.library == "torch":
-            return [(count, "workers") for count in sorted({0, cores() // 2, *counts})]
-        try:
-            self.dataset.crop_with_ffmpeg(0)
-        except Exception as error:
-            print(f"SPDL's own decoder needs FFmpeg's libraries, and is left out: {error}", file=sys.stderr)
-            return [(count, "threads, Pillow") for count in counts]
-        return [(count, f"threads, {decoder}") for decoder in ("Pillow", "FFmpeg") for count in counts]
-
-    def start(self, setting: tuple[Any, str]) -> None:
+    def start(self, setting: Setting) -> None:
         self.close()
         self.stride = cores() if setting[0] == "auto" else max(1, setting[0])
         self.batches = iter(getattr(self, f"_{self.library}")(*setting))
         self.step()
 
-    def _torch(self, workers: int, _: str) -> Any:
-        sampler = torch.utils.data.RandomSampler(self.dataset, num_samples=ENDLESS)
-        return torch.utils.data.DataLoader(self.dataset, self.batch_size, sampler=sampler, num_workers=workers)
-
-    def _stoker(self, workers: str, _: str) -> Any:
-        from stoker.sources import Images
-        from stoker.torch import DataLoader
-
-        images = Images(self.folder)
-        sampler = torch.utils.data.RandomSampler(images, num_samples=ENDLESS)
-        return self.cleanup.enter_context(DataLoader(images, self.batch_size, sampler=sampler, num_workers=workers))
-
-    def _spdl(self, threads: int, decoder: str) -> Any:
+    def pipeline(self, load: Callable[[list[int]], Any], size: int, threads: int) -> Iterator[Any]:
+        """SPDL's threads, each loading whole batches of indices below ``size``."""
         from spdl.pipeline import PipelineBuilder
-
-        crop = self.dataset.crop_with_ffmpeg if "FFmpeg" in decoder else self.dataset.crop
-        scale, shift = (1 / 255 / STD).numpy(), (MEAN / STD).numpy()
 
         def batches() -> Iterator[list[int]]:
             while True:
-                yield random.sample(range(len(self.dataset)), self.batch_size)
-
-        def load(indices: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-            pixels = np.empty((len(indices), 3, SIDE, SIDE), np.float32)
-            for index, out in zip(indices, pixels, strict=True):
-                np.multiply(np.ascontiguousarray(crop(index).transpose(2, 0, 1)), scale, out=out)
-                out -= shift
-            return torch.from_numpy(pixels), torch.tensor([self.dataset.samples[index][1] for index in indices])
+                yield random.sample(range(size), self.batch_size)
 
         pipeline = (
             PipelineBuilder()
@@ -140,3 +132,43 @@ class Consumer:
         self.batches = self.batch = None
         self.cleanup.close()
         gc.collect()  # torch stops its workers only when the iterator is collected.
+
+
+class Consumer(Loop):
+    """A setting is a worker count and, for SPDL, a decoder."""
+
+    def __init__(self, library: str, folder: Path, batch_size: int) -> None:
+        super().__init__(library, batch_size)
+        self.folder, self.dataset = folder, ImageFolder(folder)
+
+    def settings(self) -> list[Setting]:
+        counts = [cores(), 2 * cores()]
+        if self.library == "stoker":
+            return [("auto", "")]
+        if self.library == "torch":
+            return [(count, "workers") for count in sorted({0, cores() // 2, *counts})]
+        decoders = ("Pillow", "FFmpeg") if ffmpeg_decodes(self.dataset.samples[0][0]) else ("Pillow",)
+        return [(count, f"threads, {decoder}") for decoder in decoders for count in counts]
+
+    def _torch(self, workers: int, _: str) -> Any:
+        sampler = torch.utils.data.RandomSampler(self.dataset, num_samples=ENDLESS)
+        return torch.utils.data.DataLoader(self.dataset, self.batch_size, sampler=sampler, num_workers=workers)
+
+    def _stoker(self, workers: str, _: str) -> Any:
+        from stoker.sources import Images
+        from stoker.torch import DataLoader
+
+        images = Images(self.folder)
+        sampler = torch.utils.data.RandomSampler(images, num_samples=ENDLESS)
+        return self.cleanup.enter_context(DataLoader(images, self.batch_size, sampler=sampler, num_workers=workers))
+
+    def _spdl(self, threads: int, decoder: str) -> Any:
+        crop = self.dataset.crop_with_ffmpeg if "FFmpeg" in decoder else self.dataset.crop
+
+        def load(indices: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+            pixels = np.empty((len(indices), 3, SIDE, SIDE), np.float32)
+            for index, out in zip(indices, pixels, strict=True):
+                normalize_into(out, crop(index))
+            return torch.from_numpy(pixels), torch.tensor([self.dataset.samples[index][1] for index in indices])
+
+        return self.pipeline(load, len(self.dataset), threads)

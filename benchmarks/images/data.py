@@ -13,6 +13,8 @@ from stoker.cli.demo import data as demo_data
 
 LARGE = (2000, 1500)
 LABEL_LINES = 1_281_167
+DATABASE = "train.lmdb"
+LABELS = "labels.txt"
 
 
 def _view(photograph: Image.Image, size: tuple[int, int], rng: random.Random) -> Image.Image:
@@ -52,6 +54,18 @@ def jpegs(kind: str) -> Path:
     return cached(f"jpegs-{kind}-{count}", build)
 
 
+def write_lmdb(folder: Path, images: int) -> None:
+    """The demo's JPEGs, with a file of ``key label`` lines."""
+    with (
+        lmdb.open(str(folder / DATABASE), map_size=(images + 16) << 20) as environment,
+        environment.begin(write=True) as writing,
+        (folder / LABELS).open("w") as lines,
+    ):
+        for name, label, jpeg in demo_data.crops(images):
+            writing.put(name.encode(), jpeg)
+            lines.write(f"{name} {label}\n")
+
+
 def mean_kilobytes(folder: Path) -> float:
     sizes = [len(path.read_bytes()) for path in folder.rglob("*.JPEG")]
     return sum(sizes) / len(sizes) / 1000
@@ -67,10 +81,10 @@ def label_file() -> Path:
     def build(folder: Path) -> None:
         jpeg = io.BytesIO()
         Image.new("RGB", (8, 8)).save(jpeg, "JPEG")
-        with lmdb.open(str(folder / demo_data.DATABASE)) as environment, environment.begin(write=True) as writing:
+        with lmdb.open(str(folder / DATABASE)) as environment, environment.begin(write=True) as writing:
             for number in range(1000):
                 writing.put(key(number).encode(), jpeg.getvalue())
-        with (folder / demo_data.LABELS).open("w") as file:
+        with (folder / LABELS).open("w") as file:
             file.writelines(f"{key(number)} {number % 1000}\n" for number in range(LABEL_LINES))
 
     return cached(f"labels-{LABEL_LINES}", build)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.images.data import key
-from stoker.cli.demo.data import DATABASE, LABELS
+from benchmarks.images.data import DATABASE, LABELS, key
 
 STRINGS = 5_000_000
 WORKERS = 4

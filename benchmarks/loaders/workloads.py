@@ -69,9 +69,9 @@ class Workload:
 
                 return Table(self.folder)
             case "lmdb":
-                from examples.imagenet_lmdb.imagenet import ImageNet
+                from benchmarks.loaders import imagenet
 
-                return ImageNet(self.folder)
+                return imagenet.dataset(self.folder)
         raise ValueError(f"No workload is named {self.name!r}.")
 
     def batches(self, size: int) -> Iterator[list[int]]:
@@ -92,9 +92,9 @@ class Data:
         return _warm(cached(f"table-{rows}", lambda folder: make_table(folder, rows)))
 
     def lmdb(self, images: int) -> Path:
-        from stoker.cli.demo.data import build
+        from benchmarks.images.data import write_lmdb
 
-        return _warm(cached(f"lmdb-{images}", lambda folder: build(folder, images, lambda: None)))
+        return _warm(cached(f"lmdb-{images}", lambda folder: write_lmdb(folder, images)))
 
 
 def _fields(rng: np.random.Generator) -> dict[str, np.ndarray]:

@@ -2,20 +2,18 @@
 
 import io
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 import lmdb
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch.utils.data import Dataset
-
-MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 
 
 class ImageNet(Dataset):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, transform: Callable[[Image.Image], torch.Tensor]) -> None:
+        self.transform = transform
         self.env = lmdb.open(str(folder / "train.lmdb"), readonly=True, lock=False, readahead=False)
         self.txn = self.env.begin()
         self.lines = (folder / "labels.txt").read_text().splitlines()
@@ -26,9 +24,7 @@ class ImageNet(Dataset):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         key, label = self.lines[index].split()
         image = Image.open(io.BytesIO(self.txn.get(key.encode()))).convert("RGB")
-        image = ImageOps.fit(image, (224, 224), Image.Resampling.BILINEAR)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
-        return pixels.float().div_(255).sub_(MEAN).div_(STD), int(label)
+        return self.transform(image), int(label)
 
 
 def make_imagenet(folder: Path, images: int) -> None:

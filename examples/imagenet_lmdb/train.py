@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from imagenet import ImageNet, make_imagenet
 from torch import nn
+from torchvision import transforms
 
 from stoker.torch import DataLoader
 
@@ -19,7 +20,15 @@ def main(folder: Path, args: argparse.Namespace) -> None:
     if not (folder / "labels.txt").exists():
         make_imagenet(folder, args.images)
     torch.manual_seed(0)
-    loader = DataLoader(ImageNet(folder), batch_size=args.batch_size, shuffle=True, num_workers=args.workers)
+    transform = transforms.Compose(
+        [
+            transforms.Resize(256),
+            transforms.CenterCrop(224),
+            transforms.ToTensor(),
+            transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        ]
+    )
+    loader = DataLoader(ImageNet(folder, transform), batch_size=args.batch_size, shuffle=True, num_workers=args.workers)
     model = nn.Sequential(
         nn.Conv2d(3, 32, kernel_size=8, stride=8),
         nn.ReLU(),

@@ -3,57 +3,35 @@
 from __future__ import annotations
 
 import functools
-import io
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
-import lmdb
-import numpy as np
 import torch
-from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
 
 import stoker  # Its modules load on first use, so torch's row is not charged for them.
-from stoker.cli.demo.data import DATABASE, LABELS, PHOTOGRAPHS, SIDE
+from stoker.cli.demo.data import PHOTOGRAPHS
 from stoker.cli.demo.workload import Workload, train
 
-
-class Photographs(Dataset[tuple[torch.Tensor, int]]):
-    """Centre crops, read the way ImageNet in LMDB usually is.
-
-    Nothing is random, so loaders that agree on the order reach the same loss.
-    """
-
-    def __init__(self, folder: str) -> None:
-        self.environment = lmdb.open(str(Path(folder, DATABASE)), readonly=True, lock=False)
-        self.transaction = self.environment.begin()
-        self.lines = Path(folder, LABELS).read_text().splitlines()
-
-    def __len__(self) -> int:
-        return len(self.lines)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        key, label = self.lines[index].split()
-        jpeg = self.transaction.get(key.encode())
-        if jpeg is None:
-            raise KeyError(key)
-        image = Image.open(io.BytesIO(jpeg)).convert("RGB")
-        side = min(image.size)
-        left, top = (image.width - side) // 2, (image.height - side) // 2
-        crop = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
-        pixels = torch.from_numpy(np.array(crop)).permute(2, 0, 1).contiguous()
-        return pixels.float().div_(127.5).sub_(1), int(label)
+RESIZED, SIDE = 256, 224
 
 
 def _dataset(row: str, folder: str) -> Any:
+    """No step is random: stoker seeds each batch and torch each worker, so random crops would need an option."""
     if row != "stoker + Images":
-        return Photographs(folder)
+        steps = [
+            transforms.Resize(RESIZED),
+            transforms.CenterCrop(SIDE),
+            transforms.ToTensor(),
+            transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        ]
+        return datasets.ImageFolder(folder, transforms.Compose(steps))
     from stoker.sources import Images
 
-    images = Images(Path(folder, DATABASE), Path(folder, LABELS), SIDE, "center", flip=False, normalize=(0.5, 0.5))
+    images = Images(folder, size=SIDE, crop="center", flip=False, center_fraction=SIDE / RESIZED)
     images.prepare()  # Like the other rows' imports, loading its code comes before the clock starts.
     return images
 

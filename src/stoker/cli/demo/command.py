@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 
 from rich.console import Console
@@ -26,10 +27,26 @@ from stoker.system.limits import usable_workers
 # Reading PSS walks every page table, which takes time from the run that it measures.
 MEMORY_INTERVAL = 1.0
 MAX_DEFAULT_WORKERS = 8
-EXTRA_PACKAGES = ("torch", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "numba")
+EXTRA_PACKAGES = ("torch", "torchvision", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "numba")
 FULL = "JPEGs", "data", "cnn", ("torch", "stoker", "stoker + Images")
-"""What the inputs are, the module that builds them, the one that trains, and the rows of the table."""
+"""What the inputs are, the module that builds them, the one that trains, and the rows of the table.
+
+The first two rows are one program, with the peer's loader and with stoker's.
+"""
 SHORT = "generated pictures", "stripes", "stripes", ("plain loop", "stoker")
+
+
+@dataclass(frozen=True)
+class Result:
+    rate: float
+    seconds: float
+    waited: float
+    memory: int
+    losses: list[float]
+
+    def cells(self) -> tuple[str, ...]:
+        waited = f"{self.waited:.1f} s of {self.seconds:.1f} s"
+        return f"{self.rate:,.0f}", waited, f"{self.memory / 1e6:,.0f} MB", f"{self.losses[-1]:.4f}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,9 +81,11 @@ def run(args: argparse.Namespace) -> int:
         building = progress.add_task("Making the data", total=work.images)
         build = importlib.import_module(f"stoker.cli.demo.{builder}").build
         build(Path(folder), work.images, lambda: progress.advance(building))
-        for row in rows:
-            table.add_row(row, *_train(f"stoker.cli.demo.{trainer}", row, work, progress))
+        results = {row: _train(f"stoker.cli.demo.{trainer}", row, work, progress) for row in rows}
+    for row, result in results.items():
+        table.add_row(row, *result.cells())
     Console().print(table)
+    print(compare(results[rows[0]], results[rows[1]]))
     if missing:
         print(
             "This was the short demo, with NumPy alone. The full one trains a CNN on JPEGs, against torch's loader.\n"
@@ -76,16 +95,29 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _train(module: str, row: str, work: Workload, progress: Progress) -> tuple[str, ...]:
-    """The cells of its row."""
+def compare(theirs: Result, ours: Result) -> str:
+    for step, (expected, loss) in enumerate(zip_longest(theirs.losses, ours.losses), 1):
+        if loss != expected:
+            raise StokerError(
+                f"At step {step}, the loss was {loss} with stoker's loader and {expected} without it. "
+                "They should be equal: please report this, with the output of `stoker doctor`."
+            )
+    return (
+        f"With only the loader swapped, the program ran at {ours.rate / theirs.rate:.1f}x the speed.\n"
+        f"Its losses were equal at every step ({len(ours.losses):,} compared), bit for bit."
+    )
+
+
+def _train(module: str, row: str, work: Workload, progress: Progress) -> Result:
     task = progress.add_task(f"Training with {row}", total=work.images * work.epochs)
     command = [sys.executable, "-m", module, row, json.dumps(asdict(work))]
-    memory, next_reading = 0, 0.0
+    memory, next_reading, losses = 0, 0.0, []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
         assert trainer.stdout is not None
         try:
             for line in trainer.stdout:
                 images, seconds, waited, loss = json.loads(line)
+                losses.append(loss)
                 if time.monotonic() >= next_reading:
                     memory = max(memory, resident.of_tree(trainer.pid))
                     next_reading = time.monotonic() + MEMORY_INTERVAL
@@ -95,4 +127,4 @@ def _train(module: str, row: str, work: Workload, progress: Progress) -> tuple[s
             raise
     if trainer.returncode:
         raise StokerError(f"Training with {row}'s loader failed with exit status {trainer.returncode}.")
-    return f"{images / seconds:,.0f}", f"{waited:.1f} s of {seconds:.1f} s", f"{memory / 1e6:,.0f} MB", f"{loss:.4f}"
+    return Result(images / seconds, seconds, waited, memory, losses)

@@ -1,15 +1,14 @@
-"""Build the demo's ImageNet-shaped LMDB from photographs that ship inside installed wheels."""
+"""Build the demo's ImageNet-shaped folder from photographs that ship inside installed wheels."""
 
 from __future__ import annotations
 
 import importlib.resources
 import io
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import lmdb
 from PIL import Image
 
 # Read as files, since scikit-image's accessors download whatever its wheel lacks.
@@ -26,28 +25,23 @@ PHOTOGRAPHS = (
     ("sklearn", "datasets/images/flower.jpg"),
 )
 SIZE = (500, 375)
-SIDE = 224
-DATABASE = "train.lmdb"
-LABELS = "labels.txt"
 
 
 def build(folder: Path, images: int, advance: Callable[[], None]) -> None:
-    """Write ``images`` JPEG crops and a file of ``key label`` lines. A label names the photograph."""
+    """Write ``images`` JPEGs, in a folder for each class."""
+    for name, label, jpeg in crops(images):
+        (folder / str(label)).mkdir(exist_ok=True)
+        (folder / str(label) / name).write_bytes(jpeg)
+        advance()
+
+
+def crops(images: int) -> Iterator[tuple[str, int, bytes]]:
+    """A name, a label and a JPEG for each. The label tells which photograph it is cut from."""
     photographs = [_open(package, path) for package, path in PHOTOGRAPHS]
     labels = [index % len(photographs) for index in range(images)]
-    lines = []
-    with (
-        lmdb.open(str(folder / DATABASE), map_size=(images + 16) << 20) as environment,
-        environment.begin(write=True) as transaction,
-        ThreadPoolExecutor() as pool,
-    ):
-        jpegs = pool.map(_crop, (photographs[label] for label in labels), range(images))
-        for index, (label, jpeg) in enumerate(zip(labels, jpegs, strict=True)):
-            key = f"{index:08d}.JPEG"
-            transaction.put(key.encode(), jpeg)
-            lines.append(f"{key} {label}\n")
-            advance()
-    (folder / LABELS).write_text("".join(lines))
+    with ThreadPoolExecutor() as pool:
+        for index, jpeg in enumerate(pool.map(_crop, (photographs[label] for label in labels), range(images))):
+            yield f"{index:08d}.JPEG", labels[index], jpeg
 
 
 def _open(package: str, path: str) -> Image.Image:
