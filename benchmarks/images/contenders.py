@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -106,19 +107,28 @@ class Loop:
         """SPDL's threads, each loading whole batches of indices below ``size``."""
         from spdl.pipeline import PipelineBuilder
 
+        stopping = threading.Event()
+
         def batches() -> Iterator[list[int]]:
-            while True:
+            while not stopping.is_set():
                 yield random.sample(range(size), self.batch_size)
 
         pipeline = (
             PipelineBuilder()
             .add_source(batches())
-            .pipe(load, concurrency=2 * threads, output_order="input")
+            .pipe(
+                lambda indices: () if stopping.is_set() else load(indices),
+                concurrency=2 * threads,
+                output_order="input",
+            )
             .add_sink(2)
             .build(num_threads=threads, max_failures=0, use_thread_output_queue=True)
         )
         self.cleanup.enter_context(pipeline.auto_stop())
-        return pipeline.get_iterator()
+        loaded = pipeline.get_iterator()
+        self.cleanup.callback(list, loaded)  # With a full sink, stopping takes 3 s.
+        self.cleanup.callback(stopping.set)
+        return loaded
 
     def step(self) -> None:
         self.batch = next(self.batches)

@@ -1,0 +1,1 @@
+"""Unchanged torchvision programs, under torch's loader and under stoker's."""
