@@ -6,6 +6,7 @@ from pathlib import Path
 DOCS = Path(__file__).parent.parent / "docs"
 
 HEADLINES = [
+    ("vision.md", "random resized crop, flip, normalise", "torch drop-in, ImageFolder and Compose", "torch"),
     ("performance.md", "38 MB batches", "torch drop-in, 38 MB batches", "torch"),
     ("performance.md", "30 small fields", "torch drop-in, 30 small arrays a sample", "torch"),
     ("performance.md", "30 small fields, as tensors", "torch drop-in, 30 small tensors a sample", "torch"),
