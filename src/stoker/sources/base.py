@@ -47,6 +47,10 @@ class Reading:
         """How many cores this call may use."""
         self.foreseen = False
         """Whether ``Source.expect`` was told of these rows."""
+        self.is_part = False
+        """True if the caller applies the source's transform of whole batches itself, to more rows than these."""
+        self.refills = step is not None and step.fills
+        """True if a batch that lacks a row is thrown away, and made again from the good ones."""
         self._step = step
         self._rng: np.random.Generator | None = None
 
@@ -112,7 +116,7 @@ class Source(abc.ABC):
     def sample(self, row: int) -> Any:
         """One row. By default it is taken out of a batch of one."""
         rows = np.array([row], np.int64)
-        return _first_row(self.batch(rows, Reading(rows)))
+        return row_of(self.batch(rows, Reading(rows)), 0)
 
     def prepare(self) -> None:  # noqa: B027
         """Load what every worker needs. It is called in the trainer's process, each time before workers start."""
@@ -203,7 +207,7 @@ def has_fields(batch: Any) -> bool:
     return isinstance(batch, (dict, tuple)) or (trees.is_container(batch) and not trees.is_tensordict(batch))
 
 
-def _first_row(batch: Any) -> Any:
+def row_of(batch: Any, at: int) -> Any:
     if not has_fields(batch):
-        return batch[0]
-    return trees.rebuild(batch, [_first_row(field) for _, field in trees.items(batch)])
+        return batch[at]
+    return trees.rebuild(batch, [row_of(field, at) for _, field in trees.items(batch)])

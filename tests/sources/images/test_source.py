@@ -12,21 +12,11 @@ from stoker.errors import MissingExtra
 from stoker.sources import Images
 from stoker.sources.images import arguments, crops
 from stoker.torch import DataLoader
-from tests.sources.images.pictures import CENTRE, WHOLE, encoded, error, opened, photograph, write, write_lmdb
+from tests.sources.images.pictures import CENTRE, WHOLE, error, opened, write, write_lmdb
 from tests.support import run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped sample")
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-
-
-@pytest.fixture(scope="module")
-def files():
-    return {f"{'abc'[at // 4]}/{at:02}.jpg": encoded(photograph(at % 3, (150 + at, 110))) for at in range(12)}
-
-
-@pytest.fixture(scope="module")
-def tree(tmp_path_factory, files):
-    return write(tmp_path_factory.mktemp("tree"), files)
 
 
 @pytest.fixture(scope="module")
@@ -201,6 +191,11 @@ def test_a_copy_is_the_same_source_wherever_it_is_read_from(tree, monkeypatch):
         ("max_pixels", 0),
         ("transform", [abs]),
         ("labels", [0, 1]),
+        *[("views", value) for value in (0, True, [], [abs], {"size": 8}, [{"dtype": "uint8"}])],
+        *[("fields", value) for value in (["a"], {"a": "txt"}, {"a": 3}, {"a": [1]}, {"a": {"a/00.jpg": 1}})],
+        ("interpolation", "nearest"),
+        ("return_crop", "yes"),
+        ("batch_transform", [abs]),
     ],
 )
 def test_a_wrong_argument_is_refused_by_name(tree, name, value):

@@ -8,14 +8,14 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.sources.identity import Files
-from stoker.sources.images.collection import CURE, Collection, by_folder, is_hidden, is_image
+from stoker.sources.images.collection import CURE, Collection, by_folder, is_hidden, is_image, names_beside
 from stoker.sources.labels import Labels, read_labels, spellings
 
 SUFFIXES = (".tar", ".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -39,25 +39,32 @@ class _Member(NamedTuple):
 class Archives(Collection):
     _crcs: NDArray[np.int64] | None = None
     """Each row's, if the archives are zip files."""
+    _beside: dict[str, NDArray[np.int64]] | None = None
+    """For each suffix, each row's member."""
 
-    def __init__(self, paths: list[str], labels: str | None) -> None:
+    def __init__(self, paths: list[str], labels: str | None, beside: Sequence[str] = ()) -> None:
         self._paths = sorted(paths)
         self.path = paths[0] if len(paths) == 1 else f"the {len(paths)} archives in {os.path.commonpath(paths)}"
         self._stoker_files = self._new_files()
-        members = self._gather(labelled=labels is not None)
+        members = self._gather(beside, labelled=labels is not None)
         root, shared = _common_folders([name for name in members if is_image(name)])
 
-        def find(key: str) -> _Member | None:
+        def find(key: str) -> str | None:
             names = (prefix + each for each in spellings(key) for prefix in ("", root, shared))
-            return next((members[name] for name in names if name in members and members[name].kind != _FOLDER), None)
+            return next((name for name in names if name in members and members[name].kind != _FOLDER), None)
+
+        def row_names() -> Iterator[str]:
+            return (root + key if labels is None else find(key) or "" for key in self.index.keys)
 
         if labels is None:
             self.index = self._by_name(members, root)
-            found = (members[root + key] for key in self.index.keys)
         else:
             self.index = read_labels(labels, lambda key: find(key) is not None, self.path)
-            found = (find(key) or _Member(_ABSENT) for key in self.index.keys)
-        table: NDArray[Any] = np.fromiter(found, np.dtype((np.int64, len(_Member._fields))))
+        if beside:
+            self._beside = {
+                suffix: _table((_sidecar(name, members, suffix) for name in row_names()), members) for suffix in beside
+            }
+        table = _table(row_names(), members)
         self._members = np.ascontiguousarray(table[:, :-1])
         self._crcs = table[:, -1].copy() if (table[:, -1] != _NO_CRC).any() else None
         self._identify(self._stoker_files)
@@ -74,7 +81,7 @@ class Archives(Collection):
             crcs = {member[1:3]: member.crc for member in listed}
             self._crcs = np.array([crcs.get(tuple(place), _NO_CRC) for place in self._members[:, 1:3].tolist()])
 
-    def _gather(self, *, labelled: bool) -> dict[str, _Member]:
+    def _gather(self, beside: Sequence[str], *, labelled: bool) -> dict[str, _Member]:
         members: dict[str, _Member] = {}
         for number, path in enumerate(self._paths):
             listed = {name: each for name, each in _list(path, number) if not any(map(is_hidden, name.split("/")))}
@@ -82,7 +89,8 @@ class Archives(Collection):
             if len(self._paths) > 1 and not (labelled or nested or any(name.endswith(_LABEL) for name in listed)):
                 stem = os.path.splitext(os.path.basename(path))[0]  # One archive for each class, as ImageNet comes.
                 listed = {f"{stem}/{name}": each for name, each in listed.items()}
-            if twice := next((name for name in listed if name in members and _is_data(name)), None):
+            repeated = (name for name in listed if name in members)
+            if twice := next((name for name in repeated if _is_data(name) or name.endswith(tuple(beside))), None):
                 raise ValueError(
                     f"{twice!r} is in both {self._paths[members[twice].archive]} and {path}. "
                     "Names must differ between archives that are read as one."
@@ -93,7 +101,9 @@ class Archives(Collection):
     def _by_name(self, members: dict[str, _Member], root: str) -> Labels:
         inside = {name.removeprefix(root): each for name, each in members.items() if name.startswith(root)}
         keys = sorted((key for key, each in inside.items() if each.kind != _FOLDER and is_image(key)), key=_order)
-        if any(name.endswith(_LABEL) for name in inside) and any(_sidecar(key, inside) in inside for key in keys):
+        if any(name.endswith(_LABEL) for name in inside) and any(
+            _sidecar(key, inside, _LABEL) in inside for key in keys
+        ):
             index = by_folder(keys, iter(()), [], self.path)
             index.values[:] = [self._label_beside(key, inside) for key in keys]
             return index
@@ -102,7 +112,7 @@ class Archives(Collection):
         return by_folder(loose, (key for key in keys if "/" in key), sorted(classes), self.path)
 
     def _label_beside(self, key: str, members: dict[str, _Member]) -> int:
-        member = members.get(_sidecar(key, members))
+        member = members.get(_sidecar(key, members, _LABEL))
         text = b"" if member is None else self._bytes(member, f"The {_LABEL} file of {key!r} in {self.path}")
         try:
             return int(text.decode("utf-8-sig"))
@@ -121,6 +131,14 @@ class Archives(Collection):
         return self._bytes(
             member if self._crcs is None else member._replace(crc=int(self._crcs[row])), self.describe(row)
         )
+
+    def read_beside(self, row: int, suffix: str) -> bytes:
+        assert self._beside is not None
+        member, name = _Member(*self._beside[suffix][row].tolist()), f"The {suffix} file of {self.describe(row)}"
+        if member.kind in (_ABSENT, _FOLDER):
+            raise FileNotFoundError(f"{name} does not exist.")
+        self.check_size(row, max(member.size, member.unpacked))
+        return self._bytes(member, name)
 
     def _bytes(self, member: _Member, name: str) -> bytes:
         with self._stoker_files.open(self._paths[member.archive]) as file:
@@ -156,11 +174,14 @@ def _is_data(name: str) -> bool:
     return is_image(name) or name.endswith(_LABEL)
 
 
-def _sidecar(key: str, members: dict[str, _Member]) -> str:
-    """In WebDataset, a sample's name ends at its first dot."""
-    folder, slash, name = key.rpartition("/")
-    own = key.rpartition(".")[0] + _LABEL
-    return own if own in members else folder + slash + name.partition(".")[0] + _LABEL
+def _sidecar(key: str, members: dict[str, _Member], suffix: str) -> str:
+    own, shared = names_beside(key, suffix)
+    return own if own in members else shared
+
+
+def _table(names: Iterable[str], members: dict[str, _Member]) -> NDArray[Any]:
+    absent = _Member(_ABSENT)
+    return np.fromiter((members.get(name, absent) for name in names), np.dtype((np.int64, len(_Member._fields))))
 
 
 def _common_folders(names: list[str]) -> tuple[str, str]:

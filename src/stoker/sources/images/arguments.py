@@ -11,7 +11,7 @@ import numpy as np
 from stoker.sources.images.crops import Cropping
 
 MAX_SIZE = 16_384
-_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _DTYPES = ("float32", "float16", "float64", "uint8")
 
 
@@ -84,7 +84,7 @@ def statistics(normalize: Any, dtype: str) -> tuple[tuple[float, ...], tuple[flo
             'dtype="uint8" cannot hold normalised values. Pass normalize=None, and normalise on the device.'
         )
     if isinstance(normalize, str) and normalize == "imagenet":
-        return _IMAGENET
+        return IMAGENET
     try:
         mean, deviation = (np.broadcast_to(np.asarray(part, float).ravel(), 3) for part in normalize)
         valid = bool(np.isfinite([mean, deviation]).all() and (deviation > 0).all())

@@ -56,6 +56,10 @@ class Collection:
     def _read(self, row: int) -> bytes:
         raise NotImplementedError
 
+    def read_beside(self, row: int, suffix: str) -> bytes:
+        """The file that has the image's name and this suffix."""
+        raise NotImplementedError
+
     def describe(self, row: int) -> str:
         return f"{self.index.keys[row]!r} in {self.path}"
 
@@ -70,6 +74,12 @@ def is_hidden(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
+
+
+def names_beside(key: str, suffix: str) -> tuple[str, str]:
+    """What the file that goes with an image may be called. In WebDataset, a sample's name ends at its first dot."""
+    folder, slash, name = key.rpartition("/")
+    return folder + slash + os.path.splitext(name)[0] + suffix, folder + slash + name.partition(".")[0] + suffix
 
 
 def by_folder(loose: list[str], nested: Iterator[str], classes: list[str], path: str) -> Labels:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from stoker.sources.identity import Stamp
-from stoker.sources.images.collection import CURE, Collection, by_folder, is_hidden, is_image
+from stoker.sources.images.collection import CURE, Collection, by_folder, is_hidden, is_image, names_beside
 from stoker.sources.images.database import is_lmdb
 from stoker.sources.images.folder_files import FolderFiles
 from stoker.sources.labels import Labels, read_labels, spellings
@@ -16,10 +16,11 @@ from stoker.sources.labels import Labels, read_labels, spellings
 class Folder(Collection):
     _stoker_files: FolderFiles
 
-    def __init__(self, path: str, labels: str | None) -> None:
+    def __init__(self, path: str, labels: str | None, beside: Sequence[str] = ()) -> None:
         self.path = path
         self.index = self._scan() if labels is None else read_labels(labels, self._exists, path)
         self._identify(self._new_files())
+        self._stoker_files.beside = beside
 
     def _new_files(self) -> FolderFiles:
         return FolderFiles(CURE, self.path, self.index.keys)
@@ -52,7 +53,14 @@ class Folder(Collection):
         return os.path.join(self.path, self.index.keys[row])
 
     def _read(self, row: int) -> bytes:
-        for key in spellings(self.index.keys[row]):
+        return self._read_first(row, spellings(self.index.keys[row]), "image")
+
+    def read_beside(self, row: int, suffix: str) -> bytes:
+        # Outside a shard, `a.1.jpg` and `a.2.jpg` are two samples, and `a.txt` belongs to neither.
+        return self._read_first(row, spellings(names_beside(self.index.keys[row], suffix)[0]), f"{suffix} file of")
+
+    def _read_first(self, row: int, keys: Iterable[str], what: str) -> bytes:
+        for key in keys:
             try:
                 with open(path := os.path.join(self.path, key), "rb", buffering=0) as file:
                     self.check_size(row, (stamp := Stamp.of(file.fileno())).size)
@@ -60,7 +68,7 @@ class Folder(Collection):
                     return file.readall()
             except FileNotFoundError:
                 continue
-        raise FileNotFoundError(f"The image {self.describe(row)} does not exist.")
+        raise FileNotFoundError(f"The {what} {self.describe(row)} does not exist.")
 
 
 def _listing(path: str) -> tuple[list[str], list[str]]:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 
 from stoker.sources.identity import Files, Stamp, Version, version_of
+from stoker.sources.images.collection import names_beside
 from stoker.sources.labels import spellings
 
 _NOTED = 32
@@ -15,6 +16,9 @@ _TICK_NS = 10_000_000
 
 class FolderFiles(Files):
     """A few images are noted, and stand for the folder. Each of the others must be older than the source."""
+
+    beside: Sequence[str] = ()
+    """The suffixes of the files that are read with each image."""
 
     def __init__(self, cure: str, folder: str, keys: Sequence[str]) -> None:
         super().__init__(cure)
@@ -48,4 +52,5 @@ class FolderFiles(Files):
 
     def version(self) -> Version:
         """By the images as they are now, since they are read by name."""
-        return version_of([self._path_of(key) for key in self._keys])
+        others = (names_beside(key, suffix)[0] for suffix in self.beside for key in self._keys)
+        return version_of([self._path_of(key) for key in (*self._keys, *others)])

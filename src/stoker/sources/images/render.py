@@ -14,6 +14,8 @@ from stoker.sources.images.resample import resample
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 """Each channel's mean and standard deviation."""
+Decoded = tuple[Pixels, int]
+"""The result of ``Picture.decode``."""
 
 _MARGIN = 3
 """In output pixels: the filter's reach, and the row from which libjpeg interpolates colour."""
@@ -38,30 +40,53 @@ class Painter:
     def shape(self, height: int, width: int) -> tuple[int, int, int]:
         return (3, height, width) if self._planar else (height, width, 3)
 
-    def paint(self, picture: Picture, box: crops.Box, orientation: int, out: NDArray[Any], rough: bool = False) -> None:
+    def paint(
+        self,
+        picture: Picture,
+        box: crops.Box,
+        orientation: int,
+        out: NDArray[Any],
+        rough: bool = False,
+        *,
+        cubic: bool = False,
+        decoded: Decoded | None = None,
+    ) -> None:
         """``box`` is in the upright picture. If ``rough``, libjpeg does all the reducing that it can."""
         height, width = self._size(out)
         transposed = orientation in crops.TRANSPOSED
-        if orientation != 1:
-            box = crops.unmirrored(box, *upright_size(picture, orientation), orientation)
+        stored = crops.unmirrored(box, *upright_size(picture, orientation), orientation)
         if picture.is_deep and self.dtype.kind == "f":
             values, white = picture.levels(narrows=self.dtype.itemsize < 4)
             planes = values.transpose((2, 1, 0) if transposed else (2, 0, 1))
-            resized = np.array([_resized(plane, box, height, width) for plane in planes], np.float64)
+            resized = np.array([_resized(plane, stored, height, width, cubic) for plane in planes], np.float64)
             target = out if self._planar else out.transpose(2, 0, 1)
             target[...] = (resized / white - self._mean[..., None]) / self._deviation[..., None]
             return
-        left, top, right, bottom = box
-        across, down = abs(right - left) / width, abs(bottom - top) / height
-        last, step = (max(left, right), across) if transposed else (max(top, bottom), down)
-        pixels, factor = picture.decode(min(across, down) / (1 if rough else _HEADROOM), last + _MARGIN * max(step, 2))
+        pixels, factor = decoded or picture.decode(*needs(picture, box, orientation, (height, width), rough))
         if transposed:
             pixels = np.ascontiguousarray(pixels.view(np.uint32).T).view(np.uint8)
-        self._resample(pixels, (left / factor, top / factor, right / factor, bottom / factor), factor, out)
+        left, top, right, bottom = (each / factor for each in stored)
+        if cubic:  # The compiled kernel has no room for negative weights.
+            image = Image.frombuffer("RGBX", (pixels.shape[1] // 4, len(pixels)), pixels, "raw", "RGBX", 0, 1)
+            inside = _inside((left, top, right, bottom), image.height, image.width)
+            pixels, factor = padded(image.resize((width, height), Image.Resampling.BICUBIC, inside)), 1
+            left, right = (0.0, float(width)) if left < right else (float(width), 0.0)
+            top, bottom = (0.0, float(height)) if top < bottom else (float(height), 0.0)
+        self._resample(pixels, (left, top, right, bottom), factor, out)
 
     def copy(self, rgb: NDArray[np.uint8], out: NDArray[Any]) -> None:
         height, width = self._size(out)
         self._resample(padded(Image.fromarray(rgb)), (0.0, 0.0, float(width), float(height)), 1, out)
+
+    def copy_floats(self, rgb: NDArray[Any], out: NDArray[Any], *, normalize: bool) -> None:
+        planes, target = rgb.transpose(2, 0, 1), out if self._planar else out.transpose(2, 0, 1)
+        if normalize:
+            mean, deviation = (
+                each[..., None].astype(np.result_type(out, "f4")) for each in (self._mean, self._deviation)
+            )
+            np.divide(planes - mean, deviation, out=target)
+        else:
+            target[...] = planes
 
     def _size(self, out: NDArray[Any]) -> tuple[int, ...]:
         return out.shape[1:] if self._planar else out.shape[:2]
@@ -71,14 +96,31 @@ class Painter:
         resample(pixels, box, factor, *self._size(out), table, self._planar, out.reshape(-1).view(table.dtype))
 
 
-def _resized(plane: NDArray[Any], box: crops.Box, height: int, width: int) -> NDArray[Any]:
+def needs(
+    picture: Picture, box: crops.Box, orientation: int, size: tuple[int, int], rough: bool
+) -> tuple[float, float]:
+    """The arguments of ``Picture.decode`` for painting ``box`` at this height and width."""
+    left, top, right, bottom = crops.unmirrored(box, *upright_size(picture, orientation), orientation)
+    across, down = abs(right - left) / size[1], abs(bottom - top) / size[0]
+    last, step = (max(left, right), across) if orientation in crops.TRANSPOSED else (max(top, bottom), down)
+    return min(across, down) / (1 if rough else _HEADROOM), last + _MARGIN * max(step, 2)
+
+
+def _inside(box: crops.Box, height: int, width: int) -> crops.Box:
+    """As Pillow takes it: not mirrored, and nowhere outside the picture."""
+    (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])
+    return max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+
+
+def _resized(plane: NDArray[Any], box: crops.Box, height: int, width: int, cubic: bool) -> NDArray[Any]:
     """One channel of a deep picture. The compiled kernel has room for only 8 bits."""
-    (left, right), (top, bottom) = (np.clip(sorted(box[at::2]), 0, plane.shape[1 - at]).tolist() for at in (0, 1))
+    left, top, right, bottom = _inside(box, *plane.shape)
     if (bottom - top, right - left) == (height, width) and left % 1 == top % 1 == 0:
         part = plane[int(top) : int(bottom), int(left) : int(right)]  # Pillow's floats have only 24 bits.
     else:
         image = Image.fromarray(np.ascontiguousarray(plane, np.float32))
-        part = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, (left, top, right, bottom)))
+        kind = Image.Resampling.BICUBIC if cubic else Image.Resampling.BILINEAR
+        part = np.asarray(image.resize((width, height), kind, (left, top, right, bottom)))
     return part[:: 1 if box[1] <= box[3] else -1, :: 1 if box[0] <= box[2] else -1]
 
 

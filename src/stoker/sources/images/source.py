@@ -6,32 +6,42 @@ import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import add_note, require
-from stoker.sources.base import Reading, Rows, Source
+from stoker.sources import batch_transforms
+from stoker.sources.base import Reading, Rows
 from stoker.sources.images import arguments, crops, depth
 from stoker.sources.images.decode import MAX_PIXELS, Picture
+from stoker.sources.images.fields import Fields, suffixes
 from stoker.sources.images.opening import open_collection
+from stoker.sources.images.transforms import Chain
+from stoker.sources.images.views import CUT_FIELDS, Cut, View, cut_fields, several, view
 from stoker.sources.shared_list import SharedList
-from stoker.transport import arena
 
 Path = str | os.PathLike[str]
 
 
-class Images(Source):
+class Images(batch_transforms.TransformsBatches):
     """``(images, labels)`` from a folder for each class, an LMDB, or tar and zip files.
 
-    ``labels`` is the path of a file with ``key label`` on each line. ``transform`` gets each cropped image as a
-    ``(height, width, 3)`` uint8 array, before it is normalised, and returns another or a Pillow image.
-    ``value_range`` is the stored values of black and white in images of more than 8 bits a channel.
+    ``labels`` is the path of a file with ``key label`` on each line. ``transform`` gets each cropped image: as the type
+    that it expects if it is torchvision's, and otherwise as a ``(height, width, 3)`` uint8 array. ``batch_transform``
+    gets each batch's ``(images, labels)`` as tensors. With ``views``, ``images`` is a tuple. With ``fields`` or
+    ``return_crop``, a dict follows the labels. ``value_range`` is the stored values of black and white in images of
+    more than 8 bits a channel.
     """
 
+    # Defaults stay out of an instance's attributes: older pickles lack them, and those name the folders of a map.
     _value_range: depth.Range | None = None
+    _interpolation = "bilinear"
+    _views: tuple[View, ...] | None = None
+    _fields: Fields | None = None
+    _return_crop = False
 
     def __init__(
         self,
@@ -44,7 +54,12 @@ class Images(Source):
         dtype: Any = "float32",
         channels_last: bool = False,
         *,
-        transform: Callable[[NDArray[np.uint8]], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        views: int | Sequence[Mapping[str, Any]] | None = None,
+        fields: Mapping[str, Any] | None = None,
+        return_crop: bool = False,
+        interpolation: Any = "bilinear",
         scale: tuple[float, float] = (0.08, 1.0),
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         center_fraction: float = 1.0,
@@ -52,22 +67,40 @@ class Images(Source):
         max_pixels: int = MAX_PIXELS,
         value_range: tuple[float, float] | None = None,
     ) -> None:
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be a function of one image, not {type(transform).__name__}.")
         if not arguments.is_count(max_pixels):
             raise ValueError(f"max_pixels must be a whole number of at least 1, not {max_pixels!r}.")
         if importlib.util.find_spec("numba") is None:
             require("numba", "images")
         name = arguments.dtype_name(dtype)
         self._output = (name, arguments.statistics(normalize, name), not arguments.flag("channels_last", channels_last))
-        self._cropping = arguments.cropping(crop, size, flip, scale, ratio, center_fraction)
+        settings = {"size": size, "crop": crop, "flip": flip, "scale": scale, "ratio": ratio}
+        settings |= {"center_fraction": center_fraction, "interpolation": interpolation, "transform": transform}
+        self._cropping, _, interpolation = view(settings)
         self._exif_rotate = arguments.flag("exif_rotate", exif_rotate)
         self._max_pixels = max_pixels
         if value_range is not None:
             self._value_range = arguments.value_range(value_range)
         self._transform = transform
-        self.runs_user_code = transform is not None
-        self._collection = open_collection(path, labels)
+        if interpolation != self._interpolation:
+            self._interpolation = interpolation
+        if views is not None:
+            self._views = several(views, settings)
+        if arguments.flag("return_crop", return_crop):
+            self._return_crop = True
+        if batch_transform is not None:
+            if channels_last:
+                raise ValueError(
+                    "batch_transform gets (batch, 3, height, width), as CutMix expects, so it cannot go with "
+                    "channels_last=True. Leave that out, and permute the images at the end of batch_transform."
+                )
+            if normalize is not None and Chain(batch_transform).normalizes:
+                raise ValueError("batch_transform holds Normalize, and Images normalises too. Pass normalize=None.")
+            self._batch_transform = batch_transforms.checked(batch_transform)
+        self.runs_user_code = batch_transform is not None or any(v.transform is not None for v in self._all_views())
+        beside = [] if fields is None else suffixes(fields, CUT_FIELDS if return_crop else ())
+        self._collection = open_collection(path, labels, beside)
+        if fields is not None:
+            self._fields = Fields(fields, self._collection)
         depth.said_by(self)  # Before any loader forks.
 
     @property
@@ -102,86 +135,71 @@ class Images(Source):
 
     def prepare(self) -> None:
         """Load the compiled code now, so that processes forked from this one inherit it."""
-        _render().painter(*self._output)
-        if self._transform is not None:
-            _render().painter()
+        self._new_stacks(0)
 
-    def batch(self, rows: Rows, reading: Reading) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        painter, count = _render().painter(*self._output), len(rows)
-        draws = reading.rng.random((count, crops.DRAWS)).tolist() if self._cropping.is_random else [()] * count
-        images = np.empty((0, *painter.shape(*self._cropping.size or (0, 0))), painter.dtype)
-        kept: list[int] = []
-
-        def slot(shape: tuple[int, ...]) -> Any:
-            """The next image's memory. The batch takes the shape of its first image."""
-            nonlocal images
-            if not len(images) or images.shape[1:] != shape:
-                if kept:
-                    raise _SizesDiffer(shape)
-                images = arena.empty((count, *shape), painter.dtype)
-            return images[len(kept)]
-
-        with self._collection.reader() as read:
+    def batch(self, rows: Rows, reading: Reading) -> Any:
+        views, stacks, collection = self._all_views(), self._new_stacks(len(rows)), self._collection
+        shape = (len(rows), len(views), crops.DRAWS)
+        draws = reading.rng.random(shape) if any(each.cropping.is_random for each in views) else np.zeros(shape)
+        kept, cuts, beside = list[int](), list[Cut](), list[dict[str, Any]]()
+        with collection.reader() as read:
             for position in reading.positions():
                 row = int(rows[position])
                 try:
-                    doubts = self._render_row(row, read(row), draws[position], painter, slot)
-                    kept.append(row)
-                except _SizesDiffer as error:
+                    data, others = read(row), self._fields.read(collection, row) if self._fields else {}
+                    cut, doubts = self._render_row(row, data, draws[position].tolist(), stacks, len(kept))
+                except _stacks().SizesDiffer as error:
                     raise ValueError(
-                        f"{self._collection.describe(row)} has the shape {error}, unlike "
-                        f"{self._collection.describe(kept[0])}. A batch needs one size: pass size=."
+                        f"{collection.describe(row)} has the shape {error}, unlike "
+                        f"{collection.describe(kept[0])}. A batch needs one size: pass size=."
                     ) from None
                 except Exception as error:
                     reading.fail(position, error)
-                else:
-                    if doubts:
-                        depth.say_once(self, doubts, self._collection.describe(row))
-        return images if len(kept) == count else images[: len(kept)], self._collection.index.values[kept]
+                    continue
+                kept.append(row)
+                cuts.append(cut)
+                beside.append(others)
+                if doubts:
+                    depth.say_once(self, doubts, collection.describe(row))
+        batch = self._by_view([stack.first(len(kept)) for stack in stacks]), collection.index.values[kept]
+        if not (self._fields or self._return_crop):
+            return self._transformed(batch, reading)
+        fields = self._fields.batch(kept, beside) if self._fields else {}
+        if self._return_crop:
+            fields |= cut_fields(cuts, len(views), self._by_view)
+        return self._transformed((*batch, fields), reading)
+
+    def _all_views(self) -> tuple[View, ...]:
+        return self._views or (View(self._cropping, self._transform, self._interpolation),)
+
+    def _by_view(self, arrays: list[NDArray[Any]]) -> Any:
+        return tuple(arrays) if self._views else arrays[0]
+
+    def _new_stacks(self, count: int) -> list[Any]:
+        return [_stacks().Stack(each, self._output, count) for each in self._all_views()]
 
     def _render_row(
-        self, row: int, data: bytes, draws: Sequence[float], painter: Any, slot: Callable[..., Any]
-    ) -> set[depth.Doubt]:
+        self, row: int, data: bytes, draws: list[list[float]], stacks: list[Any], at: int
+    ) -> tuple[Cut, set[depth.Doubt]]:
         try:
             picture = Picture(data, self._max_pixels, self._value_range)
             orientation = picture.orientation() if self._exif_rotate else 1
-            width, height = _render().upright_size(picture, orientation)
-            box, size = self._cropping.box(width, height, draws), self._cropping.size or (height, width)
-            rough = self._cropping.kind == "random"
-            if self._transform is None:
-                painter.paint(picture, box, orientation, slot(painter.shape(*size)), rough)
-                return picture.doubts
-            rgb = np.empty((*size, 3), np.uint8)
-            _render().painter().paint(picture, box, orientation, rgb, rough)
+            cut = _stacks().paint_all(stacks, at, picture, draws, orientation)
         except ValueError as error:
             raise ValueError(
                 f"The image {self._collection.describe(row)} cannot be used: {error}. "
                 'Replace it, or pass on_error="skip" to the loader.'
             ) from None
         try:
-            rgb = _checked(self._transform(rgb))
+            for stack in stacks:  # Only now, since a transform that decodes would overwrite the picture's pixels.
+                stack.transform(at)
         except Exception as error:
             add_note(error, f"It was transforming {self._collection.describe(row)}.")
             raise
-        painter.copy(rgb, slot(painter.shape(*rgb.shape[:2])))
-        return picture.doubts
+        return cut, picture.doubts
 
 
 @functools.cache
-def _render() -> Any:
+def _stacks() -> Any:
     """numba takes a while to import, which listing or packing images should not pay for."""
-    return importlib.import_module("stoker.sources.images.render")
-
-
-class _SizesDiffer(Exception):
-    pass
-
-
-def _checked(result: Any) -> NDArray[np.uint8]:
-    rgb = np.asarray(result)
-    if rgb.dtype != np.uint8 or rgb.shape[2:] != (3,) or not rgb.size:
-        raise TypeError(
-            f"transform must return a (height, width, 3) uint8 array or an RGB Pillow image, not "
-            f"{type(result).__name__} of {rgb.dtype} and shape {rgb.shape}. Images normalises and lays it out."
-        )
-    return rgb
+    return importlib.import_module("stoker.sources.images.stacks")

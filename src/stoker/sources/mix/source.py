@@ -15,6 +15,7 @@ import numpy as np
 from stoker.common import dtypes, exact, trees
 from stoker.common.checks import check_count
 from stoker.engine.random import seeds
+from stoker.sources import batch_transforms
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, files_digest_of, has_fields, makes_batches
 from stoker.sources.mix.order import Interleaving, MixShuffle, RowCycle
 from stoker.transport import arena
@@ -22,7 +23,7 @@ from stoker.transport import arena
 _MOST_ROWS = 1 << 48
 
 
-class Mix(Source):
+class Mix(batch_transforms.TransformsBatches):
     """Every stretch of rows holds each source in proportion to its weight.
 
     Args:
@@ -54,6 +55,8 @@ class Mix(Source):
         self.runs_user_code = not self.whole_batches or any(source.runs_user_code for source in self._used)
         if self.whole_batches and type(self).batch is Mix.batch and all(source.row_bytes for source in self._used):
             self.row_bytes = max(source.row_bytes for source in self._used)
+        if self.whole_batches and (shared := batch_transforms.shared_by(self._used)) is not None:
+            self._batch_transform = shared
 
     def __len__(self) -> int:
         return self._length
@@ -73,6 +76,7 @@ class Mix(Source):
         parts, places, numbers = [], [], []
         for number, positions, turns in self._pattern.split(rows):
             part = _PartialReading(self._walks[number].rows(turns), reading, positions)
+            part.is_part = self._batch_transform is not None
             batch = self.sources[number].batch(part.rows, part)
             if len(kept := part.kept()):
                 parts.append(batch)
@@ -81,11 +85,11 @@ class Mix(Source):
         if not parts:
             return None if len(rows) else self._used[0].batch(rows, reading)
         if len(parts) == 1:
-            return parts[0]
+            return self._transformed(parts[0], reading)
         if sum(map(len, places)) < len(rows):
             remaining = np.sort(np.concatenate(places))
             places = [remaining.searchsorted(each) for each in places]
-        return _merge(places, numbers, parts)
+        return self._transformed(_merge(places, numbers, parts), reading)
 
     def prepare(self) -> None:
         for source in self._used:
