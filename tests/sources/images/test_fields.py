@@ -73,7 +73,7 @@ def test_values_by_row_and_by_key_follow_their_images(tmp_path):
 def test_a_map_sees_a_caption_that_was_rewritten(tmp_path):
     def captions():
         source = Images(tmp_path / "data", fields={"caption": ".txt"}, **WHOLE)
-        return stoker.map(source, lambda row: {"text": row[2]["caption"]}, cache_dir=tmp_path / "cache")[0]["text"]
+        return stoker.map(source, lambda row: {"text": row[2]["caption"]}, output=tmp_path / "mapped")[0]["text"]
 
     stored(tmp_path, "folder")
     assert captions() == "café 0"

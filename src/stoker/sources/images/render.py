@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.sources.images import crops
 from stoker.sources.images.decode import Image, Picture, Pixels, padded
-from stoker.sources.images.resample import resample
+from stoker.sources.images.resample import look_up, resample
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 """Each channel's mean and standard deviation."""
@@ -75,8 +75,11 @@ class Painter:
         self._resample(pixels, (left, top, right, bottom), factor, out)
 
     def copy(self, rgb: NDArray[np.uint8], out: NDArray[Any]) -> None:
-        height, width = self._size(out)
-        self._resample(padded(Image.fromarray(rgb)), (0.0, 0.0, float(width), float(height)), 1, out)
+        planes = rgb.transpose(2, 0, 1)
+        from_planar = planes.flags.c_contiguous
+        flat = (planes if from_planar else rgb).ravel()
+        flat.flags.writeable = False  # As Pillow's are, so that one compilation serves all.
+        look_up(flat, from_planar, self._table, self._planar, out.reshape(-1).view(self._table.dtype))
 
     def copy_floats(self, rgb: NDArray[Any], out: NDArray[Any], *, normalize: bool) -> None:
         planes, target = rgb.transpose(2, 0, 1), out if self._planar else out.transpose(2, 0, 1)

@@ -113,3 +113,15 @@ def resample(pixels: Any, box: Any, reduced: int, height: int, width: int, table
         _blend_rows(pixels, np.int64(tops[y]), row_weights[y], 4 * np.int64(low), channels)
         _blend_columns(line, lefts, column_weights, row)
         _emit(row, table, planar, out, y)
+
+
+@functools.partial(cached, **_OPTIONS)
+def look_up(rgb: Any, from_planar: bool, table: Any, planar: bool, out: Any) -> None:
+    """Fill the flat ``out`` with the flat ``rgb`` as it is, through a row of ``table`` for each channel."""
+    count = rgb.size // 3
+    for channel in range(3):
+        levels = table[channel]
+        source = rgb[channel * count : (channel + 1) * count : 1] if from_planar else rgb[channel::3]
+        target = out[channel * count : (channel + 1) * count : 1] if planar else out[channel::3]
+        for at in range(count):
+            target[at] = levels[source[at]]

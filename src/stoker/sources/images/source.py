@@ -73,7 +73,7 @@ class Images(batch_transforms.TransformsBatches):
             require("numba", "images")
         name = arguments.dtype_name(dtype)
         self._output = (name, arguments.statistics(normalize, name), not arguments.flag("channels_last", channels_last))
-        settings = {"size": size, "crop": crop, "flip": flip, "scale": scale, "ratio": ratio}
+        settings: dict[str, Any] = {"size": size, "crop": crop, "flip": flip, "scale": scale, "ratio": ratio}
         settings |= {"center_fraction": center_fraction, "interpolation": interpolation, "transform": transform}
         self._cropping, _, interpolation = view(settings)
         self._exif_rotate = arguments.flag("exif_rotate", exif_rotate)
