@@ -51,6 +51,8 @@ def test_every_loader_mixes_images_and_labels_alike(tree, mixer):
         assert_mixed(DataLoader(data, 4, collate_fn=collated), 12)
         assert_mixed(torch.utils.data.DataLoader(data, 4), 12)
     assert_mixed(stoker.Loader(source, 4, workers=0), 12)
+    assert_mixed(stoker.Loader(source, 4, workers=0, collate=collated), 12)
+    assert_mixed(stoker.Loader(source, 4, workers=1, transform=lambda sample: sample[:2]), 12)
 
 
 @pytest.mark.parametrize("mixer", ["either", "timm"])

@@ -57,8 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    names = options.LoaderOptions.__annotations__ | options.TorchOptions.__annotations__
-    chosen = {name: value for name, value in vars(args).items() if name in names}
+    chosen = {name: value for name, value in vars(args).items() if name in options.LoaderOptions.__annotations__}
     try:
         options.Options(**chosen)
         command = _command(args.program, is_module=args.is_module)

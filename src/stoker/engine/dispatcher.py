@@ -248,7 +248,7 @@ class Dispatcher:
     def _is_portable(self) -> bool:
         """Whether the user's code may leave its workers: it was seen to need none, and nobody asked for any."""
         counters, options = self._counters, self._pool.options
-        as_it_comes = options.but(memory_limit=None, check_replays=True) == _PLAIN
+        as_it_comes = options.but(memory_limit=None, check_replays=True, replace_transforms=True) == _PLAIN
         return (
             self._pool.job.description.portable
             and as_it_comes

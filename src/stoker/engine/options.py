@@ -44,10 +44,11 @@ class DatasetOptions(TypedDict, total=False):
     reseed_generators: bool
     fill_batches: bool
     check_replays: bool
+    replace_transforms: bool
 
 
 class TorchOptions(SharedOptions, DatasetOptions, total=False):
-    replace_transforms: bool
+    pass
 
 
 class OptionsButWorkers(SharedOptions, total=False):
@@ -83,7 +84,7 @@ class Options:
         check_count("workers", self.workers, 0, auto=True)
         check_count("threads_per_worker", self.threads_per_worker, 1, auto=True)
         check_count("retries", self.retries, 0)
-        for name in ("worker_gpus", "replace_transforms", *DatasetOptions.__annotations__):
+        for name in ("worker_gpus", *DatasetOptions.__annotations__):
             check_flag(name, getattr(self, name))
         for name, kind in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(kind))

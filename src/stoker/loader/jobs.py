@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.job import Code, Description, Job, WorkerInfo
+from stoker.engine.job import Code, Description, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.loader import sources, streams
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
+from stoker.loader.replacing import ReplacingJob
 from stoker.sources.base import Foreseen, Source, makes_batches
+from stoker.sources.batch_transforms import TransformsBatches
 from stoker.transport import arena
 
 _PLAIN_DEPTH = 4
@@ -38,7 +40,7 @@ def _is_plain(value: Any, leaves: tuple[type, ...], depth: int) -> bool:
     return type(value) in (bool, int, float, str, bytes, np.ndarray, *leaves) or isinstance(value, np.generic)
 
 
-class _LoaderJob(Job):
+class _LoaderJob(ReplacingJob):
     def __init__(
         self,
         source: Any,
@@ -88,13 +90,14 @@ class IndexedJob(_LoaderJob):
     def save(self) -> Any:
         return sources.indexed_state(self.source)
 
-    def run(self, indices: list[int], step: Step) -> Any:
+    def load(self, indices: list[int], step: Step) -> Any:
         if self._gathers:
             return self._gather(indices, step)
         if type(indices) is Foreseen:
             self.source.expect(indices.upcoming)
         # A built-in source's is for torch's loader, and may give tensors.
-        many = self.batched and getattr(self.source, "__getitems__", None) and not makes_batches(self.source)
+        is_for_torch = makes_batches(self.source) and not isinstance(self.source, TransformsBatches)
+        many = self.batched and getattr(self.source, "__getitems__", None) and not is_for_torch
         if many and not step.excluded:
             samples = step.read_many(self.source.__getitems__, indices)
             if not isinstance(samples, list) and not self.runs_user_steps:
@@ -128,7 +131,7 @@ class SparseJob(IndexedJob):
         self._keeps_step = keeps_step
         self._describe(self.description.code, len(self.source), keeps_step)
 
-    def run(self, indices: list[int], step: Step) -> Any:
+    def load(self, indices: list[int], step: Step) -> Any:
         samples = self._present(indices, step)
         if not samples and self._keeps_step:
             samples = self._stand_in(indices[-1], step)
@@ -151,7 +154,7 @@ class SparseJob(IndexedJob):
         return []
 
 
-class SourceJob(Job):
+class SourceJob(ReplacingJob):
     """A built-in source, which makes each batch itself."""
 
     def __init__(self, source: Source) -> None:
@@ -165,9 +168,10 @@ class SourceJob(Job):
         return {"source": self.source}
 
     def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
         self._cores = worker.cores
 
-    def run(self, indices: Any, step: Step) -> Any:
+    def load(self, indices: Any, step: Step) -> Any:
         return self.source.load(indices, step, self._cores)
 
 
@@ -192,6 +196,7 @@ class StreamJob(_LoaderJob):
         return streams.reseedable(self.user_objects(), held)
 
     def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
         self._seeded = worker.seeded
         self._shares_draws = self.runs_user_steps and not worker.seeded and worker.kind != "thread"
 
@@ -220,7 +225,7 @@ class StreamJob(_LoaderJob):
                 self.run(None, step)
         self._reader.pass_over(progress, step)
 
-    def run(self, indices: None, step: Step) -> Any:
+    def load(self, indices: None, step: Step) -> Any:
         assert self._reader is not None
         samples = self._reader.read(self._wanted, step)
         if not samples or (self._drop_last and len(samples) < self._wanted):

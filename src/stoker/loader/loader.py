@@ -13,7 +13,6 @@ from stoker.common.checks import check_count, check_flag
 from stoker.device import copies
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import settled
-from stoker.engine.job import Job
 from stoker.engine.options import NAMES, DatasetOptions, LoaderOptions, Options, takes, with_defaults
 from stoker.engine.random import seeds
 from stoker.engine.task import Draw, RunKey
@@ -25,6 +24,7 @@ from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
 from stoker.loader.jobs import IndexedJob, SourceJob, SparseJob, StreamJob
 from stoker.loader.order import Steps
+from stoker.loader.replacing import ReplacingJob
 from stoker.loader.shuffle import Permutation
 from stoker.loader.state import State, View
 from stoker.sources.base import Shuffle, Source, makes_batches
@@ -54,7 +54,8 @@ class Loader(BaseLoader):
     The other arguments are the engine options. All are attributes, read afresh by each ``iter()``.
     """
 
-    reseed_generators, fill_batches, check_replays = False, False, True  # For loaders that were pickled without them.
+    # For loaders that were pickled without them.
+    reseed_generators, fill_batches, check_replays, replace_transforms = False, False, True, True
     _source_epoch: int | None = None
     """What ``set_epoch`` has told the source for the next ``iter()``."""
     _warned: frozenset[str] = frozenset()
@@ -204,6 +205,7 @@ class Loader(BaseLoader):
         if type(job) is SourceJob and self._may_bundle(settled(options, job)):
             order.bundled = bundles.count_for(self.source, int(self.batch_size or 1))
             job = bundles.BundleJob(self.source) if order.bundled else job
+        job.replaces = options.replace_transforms
         delivery = Delivery(finish=copies.mover_for(self.device), keeps_workers=persistent)
         shuffled = None if self._indexed else streams.shuffled_in(self.source)
         session.engine.announce(job, options, Subject(shuffled=shuffled, reseeds=options.reseed_generators))
@@ -224,7 +226,7 @@ class Loader(BaseLoader):
         own = self.source.shuffle(permute) if isinstance(self.source, Source) else None
         return own or Permutation(len(self.source), key)
 
-    def _job(self) -> Job:
+    def _job(self) -> ReplacingJob:
         parts = (self.source, self.transform, self.collate)
         if makes_batches(self.source) and self.batch_size and self.transform is None and self.collate is None:
             return SourceJob(self.source)

@@ -28,9 +28,9 @@ from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.integrations import datasets
 from stoker.loader import ranks, sources, streams
 from stoker.loader.jobs import SourceJob, is_plain_data
+from stoker.loader.replacing import ReplacingJob
 from stoker.sources.base import Source, makes_batches
 from stoker.torch import arrow_rows, collate, gathering, memmaps
-from stoker.vision.hooks import Replacement
 
 Init = Callable[[int], None] | None
 
@@ -52,7 +52,7 @@ def job_for(loader: DataLoader[Any], *, with_workers: bool, replaces: bool, init
     return job
 
 
-class _TorchJob(Job):
+class _TorchJob(ReplacingJob):
     def __init__(self, loader: DataLoader[Any], init: Init, *, with_workers: bool) -> None:
         self.dataset: Any = loader.dataset
         self.collate_fn: Callable[[Any], Any] = loader.collate_fn
@@ -61,8 +61,6 @@ class _TorchJob(Job):
         self._with_workers = with_workers
         self._shard = ranks.current()
         self._collate = self.collate_fn
-        self.replaces = False
-        self._replacement: Replacement | None = None
 
     def _describe(self, code: Code, *, streaming: bool = False, portable: bool = False) -> None:
         """torch refuses to change the other attributes that a job reads, once the loader is made."""
@@ -76,17 +74,6 @@ class _TorchJob(Job):
     def user_objects(self) -> dict[str, Any]:
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
-    def steps(self) -> dict[str, str]:
-        return {} if self._replacement is None else self._replacement.steps
-
-    def run(self, indices: Any, step: Step) -> Any:
-        if self._replacement is None:
-            return self._load(indices, step)
-        return self._replacement.run(self._load, indices, step)
-
-    def _load(self, indices: Any, step: Step) -> Any:
-        raise NotImplementedError
-
     def seed_worker(self, worker: WorkerInfo) -> None:
         internals.seed_like_a_worker(worker.seed, worker.index)
         # Inline, the devices' generators are the trainer's. Visiting hidden ones would delay the first batch.
@@ -94,8 +81,8 @@ class _TorchJob(Job):
             torch.manual_seed(worker.seed + worker.index)
 
     def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
         in_process = worker.kind == "process"
-        self._replacement = Replacement() if self.replaces and not self.description.pure else None
         if in_process:
             internals.set_worker_info(worker.index, worker.workers, worker.seed + worker.index, self.dataset)
         if isinstance(self.dataset, (IterDataPipe, MapDataPipe)):
@@ -144,7 +131,7 @@ class _IndexedJob(_TorchJob):
     def save(self) -> Any:
         return sources.indexed_state(self.dataset) if self.description.stateful else None
 
-    def _load(self, indices: Any, step: Step) -> Any:
+    def load(self, indices: Any, step: Step) -> Any:
         dataset = self.dataset
         rows = self._gather and gathering.rows_of(indices)
         if rows is not None and not step.excluded and (batch := self._gather(rows)) is not None:  # type: ignore[misc]
@@ -173,7 +160,7 @@ class _SourceJob(_TorchJob):
         super().start(worker)
         self._inner.start(worker)
 
-    def _load(self, indices: Any, step: Step) -> Any:
+    def load(self, indices: Any, step: Step) -> Any:
         for subset in self._subsets:
             indices = [subset[index] for index in indices]
         return self._inner.source.as_torch(self._inner.run(indices, step))
@@ -225,7 +212,7 @@ class _StreamJob(_TorchJob):
         except EndOfStream:
             raise streams.too_short(self._reader.count) from None
 
-    def _load(self, indices: None, step: Step) -> Any:
+    def load(self, indices: None, step: Step) -> Any:
         assert self._reader is not None
         self.progress += 1
         samples = self._reader.read(self._batch_size, step)

@@ -1,6 +1,6 @@
 """Kernels in place of the functions that torchvision's steps call on a ``LazyImage``.
 
-Every private name of torchvision's that stoker uses is here.
+Every private name of torchvision's that the replacement uses is here.
 """
 
 from __future__ import annotations
