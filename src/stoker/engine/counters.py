@@ -78,6 +78,8 @@ class Counters:
     recent: deque[Timing] = field(default_factory=lambda: deque(maxlen=_TASKS_KEPT))
     generator_states: dict[tuple[int, int], list[dict[str, int]]] = field(default_factory=dict)
     """By pool and worker: a hash of each generator that the job holds, by path, after each of the first two tasks."""
+    steps: dict[str, str] = field(default_factory=dict)
+    """As ``Job.steps`` gives them. A step counts as replaced only if it has been in every task of every worker."""
 
     @property
     def elapsed(self) -> float:
@@ -88,6 +90,8 @@ class Counters:
         self.events.append(Event(self.batches, kind, text, perf_counter()))
 
     def add(self, indices: Any, outcome: Outcome) -> None:
+        if outcome.steps:
+            self.steps = self.steps | {name: why or self.steps.get(name, "") for name, why in outcome.steps.items()}
         if outcome.kind != BATCH:
             return
         wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker, unchanged = outcome.timing

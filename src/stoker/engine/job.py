@@ -103,6 +103,13 @@ class Job:
     def run(self, indices: Any, step: Step) -> Any:
         raise NotImplementedError
 
+    def steps(self) -> dict[str, str]:
+        """By the name of each step that a faster one might replace: "" if one does, or else the reason why not.
+
+        It is asked after every task, so it must be quick.
+        """
+        return {}
+
     def catch_up(self, step: Step) -> None:
         """Called after ``begin`` with a state, for whatever must be read before the run can go on from it."""
 

@@ -85,7 +85,7 @@ class Timing(NamedTuple):
 
 
 class Outcome:
-    __slots__ = ("checkpoint", "encoded", "kind", "size", "skipped", "timing", "value")
+    __slots__ = ("checkpoint", "encoded", "kind", "size", "skipped", "steps", "timing", "value")
 
     def __init__(
         self,
@@ -94,6 +94,7 @@ class Outcome:
         timing: Timing = Timing(),  # noqa: B008
         checkpoint: Checkpoint | None = None,
         skipped: tuple[Skipped, ...] = (),
+        steps: dict[str, str] | None = None,
     ) -> None:
         self.kind = kind
         self.value = value
@@ -104,6 +105,8 @@ class Outcome:
         self.timing = timing
         self.checkpoint = checkpoint
         self.skipped = skipped
+        self.steps = steps
+        """What the job's ``steps`` gave after this task."""
 
 
 class Task:

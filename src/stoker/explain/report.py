@@ -60,6 +60,12 @@ class Report:
     _course: Course = field(compare=False)
     dropped_fraction: float | None = None
     """The share of the tokens of its ``TokenShards`` that is in no row, if it reads any."""
+    steps: dict[str, str] = field(default_factory=dict)
+    """By the name of each step that a faster one might replace: "" if one did, or else the reason why not."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Reports that an earlier release pickled lack the later fields."""
+        vars(self).update({"steps": {}, **state})
 
     @classmethod
     def of(
@@ -100,6 +106,7 @@ class Report:
             slowest=sorted(counters.slowest, reverse=True),
             advice=advice,
             _course=course,
+            steps=dict(counters.steps),
         )
 
     def to_dict(self, *, flat: bool = False) -> dict[str, Any]:
@@ -146,6 +153,9 @@ class Report:
         if self.slowest:
             shown = self.slowest[:_SLOWEST_SHOWN]
             yield "Slowest: " + ", ".join(f"{name} ({seconds * 1e3:,.1f} ms)" for seconds, name in shown)
+        if replaced := [name for name, why in self.steps.items() if not why]:
+            yield f"Replaced by faster steps: {', '.join(replaced)}"
+        yield from _section("Not replaced", [f"{name}: {why}" for name, why in self.steps.items() if why], latest=False)
         yield from _section("Findings", [str(each).replace("\n", "\n  ") for each in self.findings])
         yield from _section("Memory", [_memory_of(each) for each in self.processes], latest=False)
         yield from _section("Tuning", self.decisions)
@@ -191,11 +201,13 @@ def page_body(report: Report) -> page.Html:
     slowest = [(name, plots.seconds(seconds)) for seconds, name in report.slowest[:_SLOWEST_SHOWN]]
     skipped = [(each["sample"], each["error"]) for each in report.skipped[:_ROWS_SHOWN]]
     processes = map(_process_row, report.processes[:_ROWS_SHOWN])
+    steps = [(name, "no" if why else "yes", why) for name, why in report.steps.items()]
     verdict = f"Verdict: {report.verdict}. {report.reason}"
     parts = [
         page.banner(_HEADLINES[report.verdict], verdict, good=report.verdict == "consumer"),
         page.tiles(_figures(report)),
         finding.as_html(report.findings),
+        page.section("Steps replaced by faster ones", page.table(("step", "replaced", "why not"), steps)),
         page.section("Worker timeline, for the latest batches", charts.timeline(course)),
         page.section("Batches a second", plots.lines({"batches": charts.rates(course)}), half=True),
         page.section("Workers", charts.workers(course), half=True),

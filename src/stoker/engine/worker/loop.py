@@ -43,7 +43,7 @@ class Tag(enum.IntEnum):
     READY = 3
     """Then a ``Ready``."""
     DONE = 4
-    """Then the ticket, kind, pickle or ``Failure``, extents, ``Timing`` fields, checkpoint and skipped samples."""
+    """Then the ticket, kind, pickle or ``Failure``, extents, ``Timing`` fields, and the rest of the ``Outcome``."""
 
 
 _DONE = int(Tag.DONE)
@@ -141,7 +141,7 @@ class _Loop:
         self._clocks = after = (time.process_time(), self._runqueue.read())
         cpu, runqueue = after[0] - before[0], after[1] - before[1]
         fields = (timing.wall + sending, cpu, runqueue, timing.fetch, sending, *timing[5:])
-        done = (_DONE, ticket, int(kind), payload, extents, fields, outcome.checkpoint, outcome.skipped)
+        done = (_DONE, ticket, int(kind), payload, extents, fields, outcome.checkpoint, outcome.skipped, outcome.steps)
         self._channel.send(done, wait=True)
         self._cells[board.TASK] = 0
         self._arena.after_task()

@@ -169,7 +169,9 @@ class Runner:
         fetch = step.fetched_at - started if step.fetched_at else wall
         slowest, position = step.slowest_seconds, step.slowest_position
         timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
-        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped))
+        steps = None if self._init_error else self._job.steps()
+        steps = dict(steps) if steps else None
+        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps)
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:
