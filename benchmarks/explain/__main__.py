@@ -1,9 +1,11 @@
-"""Time training loops alone, explained, and explained on a pretended GPU."""
+"""Time training loops alone, explained, and explained on a pretended GPU. With --stacks, time the report's profile."""
 
 import ctypes
 import functools
+import sys
 
 import stoker
+from benchmarks.explain import stacks
 from benchmarks.explain.loops import CASES, LEAD_IN, train
 from benchmarks.harness import Figure, Row, Target, interleave, parser_for, run_cases
 
@@ -42,7 +44,10 @@ def keep_the_heap():
 def main() -> None:
     keep_the_heap()
     cases = {case: functools.partial(measure, case) for case in CASES}
-    run_cases(parser_for("explain", __doc__, cases, repeats=25), cases)
+    cases = stacks.CASES if "--stacks" in sys.argv else cases
+    parser = parser_for("explain", __doc__, cases, repeats=25)
+    parser.add_argument("--stacks", action="store_true", help="time loaders with and without sampled stacks instead")
+    run_cases(parser, cases)
 
 
 if __name__ == "__main__":

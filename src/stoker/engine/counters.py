@@ -9,11 +9,14 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from stoker.engine.task import BATCH, Outcome, Skipped, Timing, describe
+from stoker.workers.frames import ASLEEP, Stack, blamed
+from stoker.workers.sampler import Profile
 
 NAMED_SKIPS = 10_000
 _SLOWEST_KEPT = 10
 _EVENTS_KEPT = 1000
 _TASKS_KEPT = 2048
+_STACKS_KEPT = 1000
 _GENERATOR_STATES_KEPT = 256
 
 
@@ -80,6 +83,12 @@ class Counters:
     """By pool and worker: a hash of each generator that the job holds, by path, after each of the first two tasks."""
     steps: dict[str, str] = field(default_factory=dict)
     """As ``Job.steps`` gives them. A step counts as replaced only if it has been in every task of every worker."""
+    stacks: dict[Stack, float] = field(default_factory=dict)
+    """The estimated time that tasks spent in each."""
+    looks: int = 0
+    """How many samples of stacks that estimate rests on."""
+    blocked: float = 0.0
+    """How much of that time the tasks are known to have been blocked."""
 
     @property
     def elapsed(self) -> float:
@@ -94,6 +103,8 @@ class Counters:
             self.steps = self.steps | {name: why or self.steps.get(name, "") for name, why in outcome.steps.items()}
         if outcome.kind != BATCH:
             return
+        if outcome.profile is not None:
+            self.add_profile(outcome.profile)
         wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker, unchanged = outcome.timing
         self.recent.append(outcome.timing)
         self.tasks += 1
@@ -118,6 +129,14 @@ class Counters:
         if worker >= 0 and outcome.checkpoint is not None and self._wants_generators(worker):
             saved = outcome.checkpoint.generators
             self.add_generator_states(worker, {path: hash(state) for path, state in saved.items() if "." in path})
+
+    def add_profile(self, profile: Profile) -> None:
+        self.looks += profile.looks
+        self.blocked += profile.blocked
+        for stack, seconds in profile.seconds.items():
+            if len(self.stacks) >= _STACKS_KEPT and stack not in self.stacks and (frame := blamed(stack)):
+                stack = (frame, ASLEEP) if stack[-1] == ASLEEP else (frame,)
+            self.stacks[stack] = self.stacks.get(stack, 0.0) + seconds
 
     def _add_slow(self, seconds: float, name: str) -> None:
         """A sample that is slow in every epoch is listed once."""

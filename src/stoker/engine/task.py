@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stoker.common.text import short
+from stoker.workers.sampler import Profile
 
 
 class RunKey(NamedTuple):
@@ -85,7 +86,7 @@ class Timing(NamedTuple):
 
 
 class Outcome:
-    __slots__ = ("checkpoint", "encoded", "kind", "size", "skipped", "steps", "timing", "value")
+    __slots__ = ("checkpoint", "encoded", "kind", "profile", "size", "skipped", "steps", "timing", "value")
 
     def __init__(
         self,
@@ -95,6 +96,7 @@ class Outcome:
         checkpoint: Checkpoint | None = None,
         skipped: tuple[Skipped, ...] = (),
         steps: dict[str, str] | None = None,
+        profile: Profile | None = None,
     ) -> None:
         self.kind = kind
         self.value = value
@@ -107,6 +109,7 @@ class Outcome:
         self.skipped = skipped
         self.steps = steps
         """What the job's ``steps`` gave after this task."""
+        self.profile = profile
 
 
 class Task:

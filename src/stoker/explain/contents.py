@@ -55,8 +55,6 @@ class Contents:
     init_names: set[str] = field(default_factory=set)
     certain: list[str] = field(default_factory=list)
     """Pipelines of albumentations that draw numbers and give the same result whatever those are."""
-    pillow: str = ""
-    """The function that opens images with Pillow."""
     tokens: dict[int, tuple[int, int]] = field(default_factory=dict)
     """By the identity of each source of tokens: how many it drops, and how many it has."""
 
@@ -77,7 +75,7 @@ def inspect(subject: Subject) -> Contents:
             _note_tokens(found, value)
             if type(value).__name__ == "Compose" and _is_certain(value):
                 found.certain.append(path)
-    found.names, found.pillow = code.names, code.pillow
+    found.names = code.names
     named = code.names | code.inherited_names
     found.unread = {path for path in (*found.handles, *found.copied) if not _is_read(path, values, named)}
     for _, value in generators.reachable({"init": subject.init}):

@@ -107,16 +107,3 @@ def _cure(subject: Subject) -> str:
         which = " if it is an augmentation library's" if subject.streams else ""
         return f"Pass reseed_generators=True{which}, or {by_hand}"
     return by_hand[0].upper() + by_hand[1:]
-
-
-def pillow_decoding(held: Contents, fetch: float, wall: float, samples: int) -> Iterator[Finding]:
-    """For a loader that is short of CPU."""
-    if held.pillow and samples and fetch > wall / 2:
-        yield Finding(
-            "pillow-decoding",
-            "Images are decoded with Pillow, and the trainer waits",
-            f"{held.pillow} opens images with Pillow. Fetching takes {fetch / samples * 1e3:.2g} ms a sample, "
-            f"{fetch / wall:.0%} of the loading time.",
-            "For JPEGs use stoker.sources.Images, which decodes only the scale that the crop needs.",
-            {"function": held.pillow, "seconds_per_sample": fetch / samples},
-        )

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stoker.explain import dataset, machine, samplers, speed
+from stoker.explain import dataset, functions, machine, samplers, speed
 from stoker.explain.finding import Finding
 from stoker.explain.history import Course
 from stoker.explain.observer import Observer
@@ -112,13 +112,16 @@ def _of_a_slow_loader(
     observer: Observer, course: Course, verdict: str, pressure: machine.Pressure
 ) -> Iterator[Finding]:
     counters = observer.counters
+    if verdict not in ("io", "cpu") or counters.overhead > counters.waited:
+        return  # Quicker tasks would gain little.
+    yield from functions.findings(counters, computing=verdict == "cpu")
     if verdict == "io":
         found = list(speed.io_contention(course.tasks, course.calls))
         yield from found or machine.swamped_disk(pressure.disks, counters.elapsed)
-    elif verdict == "cpu":
-        if observer.monitor.workers():
-            yield from machine.kernel_time(*observer.monitor.cpu_seconds, "the workers'")
-        elif observer.own_usage.resident and not observer.subject.remote:
-            then, now = observer.own_usage, observer.latest_usage
-            yield from machine.kernel_time(now.user - then.user, now.kernel - then.kernel, "this process's")
-        yield from dataset.pillow_decoding(observer.held, counters.fetch, counters.wall, counters.samples)
+    elif observer.monitor.workers():
+        yield from machine.kernel_time(*observer.monitor.cpu_seconds, "the workers'")
+    elif observer.own_usage.resident and not observer.subject.remote:
+        then, now = observer.own_usage, observer.latest_usage
+        user, kernel = now.user - then.user, now.kernel - then.kernel
+        if counters.cpu > (user + kernel) / 2:  # Else the kernel's time may well be the trainer's.
+            yield from machine.kernel_time(user, kernel, "this process's")

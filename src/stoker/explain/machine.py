@@ -59,7 +59,7 @@ def power_saving() -> Iterator[Finding]:
         yield Finding(
             "power-saving",
             "The CPUs are set to save power",
-            f"The CPU governor is {governor!r}, which slows loading.",
+            f"The CPU governor is {governor!r}, which keeps their clocks low.",
             "Set it to 'performance': sudo cpupower frequency-set -g performance.",
             {"governor": governor},
         )

@@ -31,6 +31,7 @@ th{color:var(--faint);font-weight:500;overflow-wrap:normal}
 th,td{text-align:left;vertical-align:top;padding:4px 8px;border-bottom:1px solid var(--rule)}
 tr:last-child td{border:0}.n{text-align:right}td.n{white-space:nowrap}
 svg{width:100%;height:auto;display:block}svg text{fill:var(--faint);font-size:11px}svg .rule{stroke:var(--rule)}
+.flame rect{opacity:.4}.flame:hover rect{opacity:.7}.flame text{fill:var(--ink);pointer-events:none}
 .legend span{margin-right:14px;color:var(--faint);font-size:12px;display:inline-block}
 .legend i{display:inline-block;width:9px;height:9px;border-radius:2px;margin-right:5px}
 """

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from stoker.explain.page import Html, text
@@ -15,6 +17,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 20, 8, 20
 _HEIGHT = 150
 _BAR_ROW = 22
 _COLOURS = 6
+_FLAME_ROW, _LETTER = 20, 6.4
 
 
 def number(value: float) -> str:
@@ -58,7 +61,7 @@ def bars(
     if not rows:
         return Html("")
     width, longest = (_WIDE, 56) if wide else (_HALF, 28)
-    left = 12 + 6.4 * min(longest, max(map(len, labels)))
+    left = 12 + _LETTER * min(longest, max(map(len, labels)))
     low = min(sum(min(0, value) for value in row) for row in rows)
     across = _scale(low, max(sum(max(0, value) for value in row) for row in rows), left, width - 76)
     parts = []
@@ -89,6 +92,29 @@ def timeline(lanes: Mapping[str, Sequence[tuple[float, float, str]]], kinds: Seq
             tip = f"{kind}: {seconds(end - start)}"
             parts.append(_box(across(start), across(end), middle, 0.7 * row, kinds.index(kind), tip))
     return _figure(_WIDE, floor + _BOTTOM, parts, kinds)
+
+
+def flames(stacks: Iterable[tuple[Sequence[str], float]]) -> Html:
+    """Each stack has its names, outermost first, and its seconds. A callee hangs beneath its caller."""
+    ordered = sorted((tuple(names), spent) for names, spent in stacks)
+    total = sum(spent for _, spent in ordered)
+    parts, rows = [], 0
+    for depth in range(max(len(names) for names, _ in ordered) if total else 0):
+        end = 0.0
+        for path, group in itertools.groupby([(names[: depth + 1], each) for names, each in ordered], lambda x: x[0]):
+            spent = sum(each for _, each in group)
+            start, end = end, end + _WIDE * spent / total
+            if len(path) > depth and end - start >= 1:
+                rows = depth + 1
+                parts.append(_flame(path[-1], start, end, depth, f"{spent / total:.1%}, {seconds(spent)}"))
+    return _figure(_WIDE, rows * _FLAME_ROW, parts, ()) if parts else Html("")
+
+
+def _flame(name: str, start: float, end: float, depth: int, amount: str) -> str:
+    middle, room = (depth + 0.5) * _FLAME_ROW, int((end - start - 8) / _LETTER)
+    box = _box(start, end, middle, _FLAME_ROW - 1, zlib.crc32(text(name).encode()), f"{name}: {amount}")
+    label = _label(name if len(name) <= room else f"{name[: room - 1]}…", start + 4, middle, "start")
+    return f'<g class="flame">{box}{label * (room >= 3)}</g>'
 
 
 def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:

@@ -115,7 +115,7 @@ class Padding:
                 "padding",
                 "Much of each batch is padding",
                 f"Padding fills {share:.0%} of {self._path} in the {self._hits} batches sampled. If the step's cost "
-                f"follows the batch's size, that is an estimated {share * stepped:.3g} s of {stepped:.3g} s.",
+                f"follows the batch's size, that is at most {share * stepped:.3g} s of {stepped:.3g} s.",
                 "Batch samples of like length, and pad to the batch's longest; in stoker.map, pass sort_by=.",
                 {"share": share, "leaf": self._path, "seconds": share * stepped},
             )

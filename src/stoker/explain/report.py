@@ -11,15 +11,17 @@ from typing import Any
 from stoker.common.text import printable
 from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
-from stoker.explain import charts, finding, forms, page, plots, trace
+from stoker.explain import charts, finding, forms, functions, page, plots, trace
 from stoker.explain.diagnosis import Diagnosis
 from stoker.explain.finding import Finding
+from stoker.explain.functions import Function, SampledStack
 from stoker.explain.history import Course
 from stoker.explain.processes import Process
 from stoker.explain.speed import Verdict
 
 FORMAT_VERSION = 1
 _LINES_SHOWN, _ROWS_SHOWN, _SLOWEST_SHOWN = 20, 100, 5
+_FUNCTIONS_SHOWN, _LEAST_SHARE = 12, 0.005
 _HEADLINES = {
     "consumer": "The trainer sets the pace",
     "cpu": "Loading is short of CPU",
@@ -62,10 +64,15 @@ class Report:
     """The share of the tokens of its ``TokenShards`` that is in no row, if it reads any."""
     steps: dict[str, str] = field(default_factory=dict)
     """By the name of each step that a faster one might replace: "" if one did, or else the reason why not."""
+    functions: list[Function] = field(default_factory=list)
+    """Where the tasks' time went, the slowest first."""
+    stacks: list[SampledStack] = field(default_factory=list)
+    stack_samples: int = 0
+    """How many looks at a stack those two rest on."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Reports that an earlier release pickled lack the later fields."""
-        vars(self).update({"steps": {}, **state})
+        vars(self).update({"steps": {}, "functions": [], "stacks": [], **state})
 
     @classmethod
     def of(
@@ -107,11 +114,15 @@ class Report:
             advice=advice,
             _course=course,
             steps=dict(counters.steps),
+            functions=functions.table(counters),
+            stacks=functions.stacks(counters),
+            stack_samples=counters.looks,
         )
 
     def to_dict(self, *, flat: bool = False) -> dict[str, Any]:
         """Plain data that JSON takes. ``flat`` leaves only numbers, under keys such as ``"seconds/fetch"``."""
-        whole = dataclasses.asdict(dataclasses.replace(self, _course=Course([], [], [], [])))
+        stacks = [] if flat else self.stacks
+        whole = dataclasses.asdict(dataclasses.replace(self, _course=Course([], [], [], []), stacks=stacks))
         del whole["_course"]
         if not flat:
             return {"version": FORMAT_VERSION, **whole}
@@ -133,7 +144,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         """The height is a guess, since the frame may run no script to measure it."""
-        return page.framed(self.to_html(), min(1600, 1100 + 110 * len(self.findings)))
+        return page.framed(self.to_html(), min(2000, 1400 + 110 * len(self.findings)))
 
     def __repr__(self) -> str:
         return printable("\n".join(self._lines()))
@@ -153,6 +164,7 @@ class Report:
         if self.slowest:
             shown = self.slowest[:_SLOWEST_SHOWN]
             yield "Slowest: " + ", ".join(f"{name} ({seconds * 1e3:,.1f} ms)" for seconds, name in shown)
+        yield from _section(_functions_title(self), [_function_line(each) for each in _main_functions(self)])
         if replaced := [name for name, why in self.steps.items() if not why]:
             yield f"Replaced by faster steps: {', '.join(replaced)}"
         yield from _section("Not replaced", [f"{name}: {why}" for name, why in self.steps.items() if why], latest=False)
@@ -162,6 +174,19 @@ class Report:
         yield from _section("Incidents", self.incidents)
         yield from _section(f"Skipped {self.skips}", [f"sample {e['sample']}: {e['error']}" for e in self.skipped])
         yield from _section("Advice", self.advice)
+
+
+def _main_functions(report: Report) -> list[Function]:
+    return [each for each in report.functions[:_FUNCTIONS_SHOWN] if each.share >= _LEAST_SHARE]
+
+
+def _functions_title(report: Report) -> str:
+    return f"Time by function, from {report.stack_samples:,} sampled stack{'s' * (report.stack_samples != 1)}"
+
+
+def _function_line(function: Function) -> str:
+    where = f" ({function.where})" if function.where else ""
+    return f"{function.share:4.0%} {function.seconds:9,.3f} s  {function.name}{where}"
 
 
 def _memory_of(process: Process) -> str:
@@ -201,12 +226,17 @@ def page_body(report: Report) -> page.Html:
     slowest = [(name, plots.seconds(seconds)) for seconds, name in report.slowest[:_SLOWEST_SHOWN]]
     skipped = [(each["sample"], each["error"]) for each in report.skipped[:_ROWS_SHOWN]]
     processes = map(_process_row, report.processes[:_ROWS_SHOWN])
+    rows = [
+        (each.name, each.where, f"{each.share:.0%}", plots.seconds(each.seconds)) for each in _main_functions(report)
+    ]
     steps = [(name, "no" if why else "yes", why) for name, why in report.steps.items()]
     verdict = f"Verdict: {report.verdict}. {report.reason}"
     parts = [
         page.banner(_HEADLINES[report.verdict], verdict, good=report.verdict == "consumer"),
         page.tiles(_figures(report)),
         finding.as_html(report.findings),
+        page.section(_functions_title(report), page.table(("function", "in", "share", "time"), rows)),
+        page.section("Flame graph", plots.flames((each.frames, each.seconds) for each in report.stacks)),
         page.section("Steps replaced by faster ones", page.table(("step", "replaced", "why not"), steps)),
         page.section("Worker timeline, for the latest batches", charts.timeline(course)),
         page.section("Batches a second", plots.lines({"batches": charts.rates(course)}), half=True),

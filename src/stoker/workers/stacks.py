@@ -11,6 +11,7 @@ import traceback
 from typing import NoReturn
 
 from stoker.system import libc
+from stoker.workers import sampler
 
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGXFSZ + 1) - 1
 
@@ -53,6 +54,7 @@ def readable(dump: str) -> str:
     if not threads:
         return ""
     *others, main = threads  # faulthandler lists the oldest thread last.
+    others = [frames for frames in others if frames[-1][0] != sampler.__file__]
     lines = _describe(_called_by_stoker(main))
     for frames in others[-_OTHER_THREADS_SHOWN:]:
         lines += ["  Another thread of the worker:", *_describe(frames[:3])]

@@ -15,7 +15,7 @@ from tests.support import wait_until
 from tests.system import nvml_stand_in
 
 OF_THE_MACHINE = {"cpu-throttled", "power-saving", "low-memory", "small-shm", "few-descriptors", "gpu-context"}
-OF_SPEED = {"too-many-workers", "kernel-time", "io-contention"}
+OF_SPEED = {"too-many-workers", "kernel-time", "io-contention", "slow-step"}
 
 
 def doctor(folder, source, *options, env=None, arguments=()):
@@ -303,3 +303,31 @@ def test_grains_own_loader_is_watched_from_outside_and_its_workers_tell_their_st
     loader = report["loaders"][0]
     assert (done.returncode, loader["batches"], loader["verdict"]) == (124, 30, "io")
     assert "in __getitem__" in report["stacks"]["worker 0 of Grain's loader (2)"]
+
+
+@pytest.mark.parametrize("options", ["", "num_workers=1", "num_workers=1, multiprocessing_context='spawn'"])
+def test_the_slow_function_of_torchs_own_loader_is_named(tmp_path, options):
+    done, report = doctor(
+        tmp_path,
+        f"""
+        import time
+        from torch.utils.data import DataLoader
+
+        def download():
+            time.sleep(0.03)
+
+        class Rows:
+            def __len__(self):
+                return 24
+
+            def __getitem__(self, index):
+                download()
+                return index
+
+        if __name__ == "__main__":
+            list(DataLoader(Rows(), 4, {options}))
+        """,
+    )
+    assert report["loaders"][0]["functions"][0]["name"] == "download"
+    assert "download (train.py:5)" in done.stdout + done.stderr
+    assert "Flame graph" in (tmp_path / "r.html").read_text()

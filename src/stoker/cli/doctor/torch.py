@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import multiprocessing
 import os
@@ -18,6 +19,10 @@ from stoker.cli.doctor.worker import FetchTimer, WorkerStart, timed_fetch
 from stoker.common import torch_internals as internals
 from stoker.engine.task import Kind, Outcome, Timing
 from stoker.explain.subject import Subject
+from stoker.workers.frames import Frame
+from stoker.workers.sampler import Profile
+
+_PIPE_BYTES = 1 << 20
 
 
 class TorchLoader(StockLoader):
@@ -34,6 +39,8 @@ class TorchLoader(StockLoader):
             path = os.path.join(tempfile.mkdtemp(dir=self.watcher.folder), "pipe")
             os.mkfifo(path)
             self._pipe = (path, os.open(path, os.O_RDWR | os.O_NONBLOCK))
+            with contextlib.suppress(OSError, AttributeError):  # Stacks would crowd timings out of the usual 64 KiB.
+                fcntl.fcntl(self._pipe[1], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             weakref.finalize(self, os.close, self._pipe[1]).atexit = False
         return self._pipe[0]
 
@@ -55,12 +62,17 @@ class TorchLoader(StockLoader):
 
     def collect(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            for line in os.read(self._pipe[1], 1 << 20).splitlines() if self._pipe else ():
-                timing, index, states = json.loads(line)
-                self._add(Timing(*timing), index, states)
+            for line in os.read(self._pipe[1], _PIPE_BYTES).splitlines() if self._pipe else ():
+                match json.loads(line):
+                    case ["batch", timing, index, states]:
+                        self._add(Timing(*timing), index, states, None)
+                    case ["profile", looks, blocked]:
+                        self.counters.add_profile(Profile({}, looks, blocked))
+                    case ["stack", frames, seconds]:
+                        self.counters.add_profile(Profile({tuple(map(Frame._make, frames)): seconds}, 0, 0.0))
 
-    def _add(self, timing: Timing, index: Any, states: dict[str, int]) -> None:
-        self.counters.add([index], Outcome(Kind.BATCH, None, timing))
+    def _add(self, timing: Timing, index: Any, states: dict[str, int], profile: Profile | None) -> None:
+        self.counters.add([index], Outcome(Kind.BATCH, None, timing, profile=profile))
         self.counters.add_generator_states(timing.worker, states)
         if 0 <= timing.worker < len(self.workers):
             self.workers[timing.worker].completed += 1

@@ -23,6 +23,7 @@ from stoker.common.text import short
 from stoker.engine.random import generators
 from stoker.engine.task import Timing
 from stoker.system import load
+from stoker.workers.sampler import Profile, Sampler
 
 _GENERATOR_BATCHES = 8
 _GENERATORS = 8
@@ -39,10 +40,18 @@ class WorkerStart:
     def __call__(self, worker: int) -> None:
         enable_dumps(self.folder)
         with contextlib.suppress(OSError):  # The doctor has ended, and removed the pipe.
-            send = functools.partial(_send, os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK))
+            send = functools.partial(_send_batch, os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK))
             internals.wrap_fetchers(Patches().wrap, functools.partial(_fetch_in_worker, worker, send))
         if self.init is not None:
             self.init(worker)
+
+
+def _send_batch(pipe: int, timing: Timing, index: Any, states: dict[str, int], profile: Profile | None) -> None:
+    _send(pipe, "batch", timing, index, states)
+    if profile is not None:
+        _send(pipe, "profile", profile.looks, profile.blocked)
+        for stack, seconds in profile.seconds.items():
+            _send(pipe, "stack", stack, seconds)
 
 
 def _send(pipe: int, *record: Any) -> None:
@@ -67,10 +76,11 @@ def timed_fetch(fetch: Any, fetcher: Any, indices: Any) -> Any:
 class FetchTimer:
     """Takes the place of a fetcher's dataset and collate function, to time them.
 
-    ``send`` gets each batch's times, its slowest sample's index, and a digest of each generator that the dataset holds.
+    ``send`` gets each batch's times, its slowest sample's index, a digest of each generator that the dataset holds,
+    and its profile if it was sampled.
     """
 
-    def __init__(self, fetcher: Any, worker: int, send: Callable[[Timing, Any, dict[str, int]], None]) -> None:
+    def __init__(self, fetcher: Any, worker: int, send: Callable[..., None]) -> None:
         self._dataset, self._collate = fetcher.dataset, fetcher.collate_fn
         self._worker, self._send = worker, send
         self._clock = time.process_time if worker >= 0 else time.thread_time
@@ -79,6 +89,7 @@ class FetchTimer:
         self._fetched_at = self._slowest = 0.0
         self._slowest_index: Any = None
         self._batches, self._samples = 0, 1
+        self._sampler = Sampler()
         fetcher.collate_fn = self
         if not isinstance(self._dataset, IterableDataset) and not getattr(self._dataset, "__getitems__", None):
             fetcher.dataset = self
@@ -96,12 +107,14 @@ class FetchTimer:
 
     def time(self, fetch: Any, fetcher: Any, indices: Any) -> Any:
         queued, cpu, began, self._slowest = load.thread_times()[1], self._clock(), perf_counter(), 0.0
-        batch = fetch(fetcher, indices)
+        sampled = self._sampler.is_due(began)
+        batch, profile = self._sampler.around(fetch, fetcher, indices) if sampled else (fetch(fetcher, indices), None)
         spent = (perf_counter() - began, self._clock() - cpu, load.thread_times()[1] - queued, self._fetched_at - began)
         timing = Timing(*spent, 0.0, self._samples, self._slowest, 0 if self._slowest else -1, began, self._worker)
         self._batches += 1
         states = generators.save(self._generators) if self._batches <= _GENERATOR_BATCHES else {}
-        self._send(timing, _plain(self._slowest_index), {path: zlib.crc32(state) for path, state in states.items()})
+        digests = {path: zlib.crc32(state) for path, state in states.items()}
+        self._send(timing, _plain(self._slowest_index), digests, profile)
         return batch
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
-import itertools
 import sys
 import types
 from collections import defaultdict
@@ -35,8 +33,6 @@ class LoadingCode:
         self.names = set(_CALLED_FROM_OUTSIDE)
         self.inherited_names: set[str] = set()
         """The names used by library classes that the user's classes derive from."""
-        self.pillow = ""
-        """The function that opens images with Pillow."""
         self.functions: list[types.FunctionType] = []
         self._seen: set[Any] = set()
         self._uncalled: dict[str, list[types.FunctionType]] = defaultdict(list)
@@ -72,8 +68,6 @@ class LoadingCode:
         self.functions.append(function)
         names, scope = names_in(function.__code__), function.__globals__
         self.names |= names
-        if not self.pillow and ("pil_loader" in names or ("open" in names and _opens_images(function))):
-            self.pillow = function.__qualname__
         named = [scope.get(name) for name in names] if depth else []
         functions: list[Any] = [each for each in named if type(each) in _FUNCTIONS]
         self.names.update(each.__name__ for each in functions)  # They may have been imported under other names.
@@ -104,18 +98,6 @@ def _methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
             function = getattr(member, "__wrapped__", getattr(member, "func", None))
         if type(function) is types.FunctionType and name != "__init__":
             yield name, function
-
-
-def _opens_images(function: types.FunctionType) -> bool:
-    """``Image.open``, as opposed to the built-in ``open`` beside ``Image.fromarray``."""
-    pillow = sys.modules.get("PIL.Image")
-    for code in blocks_of(function.__code__) if pillow is not None else ():
-        for owner, member in itertools.pairwise(dis.get_instructions(code)):
-            if member.argval == "open" and member.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                name = owner.argval[-1] if type(owner.argval) is tuple and owner.argval else owner.argval
-                if type(name) is str and (name == "Image" or function.__globals__.get(name) is pillow):
-                    return True
-    return False
 
 
 def names_in(code: types.CodeType) -> set[str]:

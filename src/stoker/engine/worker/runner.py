@@ -19,6 +19,7 @@ from stoker.engine.worker.audit import Audit
 from stoker.engine.worker.step import Cancelled, EndOfStream, NothingLeft, Step
 from stoker.errors import StateError, TooManyFailures, add_note, warn
 from stoker.transport import board
+from stoker.workers.sampler import Sampler
 
 _NOT_REPEATED = (
     "The stream was read again, after a resume or a worker's death, and gave other samples than the first time. "
@@ -58,6 +59,7 @@ class Runner:
         self._swaps = self._owns_globals and kind == "inline"
         self._borrows = kind == "inline" and not self._owns_globals
         self._hurries = False
+        self._sampler = Sampler()
         self._tell_of_draws: Counters | None = None
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
@@ -155,7 +157,10 @@ class Runner:
         self._number = self._first_batch + work.number
         step = Step(self._cells, ticket, self._skipping, self._seed if self._seeds else None, self._fills)
         step.is_hurried = self._hurries
-        kind, value = self._attempt(work, step)
+        if self._sampler.is_due(started):
+            (kind, value), profile = self._sampler.around(self._attempt, work, step)
+        else:
+            (kind, value), profile = self._attempt(work, step), None
         if self._tell_of_draws is not None and kind is BATCH:
             self._look_for_draws(self._tell_of_draws, work.indices)
         checkpoint = None
@@ -171,7 +176,7 @@ class Runner:
         timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
         steps = None if self._init_error else self._job.steps()
         steps = dict(steps) if steps else None
-        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps)
+        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps, profile)
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:

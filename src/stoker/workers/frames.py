@@ -1,0 +1,95 @@
+"""Name the frames of a running stack as a user would: by transform, by function, or as decoding."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import sysconfig
+from types import CodeType, FrameType
+from typing import Literal, NamedTuple
+
+Role = Literal["own", "step", "decoding", "library"]
+PILLOW = "Pillow's decoding"
+
+_DEEPEST = 32
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_RESUME = dis.opmap.get("RESUME")
+_AUGMENTERS = ("torchvision", "torchaudio", "timm", "albumentations", "kornia", "monai")
+_PLUMBING = ("torch.nn.modules.module", "torch.utils.data._utils.fetch")
+_DEFERRED: dict[str, tuple[str, Role]] = {
+    "decode": ("stoker's decoding", "decoding"),
+    "resize": ("stoker's resizing", "step"),
+    "to_tensor": ("stoker's conversion to tensors", "step"),
+}
+
+
+class Frame(NamedTuple):
+    name: str
+    where: str
+    """A file and line of the user's, or a library's name."""
+    role: Role
+
+
+ASLEEP = Frame("(asleep)", "", "library")
+"""It ends the stack of a thread that was blocked in a system call."""
+
+Stack = tuple[Frame, ...]
+"""Outermost first."""
+
+
+def stack_of(frame: FrameType | None, root: int) -> Stack | None:
+    """The frames above the one whose ``id`` is ``root``, without stoker's. None if that one has returned."""
+    if frame is not None and frame.f_code.co_code[frame.f_lasti] == _RESUME and id(frame) != root:
+        frame = frame.f_back  # The GIL changes hands as a function begins, but the time was its caller's.
+    found: list[Frame] = []
+    while frame is not None and id(frame) != root:
+        if (named := _named(frame)) is not None and not (found and found[-1] == named):
+            found.append(named)
+        frame = frame.f_back
+    del found[_DEEPEST // 2 : -_DEEPEST // 2]
+    return None if frame is None else tuple(reversed(found))
+
+
+def _named(frame: FrameType) -> Frame | None:
+    code = frame.f_code
+    named, by_class = _of_code(code, code.co_filename, str(frame.f_globals.get("__name__")))
+    # Reading the locals keeps them alive for longer, which is not done to the user's own code.
+    if by_class and named is not None and (step := frame.f_locals.get("self")) is not None:
+        return Frame(type(step).__name__, named.where, "step")
+    return named
+
+
+@functools.lru_cache(maxsize=4096)
+def _of_code(code: CodeType, file: str, module: str) -> tuple[Frame | None, bool]:
+    """Also whether the class of its ``self`` is the better name."""
+    package, function = module.partition(".")[0], code.co_name
+    name = getattr(code, "co_qualname", function).rpartition("<locals>.")[2]
+    if package == "stoker":
+        deferred = _DEFERRED.get(function) if f"{module}.".startswith("stoker.vision.") else None
+        return deferred and Frame(deferred[0], package, deferred[1]), False
+    if module in _PLUMBING:
+        return None, False
+    if package == "PIL" and _decodes(module, function):
+        return Frame(PILLOW, package, "decoding"), False
+    if package in _AUGMENTERS and function in ("forward", "__call__", "__getitem__"):
+        return Frame(name, package, "step"), function != "__getitem__"
+    if function in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"):
+        return None, False
+    if file.startswith((_STDLIB, "<frozen")) or "site-packages" in file or "dist-packages" in file:
+        return Frame(name, package, "library"), False
+    return Frame(name, f"{os.path.basename(file)}:{code.co_firstlineno}", "own"), False
+
+
+def _decodes(module: str, function: str) -> bool:
+    if module == "PIL.Image":
+        return function == "open"
+    return function == "load" and (module == "PIL.ImageFile" or module.endswith("ImagePlugin"))
+
+
+def blamed(stack: Stack) -> Frame | None:
+    """The one frame that a stack's time counts for: the innermost that is more than a library's helper."""
+    if known := [each for each in stack if each.role != "library"]:
+        return known[-1]
+    datasets = [each for each in stack if each.name.endswith(("__getitem__", "__getitems__", "__iter__"))]
+    return datasets[-1] if datasets else next((each for each in stack if each != ASLEEP), None)

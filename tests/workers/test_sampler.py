@@ -1,0 +1,94 @@
+"""Sampling leaves the sampled code as it would be without."""
+
+import ctypes
+import os
+import random
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+from stoker.workers.sampler import Sampler
+from tests.support import wait_until
+
+
+def sampled(task):
+    sampler = Sampler()
+    assert sampler.is_due(time.perf_counter())
+    return sampler.around(task)
+
+
+def test_no_call_is_interrupted_and_no_signal_timer_thread_or_generator_is_touched():
+    def surroundings():
+        handlers = [signal.getsignal(each) for each in signal.valid_signals()]
+        timers = [signal.getitimer(each) for each in (signal.ITIMER_PROF, signal.ITIMER_VIRTUAL)]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        return handlers, timers, mask, threading.enumerate(), sys.getprofile(), sys.gettrace(), random.getstate()
+
+    before = surroundings()
+    (code, during), profile = sampled(lambda: (ctypes.CDLL(None).usleep(100_000), surroundings()))
+    assert (code, during) == (0, before)
+    assert profile.looks
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_outlasts_the_task(fails):
+    def task():
+        time.sleep(0.01)
+        if fails:
+            raise KeyboardInterrupt
+
+    interval, threads = sys.getswitchinterval(), set(os.listdir("/proc/self/task"))
+    for _ in range(3):
+        pytest.raises(KeyboardInterrupt, sampled, task) if fails else sampled(task)
+        assert sys.getswitchinterval() == interval
+    wait_until(lambda: set(os.listdir("/proc/self/task")) <= threads)
+
+
+def test_a_switch_interval_that_the_task_sets_stands():
+    interval = sys.getswitchinterval()
+    try:
+        sampled(lambda: sys.setswitchinterval(0.25))
+        assert sys.getswitchinterval() == pytest.approx(0.25)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_threads_that_compete_for_the_gil_get_their_switch_interval_back():
+    interval, done = sys.getswitchinterval(), threading.Event()
+
+    def compete():
+        while not done.is_set():
+            sorted(str(each) for each in range(100))
+
+    thread = threading.Thread(target=compete)
+    thread.start()
+    try:
+        sampled(lambda: wait_until(lambda: sys.getswitchinterval() == interval))
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_child_that_the_task_forks_returns_through_the_sampler_unchanged():
+    interval, pid = sys.getswitchinterval(), os.getpid()
+    try:
+        child, _ = sampled(os.fork)
+        sampled(lambda: time.sleep(0.005))
+        if not child:
+            os._exit(sys.getswitchinterval() != interval)
+    finally:
+        if os.getpid() != pid:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_tasks_too_quick_for_a_look_are_hardly_ever_sampled():
+    sampler, count = Sampler(), 0
+    for _ in range(20_000):
+        if sampler.is_due(0.0):
+            count += 1
+            sampler.around(int)
+    assert count < 100
