@@ -288,7 +288,7 @@ def test_chromium_draws_the_plots_and_shows_markup_as_text(marked_up, tmp_path):
     marked_up.save(tmp_path / "report.html")
     page = Page(browser.render(tmp_path / "report.html", tmp_path / "report.png", 1160, 1300))
     tags = [tag for tag, _ in page.tags]
-    assert tags.count("svg") == 5
+    assert tags.count("svg") == 5 + bool(marked_up.stacks)
     assert not {"script", "img", "link"} & set(tags)
     assert page.text.count(MARKUP[:-1]) == 2  # In the padding finding and in the skipped sample's error.
     with Image.open(tmp_path / "report.png") as picture:

@@ -1,5 +1,6 @@
 """Sampling leaves the sampled code as it would be without."""
 
+import contextlib
 import ctypes
 import os
 import random
@@ -42,7 +43,8 @@ def test_nothing_outlasts_the_task(fails):
 
     interval, threads = sys.getswitchinterval(), set(os.listdir("/proc/self/task"))
     for _ in range(3):
-        pytest.raises(KeyboardInterrupt, sampled, task) if fails else sampled(task)
+        with pytest.raises(KeyboardInterrupt) if fails else contextlib.nullcontext():
+            sampled(task)
         assert sys.getswitchinterval() == interval
     wait_until(lambda: set(os.listdir("/proc/self/task")) <= threads)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stoker.engine.task import BATCH, Outcome, Skipped, Timing, describe
 from stoker.workers.frames import ASLEEP, Stack, blamed
-from stoker.workers.sampler import Profile
+from stoker.workers.sampler import Profile, Sampler
 
 NAMED_SKIPS = 10_000
 _SLOWEST_KEPT = 10
@@ -89,6 +89,8 @@ class Counters:
     """How many samples of stacks that estimate rests on."""
     blocked: float = 0.0
     """How much of that time the tasks are known to have been blocked."""
+    inline_sampler: Sampler = field(default_factory=Sampler)
+    """It outlasts an epoch, since a new one samples eagerly, which short epochs could not afford."""
 
     @property
     def elapsed(self) -> float:

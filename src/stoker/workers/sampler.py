@@ -103,51 +103,50 @@ class _Watch:
         self.cpu = 0.0
         self._root, self._expected, self._target = root, expected, _thread.get_ident()
         self._native_target = _thread.get_native_id()
-        self._going, self._answer = _thread.allocate_lock(), _thread.allocate_lock()
+        self._begun, self._stopped, self._ended = _held_lock(), _held_lock(), _held_lock()
         self._interval: float | None = None
         """The user's switch interval, while this watch has it shortened."""
         self._others: object = None
         self._contested = 0
 
     def start(self) -> None:
-        self._going.acquire()
-        self._answer.acquire()
+        if sys.is_finalizing():
+            return  # A new thread would never get to run.
         try:
             _thread.start_new_thread(self._run, ())
-        except RuntimeError:  # The limit on threads is reached, or Python is exiting.
+        except RuntimeError:  # The limit on threads is reached.
             return
         _watches.add(self)
-        self._answer.acquire()
+        self._begun.acquire()
 
     def stop(self) -> None:
         try:
             _watches.remove(self)
         except KeyError:
             return
-        self._going.release()
-        self._answer.acquire()
+        self._stopped.release()
+        self._ended.acquire()
 
     def _run(self) -> None:
         try:
-            try:
-                bystanders.become()
-                signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
-                self._shorten_switches()
-            finally:
-                self._answer.release()
             with contextlib.suppress(Exception):  # Loading goes on without a profile.
+                try:
+                    bystanders.become()
+                    signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
+                    self._shorten_switches()
+                finally:
+                    self._begun.release()
                 self._look_until_stopped()
         finally:
             self._restore_switches()
             self.cpu = time.thread_time()
-            if self._answer.locked():  # Else Ctrl-C has cut the start short.
-                self._answer.release()
+            self._ended.release()
 
     def _look_until_stopped(self) -> None:
         began = time.perf_counter()
         gap = self._gap(0.0)
         due = began + _random.random() * gap
-        while not self._going.acquire(timeout=max(0.0, due - time.perf_counter())):
+        while not self._stopped.acquire(timeout=max(0.0, due - time.perf_counter())):
             # C code that keeps the GIL delays a look, which then counts for all that fell due meanwhile.
             seconds, now = 0.0, time.perf_counter()
             while due <= now:
@@ -185,6 +184,12 @@ class _Watch:
                 _set_interval(self._interval)
             self._interval = None
             _shortening.release()
+
+
+def _held_lock() -> _thread.LockType:
+    lock = _thread.allocate_lock()
+    lock.acquire()
+    return lock
 
 
 def _awake_seconds() -> float:

@@ -45,6 +45,7 @@ class InlineExecutor:
         counters, runner = self._counters, self._runner
         if runner is None:
             runner = self._runner = Runner(copy.copy(self._job), self._setup, "inline", board.private_cells())
+            runner.sampler = counters.inline_sampler
             self._is_main = threading.current_thread() is threading.main_thread()
             if self._job.may_share_generators and not self._is_main:
                 runner.run_beside_the_trainer(counters)

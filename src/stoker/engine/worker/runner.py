@@ -59,7 +59,7 @@ class Runner:
         self._swaps = self._owns_globals and kind == "inline"
         self._borrows = kind == "inline" and not self._owns_globals
         self._hurries = False
-        self._sampler = Sampler()
+        self.sampler = Sampler()
         self._tell_of_draws: Counters | None = None
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
@@ -152,15 +152,16 @@ class Runner:
                 self._stream_globals = generators.capture_globals()
             generators.give_back_globals(loan)
 
-    def _run(self, ticket: int, work: Work) -> Outcome:
+    def _run(self, ticket: int, work: Work, *, sampled: bool = False) -> Outcome:
         started = time.perf_counter()
+        if not sampled and self.sampler.is_due(started):  # Its start and stop stay out of the times that tuning reads.
+            outcome, profile = self.sampler.around(self._run, ticket, work, sampled=True)
+            outcome.profile = profile
+            return outcome
         self._number = self._first_batch + work.number
         step = Step(self._cells, ticket, self._skipping, self._seed if self._seeds else None, self._fills)
         step.is_hurried = self._hurries
-        if self._sampler.is_due(started):
-            (kind, value), profile = self._sampler.around(self._attempt, work, step)
-        else:
-            (kind, value), profile = self._attempt(work, step), None
+        kind, value = self._attempt(work, step)
         if self._tell_of_draws is not None and kind is BATCH:
             self._look_for_draws(self._tell_of_draws, work.indices)
         checkpoint = None
@@ -176,7 +177,7 @@ class Runner:
         timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
         steps = None if self._init_error else self._job.steps()
         steps = dict(steps) if steps else None
-        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps, profile)
+        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps)
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:
