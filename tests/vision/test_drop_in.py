@@ -48,7 +48,7 @@ def epochs(loader):
 def steps_with_equal_batches(dataset, workers=0, options=None, **arguments):
     arguments |= {"batch_size": 4, "shuffle": True, "num_workers": workers}
     with stoker.torch.DataLoader(
-        dataset, **arguments, **({"seeding": "worker"} if workers else {}), **options or {}
+        dataset, **arguments, seeding="worker", **options or {}
     ) as ours:
         is_equal = epochs(ours) == epochs(data.DataLoader(dataset, **arguments))
         assert is_equal
@@ -114,14 +114,14 @@ def test_the_users_objects_and_torchvision_are_as_they_were(folder):
 
 
 def test_a_change_to_a_step_between_batches_is_followed(folder):
-    def run(loader):
+    def run(loader, **options):
         chain = basic()
         torch.manual_seed(0)
-        for number, batch in enumerate(loader(ImageFolder(folder, chain), batch_size=4)):
+        for number, batch in enumerate(loader(ImageFolder(folder, chain), batch_size=4, **options)):
             yield chains.details(batch)
             chain.transforms[0].size, chain.transforms[-1].mean = (32 + number, 40), [0.1 * number] * 3
 
-    is_equal = list(run(stoker.torch.DataLoader)) == list(run(data.DataLoader))
+    is_equal = list(run(stoker.torch.DataLoader, seeding="worker")) == list(run(data.DataLoader))
     assert is_equal
 
 
@@ -164,7 +164,7 @@ def test_timms_transforms_give_equal_batches(folder, training):
     recipe = {"auto_augment": "rand-m9-mstd0.5", "re_prob": 0.5, "interpolation": "bicubic"}
     dataset = ImageFolder(folder, create_transform(64, is_training=training, **recipe))
     steps = steps_with_equal_batches(dataset, 2)
-    assert steps["Normalize"] == steps["RandomHorizontalFlip" if training else "Resize"] == ""
+    assert steps["open and decode"] == steps["RandomHorizontalFlip" if training else "Resize"] == ""
     assert steps["MaybeToTensor"] == "it is not torchvision's own"
 
 
@@ -196,7 +196,7 @@ def test_timms_loader_gives_equal_batches_under_stoker_run(folder, tmp_path):
     assert len(printed[0].split()) == 2
     assert printed[0] == printed[1] == printed[2]
     replaced = [
-        [each.read_text().count('"RandomHorizontalFlip": ""') for each in tmp_path.glob(f"{name}*.json")]
+        [each.read_text().count('"CenterCrop": ""') for each in tmp_path.glob(f"{name}*.json")]
         for name in ("on", "off")
     ]
     assert any(replaced[0])

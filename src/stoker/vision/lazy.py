@@ -37,9 +37,7 @@ class LazyImage(Image.Image):
 
     @staticmethod
     def over(value: Any, used: set[Hashable]) -> Any:
-        return (
-            LazyImage(value, value.size, value.info, used) if type(value) is not LazyImage and is_rgb(value) else value
-        )
+        return LazyImage(value, value.size, value.info, used) if is_rgb(value) else value
 
     def read(self, box: Box | None = None) -> Pixels:
         source, whole = self._source, (0, 0, *self.size)
