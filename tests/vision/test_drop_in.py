@@ -164,7 +164,8 @@ def test_timms_transforms_give_equal_batches(folder, training):
     recipe = {"auto_augment": "rand-m9-mstd0.5", "re_prob": 0.5, "interpolation": "bicubic"}
     dataset = ImageFolder(folder, create_transform(64, is_training=training, **recipe))
     steps = steps_with_equal_batches(dataset, 2)
-    assert steps["open and decode"] == steps["RandomHorizontalFlip" if training else "Resize"] == ""
+    assert steps["open and decode"] == steps.get("Resize", "") == ""
+    assert ("Resize" in steps) != training
     assert steps["MaybeToTensor"] == "it is not torchvision's own"
 
 

@@ -278,10 +278,10 @@ def _machine_code(source: str) -> Any:
         llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
     )
     module = llvm.parse_assembly(source)
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    passes = llvm.create_new_module_pass_manager()  # The kernels are vectors already, and need no more than this.
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     return engine

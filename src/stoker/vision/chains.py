@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -18,6 +19,9 @@ from stoker.vision.lazy import Declined, LazyImage, Unreadable
 OPENING = "open and decode"
 _CHECKS = 2
 """How often each run of steps, and each kind of work in it, is compared with the original."""
+_SMALL = 64 * 64
+"""Under this many pixels, a look-up must stand for two steps to pay."""
+_NO_GAIN = "there it is as quick as its replacement"
 _NOT_A_JPEG = "the file is no whole grey or colour JPEG"
 _NOT_AN_IMAGE = "it gets no RGB image in a form that the kernels take"
 _ON_A_THREAD = "it draws random numbers, and threads share the generator that a comparison must rewind"
@@ -42,7 +46,7 @@ class Chains:
         run: _Run = []
         for step in known.flattened(steps):
             kind = known.kind_of(step)
-            if kind and (may_draw or Kind.RANDOM not in kind):
+            if kind and (may_draw or not kind.is_random):
                 run.append((step, kind))
                 continue
             value, loader, run = self._run(run, value, loader), None, []
@@ -52,6 +56,8 @@ class Chains:
         return self._run(run, value, loader)
 
     def _run(self, run: _Run, value: Any, loader: Loader | None) -> Any:
+        if not run and loader is None:
+            return value
         self.is_in_run = True
         try:
             used: set[Hashable] = set()
@@ -61,9 +67,10 @@ class Chains:
                 self._steps.setdefault(OPENING, _NOT_A_JPEG)
                 value = loader(value)
             for position, (step, kind) in enumerate(run):
-                if lazy.is_rgb(value) or (kind is Kind.TABLE and tables.takes(value)):
+                is_image = lazy.is_rgb(value) or (kind.is_table and tables.takes(value))
+                if is_image and _gains(run[position:], value):
                     return self._guarded(run[position:], value, lambda: value, used, [])  # noqa: B023
-                self._steps.setdefault(known.name_of(step), _NOT_AN_IMAGE)
+                self._steps.setdefault(known.name_of(step), _NO_GAIN if is_image else _NOT_AN_IMAGE)
                 value = step(value)
             return value
         finally:
@@ -73,7 +80,7 @@ class Chains:
         self, run: _Run, value: Any, original: Callable[[], Any], used: set[Hashable], replaced: list[Any]
     ) -> Any:
         """Only torchvision's steps run in here, so they may run twice."""
-        is_random = any(Kind.RANDOM in kind for _, kind in run)
+        is_random = any(kind.is_random for _, kind in run)
         before = _state(is_random)
         result = failure = None
         try:
@@ -122,16 +129,24 @@ class Chains:
         self._steps |= dict.fromkeys([*(name for name, why in self._steps.items() if not why), *names], reason)
 
 
+def _gains(run: _Run, image: Any) -> bool:
+    is_pillows = isinstance(image, Image.Image)
+    if is_pillows and any(kind.computes for _, kind in run):
+        return True
+    size = image.width * image.height if is_pillows else math.prod(image.shape) // 3
+    return sum(kind.is_table for _, kind in run) > (size < _SMALL)
+
+
 def _replaced(run: _Run, value: Any, used: set[Hashable], replaced: list[Any]) -> Any:
-    for kind, group in itertools.groupby(run, lambda each: each[1]):
+    for is_table, group in itertools.groupby(run, lambda each: each[1].is_table):
         steps = [step for step, _ in group]
-        if kind is Kind.TABLE and (tensor := tables.to_tensor(LazyImage.over(value, used), steps)) is not None:
+        if is_table and (tensor := tables.to_tensor(LazyImage.over(value, used), steps)) is not None:
             value = tensor
             replaced += steps
             continue
         for step in steps:
             value = LazyImage.over(value, used)
-            if type(value) is LazyImage and kind is not Kind.TABLE:
+            if type(value) is LazyImage and not is_table:
                 replaced.append(step)
             value = step(value)
     return value.plain() if type(value) is LazyImage else value

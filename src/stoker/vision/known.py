@@ -2,39 +2,38 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import os
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from stoker.common import torch_internals
 
 T = TypeVar("T")
 
 
-class Kind(enum.Flag):
-    UNKNOWN = 0
-    IMAGE = enum.auto()
-    """It runs on a ``LazyImage``."""
-    RANDOM = enum.auto()
-    TABLE = enum.auto()
-    """Each value that it gives follows from one byte of the image."""
+class Kind(NamedTuple):
+    is_table: bool = False
+    """True if each value that it gives follows from one byte of the image. Other steps run on a ``LazyImage``."""
+    is_random: bool = False
+    computes: bool = False
+    """False if it only chooses pixels, which saves time only before or after other work."""
 
 
-_FIXED = ("Resize", "CenterCrop", "Grayscale", "RGB")
-_RANDOM = (
-    *("RandomResizedCrop", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip", "RandomApply"),
-    *("ColorJitter", "RandomGrayscale", "GaussianBlur", "RandAugment", "TrivialAugmentWide", "AutoAugment"),
-    *("RandomRotation", "RandomAffine", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"),
-    *("RandomPosterize", "RandomSolarize"),
+_COMPUTING = (
+    *("RandomResizedCrop", "ColorJitter", "RandomGrayscale", "GaussianBlur", "RandAugment", "TrivialAugmentWide"),
+    *("AutoAugment", "RandomRotation", "RandomAffine", "RandomAdjustSharpness", "RandomAutocontrast"),
+    *("RandomEqualize", "RandomPosterize", "RandomSolarize"),
 )
 _TABLE = ("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "Normalize", "ToPureTensor")
 _KINDS = {
-    **dict.fromkeys(("Compose", *_FIXED), Kind.IMAGE),
-    **dict.fromkeys(_RANDOM, Kind.IMAGE | Kind.RANDOM),
-    **dict.fromkeys(_TABLE, Kind.TABLE),
+    **dict.fromkeys(("Compose", "CenterCrop", "RGB"), Kind()),
+    **dict.fromkeys(("RandomApply", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip"), Kind(is_random=True)),
+    **dict.fromkeys(("Resize", "Grayscale"), Kind(computes=True)),
+    **dict.fromkeys(_COMPUTING, Kind(is_random=True, computes=True)),
+    **dict.fromkeys(_TABLE, Kind(is_table=True)),
 }
 _PACKAGE = "torchvision.transforms."
 
@@ -50,25 +49,28 @@ def is_torchvisions(function: Any) -> bool:
 
 
 @_by_class
-def _kind_of_class(cls: type) -> Kind:
-    kind = _KINDS.get(cls.__name__, Kind.UNKNOWN) if str(cls.__module__).startswith(_PACKAGE) else Kind.UNKNOWN
-    if not kind or cls.__name__ == "Compose":
-        return kind
-    methods = [getattr(each, "__func__", each) for each in vars(cls).values() if not isinstance(each, type)]
-    methods = [getattr(each, "stands_in_for", each) for each in methods]
-    return kind if all(is_torchvisions(each) for each in methods if hasattr(each, "__code__")) else Kind.UNKNOWN
+def _kind_of_class(cls: type) -> Kind | None:
+    kind = _KINDS.get(cls.__name__) if str(cls.__module__).startswith(_PACKAGE) else None
+    if kind is None:
+        return None
+    methods = [each for base in cls.__mro__ if base.__module__.startswith(_PACKAGE) for each in vars(base).values()]
+    methods = [getattr(each, "__func__", each) for each in methods]
+    methods = [getattr(each, "stands_in_for", each) for each in methods if isinstance(each, types.FunctionType)]
+    return kind if all(map(is_torchvisions, methods)) else None
 
 
-def kind_of(step: Any) -> Kind:
+def kind_of(step: Any) -> Kind | None:
+    """None if it must run as it is."""
     kind = _kind_of_class(type(step))
-    if not kind or _is_altered(step):
-        return Kind.UNKNOWN
-    if type(step).__name__ in ("Compose", "RandomApply"):
-        inner = [kind_of(each) for each in step.transforms] if is_list(step.transforms) else [Kind.UNKNOWN]
-        if not all(Kind.IMAGE in each for each in inner):
-            return Kind.UNKNOWN
-        return functools.reduce(Kind.__or__, inner, kind)
-    return kind
+    if kind is None or _is_altered(step):
+        return None
+    if type(step).__name__ not in ("Compose", "RandomApply"):
+        return kind
+    if not is_list(step.transforms):
+        return None
+    kinds = [kind, *filter(None, map(kind_of, step.transforms))]
+    merged = Kind(*map(any, zip(*kinds, strict=True)))
+    return merged if len(kinds) > len(step.transforms) and not merged.is_table else None
 
 
 def is_image_tensor(value: Any) -> bool:
