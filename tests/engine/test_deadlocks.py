@@ -1,6 +1,7 @@
 """A wait that is proven to have no end raises, and one that may end does not."""
 
 import concurrent.futures
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -153,3 +154,12 @@ def test_a_deadlock_while_the_dataset_is_unpickled_raises():
 
     with pytest.raises(WorkerCrashed, match="It deadlocked while it imported or unpickled it"):
         list(stoker.Loader(Stuck([1]), workers=1, start="clean"))
+
+
+def test_a_deadlock_in_c_code_that_keeps_the_gil_raises_though_the_sampler_waits_for_it():
+    def read(index):
+        libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+        return libc.pthread_mutex_lock(mutex) + libc.pthread_mutex_lock(mutex)
+
+    with pytest.raises(WorkerCrashed, match="deadlock"):
+        load(read, workers=1, start="clean")

@@ -298,3 +298,29 @@ def test_an_fsspec_file_whose_event_loop_is_gone_heals(tmp_path):
             server.shutdown()
     assert done.stdout == f"{list(range(12))} clean\n"
     assert "lost a thread" in done.stderr
+
+
+def test_an_inherited_lock_heals_though_the_sampler_keeps_asking_for_the_gil(tmp_path):
+    source = """
+        import ctypes
+
+        import stoker
+        from stoker.engine import race
+
+        race._IDLE_CPU_SECONDS, race.FROZEN_SECONDS = 0.02, 2.0
+        libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+
+        class Rows:
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                return index + libc.pthread_mutex_lock(mutex) + libc.pthread_mutex_unlock(mutex)
+
+        if __name__ == "__main__":
+            import script
+
+            libc.pthread_mutex_lock(script.mutex)
+            print(list(stoker.Loader(script.Rows(), None, workers=1)))
+        """
+    assert run_script(tmp_path, source, timeout=40).stdout == "[0, 1]\n"

@@ -10,7 +10,7 @@ from stoker.engine.roster import Worker
 from stoker.engine.scheduler import work_of
 from stoker.engine.task import Kind, Task, describe
 from stoker.errors import StokerError, warn
-from stoker.system import proc
+from stoker.system import bystanders, proc
 from stoker.system.deadlocks import Deadlock
 
 FROZEN_SECONDS = 5.0
@@ -65,6 +65,7 @@ class Race:
 
     def _is_frozen(self, pid: int, task: Task, earlier: dict[Task, tuple[float, proc.Activity]], now: float) -> bool:
         activity = proc.activity(pid)
+        activity = activity._replace(cpu_seconds=activity.cpu_seconds - bystanders.cpu_seconds(pid))
         since, then = earlier.get(task, (now, activity))
         if activity.cpu_seconds - then.cpu_seconds > _IDLE_CPU_SECONDS or activity.io_bytes != then.io_bytes:
             since, then = now, activity

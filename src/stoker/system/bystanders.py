@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 
-from stoker.system import proc
+from stoker.system import load, proc
 
 _NAME = "stoker-sampler"
 _PR_SET_NAME, _PR_SET_TIMERSLACK = 15, 29
@@ -40,6 +40,12 @@ def is_asleep(thread: int) -> bool:
     _libc.read(fd, text, ctypes.c_size_t(len(text) - 1))
     _libc.close(fd)
     return text.value.decode().partition(" ")[0].strip() not in ("", "running", proc.FUTEX_CALL)
+
+
+def cpu_seconds(pid: int) -> float:
+    """What those of a process have used."""
+    threads = [each for each in map(int, proc.list_folder(f"/proc/{pid}/task")) if is_one(pid, each)]
+    return sum(load.thread_times(f"/proc/{pid}/task/{each}")[0] for each in threads)
 
 
 def is_one(pid: int, thread: int) -> bool:

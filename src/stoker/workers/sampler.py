@@ -26,7 +26,8 @@ _LEAST_TIME_SHARE = 0.001
 _QUICK_SECONDS = 0.0003
 _ALLOWANCE_SECONDS = 0.005
 """Spent at once, so that a short run has a profile too."""
-_LOOKS_A_TASK, _SHORTEST_GAP, _LONGEST_GAP = 8, 0.001, 0.025
+_LOOKS_A_TASK, _LOOKS_A_LONG_TASK = 8, 50
+_SHORTEST_GAP, _LONG_GAP = 0.001, 0.025
 _MEMORY = 0.75
 _SWITCH_SECONDS = 0.0002
 """How long a look waits for the GIL. With Python's 5 ms, the time would count for the next call that releases it."""
@@ -108,6 +109,8 @@ class _Watch:
         """The user's switch interval, while this watch has it shortened."""
         self._others: object = None
         self._contested = 0
+        self._clock = time.pthread_getcpuclockid(self._target) if sys.platform == "linux" else time.CLOCK_MONOTONIC
+        self._last: tuple[Stack | None, float, bool] = (None, 0.0, False)
 
     def start(self) -> None:
         if sys.is_finalizing():
@@ -156,7 +159,8 @@ class _Watch:
                 return
 
     def _gap(self, elapsed: float) -> float:
-        return min(_LONGEST_GAP, max(_SHORTEST_GAP, max(self._expected, elapsed) / _LOOKS_A_TASK))
+        longest = max(_LONG_GAP, elapsed / _LOOKS_A_LONG_TASK)
+        return min(longest, max(_SHORTEST_GAP, max(self._expected, elapsed) / _LOOKS_A_TASK))
 
     def _look(self, seconds: float) -> bool:
         frames = _current_frames()
@@ -164,7 +168,7 @@ class _Watch:
         if (stack := stack_of(frames.pop(self._target, None), self._root)) is None:
             return False
         if self in _watches:
-            stack += (ASLEEP,) * bystanders.is_asleep(self._native_target)
+            stack += (ASLEEP,) * self._is_asleep(stack)
             self.seconds[stack] = self.seconds.get(stack, 0.0) + seconds
             self.looks += 1
         before, self._others = self._others, [(id(each), each.f_lasti) for each in frames.values()]
@@ -172,6 +176,14 @@ class _Watch:
         if self._contested >= _CONTESTED_LOOKS:
             self._restore_switches()  # Threads that compete for the GIL would pay for the quick switches.
         return True
+
+    def _is_asleep(self, stack: Stack) -> bool:
+        """A thread that has not moved is not asked about again: those reads would make a hung worker look busy."""
+        (before, then, asleep), now = self._last, time.clock_gettime(self._clock)
+        if stack != before or now - then > _SHORTEST_GAP:
+            asleep = bystanders.is_asleep(self._native_target)
+        self._last = (stack, now, asleep)
+        return asleep
 
     def _shorten_switches(self) -> None:
         if sys.getswitchinterval() > _SWITCH_SECONDS and _shortening.acquire(blocking=False):
