@@ -6,14 +6,15 @@ import pytest
 
 import stoker
 from stoker.engine.counters import Counters
-from stoker.engine.job import Job
+from stoker.engine.job import TURNED_OFF
 from stoker.engine.task import Kind, Outcome
+from stoker.loader.replacing import ReplacingJob
 
 
 @pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1}, {"workers": 1, "executor": "thread"}], ids=str)
 def test_one_batch_is_enough_and_the_workers_may_be_gone(options, monkeypatch):
     steps = {"Resize": "", "<Mine>": "it is not torchvision's own"}
-    monkeypatch.setattr(Job, "steps", lambda self: steps)
+    monkeypatch.setattr(ReplacingJob, "steps", lambda self: steps)
     with stoker.Loader(range(2), 2, **options) as loader:
         list(loader)
     report = loader.report()
@@ -22,8 +23,8 @@ def test_one_batch_is_enough_and_the_workers_may_be_gone(options, monkeypatch):
     assert "<td>&lt;Mine&gt;</td><td>no</td>" in report.to_html()
 
 
-def test_a_reason_wins_over_workers_that_replaced_the_step():
+def test_a_step_counts_as_replaced_if_any_worker_replaced_it_and_none_turned_it_off():
     counters = Counters()
-    for why in ("", "its pixels differed", ""):
-        counters.add([0], Outcome(Kind.BATCH, steps={"Resize": why, "ToTensor": ""}))
-    assert counters.steps == {"Resize": "its pixels differed", "ToTensor": ""}
+    for resize, opening in (("", "a PNG"), (TURNED_OFF, ""), ("", "a PNG")):
+        counters.add([0], Outcome(Kind.BATCH, steps={"Resize": resize, "opening": opening}))
+    assert counters.steps == {"Resize": TURNED_OFF, "opening": ""}

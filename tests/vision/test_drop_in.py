@@ -1,5 +1,6 @@
 """The replacement as a program meets it: through ``stoker.torch.DataLoader``, beside torch's."""
 
+import functools
 import json
 import pickle
 import random
@@ -47,9 +48,7 @@ def epochs(loader):
 
 def steps_with_equal_batches(dataset, workers=0, options=None, **arguments):
     arguments |= {"batch_size": 4, "shuffle": True, "num_workers": workers}
-    with stoker.torch.DataLoader(
-        dataset, **arguments, seeding="worker", **options or {}
-    ) as ours:
+    with stoker.torch.DataLoader(dataset, **arguments, seeding="worker", **options or {}) as ours:
         is_equal = epochs(ours) == epochs(data.DataLoader(dataset, **arguments))
         assert is_equal
         return ours.report().steps
@@ -217,3 +216,59 @@ def test_without_the_extra_the_steps_run_as_they_are_and_the_report_says_so(fold
         print(json.dumps(loader.report().steps))
     """
     assert "stoker[images]" in json.loads(run_script(tmp_path, source, str(folder)).stdout)["Compose"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(T.Compose, "__call__"), (T.functional, "resize"), (Image, "open"), (Image.Image, "convert")]
+)
+def test_a_function_that_the_program_has_patched_runs_once_on_plain_images(folder, monkeypatch, owner, name):
+    seen, original = [], getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args, **named):
+        seen.append(type(args[0]))
+        return original(*args, **named)
+
+    monkeypatch.setattr(owner, name, patched)
+    steps_with_equal_batches(ImageFolder(folder, basic()))
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+    assert len(seen) == 2 * 2 * 24
+
+
+def test_statistics_that_are_parameters_are_each_steps_own(folder):
+    def dataset(level):
+        statistic = torch.nn.Parameter(torch.full((3,), level), requires_grad=False)
+        return ImageFolder(folder, T.Compose([T.Resize((9, 9)), T.ToTensor(), T.Normalize(statistic, statistic)]))
+
+    assert steps_with_equal_batches(dataset(0.5) + dataset(0.2))["Resize"] == ""
+
+
+def test_properties_are_read_as_often_as_by_torchvision(folder):
+    class Choosing(T.Compose):
+        def __init__(self):
+            pass
+
+        transforms = property(lambda self: [T.Resize((9, 9), random.choice([2, 3])), T.ToTensor()])
+
+    class Changing(ImageFolder):
+        transform = property(lambda self: random.choice([Choosing(), Choosing()]), lambda self, value: None)
+
+    assert steps_with_equal_batches(Changing(folder)) == {}
+
+
+def test_a_step_whose_work_pillow_does_is_not_called_replaced(folder):
+    chain = T.Compose([T.Resize((20, 20), T.InterpolationMode.LANCZOS), T.ToTensor()])
+    assert "no kernel" in steps_with_equal_batches(ImageFolder(folder, chain))["Resize"]
+
+
+def test_workers_may_be_forked_while_a_thread_loads_the_kernels(folder, tmp_path):
+    source = """
+        import sys
+        from torchvision import datasets, transforms
+        from stoker.torch import DataLoader
+
+        data = datasets.ImageFolder(sys.argv[1], transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()]))
+        pairs = zip(DataLoader(data, 4, num_workers=1, executor="thread"), DataLoader(data, 4, num_workers=2, timeout=30))
+        print(sum(first[0].equal(second[0]) for first, second in pairs))
+    """
+    assert run_script(tmp_path, source, folder).stdout == "6\n"

@@ -322,3 +322,8 @@ def has_hooks(module: Any) -> bool:
         return False
     own = fields["_forward_hooks"] or fields["_forward_pre_hooks"]
     return bool(own or everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
+
+
+def holds_tensors(module: Any) -> bool:
+    """Whether it has parameters or buffers of its own, which are not among its ``vars``."""
+    return bool(vars(module).get("_parameters") or vars(module).get("_buffers"))

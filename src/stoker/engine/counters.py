@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from stoker.engine.job import TURNED_OFF
 from stoker.engine.task import BATCH, Outcome, Skipped, Timing, describe
 from stoker.workers.frames import ASLEEP, Stack, blamed
 from stoker.workers.sampler import Profile, Sampler
@@ -82,7 +83,7 @@ class Counters:
     generator_states: dict[tuple[int, int], list[dict[str, int]]] = field(default_factory=dict)
     """By pool and worker: a hash of each generator that the job holds, by path, after each of the first two tasks."""
     steps: dict[str, str] = field(default_factory=dict)
-    """As ``Job.steps`` gives them. A step counts as replaced only if it has been in every task of every worker."""
+    """As ``Job.steps`` gives them. A step counts as replaced if it was for any sample, until that is turned off."""
     stacks: dict[Stack, float] = field(default_factory=dict)
     """The estimated time that tasks spent in each."""
     looks: int = 0
@@ -102,7 +103,10 @@ class Counters:
 
     def add(self, indices: Any, outcome: Outcome) -> None:
         if outcome.steps:
-            self.steps = self.steps | {name: why or self.steps.get(name, "") for name, why in outcome.steps.items()}
+            known = self.steps
+            self.steps = known | {
+                name: max(known.get(name, why), why, key=_rank) for name, why in outcome.steps.items()
+            }
         if outcome.kind != BATCH:
             return
         if outcome.profile is not None:
@@ -157,3 +161,7 @@ class Counters:
     def add_skips(self, skipped: Sequence[Skipped]) -> None:
         self.skips += len(skipped)
         self.skipped += skipped[: NAMED_SKIPS - len(self.skipped)]
+
+
+def _rank(why: str) -> tuple[bool, bool]:
+    return why.startswith(TURNED_OFF), not why

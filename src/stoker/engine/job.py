@@ -11,6 +11,9 @@ from stoker.engine.task import RunKey
 from stoker.engine.worker.step import Step
 from stoker.system import limits
 
+TURNED_OFF = "the replacement turned itself off"
+"""How a reason in ``Job.steps`` begins if the step may have been replaced before."""
+
 
 class WorkerInfo(NamedTuple):
     """The worker that a copy of a job runs in."""

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from stoker.system import proc
+from stoker.system import bystanders, proc
 
 LOOK_SECONDS = 1.0
 _LOOKS = 3
@@ -97,7 +97,7 @@ def _other_waits(pid: int) -> list[_Wait] | None:
     """Those of all threads but the main one, or None if any of them does something else."""
     waits = []
     for thread in map(int, proc.list_folder(f"/proc/{pid}/task")):
-        if thread != pid:
+        if thread != pid and not bystanders.is_one(pid, thread):
             if (wait := _wait_of(pid, thread)) is None:
                 return None
             waits.append(wait)

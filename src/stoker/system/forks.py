@@ -123,3 +123,8 @@ def _in_child() -> None:
 
 
 os.register_at_fork(before=witness.before_fork, after_in_parent=witness.after_fork_in_parent, after_in_child=_in_child)
+
+
+held_back = threading.RLock()
+"""No other thread forks while this is held. It is for work that takes locks which a child would wait on for ever."""
+os.register_at_fork(before=held_back.acquire, after_in_parent=held_back.release, after_in_child=held_back.release)

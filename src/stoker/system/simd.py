@@ -19,6 +19,8 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
+from stoker.system import forks
+
 _SCALARS = {int: (np.dtype(np.int64), ctypes.c_int64), float: (np.dtype(np.float64), ctypes.c_double)}
 _LANE = ir.IntType(32)
 _tracing = threading.local()
@@ -252,9 +254,11 @@ def _compile(function: Callable[..., None], kinds: list[Any], constants: dict[st
     _tracing.builder = ir.IRBuilder(definition.append_basic_block())
     function(*map(_stand_in, definition.args, kinds), **constants)
     _tracing.builder.ret_void()
-    engine = _machine_code(str(source))
+    with forks.held_back:
+        engine = _machine_code(str(source))
+        address = engine.get_function_address("kernel")
     c_types: list[Any] = [_SCALARS[kind][1] if kind in _SCALARS else ctypes.py_object for kind in kinds]
-    code: Any = ctypes.CFUNCTYPE(None, *c_types)(engine.get_function_address("kernel"))
+    code: Any = ctypes.CFUNCTYPE(None, *c_types)(address)
     code.engine = engine  # It owns the machine code.
     return code
 

@@ -12,18 +12,21 @@ from typing import Any
 import torch
 from PIL import Image
 
+from stoker.engine.job import TURNED_OFF
 from stoker.vision import files, known, lazy, mixup, tables
 from stoker.vision.known import Kind
 from stoker.vision.lazy import Declined, LazyImage, Unreadable
 
 OPENING = "open and decode"
+_OPEN = "PIL.Image.open"
 _CHECKS = 2
 """How often each run of steps, and each kind of work in it, is compared with the original."""
 _SMALL = 64 * 64
 """Under this many pixels, a look-up must stand for two steps to pay."""
 _NO_GAIN = "there it is as quick as its replacement"
+_NO_KERNEL = "no kernel has taken its work, with these settings and images"
 _NOT_A_JPEG = "the file is no whole grey or colour JPEG"
-_NOT_AN_IMAGE = "it gets no RGB image in a form that the kernels take"
+_NOT_AN_IMAGE = "what it is given is no 8-bit RGB image in a form that the kernels take"
 _ON_A_THREAD = "it draws random numbers, and threads share the generator that a comparison must rewind"
 
 _Run = list[tuple[Any, Kind]]
@@ -36,7 +39,11 @@ class Chains:
         self._steps = steps
         self._checked: collections.Counter[Hashable] = collections.Counter()
         self.has_replaced = False
-        self.is_off = False
+        patched = known.patched_functions()
+        self._opens = _OPEN not in patched
+        self.is_off = bool(others := [name for name in patched if name != _OPEN])
+        if others:
+            steps["Compose"] = f"the program has its own {', '.join(others)}"
         self.is_in_run = False
         """While this is true, torchvision's own steps are running, and a ``Compose`` among them is left alone."""
 
@@ -62,9 +69,9 @@ class Chains:
         try:
             used: set[Hashable] = set()
             if loader is not None:
-                if (image := files.open_rgb(value, used)) is not None:
+                if self._opens and (image := files.open_rgb(value, used)) is not None:
                     return self._guarded(run, image, lambda: loader(value), used, [OPENING])
-                self._steps.setdefault(OPENING, _NOT_A_JPEG)
+                self._steps.setdefault(OPENING, _NOT_A_JPEG if self._opens else f"the program has its own {_OPEN}")
                 value = loader(value)
             for position, (step, kind) in enumerate(run):
                 is_image = lazy.is_rgb(value) or (kind.is_table and tables.takes(value))
@@ -90,7 +97,8 @@ class Chains:
             failure = error
         if isinstance(failure, Unreadable):
             raise failure.error
-        used.add((*(type(step) for step, _ in run), *map(type, replaced)))
+        sequence = tuple(type(step) for step, _ in run)
+        used.update([sequence], [(sequence, at) for at, (step, _) in enumerate(run) if step in replaced])
         if result is not None and all(self._checked[each] >= _CHECKS for each in used):
             return result
         after = _state(is_random)
@@ -104,7 +112,7 @@ class Chains:
         if failure is None and _same(result, expected) and _same(after, _state(is_random)):
             self._checked.update(used)
             self.has_replaced = self.has_replaced or bool(replaced)
-            self._steps |= {known.name_of(step): _NOT_AN_IMAGE for step, _ in run} | self._steps
+            self._steps |= {known.name_of(step): _NO_KERNEL for step, _ in run} | self._steps
             self._steps |= dict.fromkeys(map(_name, replaced), "")
         else:
             self._turn_off([*map(_name, replaced), *(known.name_of(step) for step, _ in run)], failure)
@@ -125,7 +133,7 @@ class Chains:
     def _turn_off(self, names: list[str], failure: Exception | None) -> None:
         self.is_off = True
         what = f"raised {type(failure).__name__}: {failure}" if failure else "gave another result than torchvision"
-        reason = f"the replacement turned itself off, since for {', '.join(dict.fromkeys(names))} it {what}"
+        reason = f"{TURNED_OFF}, since for {', '.join(dict.fromkeys(names))} it {what}"
         self._steps |= dict.fromkeys([*(name for name, why in self._steps.items() if not why), *names], reason)
 
 
@@ -139,16 +147,15 @@ def _gains(run: _Run, image: Any) -> bool:
 
 def _replaced(run: _Run, value: Any, used: set[Hashable], replaced: list[Any]) -> Any:
     for is_table, group in itertools.groupby(run, lambda each: each[1].is_table):
-        steps = [step for step, _ in group]
+        steps, kinds = zip(*group, strict=True)
         if is_table and (tensor := tables.to_tensor(LazyImage.over(value, used), steps)) is not None:
             value = tensor
             replaced += steps
             continue
-        for step in steps:
-            value = LazyImage.over(value, used)
-            if type(value) is LazyImage and not is_table:
+        for step, kind in zip(steps, kinds, strict=True):
+            value = step(given := LazyImage.over(value, used))
+            if type(value) is LazyImage and (not kind.computes or (value is not given and not value.is_plain)):
                 replaced.append(step)
-            value = step(value)
     return value.plain() if type(value) is LazyImage else value
 
 

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, JpegImagePlugin
 
 from stoker.vision import jpeg
 from stoker.vision.lazy import Declined, Info, LazyImage
@@ -46,7 +46,7 @@ def _judge(data: bytes, header: jpeg.Header) -> tuple[Info, Hashable] | None:
         image: Any = Image.open(io.BytesIO(data))
     except Exception:
         return None
-    if image.format != "JPEG" or image.size != header[:2]:
+    if type(image) is not JpegImagePlugin.JpegImageFile or image.size != header[:2]:
         return None
     judged = image.info, ("decode", *image.layer, "progressive" in image.info)
     is_constant = not any(isinstance(each, (dict, list)) for each in image.info.values())

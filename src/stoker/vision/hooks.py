@@ -10,11 +10,11 @@ import functools
 import os
 import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stoker.common.patches import Patches
+from stoker.system import forks
 from stoker.vision import known
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class _Loading(threading.local):
     replacement: Replacement | None = None
 
 
-_loading = _Loading()
+_loading, _ABSENT = _Loading(), object()
 
 
 class Replacement:
@@ -63,7 +63,8 @@ class Replacement:
         """Imported at the first chain, so that other programs do not pay for it."""
         if self._chains is None and not self._is_missing:
             try:
-                from stoker.vision import chains, functional
+                with forks.held_back:
+                    from stoker.vision import chains, functional
 
                 _installed.add(functional.hooks)
                 self._chains = chains.Chains(self.steps)
@@ -80,19 +81,25 @@ def _chains() -> Chains | None:
     return _loading.replacement and _loading.replacement.chains()  # type: ignore[return-value]
 
 
+def _field(owner: Any, name: str) -> Any:
+    """A property is the user's code, and must run as often as under torchvision."""
+    return _ABSENT if hasattr(type(owner), name) else vars(owner).get(name, _ABSENT)
+
+
 def _compose(original: Callable[..., Any], self: Any, *inputs: Any, **named: Any) -> Any:
     # v2 refuses a chain without steps, and takes boxes and masks along.
-    if len(inputs) == 1 and not named and known.is_list(self.transforms) and self.transforms and (chains := _chains()):
-        return chains.apply(self.transforms, inputs[0])
+    steps = _field(self, "transforms")
+    if len(inputs) == 1 and not named and known.is_list(steps) and steps and (chains := _chains()):
+        return chains.apply(steps, inputs[0])
     return original(self, *inputs, **named)
 
 
 def _sample(original: Callable[..., Any], self: Any, index: Any) -> Any:
-    folder, loader = sys.modules[_FOLDER], vars(self).get("loader")
+    folder, loader, transform = sys.modules[_FOLDER], _field(self, "loader"), _field(self, "transform")
     by_pillow = loader in (folder.default_loader, folder.pil_loader) and _opens_with_pillow(loader, folder.pil_loader)
-    if not by_pillow or (chains := _chains()) is None:
+    if not by_pillow or transform is _ABSENT or (chains := _chains()) is None:
         return original(self, index)
-    steps = [] if (transform := self.transform) is None else [transform]
+    steps = [] if transform is None else [transform]
     return original(_Folder(self, functools.partial(chains.apply, steps, loader=loader)), index)
 
 
@@ -103,7 +110,10 @@ def _mix(original: Callable[..., Any], self: Any, inpt: Any, params: dict[str, A
 
 
 def _opens_with_pillow(*loaders: Any) -> bool:
-    return all(map(known.is_torchvisions, loaders)) and sys.modules["torchvision"].get_image_backend() == "PIL"
+    return (
+        set(map(known.package_of, loaders)) == {"torchvision"}
+        and sys.modules["torchvision"].get_image_backend() == "PIL"
+    )
 
 
 class _Folder:
@@ -133,7 +143,7 @@ def _hooks() -> Iterator[Hook]:
 
 @functools.lru_cache(256)
 def _wrapper(original: Any, around: Callable[..., Any]) -> Callable[..., Any] | None:
-    if not isinstance(original, types.FunctionType) or not known.is_torchvisions(original):
+    if known.package_of(original) != "torchvision" or hasattr(original, "stands_in_for"):
         return None
 
     @functools.wraps(original)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -36,27 +35,45 @@ _KINDS = {
     **dict.fromkeys(_TABLE, Kind(is_table=True)),
 }
 _PACKAGE = "torchvision.transforms."
+_STOCK = {"torchvision", "torch", "PIL", "numpy", "typing_extensions", *sys.stdlib_module_names}
+_CALLED = (
+    *(
+        _PACKAGE + name
+        for name in ("functional", "_functional_pil", "_functional_tensor", "autoaugment", "v2.functional")
+    ),
+    *("PIL.Image", "PIL.ImageOps"),
+)
 
 
 def _by_class(function: Callable[[type], T]) -> Callable[[type], T]:
     return functools.lru_cache(1024)(function)
 
 
-def is_torchvisions(function: Any) -> bool:
-    """By its code: a wrapper takes over the name."""
-    home = os.path.dirname(sys.modules["torchvision"].__file__ or "") + os.sep
-    return str(getattr(getattr(function, "__code__", None), "co_filename", "")).startswith(home)
+def package_of(function: Any) -> str:
+    """By its globals, since a wrapper takes over the name. stoker's own hooks count as what they stand in for."""
+    function = getattr(function, "__func__", function)
+    names = getattr(getattr(function, "stands_in_for", function), "__globals__", {})
+    return str(names.get("__name__")).partition(".")[0]
+
+
+def _is_foreign(value: Any) -> bool:
+    is_function = isinstance(value, (types.FunctionType, types.MethodType, staticmethod, functools.partial))
+    return is_function and package_of(value) not in _STOCK
+
+
+def patched_functions() -> list[str]:
+    """Those that the program has put into torchvision or Pillow. They are its code, so they must not run twice."""
+    _kind_of_class.cache_clear()  # type: ignore[attr-defined]
+    owners = [sys.modules[name] for name in _CALLED if name in sys.modules] + [sys.modules["PIL.Image"].Image]
+    return [f"{each.__name__}.{name}" for each in owners for name, value in vars(each).items() if _is_foreign(value)]
 
 
 @_by_class
 def _kind_of_class(cls: type) -> Kind | None:
-    kind = _KINDS.get(cls.__name__) if str(cls.__module__).startswith(_PACKAGE) else None
-    if kind is None:
+    if not str(cls.__module__).startswith(_PACKAGE):
         return None
     methods = [each for base in cls.__mro__ if base.__module__.startswith(_PACKAGE) for each in vars(base).values()]
-    methods = [getattr(each, "__func__", each) for each in methods]
-    methods = [getattr(each, "stands_in_for", each) for each in methods if isinstance(each, types.FunctionType)]
-    return kind if all(map(is_torchvisions, methods)) else None
+    return None if any(map(_is_foreign, methods)) else _KINDS.get(cls.__name__)
 
 
 def kind_of(step: Any) -> Kind | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageFile
 
 from stoker.vision import resizing, warps
 from stoker.vision.pixels import Box, Pixels, image_of, pixels_of
@@ -39,6 +39,10 @@ class LazyImage(Image.Image):
     def over(value: Any, used: set[Hashable]) -> Any:
         return LazyImage(value, value.size, value.info, used) if is_rgb(value) else value
 
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self._source, Image.Image)
+
     def read(self, box: Box | None = None) -> Pixels:
         source, whole = self._source, (0, 0, *self.size)
         if not isinstance(source, Image.Image):
@@ -53,7 +57,7 @@ class LazyImage(Image.Image):
 
     def ready(self) -> LazyImage:
         """Pillow reads an opened file at the first operation on it."""
-        if getattr(self._source, "tile", None):
+        if isinstance(self._source, ImageFile.ImageFile):
             try:
                 self.plain().load()
             except Exception as error:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from stoker.common import torch_internals
 from stoker.system import simd
 from stoker.system.simd import Memory, Value
 from stoker.vision import known
@@ -44,19 +45,22 @@ def to_tensor(image: Any, steps: Sequence[Any]) -> torch.Tensor | None:
         _tables[key] = _table(form, steps)
     if (table := _tables[key]) is None:
         return None
-    if type(image) is LazyImage:
-        source = image.ready().read()
-        strides = (*source.strides, 1)
+    if isinstance(image, torch.Tensor):
+        (_, height, width), (channel, row, pixel) = image.shape, image.stride()
+        source = _start_of(image, np.dtype(np.uint8))
     else:
-        source = image if type(image) is np.ndarray else image.numpy().transpose(1, 2, 0)
-        strides = source.strides
-    height, width = source.shape[:2]
+        pixels = image.ready().read() if type(image) is LazyImage else image
+        (height, width), (row, pixel), channel = pixels.shape[:2], pixels.strides[:2], 1
+        source = pixels[:1, :1].view(np.uint8)
     layout = (height * width, width, 1) if table.planar else (1, 3 * width, 3)
     out = torch.empty_strided((3, height, width), layout, dtype=table.dtype, device="cpu")
-    # Tensor.numpy() would forbid resize_() from then on.
-    start = np.frombuffer(memoryview(ctypes.c_int64.from_address(out.data_ptr())), table.values.dtype)
-    _look_up(source[:1, :1].view(np.uint8), *strides, table.values, start, *layout, height, width)
+    _look_up(source, row, pixel, channel, table.values, _start_of(out, table.values.dtype), *layout, height, width)
     return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
+
+
+def _start_of(tensor: torch.Tensor, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """``Tensor.numpy()`` would forbid ``resize_()`` from then on."""
+    return np.frombuffer(memoryview(ctypes.c_int64.from_address(tensor.data_ptr())), dtype)
 
 
 def takes(image: Any) -> bool:
@@ -82,6 +86,8 @@ def _settings_of(steps: Sequence[Any]) -> Hashable | None:
     """Read for each image, since a program may change them."""
     settings: list[Any] = []
     for step in steps:
+        if torch_internals.holds_tensors(step):
+            return None
         settings.append(type(step))
         for value in map(vars(step).get, _SETTINGS):
             if type(value) in (np.ndarray, torch.Tensor):
@@ -94,6 +100,8 @@ def _settings_of(steps: Sequence[Any]) -> Hashable | None:
                 value = tuple(value)
             elif type(value) is dict:
                 value = tuple(value.items())
+            elif not isinstance(value, (type(None), int, float, torch.dtype)):
+                return None
             settings.append(value)
     return tuple(settings)
 
