@@ -173,3 +173,21 @@ def test_a_flame_lies_within_its_caller_and_its_name_stays_text():
         f"{name}: 25.0%, 1 s": (270, 269.5),
     }
     assert not plots.flames([])
+
+
+def test_no_more_time_can_be_saved_than_the_function_took():
+    counters = counters_of({DECODING: 1})
+    counters.wall = 1.0  # The rest of the waiting was for something else, such as the sampler.
+    (finding,) = functions.findings(counters, computing=True)
+    assert finding.numbers["best_gain"] == pytest.approx(10 / 9)
+
+
+def test_a_slow_function_outside_the_dataset_is_named_and_cured_by_how_it_spends_its_time():
+    collate, folder = Frame("collate", "train.py:9", "own"), Frame("DatasetFolder.__getitem__", "torchvision", "step")
+    assert "less to do" in findings_of({(collate,): 1})["slow-step"].cure
+    counters = counters_of({(collate, ASLEEP): 1})
+    counters.blocked = 1
+    assert "wait less" in next(functions.findings(counters, computing=True)).cure
+    assert not findings_of({(folder,): 1})
+    assert "stoker run" in findings_of({(folder, DECODING[1]): 1})["pillow-decoding"].cure
+    assert "Images" not in findings_of({DECODING[1:]: 1})["pillow-decoding"].cure

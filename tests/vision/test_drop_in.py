@@ -267,8 +267,10 @@ def test_workers_may_be_forked_while_a_thread_loads_the_kernels(folder, tmp_path
         from torchvision import datasets, transforms
         from stoker.torch import DataLoader
 
-        data = datasets.ImageFolder(sys.argv[1], transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()]))
-        pairs = zip(DataLoader(data, 4, num_workers=1, executor="thread"), DataLoader(data, 4, num_workers=2, timeout=30))
+        chain = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
+        data = datasets.ImageFolder(sys.argv[1], chain)
+        on_a_thread = DataLoader(data, 4, num_workers=1, executor="thread")
+        pairs = zip(on_a_thread, DataLoader(data, 4, num_workers=2, timeout=30))
         print(sum(first[0].equal(second[0]) for first, second in pairs))
     """
     assert run_script(tmp_path, source, folder).stdout == "6\n"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from stoker.engine.counters import Counters
 from stoker.explain.finding import Finding
-from stoker.workers.frames import ASLEEP, PILLOW, Frame, Stack, blamed
+from stoker.workers.frames import ASLEEP, PILLOW, Frame, Stack, blamed, reads_a_dataset
 
 LOADER = Frame("the loader itself", "", "library")
 _ENOUGH_LOOKS = 10
@@ -78,7 +78,8 @@ def findings(counters: Counters, *, computing: bool) -> Iterator[Finding]:
             if _surely_over(_DECODING_SHARE, row.share, counters.looks):
                 yield _pillow_decoding(counters, row, stack, gain)
         elif _is_a_step(stack) and _surely_over(_DOMINANT_SHARE, row.share, counters.looks):
-            yield _slow_step(counters, row, gain, computing=computing)
+            asleep = sum(each for stack, each in own.items() if ASLEEP in stack)
+            yield _slow_step(counters, row, gain, computing=asleep < row.seconds / 2)
 
 
 def _key(row: Function) -> tuple[str, str]:
@@ -88,9 +89,7 @@ def _key(row: Function) -> tuple[str, str]:
 def _is_a_step(stack: Stack) -> bool:
     """That a dataset's time goes into its ``__getitem__`` is no news, and stoker's own steps leave nothing to cure."""
     frame = blamed(stack)
-    if frame is None or frame.role == "library" or frame.where == "stoker":
-        return False
-    return frame.role == "step" or frame != next(each for each in stack if each.role != "library")
+    return frame is not None and frame.role != "library" and frame.where != "stoker" and not reads_a_dataset(frame)
 
 
 def _surely_over(least: float, share: float, looks: int) -> bool:
@@ -101,7 +100,7 @@ def _best_gain(counters: Counters, row: Function) -> float:
     """If it took no time at all. Loading then shrinks by its part, and the loop by no more than it waited."""
     part = row.seconds / counters.wall
     inline = all(task.worker < 0 for task in list(counters.recent)[-1:])
-    saved = part * counters.waited if inline else min(counters.waited, part * counters.elapsed)
+    saved = part * counters.waited if inline else min(counters.waited, part * counters.elapsed, row.seconds)
     return counters.elapsed / max(counters.elapsed - saved, counters.elapsed / 100) if saved else 1.0
 
 
@@ -117,22 +116,24 @@ def _numbers(counters: Counters, row: Function, function: str, gain: float) -> d
 
 
 def _pillow_decoding(counters: Counters, row: Function, stack: Stack, gain: float) -> Finding:
-    callers = [each.name for each in stack if each.role == "own" or each.name.endswith("__getitem__")]
-    caller = callers[-1] if callers else stack[0].name
+    callers = [each.name for each in stack if each.role == "own" or reads_a_dataset(each)]
+    caller = callers[-1] if callers else "the source"
     return Finding(
         "pillow-decoding",
         "Images are decoded with Pillow, and the trainer waits",
         f"Pillow's decoding, under {caller}, {_evidence(counters, row, gain)}",
-        _cure_of_decoding(counters.steps),
+        _cure_of_decoding(counters.steps, callers),
         _numbers(counters, row, caller, gain),
     )
 
 
-def _cure_of_decoding(steps: Mapping[str, str]) -> str:
+def _cure_of_decoding(steps: Mapping[str, str], callers: list[str]) -> str:
     if any(_EXTRA in why for why in steps.values()):
         return f"Install the faster decoder, which gives the same pixels: pip install '{_EXTRA}'."
-    if any("decod" in name and not why for name, why in steps.items()):
+    if not callers or any("decod" in name and not why for name, why in steps.items()):
         return "stoker's decoder is in use, and leaves these files to Pillow. Store them as RGB JPEGs, or smaller."
+    if not steps and callers[-1].startswith("DatasetFolder."):
+        return f"With {_EXTRA}, stoker.torch.DataLoader and `stoker run` decode JPEGs to the same pixels, sooner."
     return "For JPEGs use stoker.sources.Images, which decodes only the scale that the crop needs."
 
 

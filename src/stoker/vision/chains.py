@@ -97,7 +97,7 @@ class Chains:
             failure = error
         if isinstance(failure, Unreadable):
             raise failure.error
-        sequence = tuple(type(step) for step, _ in run)
+        sequence: Any = tuple(type(step) for step, _ in run)
         used.update([sequence], [(sequence, at) for at, (step, _) in enumerate(run) if step in replaced])
         if result is not None and all(self._checked[each] >= _CHECKS for each in used):
             return result

@@ -17,9 +17,11 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RESUME = dis.opmap.get("RESUME")
 _AUGMENTERS = ("torchvision", "torchaudio", "timm", "albumentations", "kornia", "monai")
 _PLUMBING = ("torch.nn.modules.module", "torch.utils.data._utils.fetch")
+_PIXEL_WORK = ("stoker.vision.", "stoker.sources.images.render")
 _DEFERRED: dict[str, tuple[str, Role]] = {
     "decode": ("stoker's decoding", "decoding"),
     "resize": ("stoker's resizing", "step"),
+    "_resample": ("stoker's resizing", "step"),
     "to_tensor": ("stoker's conversion to tensors", "step"),
 }
 
@@ -66,7 +68,7 @@ def _of_code(code: CodeType, file: str, module: str) -> tuple[Frame | None, bool
     package, function = module.partition(".")[0], code.co_name
     name = getattr(code, "co_qualname", function).rpartition("<locals>.")[2]
     if package == "stoker":
-        deferred = _DEFERRED.get(function) if f"{module}.".startswith("stoker.vision.") else None
+        deferred = _DEFERRED.get(function) if module.startswith(_PIXEL_WORK) else None
         return deferred and Frame(deferred[0], package, deferred[1]), False
     if module in _PLUMBING:
         return None, False
@@ -76,7 +78,8 @@ def _of_code(code: CodeType, file: str, module: str) -> tuple[Frame | None, bool
         return Frame(name, package, "step"), function != "__getitem__"
     if function in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"):
         return None, False
-    if file.startswith((_STDLIB, "<frozen")) or "site-packages" in file or "dist-packages" in file:
+    is_generated = file == "<string>" and module != "__main__"
+    if is_generated or file.startswith((_STDLIB, "<frozen")) or "site-packages" in file or "dist-packages" in file:
         return Frame(name, package, "library"), False
     return Frame(name, f"{os.path.basename(file)}:{code.co_firstlineno}", "own"), False
 
@@ -87,9 +90,13 @@ def _decodes(module: str, function: str) -> bool:
     return function == "load" and (module == "PIL.ImageFile" or module.endswith("ImagePlugin"))
 
 
+def reads_a_dataset(frame: Frame) -> bool:
+    return frame.name.endswith(("__getitem__", "__getitems__", "__iter__"))
+
+
 def blamed(stack: Stack) -> Frame | None:
     """The one frame that a stack's time counts for: the innermost that is more than a library's helper."""
     if known := [each for each in stack if each.role != "library"]:
         return known[-1]
-    datasets = [each for each in stack if each.name.endswith(("__getitem__", "__getitems__", "__iter__"))]
+    datasets = [each for each in stack if reads_a_dataset(each)]
     return datasets[-1] if datasets else next((each for each in stack if each != ASLEEP), None)

@@ -6,6 +6,7 @@ from torch import nn
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from stoker import StokerWarning
 from stoker.sources import Images
 from tests.sources.images.pictures import CENTRE
 
@@ -148,3 +149,33 @@ def test_steps_that_are_added_later_count(tree):
     plain = images[0][0]
     chain.transforms.append(v2.RandomInvert(1))
     assert np.array_equal(images[0][0], 255 - plain)
+
+
+@pytest.mark.parametrize(
+    "step", [v2.RandomRotation(45, fill=128), v1.Pad(4, 128), v1.RandAugment(), v2.JPEG(50)], ids=str
+)
+def test_a_step_for_bytes_straight_before_normalize_is_refused(tree, step):
+    with pytest.raises(TypeError, match="Put a conversion between them"):
+        Images(tree, transform=v2.Compose([step, v2.Normalize(MEAN, STD)]), **STILL)[0]
+
+
+@pytest.mark.parametrize(
+    ("steps", "given"),
+    [
+        ([v2.RandomErasing(1, value=128)], bytes_),
+        ([nn.Identity(), v2.RandomInvert(1)], pillow),
+        ([v2.RandomHorizontalFlip(1), v1.ToPILImage()], bytes_),
+    ],
+)
+def test_the_type_follows_from_the_steps_settings_and_from_what_comes_after(tree, steps, given):
+    test_a_transform_gets_the_type_that_it_expects_and_its_bytes_are_normalised(tree, v2.Compose(steps), given)
+
+
+def test_a_v2_step_that_passes_over_the_array_is_said(tree):
+    with pytest.warns(StokerWarning, match="did nothing"):
+        Images(tree, transform=v2.Compose([v2.Lambda(upside_down), v2.RandomInvert(1)]), **STILL)[0]
+
+
+def test_adjusting_the_colours_of_a_normalised_batch_is_refused(tree):
+    with pytest.raises(ValueError, match="normalize=None"):
+        Images(tree, batch_transform=v2.Compose([v2.ColorJitter(0.1), v2.MixUp(num_classes=2)]))

@@ -95,6 +95,11 @@ class Images(batch_transforms.TransformsBatches):
                 )
             if normalize is not None and Chain(batch_transform).normalizes:
                 raise ValueError("batch_transform holds Normalize, and Images normalises too. Pass normalize=None.")
+            if normalize is not None and Chain(batch_transform).adjusts_colours:
+                raise ValueError(
+                    "batch_transform adjusts colours, which would clip the normalised images to 0 and 1. Pass "
+                    "normalize=None, and end batch_transform with Normalize."
+                )
             self._batch_transform = batch_transforms.checked(batch_transform)
         self.runs_user_code = batch_transform is not None or any(v.transform is not None for v in self._all_views())
         beside = [] if fields is None else suffixes(fields, CUT_FIELDS if return_crop else ())
