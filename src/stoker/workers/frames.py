@@ -19,6 +19,7 @@ _AUGMENTERS = ("torchvision", "torchaudio", "timm", "albumentations", "kornia", 
 _PLUMBING = ("torch.nn.modules.module", "torch.utils.data._utils.fetch")
 _PIXEL_WORK = ("stoker.vision.", "stoker.sources.images.render")
 _DEFERRED: dict[str, tuple[str, Role]] = {
+    "apply": ("Compose", "step"),
     "decode": ("stoker's decoding", "decoding"),
     "resize": ("stoker's resizing", "step"),
     "_resample": ("stoker's resizing", "step"),
