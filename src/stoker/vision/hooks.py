@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stoker.common.patches import Patches
@@ -59,8 +59,11 @@ class Replacement:
         finally:
             _loading.replacement = outer
 
-    def chains(self) -> Chains | None:
-        """Imported at the first chain, so that other programs do not pay for it."""
+    def chains(self, steps: Sequence[Any]) -> Chains | None:
+        """Imported at the first step that it knows, so that other programs do not pay for it."""
+        if self._chains is None and steps and not any(map(known.kind_of, known.flattened(steps))):
+            self.steps.update((known.name_of(step), known.why_unknown(step)) for step in known.flattened(steps))
+            return None
         if self._chains is None and not self._is_missing:
             try:
                 with forks.held_back:
@@ -77,8 +80,8 @@ class Replacement:
         return None if self._chains is None or self._chains.is_off or self._chains.is_in_run else self._chains
 
 
-def _chains() -> Chains | None:
-    return _loading.replacement and _loading.replacement.chains()  # type: ignore[return-value]
+def _chains(steps: Sequence[Any] = ()) -> Chains | None:
+    return _loading.replacement and _loading.replacement.chains(steps)  # type: ignore[return-value]
 
 
 def _field(owner: Any, name: str) -> Any:
@@ -89,7 +92,7 @@ def _field(owner: Any, name: str) -> Any:
 def _compose(original: Callable[..., Any], self: Any, *inputs: Any, **named: Any) -> Any:
     # v2 refuses a chain without steps, and takes boxes and masks along.
     steps = _field(self, "transforms")
-    if len(inputs) == 1 and not named and known.is_list(steps) and steps and (chains := _chains()):
+    if len(inputs) == 1 and not named and known.is_list(steps) and steps and (chains := _chains(steps)):
         return chains.apply(steps, inputs[0])
     return original(self, *inputs, **named)
 

@@ -17,9 +17,11 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RESUME = dis.opmap.get("RESUME")
 _AUGMENTERS = ("torchvision", "torchaudio", "timm", "albumentations", "kornia", "monai")
 _PLUMBING = ("torch.nn.modules.module", "torch.utils.data._utils.fetch")
-_PIXEL_WORK = ("stoker.vision.", "stoker.sources.images.render")
+_PIXEL_WORK = ("stoker.vision.", "stoker.sources.images.render", "stoker.system.simd")
 _DEFERRED: dict[str, tuple[str, Role]] = {
     "apply": ("Compose", "step"),
+    "chains": ("stoker's start of the kernels", "step"),
+    "_compile": ("stoker's start of the kernels", "step"),
     "decode": ("stoker's decoding", "decoding"),
     "resize": ("stoker's resizing", "step"),
     "_resample": ("stoker's resizing", "step"),
