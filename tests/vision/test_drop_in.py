@@ -274,3 +274,39 @@ def test_workers_may_be_forked_while_a_thread_loads_the_kernels(folder, tmp_path
         print(sum(first[0].equal(second[0]) for first, second in pairs))
     """
     assert run_script(tmp_path, source, folder).stdout == "6\n"
+
+
+class Keeping(OpensItself):
+    """It returns a tensor of the sample's own form first, and caches what it made."""
+
+    def __init__(self, *arguments, erases):
+        super().__init__(*arguments)
+        self.kept, self.erases = {}, erases
+
+    def __getitem__(self, index):
+        if self.erases:
+            image, _ = super().__getitem__(index)
+            return (image if index % 2 else -image), image
+        if index not in self.kept:
+            self.kept[index] = super().__getitem__(index)
+        return self.kept[index]
+
+
+@pytest.mark.parametrize("erases", [False, True])
+def test_samples_that_are_made_in_the_batch_may_be_kept_or_returned_twice(folder, erases):
+    def run(loader, **options):
+        torch.manual_seed(0)
+        dataset = Keeping(folder, basic(), erases=erases)
+        batches = loader(dataset, 4, num_workers=1, persistent_workers=True, **options)
+        for batch in (batch for _ in range(3) for batch in batches):
+            yield chains.details(batch)
+            batch[0].zero_()
+
+    is_equal = list(run(stoker.torch.DataLoader, seeding="worker")) == list(run(data.DataLoader))
+    assert is_equal
+
+
+@pytest.mark.parametrize("module", [T, v2], ids=["v1", "v2"])
+def test_a_batch_in_which_some_samples_were_made_again_is_equal(folder, module):
+    chain = module.Compose([*basic().transforms, module.RandomErasing(0.4), *[v2.ToImage()] * (module is v2)])
+    assert steps_with_equal_batches(ImageFolder(folder, chain), 2)["Normalize"] == ""

@@ -13,6 +13,7 @@ import torch
 from stoker.common import torch_internals as internals
 from stoker.loader.collate import stack_alike, stack_tensors
 from stoker.transport import arena, tensors
+from stoker.vision import slots
 
 Entries = dict[Any, Callable[..., Any]]
 
@@ -65,6 +66,8 @@ def _tensors_as_worker(batch: Sequence[Any], *, collate_fn_map: Entries | None =
     first = batch[0]
     if not first.is_cpu or first.is_nested or first.is_quantized or first.layout is not torch.strided:
         return internals.stock_tensor_collate(batch, collate_fn_map=collate_fn_map)
+    if (placed := slots.current.stacked(batch)) is not None:
+        return placed if type(first) is torch.Tensor else _like(first, placed)
     if type(first) is torch.Tensor and (first.nbytes * len(batch) < arena.SMALL or not arena.reuses_memory()):
         # Making the output first would cost half as much again.
         stacked = torch.stack(batch)  # type: ignore[arg-type]

@@ -31,6 +31,7 @@ from stoker.loader.jobs import SourceJob, is_plain_data
 from stoker.loader.replacing import ReplacingJob
 from stoker.sources.base import Source, makes_batches
 from stoker.torch import arrow_rows, collate, gathering, memmaps
+from stoker.vision import slots
 
 Init = Callable[[int], None] | None
 
@@ -121,6 +122,7 @@ class _IndexedJob(_TorchJob):
         super().start(worker)
         self._gather = gathering.gather_for(self.dataset) if self._gathers and self._stacks else None
         self._is_table = self._stacks and self.worker_init_fn is None and datasets.is_table(self.dataset)
+        self._places_samples = self._stacks and worker.kind == "process"
         # Python calls its own functions faster without a built-in in between.
         own = vars(type(self.dataset)).get("__getitem__")
         self._read = types.MethodType(own if type(own) is types.FunctionType else operator.getitem, self.dataset)
@@ -141,6 +143,8 @@ class _IndexedJob(_TorchJob):
             return arrow_rows.read_batch(dataset, indices, step, self._collate)
         if self._batched and getattr(dataset, "__getitems__", None):
             return step.collate(self._collate, step.read_many(dataset.__getitems__, indices))
+        if self._places_samples and type(indices) is list and "" in self.steps().values():
+            return slots.current.load(self._read, self._collate, indices, step)
         samples = step.read_each(self._read, indices)
         return step.collate(self._collate, samples if self._batched else samples[0])
 

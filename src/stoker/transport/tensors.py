@@ -32,10 +32,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     import torch
 
     memory = arena.allocate(math.prod(shape) * dtype.itemsize)
-    return torch.empty(shape, dtype=dtype, device="cpu") if memory is None else _over(memory, dtype, shape)
+    return torch.empty(shape, dtype=dtype, device="cpu") if memory is None else over(memory, dtype, shape)
 
 
-def _over(memory: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] = ()) -> torch.Tensor:
+def over(memory: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] = ()) -> torch.Tensor:
     """A tensor whose storage is exactly ``memory``, so that saving it writes nothing else."""
     import torch
 
@@ -109,7 +109,7 @@ def copy_tensor(data: bytes, dtype: str, shape: tuple[int, ...], strides: tuple[
 def view_tensor(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     import torch
 
-    return _over(memory, getattr(torch, dtype), shape, strides)
+    return over(memory, getattr(torch, dtype), shape, strides)
 
 
 def reduce_storage(storage: Any) -> Any:

@@ -15,7 +15,7 @@ from stoker.vision import jpeg
 from stoker.vision.lazy import Declined, Info, LazyImage
 from stoker.vision.pixels import Box, Pixels
 
-_CHROMA_ROWS = 4
+_CHROMA_ROWS = 2
 """libjpeg interpolates a row's colour from those below it."""
 _KEPT, _KEPT_BYTES = 256, 1024
 _judged: dict[tuple[bytes, ...], tuple[Info, Hashable]] = {}

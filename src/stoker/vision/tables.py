@@ -14,7 +14,7 @@ from PIL import Image
 from stoker.common import torch_internals
 from stoker.system import simd
 from stoker.system.simd import Memory, Value
-from stoker.vision import known
+from stoker.vision import known, slots
 from stoker.vision.lazy import LazyImage
 
 _RAMP = np.tile(np.arange(256, dtype=np.uint8)[:, None], (2, 1, 3))
@@ -49,11 +49,12 @@ def to_tensor(image: Any, steps: Sequence[Any]) -> torch.Tensor | None:
         (_, height, width), (channel, row, pixel) = image.shape, image.stride()
         source = _start_of(image, np.dtype(np.uint8))
     else:
-        pixels = image.ready().read() if type(image) is LazyImage else image
-        (height, width), (row, pixel), channel = pixels.shape[:2], pixels.strides[:2], 1
-        source = pixels[:1, :1].view(np.uint8)
+        source = image.ready().read() if type(image) is LazyImage else image
+        (height, width), channel = source.shape[:2], 1
+        row, pixel = source.strides[0] // source.itemsize, source.strides[1] // source.itemsize
     layout = (height * width, width, 1) if table.planar else (1, 3 * width, 3)
-    out = torch.empty_strided((3, height, width), layout, dtype=table.dtype, device="cpu")
+    if (out := slots.current.take((3, height, width), table.dtype) if table.planar else None) is None:
+        out = torch.empty_strided((3, height, width), layout, dtype=table.dtype, device="cpu")
     _look_up(source, row, pixel, channel, table.values, _start_of(out, table.values.dtype), *layout, height, width)
     return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
 
@@ -143,6 +144,9 @@ def _look_up(
 ) -> None:
     for y in simd.loop(height):
         for x in simd.loop(width):
+            at = y * row + x * pixel
+            word = source[at].to(np.int64)
             for number in range(3):
-                level = source[y * row + x * pixel + channel * number].to(np.int64)
+                is_packed = source.dtype == np.uint32
+                level = word >> 8 * number & 255 if is_packed else source[at + channel * number].to(np.int64)
                 out[y * out_row + x * out_pixel + out_channel * number] = table[level + 256 * number]
