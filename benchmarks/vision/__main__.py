@@ -69,7 +69,7 @@ def main() -> None:
             return cleanup.enter_context(Remote("benchmarks.vision.contenders:Consumer", library))
 
         cases = {name: partial(race, contender, name) for name in CASES}
-        parser = parser_for("vision", __doc__, cases, seconds=0.6)
+        parser = parser_for("vision", __doc__, cases, seconds=1.2)
         parser.add_argument("--no-rewrites", action="store_true", help="run only torch and stoker")
         parser.add_argument("--batch-size", type=int, help="default: 64, and 16 for two views")
         parser.add_argument(

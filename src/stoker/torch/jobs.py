@@ -144,7 +144,7 @@ class _IndexedJob(_TorchJob):
         if self._batched and getattr(dataset, "__getitems__", None):
             return step.collate(self._collate, step.read_many(dataset.__getitems__, indices))
         if self._places_samples and type(indices) is list and "" in self.steps().values():
-            return slots.current.load(self._read, self._collate, indices, step)
+            return slots.current.load(dataset, self._collate, indices, step)
         samples = step.read_each(self._read, indices)
         return step.collate(self._collate, samples if self._batched else samples[0])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import itertools
+import functools
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterable
@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 
 from stoker.engine.job import TURNED_OFF
-from stoker.vision import files, known, lazy, mixup, tables
-from stoker.vision.known import Kind
-from stoker.vision.lazy import Declined, LazyImage, Unreadable
+from stoker.vision import files, known, lazy, mixup, slots, tables
+from stoker.vision.attempts import Attempt, Run
+from stoker.vision.lazy import Declined, Unreadable
 
 OPENING = "open and decode"
 _OPEN = "PIL.Image.open"
@@ -29,7 +29,6 @@ _NOT_A_JPEG = "the file is no whole grey or colour JPEG"
 _NOT_AN_IMAGE = "what it is given is no 8-bit RGB image in a form that the kernels take"
 _ON_A_THREAD = "it draws random numbers, and threads share the generator that a comparison must rewind"
 
-_Run = list[tuple[Any, Kind]]
 Loader = Callable[[Any], Any]
 
 
@@ -50,7 +49,7 @@ class Chains:
     def apply(self, steps: Iterable[Any], value: Any, loader: Loader | None = None) -> Any:
         """With ``loader``, which is torchvision's for Pillow, ``value`` is a path."""
         may_draw = threading.current_thread() is threading.main_thread()
-        run: _Run = []
+        run: Run = []
         for step in known.flattened(steps):
             kind = known.kind_of(step)
             if kind and (may_draw or not kind.is_random):
@@ -60,9 +59,10 @@ class Chains:
             if (name := known.name_of(step)) not in self._steps:
                 self._steps[name] = _ON_A_THREAD if kind else known.why_unknown(step)
             value = step(value)
-        return self._run(run, value, loader)
+        return self._run(run, value, loader, is_whole=loader is not None)
 
-    def _run(self, run: _Run, value: Any, loader: Loader | None) -> Any:
+    def _run(self, run: Run, value: Any, loader: Loader | None, *, is_whole: bool = False) -> Any:
+        """``is_whole`` says that it makes a folder's sample from its path."""
         if not run and loader is None:
             return value
         self.is_in_run = True
@@ -70,52 +70,47 @@ class Chains:
             used: set[Hashable] = set()
             if loader is not None:
                 if self._opens and (image := files.open_rgb(value, used)) is not None:
-                    return self._guarded(run, image, lambda: loader(value), used, [OPENING])
+                    attempt = Attempt(run, functools.partial(loader, value), used, [OPENING])
+                    return self._guarded(attempt, image, is_unseen=is_whole and slots.current.are_unseen)
                 self._steps.setdefault(OPENING, _NOT_A_JPEG if self._opens else f"the program has its own {_OPEN}")
                 value = loader(value)
             for position, (step, kind) in enumerate(run):
                 is_image = lazy.is_rgb(value) or (kind.is_table and tables.takes(value))
                 if is_image and _gains(run[position:], value):
-                    return self._guarded(run[position:], value, lambda: value, used, [])  # noqa: B023
+                    return self._guarded(Attempt(run[position:], lambda: value, used, []), value)  # noqa: B023
                 self._steps.setdefault(known.name_of(step), _NO_GAIN if is_image else _NOT_AN_IMAGE)
                 value = step(value)
             return value
         finally:
             self.is_in_run = False
 
-    def _guarded(
-        self, run: _Run, value: Any, original: Callable[[], Any], used: set[Hashable], replaced: list[Any]
-    ) -> Any:
-        """Only torchvision's steps run in here, so they may run twice."""
-        is_random = any(kind.is_random for _, kind in run)
-        before = _state(is_random)
+    def _is_checked(self, attempt: Attempt) -> bool:
+        return all(self._checked[each] >= _CHECKS for each in attempt.work)
+
+    def _guarded(self, attempt: Attempt, value: Any, *, is_unseen: bool = False) -> Any:
+        if self.is_off:
+            return attempt.original()
         result = failure = None
         try:
-            if not self.is_off:
-                result = _replaced(run, value, used, replaced)
+            result = attempt.replacement(value, lambda: is_unseen and self._is_checked(attempt))
         except Exception as error:
             failure = error
         if isinstance(failure, Unreadable):
             raise failure.error
-        sequence: Any = tuple(type(step) for step, _ in run)
-        used.update([sequence], [(sequence, at) for at, (step, _) in enumerate(run) if step in replaced])
-        if result is not None and all(self._checked[each] >= _CHECKS for each in used):
+        if failure is None and self._is_checked(attempt):
             return result
-        after = _state(is_random)
-        if before is not None:
-            torch.set_rng_state(before)
-        expected = original()
-        for step, _ in run:
-            expected = step(expected)  # A fault of the image or of the step is raised here.
-        if self.is_off or isinstance(failure, Declined):
+        after = attempt.state()
+        expected = attempt.original()  # A fault of the image or of a step is raised here.
+        if isinstance(failure, Declined):
             return expected
-        if failure is None and _same(result, expected) and _same(after, _state(is_random)):
-            self._checked.update(used)
-            self.has_replaced = self.has_replaced or bool(replaced)
-            self._steps |= {known.name_of(step): _NO_KERNEL for step, _ in run} | self._steps
-            self._steps |= dict.fromkeys(map(_name, replaced), "")
+        names = [known.name_of(step) for step, _ in attempt.run]
+        if failure is None and _same(result, expected) and _same(after, attempt.state()):
+            self._checked.update(attempt.work)
+            self.has_replaced = self.has_replaced or bool(attempt.replaced)
+            self._steps |= dict.fromkeys(names, _NO_KERNEL) | self._steps
+            self._steps |= dict.fromkeys(map(_name, attempt.replaced), "")
         else:
-            self._turn_off([*map(_name, replaced), *(known.name_of(step) for step, _ in run)], failure)
+            self._turn_off([*map(_name, attempt.replaced), *names], failure)
         return expected
 
     def mix(self, batch: Any, params: dict[str, Any], original: Callable[[], Any]) -> Any:
@@ -137,34 +132,14 @@ class Chains:
         self._steps |= dict.fromkeys([*(name for name, why in self._steps.items() if not why), *names], reason)
 
 
-def _gains(run: _Run, image: Any) -> bool:
-    is_pillows = isinstance(image, Image.Image)
-    if is_pillows and any(kind.computes for _, kind in run):
+def _gains(run: Run, image: Any) -> bool:
+    if isinstance(image, Image.Image) and any(kind.computes for _, kind in run):
         return True
-    size = image.width * image.height if is_pillows else math.prod(image.shape) // 3
-    return sum(kind.is_table for _, kind in run) > (size < _SMALL)
-
-
-def _replaced(run: _Run, value: Any, used: set[Hashable], replaced: list[Any]) -> Any:
-    for is_table, group in itertools.groupby(run, lambda each: each[1].is_table):
-        steps, kinds = zip(*group, strict=True)
-        if is_table and (tensor := tables.to_tensor(LazyImage.over(value, used), steps)) is not None:
-            value = tensor
-            replaced += steps
-            continue
-        for step, kind in zip(steps, kinds, strict=True):
-            value = step(given := LazyImage.over(value, used))
-            if type(value) is LazyImage and (not kind.computes or (value is not given and not value.is_plain)):
-                replaced.append(step)
-    return value.plain() if type(value) is LazyImage else value
+    return sum(kind.is_table for _, kind in run) > (math.prod(tables.size_of(image)) < _SMALL)
 
 
 def _name(step: Any) -> str:
     return OPENING if step is OPENING else known.name_of(step)
-
-
-def _state(is_random: bool) -> torch.Tensor | None:
-    return torch.get_rng_state() if is_random else None
 
 
 def _same(ours: Any, theirs: Any) -> bool:

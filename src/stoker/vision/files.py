@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import os
+import stat
 from collections.abc import Hashable
 from typing import Any
 
@@ -23,12 +24,9 @@ _judged: dict[tuple[bytes, ...], tuple[Info, Hashable]] = {}
 
 def open_rgb(path: Any, used: set[Hashable]) -> LazyImage | None:
     """None if the file is for Pillow to open, or to refuse."""
-    if not isinstance(path, (str, os.PathLike)) or not os.path.isfile(path):  # A pipe can be read only once.
-        return None
     try:
-        with open(path, "rb", buffering=0) as file:
-            data = file.readall() if os.pread(file.fileno(), 2, 0) == jpeg.START else b""
-    except OSError:
+        data = _jpeg_at(path)
+    except (OSError, TypeError, ValueError):
         return None
     header = jpeg.plain_header(data) if data.endswith(jpeg.END) else None
     if header is None or header.width * header.height > (Image.MAX_IMAGE_PIXELS or np.inf):
@@ -38,6 +36,18 @@ def open_rgb(path: Any, used: set[Hashable]) -> LazyImage | None:
     info, encoding = judged
     used.add(encoding)
     return LazyImage(functools.partial(decode, data, header), header[:2], dict(info), used)
+
+
+def _jpeg_at(path: Any) -> bytes:
+    status = os.stat(os.fspath(path))
+    if not stat.S_ISREG(status.st_mode):  # A pipe can be read only once.
+        return b""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        data = os.read(file, status.st_size + 1) if os.pread(file, 2, 0) == jpeg.START else b""
+    finally:
+        os.close(file)
+    return data if len(data) == status.st_size else b""
 
 
 def _judge(data: bytes, header: jpeg.Header) -> tuple[Info, Hashable] | None:

@@ -103,7 +103,7 @@ def is_list(steps: Any) -> bool:
 
 
 def _is_altered(step: Any) -> bool:
-    return not vars(step).keys().isdisjoint(_methods_of(type(step))) or torch_internals.has_hooks(step)
+    return not _methods_of(type(step)).isdisjoint(vars(step)) or torch_internals.has_hooks(step)
 
 
 @_by_class

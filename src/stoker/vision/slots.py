@@ -7,11 +7,13 @@ copy of the batch.
 from __future__ import annotations
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from stoker.engine.worker.step import Step
 from stoker.transport import arena, tensors
@@ -28,15 +30,18 @@ class Slots:
         self._count, self._position, self._is_collating = count, -1, False
         self._memory: Any = None
         self._form: tuple[Any, ...] = ()
+        self.are_unseen = False
+        """True if nothing looks at a folder's samples before they are collated."""
         self._given: dict[int, weakref.ref[Any]] = {}
 
-    def load(self, read: Callable[[Any], Any], collate: Callable[[Any], Any], indices: list[Any], step: Step) -> Any:
+    def load(self, dataset: Any, collate: Callable[[Any], Any], indices: list[Any], step: Step) -> Any:
         def read_next(index: Any) -> Any:
             self._position += 1
-            return read(index)
+            return dataset[index]
 
         self._is_kept = self._is_kept or self._last() is not None  # One kept sample would pin a whole batch.
         self._clear(0 if self._is_kept else len(indices))
+        self.are_unseen = bool(self._count) and _is_folder(dataset)
         try:
             samples = step.read_each(read_next, indices)
             self._is_collating = True
@@ -77,6 +82,16 @@ class Slots:
             out[at].copy_(samples[at])
         self._memory = None
         return out
+
+
+def _is_folder(dataset: Any) -> bool:
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_folder, dataset.datasets))
+    if type(dataset) is Subset:
+        return _is_folder(dataset.dataset)
+    folders = sys.modules.get("torchvision.datasets.folder")
+    is_folder = folders is not None and type(dataset) in (folders.ImageFolder, folders.DatasetFolder)
+    return is_folder and known.package_of(type(dataset).__getitem__) == "torchvision"
 
 
 current = Slots()

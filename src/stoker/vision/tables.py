@@ -20,6 +20,7 @@ from stoker.vision.lazy import LazyImage
 _RAMP = np.tile(np.arange(256, dtype=np.uint8)[:, None], (2, 1, 3))
 _PLANAR, _INTERLEAVED = (512, 256, 1), (1, 768, 3)
 _SETTINGS = ("mean", "std", "inplace", "dtype", "scale")
+_NUMBERS = frozenset({float, int, np.float64, np.float32})
 _KEPT = 64
 
 
@@ -34,34 +35,47 @@ class _Table(NamedTuple):
 _tables: dict[Hashable, _Table | None] = {}
 
 
-def to_tensor(image: Any, steps: Sequence[Any]) -> torch.Tensor | None:
-    """What the steps make of an image or of its bytes, with the same type and strides. None if they must run."""
+def to_tensor(image: Any, steps: Sequence[Any], *, is_unseen: bool) -> torch.Tensor | None:
+    """What the steps make of an image or of its bytes. None if they must run.
+
+    It has their type, and their strides too unless only the collate will see it.
+    """
+    if (table := _table_for(image, steps)) is None:
+        return None
+    height, width = size_of(image)
+    if (out := slots.current.take((3, height, width), table.dtype) if table.planar or is_unseen else None) is None:
+        layout = (height * width, width, 1) if table.planar else (1, 3 * width, 3)
+        out = torch.empty_strided((3, height, width), layout, dtype=table.dtype, device="cpu")
+    if isinstance(image, torch.Tensor):
+        source, (channel, row, pixel) = _start_of(image, np.dtype(np.uint8)), image.stride()
+    else:
+        source = image.ready().read() if type(image) is LazyImage else image
+        channel, row, pixel = 1, source.strides[0] // source.itemsize, source.strides[1] // source.itemsize
+    _look_up(
+        source, row, pixel, channel, table.values, _start_of(out, table.values.dtype), *out.stride(), height, width
+    )
+    return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
+
+
+def _table_for(image: Any, steps: Sequence[Any]) -> _Table | None:
     if (form := _form_of(image)) is None or (settings := _settings_of(steps)) is None:
         return None
     key = (form, settings, torch.get_default_dtype())
-    if key not in _tables:
-        if len(_tables) >= _KEPT:
-            return None
+    if key not in _tables and len(_tables) < _KEPT:
         _tables[key] = _table(form, steps)
-    if (table := _tables[key]) is None:
-        return None
-    if isinstance(image, torch.Tensor):
-        (_, height, width), (channel, row, pixel) = image.shape, image.stride()
-        source = _start_of(image, np.dtype(np.uint8))
-    else:
-        source = image.ready().read() if type(image) is LazyImage else image
-        (height, width), channel = source.shape[:2], 1
-        row, pixel = source.strides[0] // source.itemsize, source.strides[1] // source.itemsize
-    layout = (height * width, width, 1) if table.planar else (1, 3 * width, 3)
-    if (out := slots.current.take((3, height, width), table.dtype) if table.planar else None) is None:
-        out = torch.empty_strided((3, height, width), layout, dtype=table.dtype, device="cpu")
-    _look_up(source, row, pixel, channel, table.values, _start_of(out, table.values.dtype), *layout, height, width)
-    return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
+    return _tables.get(key)
 
 
 def _start_of(tensor: torch.Tensor, dtype: np.dtype[Any]) -> NDArray[Any]:
     """``Tensor.numpy()`` would forbid ``resize_()`` from then on."""
     return np.frombuffer(memoryview(ctypes.c_int64.from_address(tensor.data_ptr())), dtype)
+
+
+def size_of(image: Any) -> tuple[int, ...]:
+    """Height and width."""
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    return tuple(image.shape[:2] if type(image) is np.ndarray else image.shape[1:])
 
 
 def takes(image: Any) -> bool:
@@ -91,17 +105,19 @@ def _settings_of(steps: Sequence[Any]) -> Hashable | None:
             return None
         settings.append(type(step))
         for value in map(vars(step).get, _SETTINGS):
-            if type(value) in (np.ndarray, torch.Tensor):
+            if value is None or value is False:
+                pass
+            elif type(value) in (np.ndarray, torch.Tensor):
                 if value.ndim > 1 or getattr(value, "requires_grad", False):
                     return None
                 value = (value.dtype, value.shape, *value.reshape(-1).tolist())
             elif type(value) in (list, tuple):
-                if not all(isinstance(each, (float, int, np.number)) for each in value):
+                if not _NUMBERS.issuperset(map(type, value)):
                     return None
                 value = tuple(value)
             elif type(value) is dict:
                 value = tuple(value.items())
-            elif not isinstance(value, (type(None), int, float, torch.dtype)):
+            elif not isinstance(value, (int, float, torch.dtype)):
                 return None
             settings.append(value)
     return tuple(settings)
