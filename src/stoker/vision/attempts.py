@@ -27,8 +27,8 @@ class Attempt:
     def state(self) -> torch.Tensor | None:
         return torch.get_rng_state() if self._is_random else None
 
-    def replacement(self, value: Any, is_unseen: Callable[[], bool]) -> Any:
-        """``is_unseen`` is asked just before the last steps."""
+    def replacement(self, value: Any, is_unseen: Callable[[Hashable], bool]) -> Any:
+        """``is_unseen`` is asked just before the last steps, with the work that they will add."""
         sequence: Any = tuple([type(step) for step, _ in self.run])
         self.work.add(sequence)
         done = 0
@@ -37,8 +37,8 @@ class Attempt:
                 continue
             given = LazyImage.over(value, self.work)
             steps = [each for each, _ in itertools.takewhile(_is_table, self.run[at:])]
-            is_last = at + len(steps) == len(self.run)
-            if steps and (value := tables.to_tensor(given, steps, is_unseen=is_last and is_unseen())) is not None:
+            unseen = at + len(steps) == len(self.run) and is_unseen((sequence, at))
+            if steps and (value := tables.to_tensor(given, steps, is_unseen=unseen)) is not None:
                 done = at + len(steps)
                 self.replaced += steps
                 self.work.add((sequence, at))

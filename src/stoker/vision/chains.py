@@ -84,15 +84,15 @@ class Chains:
         finally:
             self.is_in_run = False
 
-    def _is_checked(self, attempt: Attempt) -> bool:
-        return all(self._checked[each] >= _CHECKS for each in attempt.work)
+    def _is_checked(self, attempt: Attempt, *more: Hashable) -> bool:
+        return all(self._checked[each] >= _CHECKS for each in (*attempt.work, *more))
 
     def _guarded(self, attempt: Attempt, value: Any, *, is_unseen: bool = False) -> Any:
         if self.is_off:
             return attempt.original()
         result = failure = None
         try:
-            result = attempt.replacement(value, lambda: is_unseen and self._is_checked(attempt))
+            result = attempt.replacement(value, lambda last: is_unseen and self._is_checked(attempt, last))
         except Exception as error:
             failure = error
         if isinstance(failure, Unreadable):

@@ -7,6 +7,7 @@ copy of the batch.
 from __future__ import annotations
 
 import math
+import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ class Slots:
     def __init__(self) -> None:
         self._last: Callable[[], Any] = lambda: None
         self._is_kept = False
+        os.register_at_fork(after_in_child=lambda: self._clear(0))  # A child would write into the same memory.
         self._clear(0)
 
     def _clear(self, count: int) -> None:
