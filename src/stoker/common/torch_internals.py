@@ -15,6 +15,8 @@ Wrap = Callable[[Any, str, Callable[..., Any]], Any]
 """``Patches.wrap``, or a function like it."""
 
 _COLLATE, _LOADER = "torch.utils.data._utils.collate", "torch.utils.data.dataloader"
+PLUMBING = ("torch.nn.modules.module", "torch.utils.data._utils.fetch")
+"""The modules whose frames only pass a call on."""
 
 collate_map: dict[Any, Callable[..., Any]]
 collate_with_map: Callable[..., Any]

@@ -241,13 +241,13 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         kinds = [each.dtype.char if type(each) is np.ndarray else type(each) for each in arguments]
         key = (*kinds, *constants.items())
         if (code := compiled.get(key)) is None:
-            code = compiled[key] = _compile(function, kinds, constants)
+            code = compiled[key] = _translate(function, kinds, constants)
         code(*arguments)
 
     return call
 
 
-def _compile(function: Callable[..., None], kinds: list[Any], constants: dict[str, Any]) -> Any:
+def _translate(function: Callable[..., None], kinds: list[Any], constants: dict[str, Any]) -> Any:
     types = [_type(_SCALARS[kind][0], 1) if kind in _SCALARS else ir.IntType(8).as_pointer() for kind in kinds]
     source = ir.Module()
     definition = ir.Function(source, ir.FunctionType(ir.VoidType(), types), "kernel")

@@ -9,6 +9,8 @@ import sysconfig
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
+from stoker.common import torch_internals
+
 Role = Literal["own", "step", "decoding", "library"]
 PILLOW = "Pillow's decoding"
 
@@ -16,12 +18,11 @@ _DEEPEST = 32
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RESUME = dis.opmap.get("RESUME")
 _AUGMENTERS = ("torchvision", "torchaudio", "timm", "albumentations", "kornia", "monai")
-_PLUMBING = ("torch.nn.modules.module", "torch.utils.data._utils.fetch")
 _PIXEL_WORK = ("stoker.vision.", "stoker.sources.images.render", "stoker.system.simd")
 _DEFERRED: dict[str, tuple[str, Role]] = {
     "apply": ("Compose", "step"),
     "chains": ("stoker's start of the kernels", "step"),
-    "_compile": ("stoker's start of the kernels", "step"),
+    "_translate": ("stoker's start of the kernels", "step"),
     "decode": ("stoker's decoding", "decoding"),
     "resize": ("stoker's resizing", "step"),
     "_resample": ("stoker's resizing", "step"),
@@ -73,7 +74,7 @@ def _of_code(code: CodeType, file: str, module: str) -> tuple[Frame | None, bool
     if package == "stoker":
         deferred = _DEFERRED.get(function) if module.startswith(_PIXEL_WORK) else None
         return deferred and Frame(deferred[0], package, deferred[1]), False
-    if module in _PLUMBING:
+    if module in torch_internals.PLUMBING:
         return None, False
     if package == "PIL" and _decodes(module, function):
         return Frame(PILLOW, package, "decoding"), False
