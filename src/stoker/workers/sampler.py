@@ -13,8 +13,7 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from stoker.system import bystanders, load
@@ -32,7 +31,8 @@ _MEMORY = 0.75
 _SWITCH_SECONDS = 0.0002
 """How long a look waits for the GIL. With Python's 5 ms, the time would count for the next call that releases it."""
 _CONTESTED_LOOKS = 3
-_ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
+_ALL_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS}))
+"""But for faults, which would kill the process without a word if they were blocked."""
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -163,9 +163,11 @@ class _Watch:
         return min(longest, max(_SHORTEST_GAP, max(self._expected, elapsed) / _LOOKS_A_TASK))
 
     def _look(self, seconds: float) -> bool:
-        frames = _current_frames()
-        del frames[_thread.get_ident()]
-        if (stack := stack_of(frames.pop(self._target, None), self._root)) is None:
+        with _no_collections():
+            frames = sys._current_frames()
+            del frames[_thread.get_ident()]
+            stack = stack_of(frames.pop(self._target, None), self._root)
+        if stack is None:
             return False
         if self in _watches:
             stack += (ASLEEP,) * self._is_asleep(stack)
@@ -212,12 +214,16 @@ def _set_interval(seconds: float) -> None:
     sys.setswitchinterval(seconds + 5e-7)  # It is rounded down to microseconds.
 
 
-def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 can deadlock if a collection begins inside this call."""
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Python 3.11 may collect while it makes the object for another thread's frame.
+
+    That can deadlock, or let the other thread free the frame meanwhile.
+    """
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames()
+        yield
     finally:
         if collecting:
             gc.enable()
