@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.common import moved as _moved
 from stoker.errors import (
+    FetchError,
     LoaderTimeout,
     MissingExtra,
     NotPicklable,
+    ShardError,
     StateError,
     StokerError,
     StokerWarning,
@@ -30,11 +32,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "FetchError",
     "Loader",
     "LoaderTimeout",
     "MissingExtra",
     "NotPicklable",
     "Report",
+    "ShardError",
     "StateError",
     "StokerError",
     "StokerWarning",

@@ -33,6 +33,14 @@ class StateError(StokerError, ValueError):
     """A saved state is damaged, too new, or belongs to another loader."""
 
 
+class ShardError(StokerError, ValueError):
+    """A shard, or a row of one, is damaged, past a limit, or unlike the others."""
+
+
+class FetchError(StokerError, OSError):
+    """A shard is missing, denied or changed, or its store does not answer. It is never skipped."""
+
+
 class MissingExtra(StokerError, ImportError):
     """An optional dependency is not installed."""
 

@@ -8,7 +8,7 @@ import stoker
 from stoker.engine.counters import Counters
 from stoker.engine.job import TURNED_OFF
 from stoker.engine.task import Kind, Outcome
-from stoker.loader.replacing import ReplacingJob
+from stoker.vision.job import ReplacingJob
 
 
 @pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1}, {"workers": 1, "executor": "thread"}], ids=str)

@@ -16,10 +16,10 @@ from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.loader import sources, streams
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
-from stoker.loader.replacing import ReplacingJob
 from stoker.sources.base import Foreseen, Source, makes_batches
 from stoker.sources.batch_transforms import TransformsBatches
 from stoker.transport import arena
+from stoker.vision.job import ReplacingJob
 
 _PLAIN_DEPTH = 4
 

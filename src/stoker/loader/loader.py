@@ -15,6 +15,7 @@ from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import settled
 from stoker.engine.options import NAMES, DatasetOptions, LoaderOptions, Options, takes, with_defaults
 from stoker.engine.random import seeds
+from stoker.engine.random.permutation import Permutation
 from stoker.engine.task import Draw, RunKey
 from stoker.errors import warn
 from stoker.explain.subject import Subject
@@ -24,10 +25,9 @@ from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
 from stoker.loader.jobs import IndexedJob, SourceJob, SparseJob, StreamJob
 from stoker.loader.order import Steps
-from stoker.loader.replacing import ReplacingJob
-from stoker.loader.shuffle import Permutation
 from stoker.loader.state import State, View
 from stoker.sources.base import Shuffle, Source, makes_batches
+from stoker.vision.job import ReplacingJob
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -28,10 +28,10 @@ from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.integrations import datasets
 from stoker.loader import ranks, sources, streams
 from stoker.loader.jobs import SourceJob, is_plain_data
-from stoker.loader.replacing import ReplacingJob
 from stoker.sources.base import Source, makes_batches
 from stoker.torch import arrow_rows, collate, gathering, memmaps
 from stoker.vision import slots
+from stoker.vision.job import ReplacingJob
 
 Init = Callable[[int], None] | None
 

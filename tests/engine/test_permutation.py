@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stoker import Loader
-from stoker.loader.shuffle import Permutation
+from stoker.engine.random.permutation import Permutation
 
 
 @pytest.mark.parametrize(
@@ -37,5 +37,5 @@ def test_an_index_tells_nothing_of_its_position_its_neighbour_or_another_key(siz
 def test_listed_rounds_give_the_order_that_computed_ones_do(size, monkeypatch):
     positions = np.arange(0, size, size // 4000)
     listed = Permutation(size, 3)(positions)
-    monkeypatch.setattr("stoker.loader.shuffle._LISTED_BITS", 0)
+    monkeypatch.setattr("stoker.engine.random.permutation._LISTED_BITS", 0)
     assert np.array_equal(listed, Permutation(size, 3)(positions))
