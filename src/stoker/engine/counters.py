@@ -84,6 +84,8 @@ class Counters:
     """By pool and worker: a hash of each generator that the job holds, by path, after each of the first two tasks."""
     steps: dict[str, str] = field(default_factory=dict)
     """As ``Job.steps`` gives them. A step counts as replaced if it was for any sample, until that is turned off."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """The time in each stage of a stream."""
     stacks: dict[Stack, float] = field(default_factory=dict)
     """The estimated time that tasks spent in each."""
     looks: int = 0
@@ -109,6 +111,8 @@ class Counters:
             }
         if outcome.kind != BATCH:
             return
+        if outcome.stages:
+            self.add_stages(outcome.stages)
         if outcome.profile is not None:
             self.add_profile(outcome.profile)
         wall, cpu, runqueue, fetch, transport, samples, slowest, position, _, worker, unchanged = outcome.timing
@@ -135,6 +139,9 @@ class Counters:
         if worker >= 0 and outcome.checkpoint is not None and self._wants_generators(worker):
             saved = outcome.checkpoint.generators
             self.add_generator_states(worker, {path: hash(state) for path, state in saved.items() if "." in path})
+
+    def add_stages(self, seconds: dict[str, float]) -> None:
+        self.stages = self.stages | {name: self.stages.get(name, 0.0) + each for name, each in seconds.items()}
 
     def add_profile(self, profile: Profile) -> None:
         self.looks += profile.looks

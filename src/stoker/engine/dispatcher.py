@@ -31,6 +31,9 @@ _SUSPENDED_SECONDS = 1.0
 _NO_INDICES = Draw(None)
 _PLAIN = Options(executor="process")
 
+Tasks = Iterator[Draw | None]
+"""None means that there is no task for now. If none is open then, the run ends."""
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -55,7 +58,7 @@ class Dispatcher:
         self,
         pool: WorkerPool,
         tuner: Autotuner,
-        tasks: Iterator[Draw] | None,
+        tasks: Tasks | None,
         delivery: Delivery,
         plan: RunPlan,
         position: Position,
@@ -70,7 +73,7 @@ class Dispatcher:
         self._tuner = tuner
         self._supervisor = Supervisor(pool)
         self._delivery = delivery
-        self._tasks: Iterator[Draw] | None = itertools.repeat(_NO_INDICES) if tasks is None else tasks
+        self._tasks: Tasks | None = itertools.repeat(_NO_INDICES) if tasks is None else tasks
         self._read_ahead = delivery.prefetch_factor * (
             AUTO_READ_AHEAD if options.workers == "auto" else options.workers
         )
@@ -107,6 +110,12 @@ class Dispatcher:
             self.load_inline()
             return self._scheduler.take()
         return self._take() if self._finisher is None else self._finisher.in_consumers_turn(self._take)
+
+    def has_result(self) -> bool:
+        """Keep the workers busy, and tell whether ``take`` would return at once."""
+        if not self._never_workers:
+            self._top_up()
+        return bool(self._scheduler.open) and not self._scheduler.starved()
 
     def load_inline(self) -> Task | None:
         """Load the task that is due, if there is no worker to do it. It stays to be taken."""
@@ -165,7 +174,7 @@ class Dispatcher:
             return False
         started = self._now()
         try:
-            return self._scheduler.add(next(self._tasks))
+            return (draw := next(self._tasks)) is not None and self._scheduler.add(draw)
         except StopIteration:
             self._tasks = None
             return False
@@ -280,7 +289,7 @@ class Dispatcher:
         )
 
     def close(self, *, keep_workers: bool, gently: bool) -> None:
-        finisher, self._finisher, pool = self._finisher, None, self._pool
+        finisher, self._finisher, pool, self._tasks = self._finisher, None, self._pool, None
         with contextlib.ExitStack() as steps:  # The last is done first, and each is done whatever the others raise.
             if finisher is not None:
                 finisher.stop()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from stoker.engine.assignment import assign
 from stoker.engine.autotuner import Autotuner
 from stoker.engine.counters import Counters
-from stoker.engine.dispatcher import Delivery, Dispatcher
+from stoker.engine.dispatcher import Delivery, Dispatcher, Tasks
 from stoker.engine.executors.base import Executor
 from stoker.engine.executors.process.executor import ProcessExecutor
 from stoker.engine.executors.process.launcher import Launcher
@@ -59,7 +59,7 @@ class Engine:
     def run(
         self,
         job: Job,
-        tasks: Iterator[Draw] | None,
+        tasks: Tasks | None,
         options: Options,
         origin: Origin = Origin(),  # noqa: B008
         delivery: Delivery = Delivery(),  # noqa: B008

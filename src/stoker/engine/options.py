@@ -45,6 +45,7 @@ class DatasetOptions(TypedDict, total=False):
     fill_batches: bool
     check_replays: bool
     replace_transforms: bool
+    lanes: int | None
 
 
 class TorchOptions(SharedOptions, DatasetOptions, total=False):
@@ -79,12 +80,15 @@ class Options:
     fill_batches: bool = False
     check_replays: bool = True
     replace_transforms: bool = True
+    lanes: int | None = None
 
     def __post_init__(self) -> None:
         check_count("workers", self.workers, 0, auto=True)
         check_count("threads_per_worker", self.threads_per_worker, 1, auto=True)
         check_count("retries", self.retries, 0)
-        for name in ("worker_gpus", *DatasetOptions.__annotations__):
+        if self.lanes is not None:
+            check_count("lanes", self.lanes, 1)
+        for name in ("worker_gpus", "reseed_generators", "fill_batches", "check_replays", "replace_transforms"):
             check_flag(name, getattr(self, name))
         for name, kind in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(kind))

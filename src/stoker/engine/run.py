@@ -39,6 +39,8 @@ class Run:
         self.pool = pool
         self.position = position
         """Past all that has been delivered, failures included."""
+        self.mark: Any = None
+        """That of the task which was delivered last, for a run that is not ordered."""
         self.closed = False
         """True once its workers have gone, or have gone on to another run."""
         self._dispatcher: Dispatcher | None = dispatcher
@@ -69,6 +71,11 @@ class Run:
                 return None
             task = self._drive(Dispatcher.load_inline, self._dispatcher)
             return None if task is None else task.outcome
+
+    def has_result(self) -> bool:
+        """Whether ``advance`` would return without waiting."""
+        with self._lock:
+            return self._dispatcher is not None and self._drive(Dispatcher.has_result, self._dispatcher)
 
     def __iter__(self) -> Run:
         return self
@@ -128,6 +135,7 @@ class Run:
                 guard, self._guard = self._guard, None
                 return (FAILED, error) if guard is not None and (error := guard.at_end()) else (END, None)
             assert task.outcome is not None
+            self.mark = task.draw.mark
             kind, value = self._open(task, task.outcome)
             self._counters.results += kind is BATCH
             if marks := task.draw.marks:

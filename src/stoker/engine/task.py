@@ -86,7 +86,7 @@ class Timing(NamedTuple):
 
 
 class Outcome:
-    __slots__ = ("checkpoint", "encoded", "kind", "profile", "size", "skipped", "steps", "timing", "value")
+    __slots__ = ("checkpoint", "encoded", "kind", "profile", "size", "skipped", "stages", "steps", "timing", "value")
 
     def __init__(
         self,
@@ -97,6 +97,7 @@ class Outcome:
         skipped: tuple[Skipped, ...] = (),
         steps: dict[str, str] | None = None,
         profile: Profile | None = None,
+        stages: dict[str, float] | None = None,
     ) -> None:
         self.kind = kind
         self.value = value
@@ -110,6 +111,8 @@ class Outcome:
         self.steps = steps
         """What the job's ``steps`` gave after this task."""
         self.profile = profile
+        self.stages = stages
+        """Seconds by stage, for a job that times its own."""
 
 
 class Task:

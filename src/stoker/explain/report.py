@@ -104,6 +104,7 @@ class Report:
                 "collate": max(0.0, counters.wall - counters.fetch - counters.transport),
                 "transport": counters.transport,
                 "device": counters.finishing,
+                **counters.stages,
             },
             decisions=[event.text for event in course.events if event.kind == "tuning"],
             incidents=[event.text for event in course.events if event.kind != "tuning"],

@@ -17,6 +17,10 @@ _MASK = (1 << 64) - 1
 _PAIR = struct.Struct("<QQ")
 
 
+class Given(tuple[int, ...]):
+    """Seeds that a job chooses itself, one for each root, where a batch's number and indices must not matter."""
+
+
 def digest(*parts: Any) -> int:
     """63 bits that depend on the parts' values alone: not on the process, or on object identities."""
     return int.from_bytes(hashlib.blake2b(_canonical(parts), digest_size=8).digest(), "little") >> 1

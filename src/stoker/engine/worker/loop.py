@@ -141,7 +141,7 @@ class _Loop:
         self._clocks = after = (time.process_time(), self._runqueue.read())
         cpu, runqueue = after[0] - before[0], after[1] - before[1]
         fields = (timing.wall + sending, cpu, runqueue, timing.fetch, sending, *timing[5:])
-        rest = (outcome.checkpoint, outcome.skipped, outcome.steps, outcome.profile)
+        rest = (outcome.checkpoint, outcome.skipped, outcome.steps, outcome.profile, outcome.stages)
         self._channel.send((_DONE, ticket, int(kind), payload, extents, fields, *rest), wait=True)
         self._cells[board.TASK] = 0
         self._arena.after_task()

@@ -177,7 +177,7 @@ class Runner:
         timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
         steps = None if self._init_error else self._job.steps()
         steps = dict(steps) if steps else None
-        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps)
+        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps, None, step.stages)
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:
@@ -221,7 +221,8 @@ class Runner:
         raise NothingLeft
 
     def _seed(self, indices: Any) -> None:
-        values = seeds.batch_seeds(self._roots, self._epoch, self._number, indices)
+        is_given = type(indices) is seeds.Given
+        values = indices if is_given else seeds.batch_seeds(self._roots, self._epoch, self._number, indices)
         if self._worker.seeded:
             generators.seed_globals(values)
         if self._reseeds and not self._streaming:

@@ -54,6 +54,7 @@ class Step:
         "skipping",
         "slowest_position",
         "slowest_seconds",
+        "stages",
         "ticket",
     )
 
@@ -82,6 +83,8 @@ class Step:
         self.fetched_at = 0.0
         self.slowest_seconds = 0.0
         self.slowest_position = NO_SAMPLE
+        self.stages: dict[str, float] | None = None
+        """Seconds by stage, for the report."""
 
     def private_seed(self, indices: Any) -> int:
         """For a generator of the task's own. It is the same under every executor and at every worker count."""

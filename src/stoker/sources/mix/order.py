@@ -79,6 +79,11 @@ class Interleaving:
             pending.append((node.left, positions[left], went_left[left]))
             pending.append((node.right, positions[right], (turns - went_left)[right]))
 
+    def turns_before(self, source: int, row: int) -> int:
+        for share, total, phase in reversed(self._paths[source]):
+            row = (row * share + phase) // total
+        return row
+
     def rows_of(self, source: int, turns: Rows) -> Rows:
         for share, total, phase in self._paths[source]:
             turns = divide(turns, total, total - phase - 1, share)[0]

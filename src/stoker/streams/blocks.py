@@ -1,0 +1,167 @@
+"""A lane's rows after the stages that change their number. Each block of source rows is a task for any worker."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.engine.random import seeds
+from stoker.engine.run import Run, raisable
+from stoker.engine.task import BATCH, END, Draw
+from stoker.errors import ShardError
+from stoker.streams.lanes import EMPTY_PASSES, Cursor, SourceLane, Trail
+from stoker.streams.picks import Load, Picks, Table, Values
+from stoker.streams.pipeline import Pipeline
+
+_MOST_ROWS = 1 << 16
+
+
+@dataclass
+class Block:
+    stop: int
+    """In source rows."""
+    passes: int
+    source: Picks | None
+    result: Picks | BaseException | None = None
+
+
+class BlockLane:
+    """Its cursor is the first row of a block, the source row where that block starts, and the source's cursor."""
+
+    def __init__(self, source: SourceLane, cursor: Cursor | None, key: int, pool: BlockPool) -> None:
+        self._source, self._key, self._pool = source, key, pool
+        self._trail = Trail(cursor[:2] if cursor else (0, 0))
+        self._first, self._drawn = self._trail.before(0)
+        self.blocks: deque[Block] = deque()
+        self.is_drawn = False
+        """True once it has no more blocks to give out."""
+        self._pass_with_rows = source.passes
+        self._is_noted = False
+        pool.lanes.append(self)
+
+    def prepare(self, row: int) -> None:
+        self._source.prepare(self._drawn)
+
+    def draw(self) -> Load | None:
+        """Add the next block. A shard that cannot be opened fails when its block's turn comes."""
+        start, size = self._drawn, self._pool.pipeline.block_size
+        try:
+            row_bytes, window_rows = self._source.density(start)
+            count = max(size.least_rows, min(int(size.nbytes / row_bytes), window_rows, _MOST_ROWS))
+            picks = self._source.read(start, start + count)
+        except Exception as error:
+            self.blocks.append(Block(start, 0, None, error))
+            self.is_drawn = True
+            return None
+        self._drawn, self.is_drawn = start + len(picks), len(picks) < count
+        if not len(picks):
+            return None
+        self.blocks.append(Block(self._drawn, self._source.passes, picks))
+        return Load(picks, [seeds.digest(self._key, start)], leaves=self._pool.leaves)
+
+    def read(self, start: int, stop: int) -> Picks:
+        parts = []
+        while start < stop and (block := self._pool.first_block(self)) is not None:
+            if not isinstance(block.result, Picks):
+                raise block.result or AssertionError()
+            end = self._first + len(block.result)
+            if not self._is_noted:
+                self._is_noted = True
+                self._trail.add(end, block.stop)
+                self._check_for_rows(block, end > self._first)
+            if start < end:
+                parts.append(block.result[start - self._first : stop - self._first])
+                start = min(stop, end)
+            if start >= end:
+                self.blocks.popleft()
+                self._first, self._is_noted = end, False
+        return Picks.joined(parts)
+
+    def _check_for_rows(self, block: Block, has_rows: bool) -> None:
+        pool = self._pool
+        pool.has_rows |= has_rows or self._first > 0
+        patience = pool.lane_count * (EMPTY_PASSES if pool.has_rows else 1)
+        if has_rows:
+            self._pass_with_rows = block.passes
+        elif pool.pipeline.is_endless and block.passes - self._pass_with_rows > patience:
+            raise ShardError("The stream's stages leave no row, so repeat() would never give one. Check its filters.")
+
+    def cursor(self, row: int) -> Cursor:
+        first, start = self._trail.before(row)
+        return [first, start, self._source.cursor(start)]
+
+    def close(self) -> None:
+        self.blocks.clear()
+        self._source.close()
+
+
+class BlockPool:
+    """Keeps a few blocks of each lane ahead, on a run of the engine whose results come in any order."""
+
+    def __init__(self, pipeline: Pipeline, lane_count: int, *, leaves: bool) -> None:
+        self.pipeline, self.lane_count, self.leaves = pipeline, lane_count, leaves
+        self.lanes: list[BlockLane] = []
+        self.has_rows = False
+        self._run: Run | None = None
+        self._wanted: BlockLane | None = None
+        self._open: dict[int, Block] = {}
+
+    def start(self, run: Callable[[Iterator[Draw | None]], Run]) -> None:
+        self._run = run(self._draws())
+
+    def _draws(self) -> Iterator[Draw | None]:
+        for number in itertools.count():
+            while (lane := self._neediest()) is None or (load := lane.draw()) is None:
+                if lane is None:
+                    yield None
+            self._open[number] = lane.blocks[-1]
+            yield Draw(load, number)
+
+    def _neediest(self) -> BlockLane | None:
+        workers = self._run.pool.scheduler.roster.size if self._run else 0
+        ahead = 1 + max(1, -(-2 * workers // max(1, len(self.lanes))))
+        waiting = [lane for lane in self.lanes if not lane.is_drawn and len(lane.blocks) < ahead]
+        return min(waiting, key=lambda lane: (len(lane.blocks), lane is not self._wanted), default=None)
+
+    def first_block(self, lane: BlockLane) -> Block | None:
+        """Wait for its result. None at the end of the lane."""
+        self._wanted = lane
+        while (lane.blocks[0].result is None) if lane.blocks else not lane.is_drawn:
+            self._take()
+        return lane.blocks[0] if lane.blocks else None
+
+    def collect(self) -> None:
+        """Take the results that are there, so that the workers get more to do."""
+        while self._run is not None and self._run.has_result():
+            self._take()
+
+    def _take(self) -> None:
+        assert self._run is not None
+        kind, value = self._run.advance()
+        if kind is END:
+            return
+        if (block := self._open.pop(self._run.mark, None)) is None:
+            raise raisable(value)  # Too many rows were skipped in all.
+        block.result = self._rows(block, value) if kind is BATCH else raisable(value)
+        block.source = None
+
+    def _rows(self, block: Block, result: Any) -> Picks:
+        source, (values, origins) = block.source, result
+        assert source is not None
+        if values is None:
+            return source[origins]
+        return Picks.of(Table(0, Values(values, lambda at: source.describe(origins[at]))), len(values))
+
+    def finish(self) -> None:
+        """At the end of an epoch. It raises if most rows were skipped."""
+        if not self._open and all(lane.is_drawn for lane in self.lanes) and self._run and not self._run.closed:
+            self._take()
+
+    def close(self, *, keep_workers: bool) -> None:
+        run, self._run, self.lanes, self._wanted = self._run, None, [], None
+        self._open.clear()
+        if run is not None and not keep_workers:
+            run.close()
