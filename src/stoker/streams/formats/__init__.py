@@ -1,1 +1,5 @@
 """The formats of shards."""
+
+from stoker.streams.formats.names import FORMATS, format_of
+
+__all__ = ["FORMATS", "format_of"]

@@ -1,0 +1,140 @@
+"""JSON Lines: the reader process finds the lines, and whoever takes one parses it."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.errors import ShardError
+from stoker.streams.formats import compression, lines
+from stoker.streams.formats.access import HeldFile, NoRows, Range, Region, fetch
+from stoker.streams.formats.base import Contents, Format, Sizes
+from stoker.streams.shards import Extent, Store
+from stoker.streams.spools import Spool, Spools
+
+_EXTENT = 8 << 20
+_WINDOW = 16 << 20
+
+
+@dataclass(frozen=True)
+class Jsonl(Format):
+    def sizes(self, name: str) -> Sizes:
+        return Sizes(None if compression.named_compressed(name) else _EXTENT, _WINDOW)
+
+    def open(self, extent: Extent, store: Store, spools: Spools, held: ExitStack) -> Contents:
+        shard, start, stop = extent
+        if start >= min(stop, shard.size):
+            return NoRows(shard.name)
+        if start and compression.codec_of(fetch(shard, 0, min(shard.size, compression.MAGIC_BYTES), store)):
+            return NoRows(shard.name)
+        with ExitStack() as opened:
+            near = lines.open_around(extent, store, opened)
+            if not start and (codec := compression.codec_of(near.read(0, compression.MAGIC_BYTES))):
+                whole = near if near.stop == shard.size else Range.open(shard, 0, shard.size, store, opened)
+                return self._copy(extent, 0, compression.decompress(whole, codec), spools.create(held))
+            first, end = lines.owned(extent, near)
+            if first == end:
+                return NoRows(shard.name)
+            if end is None:
+                return self._copy(extent, first, lines.through_last_line(near, first, store), spools.create(held))
+            held.push(opened.pop_all())
+            file = HeldFile.of(shard, near.fd, stored=True)
+            return self._index(extent, first, near.chunks(first, end), file, near.shift, spools.create(held))
+
+    def _copy(self, extent: Extent, first: int, chunks: Iterable[bytes], spool: Spool) -> Contents:
+        def written() -> Iterator[bytes]:
+            for chunk in chunks:
+                spool.write(chunk)
+                yield chunk
+
+        return self._index(extent, first, written(), None, -first, spool)
+
+    def _index(
+        self, extent: Extent, first: int, chunks: Iterable[bytes], file: HeldFile | None, shift: int, spool: Spool
+    ) -> Contents:
+        shard = extent.shard
+        tables = lines.find(shard, first, chunks)
+        if not tables:
+            return NoRows(shard.name)
+        rows = sum(map(len, tables))
+        return _Lines(
+            rows=rows,
+            nbytes=sum(int(table[:, lines.LENGTH].sum()) for table in tables),
+            index=Region.append(shard, spool, tables),
+            file=file or HeldFile.of(shard, spool.fd),
+            shift=shift,
+            first=first,
+            has_blanks=int(tables[-1][-1, lines.NUMBER]) != rows,
+            columns=self.columns,
+        )
+
+
+@dataclass
+class _Lines:
+    rows: int
+    nbytes: int
+    index: Region
+    file: HeldFile
+    shift: int
+    first: int
+    has_blanks: bool
+    columns: tuple[str, ...] | None
+
+    def take(self, positions: NDArray[np.int64]) -> list[Any]:
+        table = self.index.map().view(np.int64).reshape(self.rows, -1)[positions]
+        texts = self.file.read((table[:, lines.START] + self.shift).tolist(), table[:, lines.LENGTH].tolist())
+        parse, columns = _quick_parser(), self.columns
+        rows: list[Any] = []
+        for text in texts:
+            try:
+                row = parse(text)
+            except (ValueError, RecursionError):
+                row = None
+            if type(row) is not dict:
+                row = _parse_or_explain(text, self._name_line(table[len(rows)]))
+            if columns is not None and type(row) is dict:
+                row = {key: row[key] for key in columns if key in row}
+            rows.append(row)
+        return rows
+
+    def describe(self, position: int) -> str:
+        line = f"{'non-blank line' if self.has_blanks else 'line'} {position + 1}"
+        return f"{line} from byte {self.first} of {self.file.name}" if self.first else f"{line} of {self.file.name}"
+
+    def _name_line(self, entry: NDArray[np.int64]) -> str:
+        line = f"The line at byte {entry[lines.START]}" if self.first else f"Line {entry[lines.NUMBER]}"
+        return f"{line} of {self.file.name}"
+
+
+@functools.cache
+def _quick_parser() -> Callable[[bytes], Any]:
+    """It gives what ``json`` gives, or raises. orjson would turn large integers into floats."""
+    try:
+        import msgspec
+    except ImportError:
+        return lambda text: json.loads(text.decode())
+    return msgspec.json.Decoder().decode
+
+
+def _parse_or_explain(text: bytes, line: str) -> dict[str, Any] | ShardError:
+    try:
+        # Files that were joined have a byte order mark in the middle.
+        row = json.loads(text.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        return ShardError(f"{line} is not UTF-8, at its byte {error.start}. Save the file as UTF-8.")
+    except json.JSONDecodeError as error:
+        fault = f"is not JSON ({error.msg}: column {error.pos + 1})"
+    except (ValueError, RecursionError) as error:
+        fault = f"cannot be parsed ({error})"
+    else:
+        if isinstance(row, dict):
+            return row
+        fault = "is not a JSON object"
+    return ShardError(f"{line} {fault}: {text[:60].decode(errors='replace')!r}. Each line must hold one whole object.")
