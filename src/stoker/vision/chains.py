@@ -15,6 +15,7 @@ from PIL import Image
 from stoker.engine.job import TURNED_OFF
 from stoker.vision import files, known, lazy, mixup, slots, tables
 from stoker.vision.attempts import Attempt, Run
+from stoker.vision.encoded import EncodedImage
 from stoker.vision.lazy import Declined, Unreadable
 
 OPENING = "open and decode"
@@ -74,6 +75,8 @@ class Chains:
                     return self._guarded(attempt, image, is_unseen=is_whole and slots.current.are_unseen)
                 self._steps.setdefault(OPENING, _NOT_A_JPEG if self._opens else f"the program has its own {_OPEN}")
                 value = loader(value)
+            if type(value) is EncodedImage and "transparency" not in value.info:
+                return self._guarded(Attempt(run, value.decoded, used, [OPENING]), value.lazy(used))
             for position, (step, kind) in enumerate(run):
                 is_image = lazy.is_rgb(value) or (kind.is_table and tables.takes(value))
                 if is_image and _gains(run[position:], value):

@@ -22,20 +22,43 @@ _KEPT, _KEPT_BYTES = 256, 1024
 _judged: dict[tuple[bytes, ...], tuple[Info, Hashable]] = {}
 
 
+class Jpeg:
+    """A file that libjpeg-turbo decodes as Pillow does."""
+
+    def __init__(self, data: bytes, header: jpeg.Header, info: Info, encoding: Hashable) -> None:
+        self.data, self.header, self.info, self._encoding = data, header, info, encoding
+        self._is_opened = False
+        self._pixels: Pixels | None = None
+
+    def lazy(self, info: Info, used: set[Hashable]) -> LazyImage:
+        """A program that asks again makes several views, so then the whole image is decoded and kept."""
+        read = self._read_kept if self._is_opened else functools.partial(decode, self.data, self.header)
+        self._is_opened = True
+        used.add(self._encoding)
+        return LazyImage(read, self.header[:2], dict(info), used)
+
+    def _read_kept(self, box: Box) -> Pixels:
+        if self._pixels is None:
+            self._pixels = decode(self.data, self.header, (0, 0, *self.header[:2])).copy()
+        return self._pixels[box[1] : box[3], box[0] : box[2]]
+
+
 def open_rgb(path: Any, used: set[Hashable]) -> LazyImage | None:
     """None if the file is for Pillow to open, or to refuse."""
     try:
         data = _jpeg_at(path)
     except (OSError, TypeError, ValueError):
         return None
+    file = plain_jpeg(data)
+    return None if file is None else file.lazy(file.info, used)
+
+
+def plain_jpeg(data: bytes) -> Jpeg | None:
     header = jpeg.plain_header(data) if data.endswith(jpeg.END) else None
     if header is None or header.width * header.height > (Image.MAX_IMAGE_PIXELS or np.inf):
         return None
-    if (judged := _judged.get(header.kind) or _judge(data, header)) is None:
-        return None
-    info, encoding = judged
-    used.add(encoding)
-    return LazyImage(functools.partial(decode, data, header), header[:2], dict(info), used)
+    judged = _judged.get(header.kind) or _judge(data, header)
+    return None if judged is None else Jpeg(data, header, *judged)
 
 
 def _jpeg_at(path: Any) -> bytes:

@@ -86,7 +86,7 @@ class _Fit(NamedTuple):
         return self.cut + (sum(length for _, length in self.left) if last else 0)
 
 
-class _DocumentPool:
+class DocumentPool:
     """The documents that are still to be placed, by length."""
 
     def __init__(self, segments: list[Segment]) -> None:
@@ -120,7 +120,7 @@ class _DocumentPool:
 
 def _fill(segments: list[Segment], width: int, *, keep_rest: bool) -> _Fit:
     """With ``keep_rest``, the rest of a cut document becomes a document itself."""
-    pool, rows, cut, rests = _DocumentPool(segments), [], 0, []
+    pool, rows, cut, rests = DocumentPool(segments), [], 0, []
     row: list[Segment] = []
     room = width
     while pool.lengths:

@@ -141,7 +141,7 @@ class TokenShards(Source):
             if self._may_overflow:
                 self._check_fit(stored, rows[part])
             if extras:
-                _mark_documents(
+                mark_documents(
                     self._rows.starts(rows[part], stored), {name: each[part] for name, each in extras.items()}
                 )
         return {"tokens": tokens, **extras} if extras else tokens
@@ -189,7 +189,7 @@ def _check_headerless(shards: list[TokenFile]) -> None:
         )
 
 
-def _mark_documents(is_start: NDArray[np.bool_], out: dict[str, NDArray[Any]]) -> None:
+def mark_documents(is_start: NDArray[np.bool_], out: dict[str, NDArray[Any]]) -> None:
     is_start[:, 0] = True
     starts = np.flatnonzero(is_start)
     lengths = np.diff(starts, append=is_start.size)

@@ -1,0 +1,82 @@
+"""The default collate of a stream's rows, which takes whatever a table can hold."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.common import exact, trees
+
+Collate = Callable[[Sequence[Any], str], Any]
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def collate_rows(rows: list[Any], collate: Collate) -> Any:
+    """``collate`` is the loader's. A column that it cannot stack stays a list."""
+    if not are_records(rows):
+        return collate(rows, "")
+    return _joined(columns_of(rows), rows[0], collate, "")
+
+
+def are_records(values: Sequence[Any]) -> bool:
+    kinds = set(map(type, values))
+    return kinds == {dict} or (all(issubclass(kind, Mapping) for kind in kinds) and not trees.is_tensordict(values[0]))
+
+
+def columns_of(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """A field that a row lacks is None."""
+    first = rows[0]
+    if type(first) is dict and sum(map(len, rows)) == len(first) * len(rows):
+        try:
+            return {key: list(map(operator.itemgetter(key), rows)) for key in first}
+        except KeyError:
+            pass
+    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(itertools.chain.from_iterable(rows))}
+
+
+def _joined(columns: dict[Any, list[Any]], model: Any, collate: Collate, path: str) -> Any:
+    batch = {key: _column(values, collate, f"{path}[{key!r}]") for key, values in columns.items()}
+    return batch if type(model) is dict or len(model) < len(batch) else trees.rebuild(model, list(batch.values()))
+
+
+def _column(values: list[Any], collate: Collate, path: str) -> Any:
+    first = values[0]
+    if isinstance(first, (str, bytes)):
+        return values
+    if (numbers := exact.alike(values)) is not None:
+        return numbers
+    kinds = set(map(type, values))
+    if are_records(values):
+        columns = columns_of(values)
+        return _joined(columns, first, collate, path) if min(map(len, values)) == len(columns) else values
+    if type(None) in kinds or (len(kinds) > 1 and any(map(trees.is_container, values))) or _are_uneven_tensors(values):
+        return values
+    try:
+        return _matrix(values, path) if isinstance(first, list) else collate(values, path)
+    except (TypeError, ValueError):
+        return values
+
+
+def _matrix(lists: list[list[Any]], path: str) -> Any:
+    if len(set(map(len, lists))) > 1 or not lists[0]:
+        return lists
+    flat = list(itertools.chain.from_iterable(lists))
+    if (numbers := exact.alike(flat)) is None:
+        if not all(issubclass(kind, _NUMBERS) for kind in set(map(type, flat))):
+            return lists
+        numbers = exact.stack(flat, path)
+    return numbers.reshape(len(lists), -1)
+
+
+def _are_uneven_tensors(values: list[Any]) -> bool:
+    """torch refuses them with a ``RuntimeError``, which could also mean that memory ran out."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(values[0], torch.Tensor):
+        return False
+    return not all(isinstance(each, torch.Tensor) and each.shape == values[0].shape for each in values)
