@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from stoker.explain.report import Report
     from stoker.loader.loader import Loader
     from stoker.mapping.api import imap, map
+    from stoker.mapping.filtering import filter
     from stoker.sharing.shared import share
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ __all__ = [
     "TooManyFailures",
     "WorkerCrashed",
     "explain",
+    "filter",
     "imap",
     "map",
     "share",
@@ -53,6 +55,7 @@ __all__ = [
 _HOMES = {
     "map": "stoker.mapping.api",
     "imap": "stoker.mapping.api",
+    "filter": "stoker.mapping.filtering",
     "Loader": "stoker.loader.loader",
     "share": "stoker.sharing.shared",
     "Report": "stoker.explain.report",

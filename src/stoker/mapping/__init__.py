@@ -1,1 +1,1 @@
-"""``stoker.map`` and ``stoker.imap``. Only a ``Dataset`` or ``output=`` makes them import pyarrow."""
+"""``stoker.map``, ``imap`` and ``filter``. Only a ``Dataset`` or ``output=`` makes them import pyarrow."""

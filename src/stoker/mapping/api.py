@@ -31,12 +31,12 @@ class _Reporting(Protocol[P]):
     def report(self) -> Report: ...
 
 
-def _reporting(function: Callable[P, Any]) -> _Reporting[P]:
+def reporting(function: Callable[P, Any]) -> _Reporting[P]:
     vars(function)["report"] = latest_report
     return cast("_Reporting[P]", function)
 
 
-@_reporting
+@reporting
 @takes(AllOptions)
 def map(
     dataset: Any,
@@ -111,25 +111,26 @@ def map(
         parquet=format == "parquet",
     )
     home = asked.output or (asked.cache_file and asked.cache_file.parent)
-    with _runner("map", num_proc, options, desc, progress) as runner, folders.explaining_refusals(home):
+    with runner_for("map", num_proc, options, desc, progress) as runner, folders.explaining_refusals(home):
         if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
-            return _map_sequence(runner, dataset, asked)
+            check_sequence("map", dataset, asked)
+            return map_sequence(runner, dataset, asked)
         if features is not None and not isinstance(features, datasets.Features):
             raise TypeError(f"features must be a datasets.Features, not {type(features).__name__}.")
         from stoker.mapping.dataset import map_dataset
 
         if not has_splits:
             return map_dataset(runner, dataset, asked)
-        splits = _by_split(dataset, asked, with_split, cache_file_names)
+        splits = by_split(dataset, asked, with_split, cache_file_names)
         return datasets.DatasetDict({name: map_dataset(runner, dataset[name], each) for name, each in splits.items()})
 
 
-def _runner(who: str, num_proc: Any, given: Mapping[str, Any], desc: str | None, progress: bool) -> MapRunner:
+def runner_for(who: str, num_proc: Any, given: Mapping[str, Any], desc: str | None, progress: bool) -> MapRunner:
     options = arguments.engine_options(who, num_proc, given)
     return MapRunner(options, desc, progress=progress, tries=not arguments.asks_for_workers(num_proc, given))
 
 
-def _by_split(dataset: Any, asked: MapArguments, with_split: bool, files: Any) -> dict[str, MapArguments]:
+def by_split(dataset: Any, asked: MapArguments, with_split: bool, files: Any) -> dict[str, MapArguments]:
     """All are checked before the first is mapped."""
     if asked.cache_file is not None:
         raise TypeError("A DatasetDict takes cache_file_names, with one for each split.")
@@ -147,10 +148,10 @@ def _by_split(dataset: Any, asked: MapArguments, with_split: bool, files: Any) -
     return splits
 
 
-def _map_sequence(runner: MapRunner, items: Any, asked: MapArguments) -> Any:
+def check_sequence(who: str, items: Any, asked: MapArguments) -> None:
     if isinstance(items, (str, bytes, Mapping)) or not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(
-            f"stoker.map takes a Dataset, a DatasetDict or a sequence, and then the function, but got "
+            f"stoker.{who} takes a Dataset, a DatasetDict or a sequence, and then the function, but got "
             f"{type(items).__name__}. stoker.imap takes any iterable."
         )
     if sequences.is_table(items) and not hasattr(items, "iloc"):
@@ -158,6 +159,9 @@ def _map_sequence(runner: MapRunner, items: Any, asked: MapArguments) -> Any:
     for name in ("input_columns", "remove_columns", "features", "disable_nullable", "cache_file"):
         if getattr(asked, name):
             raise TypeError(f"{name.replace('_file', '_file_name')} is for a Dataset, not a {type(items).__name__}.")
+
+
+def map_sequence(runner: MapRunner, items: Any, asked: MapArguments) -> Any:
     spec = asked.spec(sequences.Items(items), len(items), runner.options)
     if asked.output is None:
         return sequences.map_to_list(runner, spec)
@@ -197,6 +201,6 @@ def imap(
     asked = MapArguments(function, with_indices, with_rank, batched, batch_size, drop_last_batch, fn_kwargs, sort_by)
     if batched and asked.batch_size is None:
         raise ValueError(f"imap does not know the number of items, so batch_size must be positive, not {batch_size}.")
-    runner = _runner("imap", num_proc, options, desc, progress)
+    runner = runner_for("imap", num_proc, options, desc, progress)
     spec = asked.spec(sequences.Items(None), 0, runner.options)
     return sequences.Results(runner, iterable, spec, drop_last=batched and drop_last_batch)

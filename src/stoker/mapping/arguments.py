@@ -53,6 +53,7 @@ class MapArguments:
     output: Path | None = None
     parquet: bool = False
     last_arguments: tuple[Any, ...] = ()
+    make_call: Callable[..., Call] = Call
 
     def __post_init__(self) -> None:
         if self.function is not None and not callable(self.function):
@@ -106,7 +107,8 @@ class MapArguments:
         if size is not None and self.drop_last_batch:
             rows -= rows % size
         function, keywords = _identity if self.function is None else self.function, dict(self.fn_kwargs or {})
-        call = Call(function, size, bool(self.with_indices), bool(self.with_rank), self.last_arguments, keywords)
+        extras = (bool(self.with_indices), bool(self.with_rank), self.last_arguments, keywords)
+        call = self.make_call(function, size, *extras)
         length = None if self.sort_by is None else Length(self.sort_by, forgiving=options.on_error == "skip")
         return MapSpec(call, source, Partition.of(rows, size, sorts=length is not None), length)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import sys
 import types
@@ -27,6 +28,8 @@ from stoker.system.pages import FilePages
 
 _RELEASE_BYTES = 2 << 20
 _SENT_BYTES = 16 << 20
+INDICES = datasets.Features({"indices": datasets.Value("uint64")})
+_INDICES_SCHEMA = INDICES.arrow_schema
 
 
 @dataclasses.dataclass
@@ -225,4 +228,28 @@ def rebuild(source: Any, paths: list[Path], name: str, *, in_memory: bool) -> An
         result._fingerprint = name
     if not in_memory:
         _pages(result.data).release()
+    return result
+
+
+def order_of(dataset: Any) -> Any:
+    """The stored row behind each of its rows, or None if they are the same."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+
+
+def indices_table(order: Any, rows: list[int]) -> pa.Table:
+    """A part of an indices mapping, for these rows of a dataset that has this order."""
+    return pa.Table.from_arrays([pa.array(rows if order is None else order[rows], pa.uint64())], schema=_INDICES_SCHEMA)
+
+
+def check_no_indexes(dataset: Any) -> None:
+    if dataset.list_indexes():
+        raise datasets.arrow_dataset.DatasetTransformationNotAllowedError(
+            "A search index would point at the wrong rows after filter. Call drop_index(), filter, and add it again."
+        )
+
+
+def with_mapping(source: Any, indices: Any) -> Any:
+    """The stored rows of ``source`` that the dataset ``indices`` names. The copy shares their memory."""
+    result = copy.deepcopy(source)
+    result._indices, result._fingerprint = indices.data, indices._fingerprint
     return result

@@ -50,6 +50,12 @@ class Call:
         function = self.function
         return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
+    def apply(self, inputs: list[Any], chunk: Chunk, places: Places, last: tuple[Any, ...]) -> Any:
+        """Call the function for these rows. ``last`` follows their indices."""
+        if self.with_indices:
+            inputs.append(chunk[places[0]] if self.batch_size is None else list(chunk.rows(places)))
+        return self.function(*inputs, *last, **self.keywords)
+
 
 class MapInput(abc.ABC):
     """The rows that are mapped: those of a sequence or of a dataset."""
@@ -276,11 +282,8 @@ class _ChunkCalls:
         return places if len(kept) == len(places) else kept
 
     def _invoke(self, places: Places) -> tuple[Any, Any]:
-        call = self._job.call
-        arguments, memo = self._job.source.read(self.chunk, places, self._batched)
-        if call.with_indices:
-            arguments.append(list(self.chunk.rows(places)) if self._batched else self.chunk[places[0]])
-        return memo, call.function(*arguments, *self._last, **call.keywords)
+        inputs, memo = self._job.source.read(self.chunk, places, self._batched)
+        return memo, self._job.call.apply(inputs, self.chunk, places, self._last)
 
     def _attempt(self, places: Places) -> Any:
         self.step.now_reading(places[0] if len(places) == 1 else NO_SAMPLE)

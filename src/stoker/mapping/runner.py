@@ -39,7 +39,7 @@ _latest: Report | None = None
 
 
 def latest_report() -> Report:
-    """The report of the ``map`` or ``imap`` that ended last in this process, whether it succeeded or not."""
+    """The report of the ``map``, ``imap`` or ``filter`` that ended last in this process, even if it failed."""
     if _latest is None:
         raise StokerError("No map has run in this process yet. Call stoker.map first.")
     return _latest
