@@ -43,7 +43,9 @@ def opened(path, start=0, stop=None, *, format=None, store=None, budget=1 << 30)
     extent = Extent(shard, start, shard.size if stop is None else stop)
     try:
         with ExitStack() as held:
-            yield pickle.loads(pickle.dumps((format or format_for(path)).open(extent, store or LocalStore(), spools, held)))
+            yield pickle.loads(
+                pickle.dumps((format or format_for(path)).open(extent, store or LocalStore(), spools, held))
+            )
     finally:
         assert spools.in_memory == 0
 
