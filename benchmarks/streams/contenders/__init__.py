@@ -1,0 +1,21 @@
+"""Each library's way to do a job. A process imports only its own."""
+
+import os
+
+BUCKET = "bucket"
+KEY = "benchmark"
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_DATASETS_OFFLINE="1",
+    LITDATA_DISABLE_VERSION_CHECK="1",
+    # With keys at hand, no client looks for the user's, or asks a cloud's metadata service.
+    AWS_ACCESS_KEY_ID=KEY,
+    AWS_SECRET_ACCESS_KEY=KEY,
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+
+def location(folder: os.PathLike, endpoint: str | None) -> str:
+    return f"s3://{BUCKET}/{os.path.basename(folder)}" if endpoint else os.fspath(folder)
