@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from stoker.explain.memory.run import MemoryRun as explain
     from stoker.explain.report import Report
     from stoker.loader.loader import Loader
+    from stoker.loader.streaming.states import merge_states
     from stoker.mapping.api import imap, map
     from stoker.mapping.filtering import filter
     from stoker.sharing.shared import share
+    from stoker.streams.description import Stream, mix, stream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,13 +45,17 @@ __all__ = [
     "StateError",
     "StokerError",
     "StokerWarning",
+    "Stream",
     "TooManyFailures",
     "WorkerCrashed",
     "explain",
     "filter",
     "imap",
     "map",
+    "merge_states",
+    "mix",
     "share",
+    "stream",
 ]
 
 _HOMES = {
@@ -58,6 +64,10 @@ _HOMES = {
     "filter": "stoker.mapping.filtering",
     "Loader": "stoker.loader.loader",
     "share": "stoker.sharing.shared",
+    "Stream": "stoker.streams.description",
+    "stream": "stoker.streams.description",
+    "mix": "stoker.streams.description",
+    "merge_states": "stoker.loader.streaming.states",
     "Report": "stoker.explain.report",
 }
 _MODULES = ("dgl", "explain", "grain", "graph", "pyg", "sources", "torch")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -24,3 +26,20 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def check_flag(name: str, value: Any) -> None:
     if isinstance(value, (str, float)) or getattr(value, "ndim", 0) != 0 or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
+def checked_weights(who: str, kind: str, items: Any, weights: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+    """``who`` mixes ``items``, each of which is a ``kind``."""
+    for name, value in ((f"{kind}s", items), ("weights", weights)):
+        is_one = type(value).__name__ == kind.title()
+        if not isinstance(value, Iterable) or isinstance(value, (str, bytes, Mapping, set, frozenset)) or is_one:
+            raise TypeError(f"{name} must be a list, not a {type(value).__name__}.")
+    items, weights = tuple(items), tuple(weights.tolist() if hasattr(weights, "tolist") else weights)
+    if not items or len(items) != len(weights):
+        raise ValueError(f"{who} needs a weight for each {kind}, but got {len(items)} and {len(weights)} weight(s).")
+    for at, weight in enumerate(weights):
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise ValueError(f"weights[{at}] must be a finite number that is not negative, not {weight!r}.")
+    if not any(weights):
+        raise ValueError(f"All weights are 0. Give at least one {kind} a positive weight.")
+    return items, tuple(map(float, weights))

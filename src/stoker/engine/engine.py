@@ -7,7 +7,7 @@ import copy
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker.engine.assignment import assign
@@ -27,7 +27,7 @@ from stoker.engine.random import seeds
 from stoker.engine.random.generators import GLOBAL_NAMES
 from stoker.engine.run import Run
 from stoker.engine.scheduler import RunPlan
-from stoker.engine.task import Checkpoint, Draw, Kind, RunKey
+from stoker.engine.task import Checkpoint, Kind, RunKey
 from stoker.engine.worker import checkpoints
 from stoker.engine.worker.runner import Runner
 from stoker.transport import board

@@ -53,4 +53,5 @@ def _cure(task: Task, death: Died) -> str:
         return "The rest of this worker's stream is lost for this epoch. Read it with no workers to debug it."
     if death.position < 0 or (index := index_at(indices, death.position)) is None:
         return "Load that batch with no workers to debug it."
-    return f'Check that sample with dataset[{index}], or pass on_error="skip" to go on without it.'
+    check = f"Check that sample with dataset[{index}]" if getattr(indices, "are_indices", True) else "Check that row"
+    return f'{check}, or pass on_error="skip" to go on without it.'

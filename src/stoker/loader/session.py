@@ -16,6 +16,8 @@ from stoker.explain.report import Report
 from stoker.explain.reporting import ReportingEngine
 from stoker.loader.batches import Batches, Cursor, Order
 from stoker.loader.state import State, View
+from stoker.loader.streaming.report import report_of
+from stoker.streams.epoch import Runtime
 
 
 class Progress(Protocol):
@@ -30,12 +32,16 @@ class Session:
         self.latest: Progress | None = None
         self.saved_workers: int | None = None
         """The count of the state that was loaded, if with another there would be other batches."""
+        self.saved_lanes: int | None = None
+        """Those of the state that was loaded, if it is a stream's."""
+        self.streams: Runtime | None = None
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         """Those that hold more than a run of the engine's, and so need closing themselves."""
 
     def load(self, state: State | None) -> None:
         self.pending, self.latest = state, None
         self.saved_workers = None if state is None else state.streams
+        self.saved_lanes = None if state is None else state.order.get("lanes")
 
     def state(self, view: View | None = None) -> State | None:
         """None before the first epoch."""
@@ -98,9 +104,11 @@ class Session:
         return origin._replace(position=saved.position, roots=saved.roots, opening=saved.opening)
 
     def report(self) -> Report:
-        return self.engine.report()
+        return self.engine.report() if self.streams is None else report_of(self.engine, self.streams)
 
     def close(self) -> None:
         for iterator in list(self.iterators):
             iterator.close()
         self.engine.close()
+        if self.streams is not None:
+            self.streams.engine.close()

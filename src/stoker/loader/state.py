@@ -119,6 +119,10 @@ def decode(stored: Any, identity: dict[str, Any]) -> State | None:
     )
 
 
+def identity_of(stored: Any) -> dict[str, Any]:
+    return dict(_verified(stored)[0]["identity"])
+
+
 def _verified(stored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if not isinstance(stored, Mapping) or type(stored.get(_VERSION_KEY)) is not int:
         raise StateError(

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from stoker.engine.random import seeds
 from stoker.engine.run import Run, raisable
-from stoker.engine.task import BATCH, END, Draw
+from stoker.engine.task import BATCH, FAILED, Draw
 from stoker.errors import ShardError
 from stoker.streams.lanes import EMPTY_PASSES, Cursor, SourceLane, Trail
 from stoker.streams.picks import Load, Picks, Table, Values
@@ -80,6 +82,10 @@ class BlockLane:
                 self._first, self._is_noted = end, False
         return Picks.joined(parts)
 
+    def at_hand(self, row: int) -> int:
+        results = itertools.takewhile(lambda result: isinstance(result, Picks), (each.result for each in self.blocks))
+        return max(0, self._first + sum(map(len, results)) - row)  # type: ignore[arg-type]
+
     def _check_for_rows(self, block: Block, has_rows: bool) -> None:
         pool = self._pool
         pool.has_rows |= has_rows or self._first > 0
@@ -95,6 +101,7 @@ class BlockLane:
 
     def close(self) -> None:
         self.blocks.clear()
+        self.is_drawn = True
         self._source.close()
 
 
@@ -106,30 +113,35 @@ class BlockPool:
         self.lanes: list[BlockLane] = []
         self.has_rows = False
         self._run: Run | None = None
-        self._wanted: BlockLane | None = None
+        self._numbers = itertools.count()
+        self._drawn: deque[Draw] = deque()
         self._open: dict[int, Block] = {}
 
     def start(self, run: Callable[[Iterator[Draw | None]], Run]) -> None:
         self._run = run(self._draws())
 
     def _draws(self) -> Iterator[Draw | None]:
-        for number in itertools.count():
-            while (lane := self._neediest()) is None or (load := lane.draw()) is None:
-                if lane is None:
-                    yield None
-            self._open[number] = lane.blocks[-1]
-            yield Draw(load, number)
+        while True:
+            while not self._drawn and (lane := self._neediest()) is not None:
+                self._draw(lane)
+            yield self._drawn.popleft() if self._drawn else None
+
+    def _draw(self, lane: BlockLane) -> None:
+        if (load := lane.draw()) is not None:
+            self._open[number := next(self._numbers)] = lane.blocks[-1]
+            self._drawn.append(Draw(load, number))
 
     def _neediest(self) -> BlockLane | None:
         workers = self._run.pool.scheduler.roster.size if self._run else 0
         ahead = 1 + max(1, -(-2 * workers // max(1, len(self.lanes))))
         waiting = [lane for lane in self.lanes if not lane.is_drawn and len(lane.blocks) < ahead]
-        return min(waiting, key=lambda lane: (len(lane.blocks), lane is not self._wanted), default=None)
+        return min(waiting, key=lambda lane: len(lane.blocks), default=None)
 
     def first_block(self, lane: BlockLane) -> Block | None:
         """Wait for its result. None at the end of the lane."""
-        self._wanted = lane
-        while (lane.blocks[0].result is None) if lane.blocks else not lane.is_drawn:
+        if not lane.blocks and not lane.is_drawn:
+            self._draw(lane)
+        while lane.blocks and lane.blocks[0].result is None:
             self._take()
         return lane.blocks[0] if lane.blocks else None
 
@@ -139,12 +151,13 @@ class BlockPool:
             self._take()
 
     def _take(self) -> None:
-        assert self._run is not None
-        kind, value = self._run.advance()
-        if kind is END:
+        run = self._run
+        assert run is not None
+        kind, value = run.advance()
+        if (block := self._open.pop(run.mark, None)) is None:
+            if kind is FAILED:
+                raise raisable(value)  # Too many rows were skipped in all.
             return
-        if (block := self._open.pop(self._run.mark, None)) is None:
-            raise raisable(value)  # Too many rows were skipped in all.
         block.result = self._rows(block, value) if kind is BATCH else raisable(value)
         block.source = None
 
@@ -152,7 +165,7 @@ class BlockPool:
         source, (values, origins) = block.source, result
         assert source is not None
         if values is None:
-            return source[origins]
+            return source[np.array(origins, np.int64)]
         return Picks.of(Table(0, Values(values, lambda at: source.describe(origins[at]))), len(values))
 
     def finish(self) -> None:
@@ -160,8 +173,7 @@ class BlockPool:
         if not self._open and all(lane.is_drawn for lane in self.lanes) and self._run and not self._run.closed:
             self._take()
 
-    def close(self, *, keep_workers: bool) -> None:
-        run, self._run, self.lanes, self._wanted = self._run, None, [], None
+    def close(self) -> None:
+        self._run, self.lanes = None, []
         self._open.clear()
-        if run is not None and not keep_workers:
-            run.close()
+        self._drawn.clear()

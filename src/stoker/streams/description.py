@@ -7,16 +7,16 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NoReturn
 
 from stoker.common.checks import check_choice, check_count, checked_weights
 from stoker.common.units import parse_size
 from stoker.sources import caches
 from stoker.streams import decoding, packing
 from stoker.streams.formats import FORMATS
+from stoker.streams.inline import known_length, rows_in_order
 from stoker.streams.inputs import Indices, find_shards
 from stoker.streams.pipeline import Input, Mixture, Pipeline, Scoped
-from stoker.streams.runtime import rows_in_order
 from stoker.streams.server import Access
 from stoker.streams.stages import BatchMap, Bucket, Filter, FlatMap, Map, Pack, Stage
 
@@ -38,7 +38,9 @@ class Stream:
         """Go through the rows ``count`` times, or without end. After ``mix``, each input repeats by itself."""
         if count is not None:
             check_count("count", count, 1)
-        return self._with_inputs("repeat", lambda each: each._replace(passes=count and each.passes and count * each.passes))
+        return self._with_inputs(
+            "repeat", lambda each: each._replace(passes=count and each.passes and count * each.passes)
+        )
 
     def take(self, count: int) -> Stream:
         """End after ``count`` rows, over all ranks together."""
@@ -82,7 +84,9 @@ class Stream:
     def _name(self, kind: str, function: Any) -> str:
         if not callable(function):
             raise TypeError(f"{kind} takes a function, not {function!r}.")
-        return f"{kind} {getattr(function, '__name__', type(function).__name__)}"
+        name = f"{kind} {getattr(function, '__name__', type(function).__name__)}"
+        earlier = sum(stage.name.partition(" (")[0] == name for stage, _ in self.pipeline.stages)
+        return f"{name} ({earlier + 1})" if earlier else name
 
     def _then(self, stage: Stage) -> Stream:
         pipeline = self.pipeline
@@ -103,9 +107,26 @@ class Stream:
         """All rows, in this process and on every rank. Without ``shuffle`` they are in file order."""
         return rows_in_order(self.pipeline)
 
+    def __len__(self) -> int:
+        """Its rows over all ranks, if Parquet footers, an indexable source or ``repeat().take(n)`` tell."""
+        if (length := known_length(self.pipeline)) is None:
+            raise TypeError(f"{self!r} has no length, as its rows are not counted. repeat().take(n) gives it one.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "A stream cannot be indexed. Iterate over it, or pass it to stoker.Loader or stoker.torch.DataLoader. "
+            "torch's own DataLoader takes it after stoker.torch.install()."
+        )
+
     def __repr__(self) -> str:
         sources = [each.source for each in self.pipeline.inputs]
-        inputs = [f"{each.length} rows" if isinstance(each, Indices) else f"{len(each.shards)} shard(s)" for each in sources]
+        inputs = [
+            f"{each.length} rows" if isinstance(each, Indices) else f"{len(each.shards)} shard(s)" for each in sources
+        ]
         return f"<Stream of {', '.join([' and '.join(inputs), *(stage.name for stage, _ in self.pipeline.stages)])}>"
 
 
@@ -144,7 +165,7 @@ def _is_indexable(value: Any) -> bool:
     """A list of strings is one of paths."""
     if isinstance(value, (str, bytes, os.PathLike)) or not (isinstance(value, Sized) and hasattr(value, "__getitem__")):
         return False
-    if type(value) is dict or hasattr(value, "iloc"):
+    if type(value) in (dict, Stream) or hasattr(value, "iloc"):
         raise TypeError(f"A {type(value).__name__} is neither paths nor a sequence of rows. Pass a list of either.")
     return not (isinstance(value, (list, tuple)) and all(isinstance(each, (str, os.PathLike)) for each in value))
 
@@ -160,7 +181,7 @@ def _column_names(columns: str | Iterable[str] | None) -> tuple[str, ...] | None
 
 def mix(streams: Iterable[Stream], weights: Iterable[float]) -> Stream:
     """Interleave streams until the first of them ends. Weights count rows as they are read, before any filter."""
-    streams, weights = checked_weights("streams", streams, weights)
+    streams, weights = checked_weights("mix", "stream", streams, weights)
     for at, each in enumerate(streams):
         if not isinstance(each, Stream):
             raise TypeError(f"streams[{at}] is a {type(each).__name__}. Make a stream of it with stoker.stream().")

@@ -43,6 +43,13 @@ class ShardSet:
             self._surveys[counts] = reader.call(Survey(self.access, self.format, self.shards, counts))
         return self._surveys[counts]
 
+    def rows(self) -> int:
+        """In the shards that are not damaged."""
+        if True not in self._surveys:
+            with Reader() as reader:
+                self.surveyed(reader, counts=True)
+        return sum(each.rows for shard in self._surveys[True].extents or () if type(shard) is list for each in shard)
+
 
 def find_shards(paths: Any, format: str | None, columns: tuple[str, ...] | None, access: Access) -> ShardSet:
     patterns = listing.patterns_of(paths)
@@ -56,7 +63,9 @@ def find_shards(paths: Any, format: str | None, columns: tuple[str, ...] | None,
     shards = [
         shard for each in patterns for shard in (found[each] if each in found else listing.list_local(each, wanted))
     ]
-    return ShardSet(shards, FORMATS[format or _format_by_names(shards)](columns), access, _digest(shards))
+    return ShardSet(
+        shards, FORMATS[format or _format_by_names(shards)](columns), access, seeds.digest(_digest(shards), columns)
+    )
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,9 @@ class Lane(Protocol):
     def read(self, start: int, stop: int) -> Picks:
         """Fewer at the end. ``start`` is never before the last ``stop``."""
 
+    def at_hand(self, row: int) -> int:
+        """About how many rows from that one on can be read without waiting."""
+
     def cursor(self, row: int) -> Cursor: ...
 
     def close(self) -> None:
@@ -93,7 +96,7 @@ class Window:
     @cached_property
     def rows(self) -> int:
         if self._plan.counted:
-            return sum(piece.high - piece.low for piece in self._pieces)
+            return sum(len(piece.rows_of(piece.weight)) for piece in self._pieces)
         return sum(map(len, self._ranges))
 
     @cached_property
@@ -102,7 +105,9 @@ class Window:
 
     @cached_property
     def density(self) -> Density:
-        nbytes = sum(len(piece.rows_of(each.opened.nbytes)) for piece, each in zip(self._pieces, self.openings, strict=True))
+        nbytes = sum(
+            len(piece.rows_of(each.opened.nbytes)) for piece, each in zip(self._pieces, self.openings, strict=True)
+        )
         return Density(max(1.0, nbytes / self.rows), self.rows)
 
     @cached_property
@@ -124,7 +129,8 @@ class Window:
         positions = positions if key is None else self._order(positions)
         ends = np.cumsum(list(map(len, self._ranges)))
         piece = np.searchsorted(ends, positions, "right")
-        positions = positions + (np.array([each.stop for each in self._ranges]) - ends)[piece]
+        starts, steps, counts = np.array([(each.start, each.step, len(each)) for each in self._ranges]).T
+        positions = starts[piece] + steps[piece] * (positions - (ends - counts)[piece])
         for at, opening in enumerate(self.openings):
             if key is not None and 0 < len(self._ranges[at]) < opening.opened.rows:  # Its lanes get random shares.
                 shares = seeds.digest(key, "shares", self.address.pass_number, self._pieces[at].extent)
@@ -198,6 +204,9 @@ class InputLane:
                 ahead += 1
         return Picks.joined(parts)
 
+    def at_hand(self, row: int) -> int:
+        return max(0, self._first + self._windows[0].rows - row) if self._is_noted and self._windows else 0
+
     def density(self, row: int) -> Density:
         return Density(1.0, 0) if (window := self._reach(row)) is None else window.density
 
@@ -239,6 +248,10 @@ class MixLane:
             tables.update(picks.tables)
             count = count if len(picks) == len(places) else min(count, int(places[len(picks)]))
         return Picks(refs[:count], tables)
+
+    def at_hand(self, row: int) -> int:
+        parts = zip(self._at(row), self._shares, strict=True)
+        return min(part.at_hand(turns) * sum(self._shares) // share for (part, turns), share in parts)
 
     def density(self, row: int) -> Density:
         parts = [part.density(turns) for part, turns in self._at(row)]

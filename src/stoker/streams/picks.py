@@ -16,6 +16,11 @@ from stoker.streams.formats.base import Contents
 Refs = NDArray[np.int64]
 """For each row, the number of its table and its position there."""
 
+_BYTES_AT_ONCE = 4 << 20
+_ROW_BYTES = 16 << 10
+"""What a row of unknown size counts as."""
+_NAME_LENGTH = 200
+
 _numbers = itertools.count()
 _live: weakref.WeakSet[Table] = weakref.WeakSet()
 _mapped: dict[int, Table] = {}
@@ -25,9 +30,9 @@ _mapped: dict[int, Table] = {}
 class Table:
     """An opened extent, the indices of a source, or what came of a block."""
 
-    def __init__(self, input: int, contents: Contents | bytes, held: Any = None) -> None:
+    def __init__(self, input: int, contents: Contents | bytes, held: Any = None, row_bytes: int = _ROW_BYTES) -> None:
         """Contents that are pickled serve any process of this machine, for as long as ``held`` lives."""
-        self.number, self.input = next(_numbers), input
+        self.number, self.input, self.row_bytes = next(_numbers), input, row_bytes
         self.pickled = contents if isinstance(contents, bytes) else None
         self._contents = None if isinstance(contents, bytes) else contents
         self._held = held
@@ -85,6 +90,14 @@ class Picks:
     def __getitem__(self, chosen: Any) -> Picks:
         return Picks(self.refs[chosen], self.tables)
 
+    def pruned(self) -> Picks:
+        """Without the tables that none of its rows is in."""
+        return Picks(self.refs, {table.number: table for table, _ in self.by_table()})
+
+    def rows_at_once(self) -> int:
+        """How many such rows may be read into memory together."""
+        return 1 + _BYTES_AT_ONCE // max((table.row_bytes for table in self.tables.values()), default=1)
+
     def by_table(self) -> Iterator[tuple[Table, NDArray[np.int64]]]:
         """Each table that is used, with the places of its rows among these."""
         numbers = self.refs[:, 0]
@@ -120,16 +133,19 @@ class RowName(NamedTuple):
     at: int
 
     def __repr__(self) -> str:
-        return self.picks.describe(self.at)
+        name = self.picks.describe(self.at)  # Messages cut a longer one at its end, which names the shard.
+        return name if len(name) <= _NAME_LENGTH else f"{name[:60]}...{name[63 - _NAME_LENGTH :]}"
 
 
 class Load:
     """A task's rows. To the engine it is a sequence of their names."""
 
+    are_indices = False
+
     def __init__(self, picks: Picks, keys: Sequence[int], sizes: Sequence[int] = (), *, leaves: bool = False) -> None:
         self.picks = picks
         self.keys = keys
-        """The roots of random numbers: one for a block, or one for each row of a batch."""
+        """What random numbers follow from: one for a block, or the place of each row of a batch."""
         self.sizes = sizes
         """Of its batches, if it has several."""
         self._leaves = leaves
@@ -139,9 +155,10 @@ class Load:
         return len(self.picks)
 
     def __getitem__(self, at: int) -> RowName:
-        if at >= len(self):
-            raise IndexError(at)
-        return RowName(self.picks, at)
+        return RowName(self.picks, range(len(self))[at])
+
+    def __iter__(self) -> Iterator[RowName]:
+        return map(RowName, itertools.repeat(self.picks), range(len(self)))
 
     def __repr__(self) -> str:
         return f"{len(self)} rows, of which the first is {self[0]}"

@@ -6,10 +6,12 @@ belong to the inputs wherever they were written, and ``take`` to the end.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from stoker.engine.random import seeds
 from stoker.streams.inputs import Indices, ShardSet
 from stoker.streams.stages import Bucket, Filter, Map, Stage
 
@@ -113,6 +115,22 @@ class Pipeline:
         if isinstance(source, Indices):
             return True
         return self.keeps_count and source.format.can_count and len(source.shards) <= _COUNTED_SHARDS
+
+    @property
+    def is_counted(self) -> bool:
+        only = self.inputs[0]
+        return self.mixture is None and self.keeps_count and only.passes is not None and self.counts(only.source)
+
+    def length(self, totals: Sequence[int]) -> int | None:
+        """Its rows, if that is known ahead. ``totals`` are the inputs' rows in one pass, needed if it is counted."""
+        if not self.is_counted:
+            return self.limit if self.is_endless else None
+        rows = totals[0] * (self.inputs[0].passes or 0)
+        return rows if self.limit is None else min(rows, self.limit)
+
+    def seed(self, loaders: int) -> int:
+        """The root of its random numbers."""
+        return seeds.digest(loaders, [each.shuffle for each in self.inputs])
 
     @property
     def signature(self) -> list[str]:

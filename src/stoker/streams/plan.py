@@ -45,8 +45,12 @@ class Piece(NamedTuple):
     low: int
     high: int
     weight: int
+    stride: int = 0
+    """If it is not 0, the piece is every so many rows from row ``low``."""
 
     def rows_of(self, count: int) -> range:
+        if self.stride:
+            return range(self.low, count, self.stride)
         return range(count * self.low // self.weight, count * self.high // self.weight)
 
 
@@ -63,6 +67,9 @@ class Plan:
         extents, (order, ends, cuts) = self.extents, self._deal(address.pass_number)
         # Lanes of uncounted rows differ in length, so they take turns at each share.
         share = lane if self.counted else (lane + address.pass_number) % self.lanes
+        if self.key is None and len(order) == 1:  # Lanes that stride give its rows in order.
+            first = (lane - address.pass_number * self.total) % self.lanes if self.counted else share
+            return [Piece(0, first, self.total, self.total, self.lanes)], Address(address.pass_number + 1)
         low, high = cuts[share], cuts[share + 1]
         at = int(np.searchsorted(ends, low, "right")) + address.piece
         pieces: list[Piece] = []

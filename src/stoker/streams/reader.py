@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -20,7 +21,7 @@ from stoker.streams import server
 from stoker.transport.channel import Channel, socket_pair
 from stoker.workers import launch
 
-_POLL_MILLISECONDS = 100
+_POLL_MILLISECONDS, _DYING_MILLISECONDS = 100, 20
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -30,7 +31,7 @@ class Reader:
         with theirs:
             self.pid = launch.interpreter(server.serve, (), [theirs.fileno()], {**os.environ, **_ONE_THREAD})
         self.timeout: float | None = None
-        self.waited = 0.0
+        self.count_wait: Callable[[float], None] = lambda seconds: None
         self._owner, self._channel = os.getpid(), Channel(ours)
         self._stop = weakref.finalize(self, _stop, self._channel, self.pid, self._owner)
         self._tickets = itertools.count()
@@ -42,9 +43,13 @@ class Reader:
     def closed(self) -> bool:
         return not self._stop.alive
 
-    def has_died(self) -> bool:
-        """A worker may miss its files a moment before its socket ends."""
-        return not self.closed and bool(self._poll(select.POLLHUP))
+    def has_died(self, *, wait: bool) -> bool:
+        """``wait`` is for after a failure: a worker may miss its files a moment before its socket ends."""
+        return (
+            not self.closed
+            and self._owner == os.getpid()
+            and bool(self._poll(select.POLLHUP, _DYING_MILLISECONDS * wait))
+        )
 
     def ask(self, request: server.Request) -> Ticket:
         pickled, ticket = cloudpickle.dumps(request), Ticket(self, next(self._tickets))
@@ -81,15 +86,15 @@ class Reader:
                 if self.timeout and time.perf_counter() - began > self.timeout:
                     raise LoaderTimeout(f"A shard was not fetched and opened within the timeout of {self.timeout} s.")
                 with self._receiving:
-                    if ticket.answer is None and self._poll(select.POLLIN):
+                    if ticket.answer is None and self._poll(select.POLLIN, _POLL_MILLISECONDS):
                         self.collect()
         finally:
-            self.waited += time.perf_counter() - began
+            self.count_wait(time.perf_counter() - began)
 
-    def _poll(self, events: int) -> list[tuple[int, int]]:
+    def _poll(self, events: int, milliseconds: int) -> list[tuple[int, int]]:
         poller = select.poll()
         poller.register(self._channel.fd, events)
-        return poller.poll(_POLL_MILLISECONDS)
+        return poller.poll(milliseconds)
 
     def collect(self) -> None:
         messages = [] if self.closed else self._channel.receive(wait=False)

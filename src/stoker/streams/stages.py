@@ -89,7 +89,9 @@ class BatchMap(Stage):
     def apply(self, rows: Rows, call: Caller) -> Rows:
         results = Rows([], [])
         for at in range(0, len(rows.values), self.size):
-            part = call.together(self._mapped, Rows(rows.values[at : at + self.size], rows.origins[at : at + self.size]))
+            part = call.together(
+                self._mapped, Rows(rows.values[at : at + self.size], rows.origins[at : at + self.size])
+            )
             results.values.extend(part.values)
             results.origins.extend(part.origins)
         return results

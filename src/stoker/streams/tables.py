@@ -46,7 +46,8 @@ class Opening:
 
     @cached_property
     def table(self) -> Table:
-        return Table(self._input, self.opened.pickled, self._ticket)
+        rows, nbytes, pickled = self.opened
+        return Table(self._input, pickled, self._ticket, 1 + nbytes // max(1, rows))
 
     @property
     def is_known_empty(self) -> bool:

@@ -18,7 +18,9 @@ from stoker.loader import ranks
 from stoker.loader.base import BaseLoader
 from stoker.loader.holder import session_of
 from stoker.loader.state import State, View
-from stoker.torch import epochs
+from stoker.loader.streaming import states
+from stoker.streams.description import Stream
+from stoker.torch import epochs, streaming
 from stoker.torch.count import WorkerCount
 from stoker.torch.left_out import LEFT_OUT, asks_for_workers
 from stoker.torch.order import SamplerOrder
@@ -40,6 +42,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
 
     # For loaders that were pickled without them.
     reseed_generators, fill_batches, check_replays, replace_transforms = False, False, True, True
+    lanes: int | None = None
 
     @takes(TorchOptions)
     def __init__(
@@ -134,6 +137,8 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return self.dataset, False
 
     def _identity(self) -> dict[str, Any]:
+        if (stream := streaming.stream_of(self)) is not None:
+            return states.identity(stream.pipeline)
         indexed = isinstance(self.dataset, Sized) and not isinstance(self.dataset, data.IterableDataset)
         batch_size = getattr(internals.index_sampler(self), "batch_size", None)
         return {
@@ -150,6 +155,8 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return session_of(self, epochs.TorchSession)
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
+        if streaming.stream_of(self) is not None:
+            return saved or streaming.unstarted(self._stoker_session, self.num_workers.options)  # type: ignore[attr-defined]
         if saved is None:
             saved = State({})
             SamplerOrder(self).save(saved)
@@ -160,7 +167,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return saved
 
     def _take_over(self, saved: State | None) -> None:
-        if saved is not None:
+        if saved is not None and streaming.stream_of(self) is None:
             SamplerOrder(self).take_over(saved)
             if trainer := saved.order.pop("trainer", None):
                 lightning.restore_generators(trainer, same_rank=saved.order["rank"][0] == ranks.current().rank)
@@ -169,7 +176,9 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
 def _check_dataset(dataset: Any, *, shuffled: bool) -> None:
     if isinstance(dataset, type) and issubclass(dataset, data.Dataset):
         raise TypeError(f"dataset must be an instance, not the class {dataset.__name__} itself.")
-    if isinstance(dataset, data.IterableDataset):
+    if isinstance(dataset, Stream) and shuffled:
+        raise ValueError("A stream shuffles itself. Pass stream.shuffle(), and leave out shuffle=True.")
+    if isinstance(dataset, (Stream, data.IterableDataset)):
         return
     if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")):
         raise TypeError(

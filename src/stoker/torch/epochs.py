@@ -25,7 +25,7 @@ from stoker.loader.batches import Batches, Order
 from stoker.loader.holder import session_of
 from stoker.loader.session import Session
 from stoker.loader.state import State
-from stoker.torch import pinning
+from stoker.torch import pinning, streaming
 from stoker.torch.iterator import TorchBatches, asks_for_threads
 from stoker.torch.jobs import job_for
 from stoker.torch.left_out import RepeatableOrder, cannot_be_tried, is_used_up, lacks_worker_info, may_need_a_worker
@@ -53,6 +53,8 @@ class TorchSession(Session):
         """For a loader without ``num_workers``: whether its dataset takes a worker for granted, if that is known."""
 
     def report(self) -> Report:
+        if self.streams is not None:
+            return super().report()
         counters, one_stream = self.engine.counters, self.engine.observer.subject.streams == 1
         waits = self.engine.tuner.setting.workers and counters.waited > _WAIT_WORTH_ADVICE * counters.stepped
         return self.engine.report([_MORE_STREAMS] if one_stream and waits else [])
@@ -64,7 +66,10 @@ def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
         raise AssertionError("timeout needs num_workers > 0: a batch that is loaded inline cannot be interrupted.")
     if options.workers != 0 and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
         raise AssertionError("prefetch_factor must be greater than 0 when there are workers.")
-    session_of(loader, TorchSession).iterations += 1
+    session = session_of(loader, TorchSession)
+    session.iterations += 1
+    if (stream := streaming.stream_of(loader)) is not None:
+        return lightning.iterate(loader, lambda: streaming.iterate(loader, stream, session, options))
     return lightning.iterate(loader, lambda: _start(loader, options))
 
 
@@ -78,6 +83,7 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
     if (
         options.executor == "thread"
         and isinstance(loader.dataset, IterableDataset)
+        and streaming.stream_of(loader) is None
         and options.workers not in ("auto", 0, 1)
     ):
         raise ValueError(

@@ -1,6 +1,6 @@
 """The one patch on torch: ``DataLoader`` gets its iterator from the engine, for some loaders.
 
-Those are loaders whose ``num_workers`` carries stoker's options, and after ``install`` all others.
+Those are loaders whose ``num_workers`` carries stoker's options or whose dataset is a stream, and after ``install`` all others.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from stoker.integrations import accelerate, lightning, transformers
 from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
-from stoker.torch import epochs
+from stoker.streams.description import Stream
+from stoker.torch import epochs, streaming
 from stoker.torch.iterator import asks_for_threads
 
 _attached = False
@@ -33,6 +34,8 @@ def attach() -> None:
     if _attached:
         return
     _attached = True
+    IterableDataset.register(Stream)
+    stock_len = DataLoader.__len__
     stock_iter, stock_get_iterator = DataLoader.__iter__, internals.iterator_factory(DataLoader)
 
     @functools.wraps(stock_iter)
@@ -56,6 +59,12 @@ def attach() -> None:
         stock: Iterator[Any] = stock_get_iterator(loader)
         return stock
 
+    @functools.wraps(stock_len)
+    def __len__(loader: DataLoader[Any]) -> int:
+        stream = streaming.stream_of(loader)
+        return stock_len(loader) if stream is None else streaming.batch_count(loader, stream)
+
+    DataLoader.__len__ = __len__  # type: ignore[method-assign, assignment]
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
     internals.replace_iterator_factory(get_iterator)
 
@@ -99,10 +108,12 @@ def _options_for(loader: DataLoader[Any]) -> Options | None:
     if _keeps_its_threads(loader):
         return None
     carried = _carried_by(loader)
+    if carried is None and _installed is None and streaming.stream_of(loader) is not None:
+        return Options(workers=loader.num_workers)  # Each of torch's workers would give all its rows.
     if carried is not None or _installed is None:
         return carried
     # An iterable's count is part of its data: one that doesn't split its work is repeated by each worker.
-    if _overrides_count and not isinstance(loader.dataset, IterableDataset):
+    if _overrides_count and (streaming.stream_of(loader) or not isinstance(loader.dataset, IterableDataset)):
         return _installed
     return dataclasses.replace(_installed, workers=loader.num_workers)
 

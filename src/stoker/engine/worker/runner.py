@@ -177,7 +177,9 @@ class Runner:
         timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
         steps = None if self._init_error else self._job.steps()
         steps = dict(steps) if steps else None
-        return Outcome(kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps, None, step.stages)
+        return Outcome(
+            kind, value, tuple.__new__(Timing, timing), checkpoint, tuple(step.skipped), steps, None, step.stages
+        )
 
     def _attempt(self, work: Work, step: Step) -> tuple[Kind, Any]:
         try:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from stoker.common import dtypes, exact, trees
-from stoker.common.checks import check_count
+from stoker.common.checks import check_count, checked_weights
 from stoker.engine.random import seeds
 from stoker.sources import batch_transforms
 from stoker.sources.base import Permute, Reading, Rows, Shuffle, Source, files_digest_of, has_fields, makes_batches
@@ -115,24 +114,15 @@ class Mix(batch_transforms.TransformsBatches):
 
 
 def _checked(sources: Any, weights: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:
-    for name, value in (("sources", sources), ("weights", weights)):
-        if not isinstance(value, Iterable) or isinstance(value, (str, bytes, Mapping, set, frozenset)):
-            raise TypeError(f"{name} must be a list, not a {type(value).__name__}.")
-    sources, weights = tuple(sources), tuple(weights.tolist() if hasattr(weights, "tolist") else weights)
-    if not sources or len(sources) != len(weights):
-        raise ValueError(f"Mix needs a weight for each source, but got {len(sources)} and {len(weights)} weight(s).")
+    sources, weights = checked_weights("Mix", "source", sources, weights)
     for at, (source, weight) in enumerate(zip(sources, weights, strict=True)):
         if isinstance(source, (str, bytes)) or not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
             raise TypeError(
                 f"sources[{at}] is a {type(source).__name__}, but Mix needs sources with __len__ and __getitem__."
             )
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
-            raise ValueError(f"weights[{at}] must be a finite number that is not negative, not {weight!r}.")
         if weight and not len(source):
             raise ValueError(f"sources[{at}] is empty. Leave it out, or give it a weight of 0.")
-    if not any(weights):
-        raise ValueError("All weights are 0. Give at least one source a positive weight.")
-    return sources, tuple(map(float, weights))
+    return sources, weights
 
 
 def _row_counts(sizes: Sequence[int], weights: Sequence[float], length: int | None) -> tuple[int, ...]:
