@@ -1,0 +1,181 @@
+"""From what a user passes as ``paths`` to patterns, and from a local pattern to its shards."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import math
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from stoker.streams.shards import Shard
+
+MAX_NAMES = 1_000_000
+"""The most names that the braces of one pattern may stand for."""
+
+_SCHEME = r"[a-zA-Z][a-zA-Z0-9+.-]*://"
+# A password may hold a slash, as the secret keys of S3 do.
+_USERINFO = r"(?:[^/:@\[]*:(?!\d+(?:/|$))[^@]*@(?:[^/?]*@)?|[^/?]*@)"
+_URL = re.compile(rf"(?P<scheme>{_SCHEME})(?P<userinfo>{_USERINFO})?(?P<rest>.*)", re.DOTALL)
+_PIECE = re.compile(rf"{_SCHEME}{_USERINFO}?(?:\[[^\]/]*\])?(?:(?!::)[^?])*(?:\?(?:(?!::{_SCHEME}).)*)?|(?:(?!::).)*")
+_BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{},]*,[^{}]*))\}")
+_NESTED = re.compile(r"\{[^{}]*\{[^{}]*(?:,|\.\.)")
+
+
+def patterns_of(paths: Any) -> list[str]:
+    """Each is a file, a folder or a glob: ``::`` is split and braces are expanded."""
+    if isinstance(paths, (str, bytes, os.PathLike)):
+        paths = [paths]
+    elif isinstance(paths, (set, frozenset)):
+        paths = sorted(paths)
+    elif not isinstance(paths, Iterable):
+        raise TypeError(f"paths must be a path, a URL or a list of those, not {type(paths).__name__}.")
+    return [pattern for path in paths for pattern in _patterns(path)]
+
+
+def is_remote(pattern: str) -> bool:
+    return re.match(_SCHEME, pattern) is not None and not pattern.lower().startswith("file://")
+
+
+def split_url(url: str) -> tuple[str, str, str, str]:
+    """Its scheme in lower case, its userinfo, its host and path, and its query. The second and last may be secret."""
+    match = _URL.fullmatch(url)
+    assert match is not None
+    scheme = match["scheme"][:-3].lower()
+    # In an object store's URL a question mark is a wildcard, unless parameters follow.
+    rest, *query = re.split(r"\?" if scheme in ("http", "https") else r"\?(?=[\w-]+=)", match["rest"], maxsplit=1)
+    return scheme, (match["userinfo"] or "")[:-1], rest, "".join(query)
+
+
+def public_name(pattern: str) -> str:
+    """Without the parts of a URL that may hold credentials."""
+    if not is_remote(pattern):
+        return pattern
+    scheme, _, rest, _ = split_url(pattern)
+    return f"{scheme}://{rest}"
+
+
+def list_local(pattern: str, wanted: Callable[[str], bool]) -> list[Shard]:
+    """``wanted`` chooses among the files of a folder. A file that is named or matched is always a shard."""
+    path = os.path.join(os.getcwd(), pattern)
+    path = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.normpath(path)
+    if os.path.lexists(path) or not glob.has_magic(pattern):
+        shards = list(_shards_at(path, wanted))
+        if not shards:
+            raise FileNotFoundError(no_shards_in(path))
+        return shards
+    folder = os.path.dirname(path)
+    while not os.path.isdir(folder):  # The name of a folder that exists is no pattern.
+        folder = os.path.dirname(folder)
+    matches = glob.glob(os.path.relpath(path, folder), root_dir=folder, recursive=True)
+    found = {shard for each in matches for shard in _shards_at(os.path.normpath(os.path.join(folder, each)), wanted)}
+    if not found:
+        raise FileNotFoundError(nothing_matches(path))
+    return sorted(found, key=lambda shard: shard.name)
+
+
+def no_shards_in(folder: str) -> str:
+    return (
+        f"{folder} holds no shards: no Parquet, tar or JSONL file, or none of the format that was asked for. If the "
+        'shards have other names, pass a pattern such as "folder/*.bin", with format=.'
+    )
+
+
+def nothing_matches(pattern: str) -> str:
+    return f"No shard matches {pattern}. Check the folder and the pattern: * stays in one folder, and **/ goes below."
+
+
+def _patterns(path: Any) -> Iterator[str]:
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise TypeError(f"Each of paths must be a path or a URL, not {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if os.path.lexists(text):
+        yield text
+        return
+    for piece in _pieces(text):
+        if not piece.strip():
+            raise ValueError("One of paths is empty. Pass a file, a folder, a pattern or a URL.")
+        if piece.lstrip().lower().startswith("pipe:"):
+            raise ValueError(
+                'A path that begins with "pipe:" is a command, and stoker runs none. Pass the URL that it reads, such '
+                'as "s3://bucket/train-{000..127}.tar", and any credentials as storage_options.'
+            )
+        if is_remote(piece):
+            yield from _expand(piece)
+        else:
+            local = _local_path(piece)
+            yield from [local] if os.path.lexists(local) else _expand(local)
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Split at ``::``, except in a URL's password, IPv6 address or query."""
+    start = 0
+    while start <= len(text):
+        match = _PIECE.match(text, start)
+        assert match is not None
+        if not text.startswith("::", match.end()) and match.end() < len(text):
+            raise ValueError("One of paths holds a line break. Pass a list of paths, each without one.")
+        yield match[0]
+        start = match.end() + 2
+
+
+def _local_path(pattern: str) -> str:
+    if match := re.match(r"file://(?:localhost(?=/))?", pattern, re.IGNORECASE):
+        path = pattern[match.end() :]
+        return path if os.path.lexists(path) else unquote(path, errors="surrogateescape")
+    return os.path.expanduser(pattern)
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    if _NESTED.search(pattern):
+        raise ValueError(f"{public_name(pattern)} has braces within braces. Pass a list of patterns instead.")
+    groups = list(_BRACES.finditer(pattern))
+    count = math.prod(each[3].count(",") + 1 if each[3] else abs(int(each[2]) - int(each[1])) + 1 for each in groups)
+    if count > MAX_NAMES:
+        raise ValueError(
+            f"{public_name(pattern)} stands for more than {MAX_NAMES:,} names, which is the limit. Check its braces, "
+            "or pass the folder or a pattern with *."
+        )
+    texts = _BRACES.split(pattern)[:: _BRACES.groups + 1]
+    for chosen in itertools.product(*map(_choices, groups)):
+        yield "".join(text + choice for text, choice in zip(texts, (*chosen, ""), strict=True))
+
+
+def _choices(braces: re.Match[str]) -> list[str]:
+    first, last, listed = braces.groups()
+    if listed:
+        return listed.split(",")
+    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+    width, step = max(len(first), len(last)) if padded else 0, 1 if int(first) <= int(last) else -1
+    return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
+
+
+def _shards_at(path: str, wanted: Callable[[str], bool]) -> Iterator[Shard]:
+    if os.path.isdir(path):
+        return map(_shard, sorted(name for name in _files_below(path, ()) if wanted(name)))
+    return iter([_shard(path)])
+
+
+def _files_below(folder: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Links are followed, but not round a loop."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not entry.name.startswith(".")]
+    for entry in entries:
+        yield from _files_below(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+
+
+def _shard(path: str) -> Shard:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        what = "is a link to a file that does not exist" if os.path.islink(path) else "does not exist"
+        raise FileNotFoundError(f"{path} {what}. Check the path, or leave it out.") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{path} is a pipe or a device, and a shard is read more than once. Save it as a file.")
+    return Shard(path, status.st_size, str(status.st_mtime_ns))
