@@ -48,7 +48,10 @@ def split_url(url: str) -> tuple[str, str, str, str]:
     scheme = match["scheme"][:-3].lower()
     # In an object store's URL a question mark is a wildcard, unless parameters follow.
     rest, *query = re.split(r"\?" if scheme in ("http", "https") else r"\?(?=[\w-]+=)", match["rest"], maxsplit=1)
-    return scheme, (match["userinfo"] or "")[:-1], rest, "".join(query)
+    userinfo = match["userinfo"] or ""
+    if scheme in ("az", "abfs", "abfss") and ":" not in userinfo:  # It is container@account.
+        userinfo, rest = "", userinfo + rest
+    return scheme, userinfo[:-1], rest, "".join(query)
 
 
 def public_name(pattern: str) -> str:
