@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from stoker.errors import FetchError
@@ -84,9 +85,12 @@ class HeldFile(NamedTuple):
         return fd
 
     def read(self, offsets: list[int], sizes: list[int]) -> list[bytes]:
-        fd, name = self.open(), self.name
+        fd, pieces = self.open(), []
         try:
-            pieces = [_read(name, fd, offset, size) for offset, size in zip(offsets, sizes, strict=True)]
+            with suppress(OSError):  # The slower way below names it.
+                pieces = list(map(os.pread, itertools.repeat(fd), sizes, offsets))
+            if list(map(len, pieces)) != sizes:
+                pieces = [_read(self.name, fd, offset, size) for offset, size in zip(offsets, sizes, strict=True)]
             if self.original is not None:
                 check_unchanged(self.original, fd)
             return pieces
@@ -100,7 +104,7 @@ def _identity(fd: int) -> tuple[int, int]:
 
 
 class Region:
-    """The end of a finished spool, which each process maps when it first needs it."""
+    """A part of a finished spool, which each process maps when it first needs it."""
 
     def __init__(self, file: HeldFile, start: int, stop: int) -> None:
         self._file, self._start, self._stop = file, start, stop
@@ -114,6 +118,10 @@ class Region:
             spool.write(piece)
         return cls(HeldFile.of(shard, spool.fd), start, spool.size)
 
+    @classmethod
+    def whole(cls, shard: Shard, spool: Spool) -> Region:
+        return cls(HeldFile.of(shard, spool.fd), 0, spool.size)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Region, (self._file, self._start, self._stop)
 
@@ -126,6 +134,10 @@ class Region:
                 os.close(fd)
             self._bytes = mapping.view(skipped, self._stop - self._start)
         return self._bytes
+
+    def read(self, offsets: list[int], sizes: list[int]) -> list[memoryview]:
+        data = self.map().data
+        return [data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
 
 
 class NoRows:

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Generator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from stoker.streams.formats import limits
-from stoker.streams.formats.access import Range
+from stoker.streams.formats.access import fetch
 from stoker.streams.formats.footers import Footer, RowGroup, chunk_start
 from stoker.streams.formats.schemas import Columns, plain
 from stoker.streams.shards import Shard, Store
 
-_GAP = 64 << 10
-"""Unwanted bytes that cost less than another request."""
-_LEAST_ROWS, _MOST_ROWS = 256, 16_384
+_MOST_ROWS = 16_384
+_MOST_REQUESTS = 16
+_MOST_BETWEEN = 64 << 10
+"""Some writers follow each chunk with a copy of its metadata, or with a Bloom filter."""
+_WORST_GROWTH = 1000
 
 
 class Chunk(NamedTuple):
     start: int
     stop: int
     uncompressed: int
+    values: int
 
 
 class Selection:
@@ -30,87 +33,91 @@ class Selection:
     def __init__(self, shard: Shard, footer: Footer, groups: list[RowGroup], columns: Columns) -> None:
         self._shard, self._footer, self._columns = shard, footer, columns
         self._leaves = [leaf for leaf, owner in enumerate(footer.owners) if owner in columns.types]
-        self._chunks = {group: self._locate(group) for group in groups}
-        self.nbytes = sum(chunk.uncompressed for chunks in self._chunks.values() for chunk in chunks)
+        self._groups = {group: self._locate(group) for group in groups}
+        self._chunks = sorted(chunk for chunks in self._groups.values() for chunk in chunks)
+        self._stored = self._chunks[-1].stop - self._chunks[0].start if self._chunks else 0
+        self.nbytes = sum(chunk.uncompressed for chunk in self._chunks)
+        self._check_size(sum(max(chunk.uncompressed, chunk.values) for chunk in self._chunks))
 
-    def batches(self, store: Store) -> Generator[Any, None, None]:
+    def batches(self, store: Store) -> Iterator[Any]:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        names = list(self._columns.types)
+        names, size = list(self._columns.types), 0
         schema = pa.schema({name: plain(type) for name, type in self._columns.types.items()})
-        source = _Fetched(self._shard.size)
+        source = _Fetched(self._shard.size, self._fetch(store))
         file = pq.ParquetFile(source, metadata=self._footer.metadata, pre_buffer=False, page_checksum_verification=True)
-        with closing(_Requests(self._shard, list(self._chunks.values()), store)) as requests:
-            for group, chunks in self._chunks.items():
-                source.chunks = {chunk.start: requests.read(chunk) for chunk in chunks}
-                # The footer does not tell how far repeated values expand. None is larger than its chunk.
-                step = limits.DECOMPRESSED // max([1, *(chunk.uncompressed for chunk in chunks)])
-                step = min(max(step, _LEAST_ROWS), _MOST_ROWS)
-                rows = size = 0
-                # ParquetFile's own method takes a dot in a column's name for a path.
-                for batch in file.reader.iter_batches(step, [group.number], self._leaves, use_threads=False):
-                    batch = batch.select(names)
-                    if not batch.schema.equals(schema):
-                        arrays = [array.cast(type) for array, type in zip(batch.columns, schema.types, strict=True)]
-                        batch = pa.RecordBatch.from_arrays(arrays, schema=schema)
-                    batch.validate()
-                    rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
-                    self._check_size(group, chunks, size)
-                    yield batch
-                if rows != group.rows:
-                    raise ValueError(f"row group {group.number} has {rows} rows, but the footer gives {group.rows}")
+        for group, chunks in self._groups.items():
+            rows = 0
+            # ParquetFile's own method takes a dot in a column's name for a path.
+            for batch in file.reader.iter_batches(_safe_rows(chunks), [group.number], self._leaves, use_threads=False):
+                batch = batch.select(names)
+                if not batch.schema.equals(schema):
+                    arrays = [array.cast(type) for array, type in zip(batch.columns, schema.types, strict=True)]
+                    batch = pa.RecordBatch.from_arrays(arrays, schema=schema)
+                batch.validate()
+                rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
+                self._check_size(size)
+                yield batch
+            if rows != group.rows:
+                raise ValueError(f"row group {group.number} has {rows} rows, but the footer gives {group.rows}")
 
     def _locate(self, group: RowGroup) -> list[Chunk]:
         chunks, metadata = [], self._footer.metadata.row_group(group.number)
         for column in map(metadata.column, self._leaves):
             start = chunk_start(column)
-            chunk = Chunk(start, start + column.total_compressed_size, column.total_uncompressed_size)
+            chunk = Chunk(
+                start, start + column.total_compressed_size, column.total_uncompressed_size, column.num_values
+            )
             if column.file_path or not 0 < chunk.start < chunk.stop <= self._shard.size or chunk.uncompressed < 0:
                 raise ValueError(f"{column.path_in_schema!r} of row group {group.number} lies outside the file")
             chunks.append(chunk)
-        self._check_size(group, chunks, sum(chunk.uncompressed for chunk in chunks))
         return chunks
 
-    def _check_size(self, group: RowGroup, chunks: list[Chunk], size: int) -> None:
-        if size > limits.DECOMPRESSED:
-            stored = sum(chunk.stop - chunk.start for chunk in chunks)
-            limits.check_decompressed(f"Row group {group.number} of {self._shard.name}", stored, size)
+    def _check_size(self, size: int) -> None:
+        what = f"The part of {self._shard.name} from row group {next(iter(self._groups)).number}"
+        limits.check_decompressed(what, self._stored, size)
+
+    def _spans(self) -> list[list[Chunk]]:
+        """Runs of chosen chunks with no other chunk between them. Each takes one request."""
+        metadata, last = self._footer.metadata, -1
+        places = {
+            chunk: group.number * metadata.num_columns + leaf
+            for group, chunks in self._groups.items()
+            for chunk, leaf in zip(chunks, self._leaves, strict=True)
+        }
+        spans: list[list[Chunk]] = []
+        for chunk in self._chunks:
+            if not spans or places[chunk] != last + 1 or not 0 <= chunk.start - spans[-1][-1].stop <= _MOST_BETWEEN:
+                spans.append([])
+            spans[-1].append(chunk)
+            last = places[chunk]
+        return spans
+
+    def _fetch(self, store: Store) -> dict[int, memoryview]:
+        """Each chunk's bytes, by its start."""
+
+        def read(span: list[Chunk]) -> dict[int, memoryview]:
+            start = span[0].start
+            data = memoryview(fetch(self._shard, start, span[-1].stop, store))
+            return {chunk.start: data[chunk.start - start : chunk.stop - start] for chunk in span}
+
+        with ThreadPoolExecutor(_MOST_REQUESTS) as threads:
+            each = threads.map if self._shard.address else map
+            return {start: data for chunks in each(read, self._spans()) for start, data in chunks.items()}
 
 
-class _Requests:
-    """Reads chunks through as few ranges of the store as will do, of which one is open at a time."""
-
-    def __init__(self, shard: Shard, groups: list[list[Chunk]], store: Store) -> None:
-        self._shard, self._store = shard, store
-        self._held = ExitStack()
-        self._open: Range | None = None
-        self._spans: dict[Chunk, list[int]] = {}
-        span: list[int] = []
-        for chunk in sorted(chunk for chunks in groups for chunk in chunks):
-            if not span or chunk.start > span[1] + _GAP:
-                span = [chunk.start, chunk.stop]
-            span[1] = max(span[1], chunk.stop)
-            self._spans[chunk] = span
-
-    def read(self, chunk: Chunk) -> bytes:
-        start, stop = self._spans[chunk]
-        if self._open is None or self._open.start != start:
-            self.close()
-            self._open = Range.open(self._shard, start, stop, self._store, self._held)
-        return self._open.read(chunk.start, chunk.stop)
-
-    def close(self) -> None:
-        self._open = None
-        self._held.close()
+def _safe_rows(chunks: list[Chunk]) -> int:
+    """To decode at once. The footer does not tell how far repeated values expand, but none is larger than its chunk."""
+    room = max(limits.DECOMPRESSED, _WORST_GROWTH * sum(chunk.stop - chunk.start for chunk in chunks))
+    return max(1, min(_MOST_ROWS, room // max(1, sum(chunk.uncompressed for chunk in chunks))))
 
 
 class _Fetched(io.RawIOBase):
     """A file of which only some chunks are there. pyarrow reads each in one call."""
 
-    def __init__(self, size: int) -> None:
-        self.chunks: dict[int, bytes] = {}
-        self._size, self._position = size, 0
+    def __init__(self, size: int, chunks: dict[int, memoryview]) -> None:
+        self._size, self._chunks, self._position = size, chunks, 0
 
     def readable(self) -> bool:
         return True
@@ -125,5 +132,5 @@ class _Fetched(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def read(self, size: int = -1) -> bytes:
-        return self.chunks.get(self._position, b"")[:size]
+    def read(self, size: int = -1) -> Any:
+        return self._chunks.get(self._position, b"")[:size]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import ShardError
+from stoker.errors import ShardError, require
 from stoker.streams.formats import compression, lines
 from stoker.streams.formats.access import HeldFile, NoRows, Range, Region, fetch
 from stoker.streams.formats.base import Contents, Format, Sizes
@@ -67,8 +67,9 @@ class Jsonl(Format):
         return _Lines(
             rows=rows,
             nbytes=sum(int(table[:, lines.LENGTH].sum()) for table in tables),
+            name=shard.name,
+            text=file or Region.whole(shard, spool),
             index=Region.append(shard, spool, tables),
-            file=file or HeldFile.of(shard, spool.fd),
             shift=shift,
             first=first,
             has_blanks=int(tables[-1][-1, lines.NUMBER]) != rows,
@@ -80,8 +81,9 @@ class Jsonl(Format):
 class _Lines:
     rows: int
     nbytes: int
+    name: str
+    text: HeldFile | Region
     index: Region
-    file: HeldFile
     shift: int
     first: int
     has_blanks: bool
@@ -89,7 +91,7 @@ class _Lines:
 
     def take(self, positions: NDArray[np.int64]) -> list[Any]:
         table = self.index.map().view(np.int64).reshape(self.rows, -1)[positions]
-        texts = self.file.read((table[:, lines.START] + self.shift).tolist(), table[:, lines.LENGTH].tolist())
+        texts = self.text.read((table[:, lines.START] + self.shift).tolist(), table[:, lines.LENGTH].tolist())
         parse, columns = _quick_parser(), self.columns
         rows: list[Any] = []
         for text in texts:
@@ -98,7 +100,7 @@ class _Lines:
             except (ValueError, RecursionError):
                 row = None
             if type(row) is not dict:
-                row = _parse_or_explain(text, self._name_line(table[len(rows)]))
+                row = _parse_or_explain(bytes(text), self._name_line(table[len(rows)]))
             if columns is not None and type(row) is dict:
                 row = {key: row[key] for key in columns if key in row}
             rows.append(row)
@@ -106,21 +108,18 @@ class _Lines:
 
     def describe(self, position: int) -> str:
         line = f"{'non-blank line' if self.has_blanks else 'line'} {position + 1}"
-        return f"{line} from byte {self.first} of {self.file.name}" if self.first else f"{line} of {self.file.name}"
+        return f"{line} from byte {self.first} of {self.name}" if self.first else f"{line} of {self.name}"
 
     def _name_line(self, entry: NDArray[np.int64]) -> str:
         line = f"The line at byte {entry[lines.START]}" if self.first else f"Line {entry[lines.NUMBER]}"
-        return f"{line} of {self.file.name}"
+        return f"{line} of {self.name}"
 
 
 @functools.cache
-def _quick_parser() -> Callable[[bytes], Any]:
-    """It gives what ``json`` gives, or raises. orjson would turn large integers into floats."""
-    try:
-        import msgspec
-    except ImportError:
-        return lambda text: json.loads(text.decode())
-    return msgspec.json.Decoder().decode
+def _quick_parser() -> Callable[[bytes | memoryview], Any]:
+    """It gives what ``json`` gives, or raises, as it does for NaN. orjson would turn large integers into floats."""
+    parse: Callable[[bytes | memoryview], Any] = require("msgspec", "streams").json.Decoder().decode
+    return parse
 
 
 def _parse_or_explain(text: bytes, line: str) -> dict[str, Any] | ShardError:

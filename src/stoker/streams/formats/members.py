@@ -1,11 +1,12 @@
-"""The regular files of a tar archive, from its headers alone. ``tarfile`` takes ten times as long, and accepts a cut."""
+"""The regular files of a tar archive, from its headers. ``tarfile`` is many times slower, and accepts a cut."""
 
 from __future__ import annotations
 
 import functools
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from stoker.common.units import format_bytes
 from stoker.errors import ShardError
@@ -13,73 +14,77 @@ from stoker.streams.formats import limits
 from stoker.streams.formats.access import Range
 
 _BLOCK = 512
-_READ_BYTES = 8 << 10
-"""Enough for the headers of a sample's small members in one read."""
+_LEAST_READ, _MOST_READ = 4 << 10, 256 << 10
+"""Reads grow while the members are small, and skip the large ones."""
 _MOST_PADDING = 4 << 20
-_HEADER = struct.Struct("100s24x12s12x8sB100x6s82xB")
 _END = bytes(_BLOCK)
 _ADLER_MODULUS = 65521
 
 _REGULAR = frozenset(b"0\x007")
 _WITHOUT_DATA = frozenset(b"123456")
-_PAX = frozenset(b"xX")
-_LONG_NAME, _LONG_LINK, _GLOBAL_PAX = b"LKg"
+_LONG_NAME = ord("L")
+_EXTENDED = frozenset(b"xXL")
+_UNUSED = frozenset(b"Kg")
+"""A link's long target, and pax's values for the whole archive."""
+_NOTHING: Mapping[str, Any] = {}
 _PARTIAL = frozenset(b"SM")
 
 
-def members(archive: Range) -> Iterator[tuple[str, int, int]]:
-    """Each file's path, and the position and size of its bytes."""
-    at = buffer_start = buffer_stop = 0
-    buffer, total = b"", archive.stop
-    next_name: bytes | None = None
-    next_size: int | None = None
+class Members(NamedTuple):
+    paths: list[bytes]
+    starts: list[int]
+    sizes: list[int]
+
+
+def members(archive: Range) -> Members:
+    """One long loop, since a call for each header would cost as much as the rest."""
+    paths, starts, sizes = found = Members([], [], [])
+    at = base = end = reach = 0
+    buffer, extended = b"", _NOTHING
     try:
         while True:
-            if at + _BLOCK > buffer_stop:
-                buffer = archive.read(at, at + _READ_BYTES)
-                buffer_start, buffer_stop = at, at + len(buffer)
-                if len(buffer) < _BLOCK:
+            start = at + _BLOCK
+            if start > end:
+                reach = min(2 * reach, _MOST_READ) if reach and at - end < _LEAST_READ else _LEAST_READ
+                buffer = archive.read(at, at + reach)
+                base, end = at, at + len(buffer)
+                if start > end:
                     raise _cut(archive)
-            header = buffer[at - buffer_start : at - buffer_start + _BLOCK]
-            if header == _END:
-                return _check_end(archive, at)
-            name, digits, checksum, kind, magic, has_prefix = _HEADER.unpack_from(header)
+            header = buffer[at - base : start - base]
             # The lower half of Adler-32 is a sum of bytes, and much quicker than Python's.
-            if zlib.adler32(header, 0) & 0xFFFF != _expected_sum(checksum):
-                _check_signed_sum(header, checksum)
-            size, start = _number(digits), at + _BLOCK
-            if kind in _PAX or kind == _LONG_NAME:
+            if zlib.adler32(header, 0) & 0xFFFF != _expected_sum(header[148:156]):
+                if header == _END:
+                    _check_end(archive, at)
+                    return found
+                _check_signed_sum(header)
+            kind, digits = header[156], header[124:136].rstrip(b"\0 ")
+            size = int(digits, 8) if digits.isdigit() else _number(header[124:136])
+            if kind in _REGULAR:
+                path = header[:100].partition(b"\0")[0]
+                if header[345] and header[257:263] == b"ustar\0":
+                    path = header[345:500].partition(b"\0")[0] + b"/" + path
+                if extended:
+                    path, size, extended = extended.get("path", path), extended.get("size", size), _NOTHING
+                if size > limits.MEMBER:
+                    raise _too_large(archive, f"The member {path[:200].decode(errors='replace')!r}", limits.MEMBER)
+                paths.append(path)
+                starts.append(start)
+                sizes.append(size)
+            elif kind in _EXTENDED:
                 if size > limits.LONG_HEADER:
                     raise _too_large(archive, f"The extended header at byte {at}", limits.LONG_HEADER)
-                if start + size > total:
+                stop = start + size
+                if stop > archive.stop:
                     raise _cut(archive)
-                if start + size <= buffer_stop:
-                    text = buffer[start - buffer_start : start - buffer_start + size]
-                else:
-                    text = archive.read(start, start + size)
+                text = buffer[start - base : stop - base] if stop <= end else archive.read(start, stop)
                 if kind == _LONG_NAME:
-                    next_name = text.partition(b"\0")[0]
-                # Most hold only a time.
-                elif not (text.startswith(b"%d mtime=" % size)):
-                    records = _pax_records(text)
-                    next_name = records.get(b"path", next_name)
-                    next_size = _size(records[b"size"], 10) if b"size" in records else next_size
+                    extended = {**extended, "path": text.partition(b"\0")[0]}
+                elif not text.startswith(b"%d mtime=" % size):  # Most hold only a time.
+                    extended = {**extended, **_pax_values(text)}
             elif kind in _PARTIAL:
                 raise ValueError("a sparse or continued file, which cannot be read")
-            elif kind != _LONG_LINK and kind != _GLOBAL_PAX:
-                if next_size is not None:
-                    size = next_size
-                if kind in _REGULAR:
-                    name = next_name or name.partition(b"\0")[0]
-                    if has_prefix and not next_name and magic == b"ustar\0":
-                        name = header[345:500].partition(b"\0")[0] + b"/" + name
-                    path = name.decode("utf-8", "surrogateescape")
-                    if size > limits.MEMBER:
-                        raise _too_large(archive, f"The member {path[:200]!r}", limits.MEMBER)
-                    yield path, start, size
-                elif kind in _WITHOUT_DATA:
-                    size = 0
-                next_name = next_size = None
+            elif kind not in _UNUSED:
+                size, extended = 0 if kind in _WITHOUT_DATA else extended.get("size", size), _NOTHING
             at = start + size + -size % _BLOCK
     except ShardError:
         raise
@@ -111,14 +116,16 @@ def _expected_sum(checksum: bytes) -> int:
     return (_number(checksum) + sum(checksum) - len(checksum) * ord(" ")) % _ADLER_MODULUS
 
 
-def _check_signed_sum(header: bytes, checksum: bytes) -> None:
+def _check_signed_sum(header: bytes) -> None:
     """Some old programs add signed bytes."""
+    checksum = header[148:156]
     if sum(struct.unpack("148b8x356b", header)) + len(checksum) * ord(" ") != _number(checksum):
         raise ValueError("a wrong checksum")
 
 
-def _pax_records(text: bytes) -> dict[bytes, bytes]:
-    records, at = {}, 0
+def _pax_values(text: bytes) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    at = 0
     while at < len(text) and text[at]:
         space = text.find(b" ", at)
         stop = at + _size(text[at:space], 10)
@@ -127,8 +134,12 @@ def _pax_records(text: bytes) -> dict[bytes, bytes]:
             raise ValueError("a broken pax record")
         if key.startswith(b"GNU.sparse."):
             raise ValueError("a sparse file, which cannot be read")
-        records[key], at = value, stop
-    return records
+        if key == b"path" and value:
+            values["path"] = value.partition(b"\0")[0]
+        elif key == b"size":
+            values["size"] = _size(value, 10)
+        at = stop
+    return values
 
 
 def _check_end(archive: Range, at: int) -> None:

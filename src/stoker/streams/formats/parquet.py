@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import ShardError
 from stoker.streams.formats import schemas
-from stoker.streams.formats.access import HeldFile, NoRows, Region
+from stoker.streams.formats.access import NoRows, Region
 from stoker.streams.formats.base import Contents, Counted, Format, Sizes
 from stoker.streams.formats.footers import Footer, footer_of, naming_damage
 from stoker.streams.formats.groups import Selection
@@ -57,9 +57,8 @@ class Parquet(Format):
         with naming_damage(shard):
             selection = Selection(shard, footer, groups, self._choose(shard, footer))
             spool = spools.create(held)
-            with closing(selection.batches(store)) as batches:
-                bounds = _write(_joined(batches), spool)
-        region = Region(HeldFile.of(shard, spool.fd), 0, spool.size)
+            bounds = _write(_joined(selection.batches(store)), spool)
+        region = Region.whole(shard, spool)
         return _Rows(bounds[-1], selection.nbytes, shard.name, groups[0].first_row, bounds, region)
 
     def _choose(self, shard: Shard, footer: Footer) -> schemas.Columns:

@@ -36,6 +36,8 @@ def choose(shard: str, schema: Any, wanted: tuple[str, ...] | None, expected: Co
 
 def _alike(ours: Any, theirs: Any) -> bool:
     """True if they differ only in how the values are laid out. Writers say "null" where they saw no value."""
+    if ours == theirs:
+        return True
     (kind, parts), (other_kind, other_parts) = _shape(ours), _shape(theirs)
     if "null" in (kind, other_kind):
         return True

@@ -1,19 +1,19 @@
-"""WebDataset's tar shards, in which neighbouring files with one key are a sample."""
+"""WebDataset's tar shards: the reader process finds the samples, and whoever takes one reads its bytes."""
 
 from __future__ import annotations
 
+import itertools
 import marshal
-import re
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import ShardError
-from stoker.streams.formats import compression
+from stoker.streams.formats import compression, samples
 from stoker.streams.formats.access import HeldFile, NoRows, Range, Region
 from stoker.streams.formats.base import Contents, Format, Sizes
 from stoker.streams.formats.members import members
@@ -22,10 +22,6 @@ from stoker.streams.spools import Spools
 
 _WINDOW = 384 << 20
 _COMPRESSED_WINDOW = 64 << 20
-_METADATA = re.compile(r"__[^/]*__($|/)")
-
-_Sample = tuple[str, list[str], list[int], list[int]]
-"""A key, and each field's name, place in the file and size. It is a plain tuple for ``marshal``."""
 
 
 @dataclass(frozen=True)
@@ -46,67 +42,52 @@ class Tar(Format):
                 archive = Range(shard, 0, spool.size, spool.fd, 0)
             else:
                 held.push(opened.pop_all())
-        records, nbytes = [], 0
-        for sample in self._samples(archive):
-            records.append(marshal.dumps(sample))
-            nbytes += sum(sample[3])
-        if not records:
+        found = samples.group(shard.name, members(archive), self.columns)
+        if not found.keys:
             return NoRows(shard.name)
-        bounds = np.cumsum([8 * (len(records) + 1), *map(len, records)], dtype=np.int64)
-        index = Region.append(shard, spool, [bounds, b"".join(records)])
-        return _Samples(len(records), nbytes, index, HeldFile.of(shard, archive.fd, stored=not codec))
+        index = Region.append(shard, spool, _index(found, archive.shift))
+        file = HeldFile.of(shard, archive.fd, stored=not codec)
+        return _Samples(len(found.keys), int(found.fields[:, 1].sum()), len(found.fields), index, file)
 
-    def _samples(self, archive: Range) -> Iterator[_Sample]:
-        columns, shift = self.columns, archive.shift
-        sample: _Sample = ("", [], [], [])
-        key, fields, offsets, sizes = sample
-        seen: set[str] = set()
-        for path, start, size in members(archive):
-            base = path.rfind("/") + 1
-            dot = path.find(".", base)
-            if dot <= base or (path[0] == "_" and _METADATA.match(path)):
-                continue
-            if path[:dot] != key:
-                if key:
-                    yield sample
-                key, fields, offsets, sizes = sample = (path[:dot], [], [], [])
-                seen = {"__key__", "__url__"}
-            field = path[dot + 1 :].lower()
-            if field in seen:
-                raise ShardError(
-                    f"The sample {key[:200]!r} of {archive.shard.name} has the field {field[:200]!r} twice. "
-                    "Write the shard again, with another key for each sample."
-                )
-            seen.add(field)
-            if columns is None or field in columns:
-                fields.append(field)
-                offsets.append(start + shift)
-                sizes.append(size)
-        if key:
-            yield sample
+
+def _index(found: samples.Samples, shift: int) -> list[Any]:
+    """A row for each sample and one for each field, then the keys, and last the names of the fields."""
+    keys = "\0".join([*found.keys, ""]).encode("utf-8", "surrogateescape")
+    stops = np.flatnonzero(np.frombuffer(keys, np.uint8) == 0)
+    starts = np.concatenate(([0], stops[:-1] + 1))
+    table = np.stack([np.cumsum(found.counts), found.counts, starts, stops], axis=1)
+    return [table, (found.fields + np.array([shift, 0, 0])).ravel(), keys, marshal.dumps(found.names)]
 
 
 @dataclass
 class _Samples:
     rows: int
     nbytes: int
+    fields: int
     index: Region
-    """Where each sample's record begins, and then the records."""
     file: HeldFile
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Samples, (self.rows, self.nbytes, self.fields, self.index, self.file)
+
     def take(self, positions: NDArray[np.int64]) -> list[Any]:
-        index = self.index.map()
-        bounds, records = index[: 8 * (self.rows + 1)].view(np.int64), index.data
-        spans = zip(bounds[positions].tolist(), bounds[positions + 1].tolist(), strict=True)
-        samples: list[_Sample] = [marshal.loads(records[start:stop]) for start, stop in spans]
-        offsets = [offset for sample in samples for offset in sample[2]]
-        values = iter(self.file.read(offsets, [size for sample in samples for size in sample[3]]))
-        rows = []
-        for key, fields, _, _ in samples:
-            row: dict[str, Any] = {"__key__": key, "__url__": self.file.name}
-            row.update(zip(fields, values, strict=False))
+        table, fields, keys, names = self._mapped
+        ends, counts, starts, stops = table[positions].T
+        chosen = (ends - counts.cumsum()).repeat(counts)
+        offsets, sizes, codes = fields[chosen + np.arange(len(chosen))].T.tolist()
+        values = zip(map(names.__getitem__, codes), self.file.read(offsets, sizes), strict=True)
+        rows, url = [], self.file.name
+        for count, start, stop in zip(counts.tolist(), starts.tolist(), stops.tolist(), strict=True):
+            row: dict[str, Any] = {"__key__": str(keys[start:stop], "utf-8", "surrogateescape"), "__url__": url}
+            row.update(itertools.islice(values, count))
             rows.append(row)
         return rows
 
     def describe(self, position: int) -> str:
         return f"sample {position} of {self.file.name}"
+
+    @cached_property
+    def _mapped(self) -> tuple[NDArray[np.int64], NDArray[np.int64], memoryview, list[str]]:
+        table, fields, text = np.split(self.index.map(), np.cumsum([4 * 8 * self.rows, 3 * 8 * self.fields]))
+        table, fields = table.view(np.int64).reshape(-1, 4), fields.view(np.int64).reshape(-1, 3)
+        return table, fields, text.data, marshal.loads(text.data[table[-1, -1] + 1 :])
