@@ -18,10 +18,10 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def collate_rows(rows: list[Any], collate: Collate) -> Any:
-    """``collate`` is the loader's. A column that it cannot stack stays a list."""
-    if not are_records(rows):
-        return collate(rows, "")
-    return _joined(columns_of(rows), rows[0], collate, "")
+    """``collate`` is the loader's default. A field that it cannot stack stays a list."""
+    if are_records(rows):
+        return _joined(columns_of(rows), rows[0], collate, "")
+    return _column(rows, collate, "")
 
 
 def are_records(values: Sequence[Any]) -> bool:
@@ -53,11 +53,15 @@ def _column(values: list[Any], collate: Collate, path: str) -> Any:
         return numbers
     kinds = set(map(type, values))
     if are_records(values):
-        columns = columns_of(values)
-        return _joined(columns, first, collate, path) if min(map(len, values)) == len(columns) else values
-    if type(None) in kinds or (len(kinds) > 1 and any(map(trees.is_container, values))) or _are_uneven_tensors(values):
+        # Dicts with other keys may be maps, such as counts of words, whose union would be huge.
+        has_same_keys = all(each.keys() == first.keys() for each in values)
+        return _joined(columns_of(values), first, collate, path) if has_same_keys else values
+    is_mixed = len(kinds) > 1 and (str in kinds or bytes in kinds or any(map(trees.is_container, values)))
+    if is_mixed or type(None) in kinds or _are_uneven_tensors(values):
         return values
     try:
+        if isinstance(first, tuple):
+            return trees.join(lambda column, path: _column(list(column), collate, path), values, path)
         return _matrix(values, path) if isinstance(first, list) else collate(values, path)
     except (TypeError, ValueError):
         return values

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import reprlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,7 +46,7 @@ def bucket(rows: list[Any], lengths: list[int], max_tokens: int) -> list[Any]:
     take, groups = _field(rows, "", 0), _groups(lengths, max_tokens)
     batches = [take(group) for group in groups]
     for batch, group in zip(batches, groups, strict=True):
-        if type(batch) is dict:
+        if type(batch) is dict and "attention_mask" not in batch:  # A tokenizer's batch must suit model(**batch).
             batch.setdefault("lengths", np.array([lengths[at] for at in group], np.int64))
     return batches
 
@@ -115,12 +116,8 @@ def _array(value: Any, what: str) -> NDArray[Any]:
 def _padded(arrays: Sequence[NDArray[Any]], what: str, fill: int) -> Take:
     # An empty list has neither a type nor further axes.
     telling = [each for each in arrays if (each.shape, each.dtype) != ((0,), np.float64)] or [np.empty(0, np.int64)]
-    shape, *others = dict.fromkeys(each.shape[1:] for each in telling)
-    if others:
-        raise ValueError(
-            f"{what} is padded along its first axis, and its other axes differ: {shape} and {others[0]}. "
-            "Put the axis that varies first, with map()."
-        )
+    shape = telling[0].shape
+    axis = _varying_axis(list(dict.fromkeys(each.shape for each in telling)), what)
     dtype = exact.common_type(telling, what)
     if fill and dtype.kind in "bu":
         if not all(exact.holds(np.dtype(np.int64), each) for each in telling):
@@ -129,10 +126,23 @@ def _padded(arrays: Sequence[NDArray[Any]], what: str, fill: int) -> Take:
 
     def take(group: list[int]) -> NDArray[Any]:
         chosen = [arrays[at] for at in group]
-        batch = np.full((len(chosen), max(map(len, chosen)), *shape), fill, dtype)
-        for row, each in zip(batch, chosen, strict=True):
-            if len(each):
-                row[: len(each)] = each
+        sizes = [each.shape[axis] if each.ndim == len(shape) else 0 for each in chosen]
+        batch = np.full((len(chosen), *shape[:axis], max(sizes), *shape[axis + 1 :]), fill, dtype)
+        whole = (slice(None),) * axis
+        for row, each, size in zip(batch, chosen, sizes, strict=True):
+            if size:
+                row[(*whole, slice(size))] = each
         return batch
 
     return take
+
+
+def _varying_axis(shapes: list[tuple[int, ...]], what: str) -> int:
+    """Time is the first axis of some audio libraries' arrays, and the last of others'."""
+    axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
+    if len(axes) > 1 or len(set(map(len, shapes))) > 1:
+        raise ValueError(
+            f"{what} can be padded along one axis, but its shapes differ in more: {reprlib.repr(shapes)}. "
+            "Before bucket(), make the other axes agree with map()."
+        )
+    return axes[0] if axes else 0

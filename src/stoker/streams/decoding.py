@@ -66,8 +66,10 @@ def _files(value: Any, field: Any) -> Any:
     if type(value) is list:
         holds_files = type(next((each for each in value[:8] if each is not None), None)) is dict
         return [_files(each, field) for each in value] if holds_files else value
-    if type(value) is not dict or value.keys() != _FILE:
+    if type(value) is not dict:
         return value
+    if value.keys() != _FILE:
+        return {key: _files(each, field) for key, each in value.items()}
     data, path = value["bytes"], value["path"]
     is_named_image = isinstance(path, str) and path.rpartition(".")[2].lower() in _IMAGES
     if data is None and is_named_image:
@@ -75,19 +77,25 @@ def _files(value: Any, field: Any) -> Any:
             f"it has no bytes, only the path {path!r}, and paths in shards are not followed. "
             'Read the file into its "bytes" with map()'
         )
-    return _image(data, field) if isinstance(data, bytes) and (is_named_image or _IMAGE_MAGIC.match(data)) else value
+    if not isinstance(data, bytes) or not (is_named_image or _IMAGE_MAGIC.match(data)):
+        return value
+    return _images().upright(_image(data, field))  # As Hugging Face does, and WebDataset does not.
 
 
 def _image(data: bytes, field: Any) -> Any:
-    return _opener()(data, f"the field {field!r}")
+    return _images().open_rgb(data, f"the field {field!r}")
 
 
 @functools.cache
-def _opener() -> Callable[[bytes, str], Any]:
+def _images() -> Any:
     require("PIL", "images")
     from stoker.vision import encoded
 
-    return encoded.open_rgb
+    return encoded
+
+
+def _text(data: bytes) -> str:
+    return data.decode().removeprefix("\ufeff")
 
 
 def _gunzip(data: bytes) -> bytes:
@@ -132,8 +140,8 @@ def _npz(data: bytes) -> dict[str, NDArray[Any]]:
 
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
-    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), int),
+    **dict.fromkeys(("txt", "text", "transcript"), _text),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), lambda data: int(_text(data))),
     **dict.fromkeys(("json", "jsn"), json.loads),
     "npy": _npy,
     "npz": _npz,

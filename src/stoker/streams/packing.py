@@ -1,4 +1,4 @@
-"""Pack documents into rows of one length, by best fit, and lose no token.
+"""Pack documents into rows of one length, by best fit, and lose no token. Only one that exceeds a row is split.
 
 Saved states count rows, so a change in what comes out here changes what a resumed run reads.
 """
@@ -6,8 +6,9 @@ Saved states count rows, so a change in what comes out here changes what a resum
 from __future__ import annotations
 
 import bisect
+import reprlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,61 +17,94 @@ from numpy.typing import NDArray
 from stoker.sources.tokens.packing import DocumentPool, Segment
 from stoker.sources.tokens.source import mark_documents
 
-_DTYPE = np.dtype(np.int32)
+Ids = NDArray[np.int32]
+
 _MOST = 2**31 - 1
 _KEYS = ("input_ids", "tokens")
+_CURE = 'Before pack(), use map() to give each document as a list or array of ids, or as a dict with "input_ids".'
 
 
-def ids_of(row: Any) -> NDArray[np.int32]:
-    if type(row) is not list and type(row) is not np.ndarray:
-        row = _sequence_in(row)
-    if isinstance(row, (list, tuple, range)):
-        try:
-            ids = np.frombuffer(struct.pack(f"{len(row)}i", *row), _DTYPE)
-        except (struct.error, TypeError):
-            raise _refusal(row) from None
+def ids_of(row: Any) -> Ids:
+    """A copy of its ids, without those that a tokenizer's ``attention_mask`` marks as padding."""
+    if type(row) is list or not isinstance(row, Mapping):
+        ids, mask = _checked(getattr(row, "ids", row)), getattr(row, "attention_mask", None)
     else:
-        ids = np.asarray(row)
-    if ids.ndim != 1 or (len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() > _MOST)):
+        ids, mask = _ids_in(row), row.get("attention_mask")
+    if mask is None or (type(mask) is list and 0 not in mask):
+        return ids
+    is_token = np.asarray(mask, bool).ravel()
+    if len(is_token) != len(ids):
+        raise ValueError(f"A row has {len(ids):,} ids, and an attention_mask of {len(is_token):,}. {_CURE}")
+    return ids[is_token]
+
+
+def _ids_in(row: Mapping[Any, Any]) -> Ids:
+    key = next((key for key in _KEYS if key in row), None)
+    if key is None:
+        raise TypeError(f"pack() needs token ids, but a row has only the fields {reprlib.repr(list(row))}. {_CURE}")
+    ids, labels = _checked(row[key]), row.get("labels")
+    if labels is not None and np.size(labels) == len(ids) > 1 and not np.array_equal(np.ravel(labels), ids):
+        raise ValueError(
+            'A row\'s "labels" differ from its ids, and pack() keeps only the ids. '
+            "Use bucket(), which keeps every field, or drop the labels with map()."
+        )
+    return ids
+
+
+def _checked(values: Any) -> Ids:
+    if isinstance(values, (list, tuple, range)):
+        try:  # Several times as fast as NumPy, and it refuses floats and strings.
+            ids = np.frombuffer(struct.pack(f"{len(values)}I", *values), np.uint32)
+        except (struct.error, TypeError):
+            raise _refusal(values) from None
+    elif hasattr(values, "__array__"):
+        ids = np.asarray(values)
+        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids  # A tokenizer's return_tensors adds an axis.
+        if ids.ndim != 1:
+            raise ValueError(f"pack() takes one document a row, not an array of shape {ids.shape}. {_CURE}")
+    else:
+        raise TypeError(f"pack() needs token ids, not the {type(values).__name__} {reprlib.repr(values)}. {_CURE}")
+    if len(ids) and (ids.dtype.kind not in "iu" or ids.max() > _MOST or (ids.dtype.kind == "i" and ids.min() < 0)):
         raise _refusal(ids.tolist())
-    return ids.astype(_DTYPE)
+    return ids.astype(np.int32)
 
 
-def _sequence_in(row: Any) -> Any:
-    if isinstance(row, Mapping):
-        row = next((row[key] for key in _KEYS if key in row), row)
-    row = getattr(row, "ids", row)
-    if isinstance(row, (list, tuple, range)) or hasattr(row, "__array__"):
-        return row
-    raise TypeError("pack() needs token ids.")
+def _refusal(values: Sequence[Any]) -> ValueError:
+    odd = (each for each in values if type(each) is not int or not 0 <= each <= _MOST)
+    return ValueError(
+        f"A token id is an integer from 0 to {_MOST:,}, but a row has {reprlib.repr(next(odd, values))}. {_CURE}"
+    )
 
 
-def _refusal(values: Any) -> Exception:
-    return ValueError("pack() needs token ids.")
-
-
-def pack(documents: list[Any], length: int) -> list[dict[str, NDArray[np.int32]]]:
-    pieces = [each[at : at + length] for each in documents for at in range(0, len(each), length)]
-    if not pieces:
+def pack(sequences: Sequence[Ids], length: int) -> list[dict[str, Ids]]:
+    """Each piece of a split document is a segment of its own. Padding is 0 in all three fields."""
+    pieces = [each[at : at + length] for each in sequences for at in range(0, len(each), length)]
+    rows = sorted(_best_fit(list(enumerate(map(len, pieces))), length))
+    if not rows:
         return []
-    pool = DocumentPool(list(enumerate(map(len, pieces))))
-    rows = []
-    while pool.lengths:
-        row: list[Segment] = []
-        room = length
-        while at := bisect.bisect_right(pool.lengths, room):
-            row.append(pool.take(at - 1))
-            room -= row[-1][1]
-        rows.append(sorted(row))
-    rows.sort()
-    out = {name: np.zeros((len(rows), length), _DTYPE) for name in ("tokens", "segment_ids", "positions")}
-    is_start, is_padding = np.zeros((2, len(rows), length), bool)
-    for number, row in enumerate(rows):
-        at = 0
+    tokens, segment_ids, positions = np.zeros((3, len(rows), length), np.int32)
+    is_start = np.zeros(tokens.shape, bool)
+    ends = []
+    for row, row_tokens, row_starts in zip(rows, tokens, is_start, strict=True):
+        end = 0
         for piece, size in row:
-            out["tokens"][number, at : at + size], is_start[number, at] = pieces[piece], True
-            at += size
-        is_padding[number, at:] = True
-    mark_documents(is_start, out)
-    out["segment_ids"][is_padding] = out["positions"][is_padding] = 0
-    return [{name: each[at] for name, each in out.items()} for at in range(len(rows))]
+            row_tokens[end : end + size], row_starts[end] = pieces[piece], True
+            end += size
+        ends.append(end)
+    mark_documents(is_start, {"segment_ids": segment_ids, "positions": positions})
+    for at, end in enumerate(ends):
+        segment_ids[at, end:] = positions[at, end:] = 0
+    return [
+        {"tokens": tokens[at], "segment_ids": segment_ids[at], "positions": positions[at]} for at in range(len(rows))
+    ]
+
+
+def _best_fit(pieces: list[Segment], length: int) -> Iterator[list[Segment]]:
+    """Each row takes the longest piece that fits, until none does."""
+    pool = DocumentPool(pieces)
+    while pool.lengths:
+        row, room = [], length
+        while fitting := bisect.bisect_right(pool.lengths, room):
+            row.append(pool.take(fitting - 1))
+            room -= row[-1][1]
+        yield sorted(row)

@@ -66,6 +66,8 @@ class Chains:
         """``is_whole`` says that it makes a folder's sample from its path."""
         if not run and loader is None:
             return value
+        if type(value) is dict and (field := _only_image(value, run)) is not None:
+            return {**value, field: self._run(run, value[field], None)}
         self.is_in_run = True
         try:
             used: set[Hashable] = set()
@@ -133,6 +135,19 @@ class Chains:
         what = f"raised {type(failure).__name__}: {failure}" if failure else "gave another result than torchvision"
         reason = f"{TURNED_OFF}, since for {', '.join(dict.fromkeys(names))} it {what}"
         self._steps |= dict.fromkeys([*(name for name, why in self._steps.items() if not why), *names], reason)
+
+
+def _only_image(row: dict[Any, Any], run: Run) -> Any:
+    """The field of a stream's row that these steps would change, if it is the only one. v2's take a whole row."""
+    fields = [field for field, value in row.items() if not _is_json(value)]
+    is_only = len(fields) == 1 and type(row[fields[0]]) is EncodedImage
+    return fields[0] if is_only and run and all(known.is_v2(step) for step, _ in run) else None
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) in (dict, list):
+        return all(map(_is_json, value.values() if type(value) is dict else value))
+    return value is None or type(value) in (str, bytes, int, float, bool)
 
 
 def _gains(run: Run, image: Any) -> bool:

@@ -7,7 +7,7 @@ import io
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from stoker.errors import MissingExtra, add_note
 
@@ -22,6 +22,12 @@ def open_rgb(data: bytes, name: str) -> Image.Image:
     """``name`` is for an error that comes later."""
     jpeg = _judge()(data)
     return _by_pillow(data) if jpeg is None else _encoded(jpeg, jpeg.info, name)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 @functools.cache
@@ -45,7 +51,9 @@ def _by_pillow(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         raise UnidentifiedImageError(f"it is no image of a known format, and begins with {data[:12]!r}") from None
     image.load()
-    return image._new(image.im) if image.mode == "RGB" else image.convert("RGB")  # convert() would copy.
+    # As RGB, a depth map or a scan of more than 8 bits would be clipped to white.
+    is_kept = image.mode == "RGB" or image.mode.startswith(("I", "F"))
+    return image._new(image.im) if is_kept else image.convert("RGB")
 
 
 def _encoded(jpeg: Jpeg, info: dict[Any, Any], name: str) -> Image.Image:

@@ -90,6 +90,11 @@ def kind_of(step: Any) -> Kind | None:
     return merged if len(kinds) > len(step.transforms) and not merged.is_table else None
 
 
+def is_v2(step: Any) -> bool:
+    """Of a step that has a kind: True if it and all steps inside it are v2's."""
+    return type(step).__module__.startswith(_PACKAGE + "v2") and all(map(is_v2, getattr(step, "transforms", ())))
+
+
 def is_image_tensor(value: Any) -> bool:
     """A plain tensor or a ``tv_tensors.Image``, in ordinary memory."""
     torch, images = sys.modules["torch"], sys.modules.get("torchvision.tv_tensors")
