@@ -60,11 +60,18 @@ def _column(values: list[Any], collate: Collate, path: str) -> Any:
     if is_mixed or type(None) in kinds or _are_uneven_tensors(values):
         return values
     try:
-        if isinstance(first, tuple):
+        if _is_fields(first):
             return trees.join(lambda column, path: _column(list(column), collate, path), values, path)
         return _matrix(values, path) if isinstance(first, list) else collate(values, path)
     except (TypeError, ValueError):
         return values
+
+
+def _is_fields(value: Any) -> bool:
+    """A tuple, or a list such as the views of an image. Any other list is one value, such as a row of ids."""
+    first = value[0] if isinstance(value, list) and value else None
+    is_array = hasattr(first, "__array__") or hasattr(type(first), "__array_interface__")
+    return isinstance(value, tuple) or (is_array and not isinstance(first, np.generic))
 
 
 def _matrix(lists: list[list[Any]], path: str) -> Any:

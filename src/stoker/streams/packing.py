@@ -5,6 +5,7 @@ Saved states count rows, so a change in what comes out here changes what a resum
 
 from __future__ import annotations
 
+import array
 import bisect
 import reprlib
 import struct
@@ -52,7 +53,7 @@ def _ids_in(row: Mapping[Any, Any]) -> Ids:
 
 
 def _checked(values: Any) -> Ids:
-    if isinstance(values, (list, tuple, range)):
+    if isinstance(values, (list, tuple, range, array.array)):
         try:  # Several times as fast as NumPy, and it refuses floats and strings.
             ids = np.frombuffer(struct.pack(f"{len(values)}I", *values), np.uint32)
         except (struct.error, TypeError):
@@ -70,7 +71,7 @@ def _checked(values: Any) -> Ids:
 
 
 def _refusal(values: Sequence[Any]) -> ValueError:
-    odd = (each for each in values if type(each) is not int or not 0 <= each <= _MOST)
+    odd = (each for each in values if not isinstance(each, (int, np.integer)) or not 0 <= each <= _MOST)
     return ValueError(
         f"A token id is an integer from 0 to {_MOST:,}, but a row has {reprlib.repr(next(odd, values))}. {_CURE}"
     )
