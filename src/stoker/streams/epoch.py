@@ -26,7 +26,7 @@ from stoker.streams.blocks import BlockLane, BlockPool
 from stoker.streams.inputs import Indices
 from stoker.streams.jobs import BlockJob, OnStart
 from stoker.streams.lanes import Cursor, InputLane, Lane, MixLane, SourceLane
-from stoker.streams.picks import Picks
+from stoker.streams.picks import Picks, Table
 from stoker.streams.pipeline import Mixture, Pipeline
 from stoker.streams.plan import Ints, Plan
 from stoker.streams.reader import Reader
@@ -166,7 +166,8 @@ class Epoch:
         world, period = self.setting.world, len(self._lanes)
         places = np.arange(start + (self.setting.rank - start) % world, stop, world)
         stride = world * period // self.setting.lanes
-        refs, tables = np.full((len(places), 2), -1), {}
+        refs = np.full((len(places), 2), -1)
+        tables: dict[int, Table] = {}
         for at, place in enumerate(places[:period].tolist()):
             row, lane = divmod(place, self.setting.lanes)
             if lane not in self._ended:

@@ -17,7 +17,7 @@ from stoker.engine.random import seeds
 from stoker.engine.random.permutation import Permutation
 from stoker.errors import ShardError
 from stoker.sources.mix.order import Interleaving
-from stoker.streams.picks import Picks, Refs
+from stoker.streams.picks import Picks, Refs, Table
 from stoker.streams.pipeline import Mixture
 from stoker.streams.plan import Address, Plan
 from stoker.streams.tables import IndexTables, Opening, ShardTables
@@ -241,7 +241,8 @@ class MixLane:
 
     def read(self, start: int, stop: int) -> Picks:
         count = stop - start if self.has(start) else 0
-        refs, tables = np.empty((count, 2), np.int64), {}
+        refs = np.empty((count, 2), np.int64)
+        tables: dict[int, Table] = {}
         for at, places, turns in self._order.split(np.arange(start, start + count)):
             picks = self._parts[at].read(int(turns[0]), int(turns[-1]) + 1)
             refs[places[: len(picks)]] = picks.refs

@@ -1,6 +1,7 @@
 """The one patch on torch: ``DataLoader`` gets its iterator from the engine, for some loaders.
 
-Those are loaders whose ``num_workers`` carries stoker's options or whose dataset is a stream, and after ``install`` all others.
+Those are loaders whose ``num_workers`` carries stoker's options or whose dataset is a stream, and after ``install``
+all others.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ def attach() -> None:
         stream = streaming.stream_of(loader)
         return stock_len(loader) if stream is None else streaming.batch_count(loader, stream)
 
-    DataLoader.__len__ = __len__  # type: ignore[method-assign, assignment]
+    DataLoader.__len__ = __len__  # type: ignore[method-assign]
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
     internals.replace_iterator_factory(get_iterator)
 

@@ -112,7 +112,7 @@ class _Opener:
 
     def order(self, batches: StreamBatches, origin: Start) -> StreamOrder:
         last, request = batches.order, self._request
-        epoch = Epoch(self._setting, origin, self._runtime, last and last.epoch)
+        epoch = Epoch(self._setting, origin, self._runtime, None if last is None else last.epoch)
         if last is not None:
             last.forget_rows()
         bundles = self.job.description.pure and self.options.on_error == "raise" and request.delivery.finish is None
