@@ -78,6 +78,7 @@ def test_an_extent_fetches_little_more_than_its_own_bytes(tmp_path):
     [
         (b'{"a": ', "is not JSON"),
         (b"{} {}", "is not JSON"),
+        (b"{}\r{}", "holds objects with only CR"),
         (b"[1]", "is not a JSON object"),
         (b"null", "is not a JSON object"),
         (b'{"a": "\xe9"}', "is not UTF-8"),

@@ -129,6 +129,8 @@ def _parse_or_explain(text: bytes, line: str) -> dict[str, Any] | ShardError:
     except UnicodeDecodeError as error:
         return ShardError(f"{line} is not UTF-8, at its byte {error.start}. Save the file as UTF-8.")
     except json.JSONDecodeError as error:
+        if b"}\r{" in text:
+            return ShardError(f"{line} holds objects with only CR between them. End the lines with LF or CRLF.")
         fault = f"is not JSON ({error.msg}: column {error.pos + 1})"
     except (ValueError, RecursionError) as error:
         fault = f"cannot be parsed ({error})"

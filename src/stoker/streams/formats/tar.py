@@ -88,6 +88,6 @@ class _Samples:
 
     @cached_property
     def _mapped(self) -> tuple[NDArray[np.int64], NDArray[np.int64], memoryview, list[str]]:
-        table, fields, text = np.split(self.index.map(), np.cumsum([4 * 8 * self.rows, 3 * 8 * self.fields]))
-        table, fields = table.view(np.int64).reshape(-1, 4), fields.view(np.int64).reshape(-1, 3)
+        first, second, text = np.split(self.index.map(), np.cumsum([4 * 8 * self.rows, 3 * 8 * self.fields]))
+        table, fields = first.view(np.int64).reshape(-1, 4), second.view(np.int64).reshape(-1, 3)
         return table, fields, text.data, marshal.loads(text.data[table[-1, -1] + 1 :])
