@@ -115,7 +115,7 @@ def _array(value: Any, what: str) -> NDArray[Any]:
 
 def _padded(arrays: Sequence[NDArray[Any]], what: str, fill: int) -> Take:
     # An empty list has neither a type nor further axes.
-    telling = [each for each in arrays if (each.shape, each.dtype) != ((0,), np.float64)] or [np.empty(0, np.int64)]
+    telling = [each for each in arrays if each.shape != (0,) or each.dtype != np.float64] or [np.empty(0, np.int64)]
     shape = telling[0].shape
     axis = _varying_axis(list(dict.fromkeys(each.shape for each in telling)), what)
     dtype = exact.common_type(telling, what)

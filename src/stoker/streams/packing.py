@@ -36,7 +36,7 @@ def ids_of(row: Any) -> Ids:
     is_token = np.asarray(mask, bool).ravel()
     if len(is_token) != len(ids):
         raise ValueError(f"A row has {len(ids):,} ids, and an attention_mask of {len(is_token):,}. {_CURE}")
-    return ids[is_token]
+    return ids.compress(is_token)
 
 
 def _ids_in(row: Mapping[Any, Any]) -> Ids:
