@@ -30,6 +30,14 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 KEY, SECRET = "dummy-key", "dummy-secret-5f1c"
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "FETCH_RAW_TOKEN_EXPIRY": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "no_proxy": "127.0.0.1",
+}
+"""With these in the environment, no client asks any host but its endpoint about the machine or a token."""
 _CHUNK = 1 << 20
 
 

@@ -40,8 +40,9 @@ class Search:
 
     async def _learn(self, group: tuple[Url, list[str]]) -> None:
         folder, names = group
+        prefix = os.path.commonprefix(names)  # noqa: RUF071
         try:
-            entries = await self._ask(lambda: self._client.children(folder, os.path.commonprefix(names)))
+            entries = await self._ask(lambda: self._client.children(folder, prefix))
         except Trouble as trouble:
             if trouble.kind in (Kind.DENIED, Kind.MISSING):  # One may be allowed to read objects but not to list them.
                 return

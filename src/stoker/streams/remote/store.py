@@ -109,7 +109,7 @@ class RemoteStore:
         fd = flight.fd.result()
         with self._lock:
             flight.threads -= 1
-            return os.dup(fd) if flight.threads or self._flights.get(key) is flight else fd
+            return os.dup(fd) if flight.threads else fd
 
     def _client(self, url: Url) -> Client:
         key = url.scheme, url.userinfo, url.host

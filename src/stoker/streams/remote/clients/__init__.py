@@ -11,8 +11,16 @@ from stoker.streams.remote.clients.base import Client, Url
 from stoker.streams.remote.failures import Kind, Trouble, diagnose
 
 _MODULES = {
-    **{"s3": "s3", "gs": "gcs", "az": "azure", "hf": "hub", "http": "web", "https": "web"},
-    **{"s3a": "s3", "gcs": "gcs", "abfs": "azure", "abfss": "azure"},
+    "s3": "s3",
+    "gs": "gcs",
+    "az": "azure",
+    "hf": "hub",
+    "http": "web",
+    "https": "web",
+    "s3a": "s3",
+    "gcs": "gcs",
+    "abfs": "azure",
+    "abfss": "azure",
 }
 
 

@@ -1,0 +1,63 @@
+import gc
+
+import fsspec.asyn
+import pytest
+
+from stoker.streams.remote.store import RemoteStore
+from tests.streams.servers import OFFLINE, Server, s3_server
+
+
+@pytest.fixture(scope="module", autouse=True)
+def event_loop_of_fsspec():
+    """It would outlive the first test that uses it, and be a thread in every later fork."""
+    loop = fsspec.asyn.get_loop()
+    thread = fsspec.asyn.iothread[0]
+    yield
+    gc.collect()  # Sessions close on the loop.
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+    fsspec.asyn.loop[0] = None
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    for name, value in {**OFFLINE, "STOKER_FETCH_SECONDS": "20"}.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("buckets")
+
+
+@pytest.fixture(scope="module")
+def s3(root):
+    with s3_server(root) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(root, tmp_path):
+    path = root / f"bucket-{len(list(root.iterdir()))}"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def web(root):
+    with Server(root) as server:
+        yield server
+
+
+@pytest.fixture
+def said():
+    return []
+
+
+@pytest.fixture
+def make_store(tmp_path, said):
+    def make(options=None, limit=None):
+        return RemoteStore(options or {}, str(tmp_path / "cache"), limit, said.append)
+
+    return make
