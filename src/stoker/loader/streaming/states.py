@@ -36,7 +36,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     same = state.identity_of(stored[0])
     if same.get("loader type") not in ("stoker.stream", "stoker.Loader"):
         raise StateError(f"The ranks of a {same.get('loader type')} each resume from their own state. Keep them apart.")
-    decoded = [state.decode(each, same) for each in stored if state.identity_of(each)]
+    decoded = [state.decode(each, same) for each in stored]
     parts = [each for each in decoded if each is not None]
     chosen = next((each for each in parts if not each.finished), parts[0])
     for rank, each in enumerate(parts):
