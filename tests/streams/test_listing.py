@@ -26,7 +26,20 @@ def found(folder, pattern):
 
 def test_braces_expand_as_in_webdataset():
     rng = random.Random(0)
-    pieces = ["a", "-", ".tar", "/", "{0..3}", "{08..11}", "{000..002}", "{9..11}", "{3..1}", "{x,y}", "{,z}", "{1..01}"]
+    pieces = [
+        "a",
+        "-",
+        ".tar",
+        "/",
+        "{0..3}",
+        "{08..11}",
+        "{000..002}",
+        "{9..11}",
+        "{3..1}",
+        "{x,y}",
+        "{,z}",
+        "{1..01}",
+    ]
     for _ in range(300):
         pattern = "s3://b/" + "".join(rng.choices(pieces, k=4))
         assert patterns_of(pattern) == list(braceexpand(pattern))
