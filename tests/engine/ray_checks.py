@@ -30,6 +30,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.executors.ray import cluster as ray_cluster
 from stoker.engine.executors.ray import executor as ray_executor
 from stoker.engine.executors.ray import internals as ray_internals
+from tests.streams.corpus import write_corpus
 from tests.support import descendants, wait_until
 
 NODE = {"num_cpus": 2, "num_gpus": 1, "resources": ray_cluster.NO_TPU}
@@ -336,6 +337,22 @@ def a_lost_nodes_tasks_run_again_with_the_same_results(cluster):
     assert any("Lost Ray node" in str(each.message) for each in caught)
     with stoker.Loader(range(len(results)), None, transform=lambda i: (i, random.random()), workers=0) as local:
         assert results == list(local)
+
+
+@check
+def a_stream_gives_the_local_batches_though_the_nodes_cannot_reach_its_shards(cluster):
+    with tempfile.TemporaryDirectory() as folder:
+        shards, trainer = stoker.stream(write_corpus(Path(folder), "jsonl.gz")).shuffle(), os.getpid()
+
+        def noisy(row):
+            maps_shards = os.getpid() != trainer and "stoker-spool" in Path("/proc/self/maps").read_text()
+            return {"id": row["id"] + random.random(), "maps_shards": maps_shards, "pid": os.getpid()}
+
+        for stream in (shards.map(noisy), shards.map(noisy).flat_map(lambda row: [row] * 2)):
+            with stoker.Loader(stream, 16, workers=0) as local, on_ray(stream, batch_size=16) as loader:
+                batches = list(loader)
+                assert [list(each["id"]) for each in batches] == [list(each["id"]) for each in local]
+                assert not any(each["maps_shards"].any() or trainer in each["pid"] for each in batches)
 
 
 @check
