@@ -20,9 +20,13 @@ MAX_NAMES = 1_000_000
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+.-]*://"
 # A password may hold a slash, as the secret keys of S3 do.
 _USERINFO = r"(?:[^/:@\[]*:(?!\d+(?:/|$))[^@]*@(?:[^/?]*@)?|[^/?]*@)"
+# In an object store's URL a question mark is a wildcard, unless parameters follow.
+_PARAMETERS = r"\?(?=[\w-]+=)"
 _URL = re.compile(rf"(?P<scheme>{_SCHEME})(?P<userinfo>{_USERINFO})?(?P<rest>.*)", re.DOTALL)
-_PIECE = re.compile(rf"{_SCHEME}{_USERINFO}?(?:\[[^\]/]*\])?(?:(?!::)[^?])*(?:\?(?:(?!::{_SCHEME}).)*)?|(?:(?!::).)*")
-_BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{},]*,[^{}]*))\}")
+_HOST = rf"{_USERINFO}?(?:\[[^\]/]*\])?"
+_BEFORE_QUERY = rf"(?i:https?)://{_HOST}(?:(?!::)[^?])*|{_SCHEME}{_HOST}(?:(?!::|{_PARAMETERS}).)*"
+_PIECE = re.compile(rf"(?:{_BEFORE_QUERY})(?:\?(?:(?!::{_SCHEME}).)*)?|(?:(?!::).)*")
+_BRACES = re.compile(r"\{(?:(\d{1,100})\.\.(\d{1,100})|([^{},]*,[^{}]*))\}")
 _NESTED = re.compile(r"\{[^{}]*\{[^{}]*(?:,|\.\.)")
 
 
@@ -46,8 +50,7 @@ def split_url(url: str) -> tuple[str, str, str, str]:
     match = _URL.fullmatch(url)
     assert match is not None
     scheme = match["scheme"][:-3].lower()
-    # In an object store's URL a question mark is a wildcard, unless parameters follow.
-    rest, *query = re.split(r"\?" if scheme in ("http", "https") else r"\?(?=[\w-]+=)", match["rest"], maxsplit=1)
+    rest, *query = re.split(r"\?" if scheme in ("http", "https") else _PARAMETERS, match["rest"], maxsplit=1)
     userinfo = match["userinfo"] or ""
     if scheme in ("az", "abfs", "abfss") and ":" not in userinfo:  # It is container@account.
         userinfo, rest = "", userinfo + rest
@@ -71,9 +74,7 @@ def list_local(pattern: str, wanted: Callable[[str], bool]) -> list[Shard]:
         if not shards:
             raise FileNotFoundError(no_shards_in(path))
         return shards
-    folder = os.path.dirname(path)
-    while not os.path.isdir(folder):  # The name of a folder that exists is no pattern.
-        folder = os.path.dirname(folder)
+    folder = _existing_folder(path)
     matches = glob.glob(os.path.relpath(path, folder), root_dir=folder, recursive=True)
     found = {shard for each in matches for shard in _shards_at(os.path.normpath(os.path.join(folder, each)), wanted)}
     if not found:
@@ -99,6 +100,8 @@ def _patterns(path: Any) -> Iterator[str]:
     if os.path.lexists(text):
         yield text
         return
+    if "\n" in text or "\r" in text:
+        raise ValueError("One of paths holds a line break. Pass a list of paths, each without one.")
     for piece in _pieces(text):
         if not piece.strip():
             raise ValueError("One of paths is empty. Pass a file, a folder, a pattern or a URL.")
@@ -111,7 +114,7 @@ def _patterns(path: Any) -> Iterator[str]:
             yield from _expand(piece)
         else:
             local = _local_path(piece)
-            yield from [local] if os.path.lexists(local) else _expand(local)
+            yield from [local] if os.path.lexists(local) else _expand(local, len(_existing_folder(local)))
 
 
 def _pieces(text: str) -> Iterator[str]:
@@ -120,8 +123,6 @@ def _pieces(text: str) -> Iterator[str]:
     while start <= len(text):
         match = _PIECE.match(text, start)
         assert match is not None
-        if not text.startswith("::", match.end()) and match.end() < len(text):
-            raise ValueError("One of paths holds a line break. Pass a list of paths, each without one.")
         yield match[0]
         start = match.end() + 2
 
@@ -133,19 +134,27 @@ def _local_path(pattern: str) -> str:
     return os.path.expanduser(pattern)
 
 
-def _expand(pattern: str) -> Iterator[str]:
-    if _NESTED.search(pattern):
+def _existing_folder(pattern: str) -> str:
+    """The deepest. Its name is no pattern, whatever it holds."""
+    folder = os.path.dirname(pattern)
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def _expand(pattern: str, start: int = 0) -> Iterator[str]:
+    if _NESTED.search(pattern, start):
         raise ValueError(f"{public_name(pattern)} has braces within braces. Pass a list of patterns instead.")
-    groups = list(_BRACES.finditer(pattern))
+    groups = list(_BRACES.finditer(pattern, start))
     count = math.prod(each[3].count(",") + 1 if each[3] else abs(int(each[2]) - int(each[1])) + 1 for each in groups)
     if count > MAX_NAMES:
         raise ValueError(
             f"{public_name(pattern)} stands for more than {MAX_NAMES:,} names, which is the limit. Check its braces, "
             "or pass the folder or a pattern with *."
         )
-    texts = _BRACES.split(pattern)[:: _BRACES.groups + 1]
+    texts = _BRACES.split(pattern[start:])[:: _BRACES.groups + 1]
     for chosen in itertools.product(*map(_choices, groups)):
-        yield "".join(text + choice for text, choice in zip(texts, (*chosen, ""), strict=True))
+        yield pattern[:start] + "".join(text + choice for text, choice in zip(texts, (*chosen, ""), strict=True))
 
 
 def _choices(braces: re.Match[str]) -> list[str]:
