@@ -33,8 +33,10 @@ KEY, SECRET = "dummy-key", "dummy-secret-5f1c"
 OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
+    "GCSFS_NO_TELEMETRY": "1",
     "FETCH_RAW_TOKEN_EXPIRY": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
     "no_proxy": "127.0.0.1",
 }
 """With these in the environment, no client asks any host but its endpoint about the machine or a token."""

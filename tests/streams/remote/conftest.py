@@ -1,4 +1,5 @@
 import gc
+import socket
 
 import fsspec.asyn
 import pytest
@@ -20,10 +21,26 @@ def event_loop_of_fsspec():
     fsspec.asyn.loop[0] = None
 
 
-@pytest.fixture(autouse=True)
-def offline(monkeypatch):
-    for name, value in {**OFFLINE, "STOKER_FETCH_SECONDS": "20"}.items():
-        monkeypatch.setenv(name, value)
+@pytest.fixture(scope="module", autouse=True)
+def offline():
+    """In this process, a client that turns to any other host fails before a packet is sent."""
+
+    def on_loopback(call, host_of):
+        def guarded(*arguments, **options):
+            assert host_of(*arguments) in ("127.0.0.1", None), "only the tests' own servers may be asked"
+            return call(*arguments, **options)
+
+        return guarded
+
+    def peer(_, address):
+        return address[0] if isinstance(address, tuple) else None
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {**OFFLINE, "STOKER_FETCH_SECONDS": "20"}.items():
+            patch.setenv(name, value)
+        patch.setattr(socket, "getaddrinfo", on_loopback(socket.getaddrinfo, lambda host, *_: host))
+        patch.setattr(socket.socket, "connect", on_loopback(socket.socket.connect, peer))
+        yield
 
 
 @pytest.fixture(scope="module")

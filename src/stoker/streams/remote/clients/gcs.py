@@ -15,6 +15,7 @@ from stoker.streams.shards import Shard
 
 
 def connect(url: Url, options: dict[str, Any], stall: float) -> Client:
+    os.environ["GCSFS_NO_TELEMETRY"] = "1"  # Its constructor would probe the cloud's metadata server.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # It would load gRPC, which is not used here.
     logging.getLogger("gcsfs").disabled = True  # It prints a traceback for each request that fails.
     if options.get("anon"):

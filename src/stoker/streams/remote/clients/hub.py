@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from typing import Any
 from urllib.parse import quote
@@ -15,6 +16,7 @@ from stoker.streams.shards import Shard
 
 
 def connect(url: Url, options: dict[str, Any], stall: float) -> Client:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # It would ask the public Hub for a list, whatever the endpoint.
     return Hub(require("huggingface_hub", "remote"), options, Web({}, stall))
 
 
