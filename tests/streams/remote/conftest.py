@@ -5,7 +5,7 @@ import fsspec.asyn
 import pytest
 
 from stoker.streams.remote.store import RemoteStore
-from tests.streams.servers import OFFLINE, Server, s3_server
+from tests.streams.servers import OFFLINE, Server, rclone, s3_server
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -52,6 +52,12 @@ def root(tmp_path_factory):
 def s3(root):
     with s3_server(root) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def s3_if_installed(request):
+    """For a test that only sometimes asks for ``s3``, and would then seem to leave a process behind."""
+    return request.getfixturevalue("s3") if rclone() else None
 
 
 @pytest.fixture

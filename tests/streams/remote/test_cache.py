@@ -104,6 +104,15 @@ def test_by_default_half_of_the_room_is_left(tmp_path, monkeypatch):
     assert 8 <= len(entries(tmp_path)) <= 10
 
 
+def test_a_disk_that_has_room_again_is_used_again(tmp_path, monkeypatch, said):
+    cache, usage = Cache(str(tmp_path), None, said.append), shutil.disk_usage(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(module.shutil, "disk_usage", lambda _: usage._replace(free=0))
+        assert [get(cache, "a"), get(cache, "a")] == [True, True]
+    assert [get(cache, "a"), get(cache, "a")] == [True, False]
+    assert all("No space left" in each for each in said)
+
+
 def test_a_range_over_the_limit_is_served_and_evicts_nothing(tmp_path, said):
     cache = Cache(str(tmp_path), 2 * BLOCK, said.append)
     assert [get(cache, "a"), get(cache, "big", 3 * BLOCK), get(cache, "a")] == [True, True, False]

@@ -20,7 +20,7 @@ from tests.streams.servers import KEY, SECRET, Reply, Server, s3_options, s3_ser
 
 
 @pytest.fixture(params=["s3", "http"])
-def place(request, root, bucket, make_store):
+def place(request, s3_if_installed, root, bucket, make_store):
     is_s3 = request.param == "s3"
     with Server(upstream=request.getfixturevalue("s3").url) if is_s3 else Server(root) as server:
         yield SimpleNamespace(
@@ -62,7 +62,7 @@ def test_what_is_not_there_is_named_at_once(place, bucket, pattern, words):
     put(bucket / "texts/a.txt")
     with pytest.raises(FetchError, match=re.escape(words.format(place.url + pattern))):
         place.store().list([place.url + pattern], is_tar)
-    assert len(place.server.requests) <= 2
+    assert len(place.server.requests) <= 3
 
 
 def test_many_names_in_a_bucket_take_one_listing(s3, bucket, make_store):

@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -41,7 +42,7 @@ class Cache:
         """A descriptor for the caller to close, whose bytes outlive the entry. ``size`` is at least 1."""
         path = os.path.join(self._folder, hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest())
         try:
-            if self._limit is None:
+            if self._limit is None or (not self._asked and _blocks(size) > self._limit):  # The disk may have room now.
                 with self._ledger() as ledger:
                     _record(ledger, self._sweep(0))
             while (fd := _use(path, size)) is None and (fd := self._create(path, size, fill)) is None:
@@ -82,9 +83,11 @@ class Cache:
         """If there is no room, the draft loses its name, so that it lasts only while it is open."""
         assert self._limit is not None
         if _blocks(size) > self._limit:
+            if not self._asked:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self._say(
                 "A shard is read in ranges that are larger than the cache, so they are fetched each time they are "
-                f"needed. Pass a larger cache_limit{f' than {format_bytes(self._asked)}' if self._asked else ''}."
+                f"needed. Pass a larger cache_limit than {format_bytes(self._asked)}."
             )
             os.unlink(draft)
             return False
@@ -177,7 +180,7 @@ def _remove_if_abandoned(draft: str) -> None:
 
 
 def _record(ledger: BinaryIO, used: int) -> None:
-    os.pwrite(ledger.fileno(), b"%020d" % used, 0)
+    ledger.truncate(os.pwrite(ledger.fileno(), b"%020d" % used, 0))
 
 
 def _blocks(size: int) -> int:

@@ -10,6 +10,7 @@ import enum
 import math
 import os
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from http import HTTPStatus
@@ -34,6 +35,7 @@ _NO_CREDENTIALS = {
     *("PermissionError", "NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "SSOError"),
     *("TokenRetrievalError", "ClientAuthenticationError", "DefaultCredentialsError", "RefreshError"),
 }
+_UNKNOWN_OPTION = re.compile(r"unexpected keyword argument ('\w+')")
 
 
 class Kind(enum.Enum):
@@ -135,6 +137,8 @@ def diagnose(error: BaseException) -> Trouble:
         return Trouble(Kind.MISSING)
     if names & _NO_CREDENTIALS or str(error).startswith("Forbidden"):  # The latter is from gcsfs.
         return Trouble(Kind.DENIED, type(error).__name__)
+    if isinstance(error, TypeError) and (option := _UNKNOWN_OPTION.search(str(error))):
+        return Trouble(Kind.REFUSED, f"its client has no option {option[1]}")
     return Trouble(Kind.REFUSED, f"its client raised {type(error).__name__}")
 
 

@@ -54,7 +54,7 @@ class Web(Client):
             is_page = answer.content_type == "text/html"
             if is_page and (answer.url.path.endswith("/") or "." not in answer.url.name):
                 return Entry(url, is_folder=True)
-            has_ranges = answer.status != 200
+            has_ranges = answer.status != 200 or "Content-Range" in answer.headers  # rclone sends a range as 200.
             size = answer.headers.get("Content-Range" if has_ranges else "Content-Length", "").rpartition("/")[2]
             if answer.status == 206:
                 await answer.content.read(2)  # The connection can then be used again.
