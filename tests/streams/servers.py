@@ -13,6 +13,7 @@
 
 import contextlib
 import email.utils
+import functools
 import html
 import http.client
 import os
@@ -43,9 +44,14 @@ OFFLINE = {
 _CHUNK = 1 << 20
 
 
+@functools.cache
 def rclone():
-    """Its path, or None if it is neither on the PATH nor named by STOKER_TEST_RCLONE."""
-    return shutil.which(os.environ.get("STOKER_TEST_RCLONE", "rclone"))
+    """The one that STOKER_TEST_RCLONE names, which must work; or one on the PATH that can serve S3; or None."""
+    if named := os.environ.get("STOKER_TEST_RCLONE"):
+        return named
+    path = shutil.which("rclone")
+    usage = subprocess.run([path, "serve", "s3", "--help"], capture_output=True).stdout if path else b""
+    return path if b"--auth-key" in usage else None
 
 
 def s3_options(url):
@@ -63,7 +69,7 @@ def s3_server(folder, *, etags=True):
     if rclone() is None:
         import pytest
 
-        pytest.skip("needs rclone, on the PATH or in STOKER_TEST_RCLONE")
+        pytest.skip("needs rclone 1.65 or later, on the PATH or in STOKER_TEST_RCLONE")
     with tempfile.TemporaryDirectory() as home:
         log = Path(home, "log")
         log.touch()

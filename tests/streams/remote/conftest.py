@@ -1,5 +1,6 @@
 import gc
 import socket
+import weakref
 
 import fsspec.asyn
 import pytest
@@ -14,7 +15,10 @@ def event_loop_of_fsspec():
     loop = fsspec.asyn.get_loop()
     thread = fsspec.asyn.iothread[0]
     yield
-    gc.collect()  # Sessions close on the loop.
+    gc.collect()  # Sessions close on the loop, and those of adlfs only at exit.
+    for finalizer in list(weakref.finalize._registry):
+        if (call := finalizer.peek()) and any(each is loop for each in call[2]):
+            finalizer()
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
     loop.close()

@@ -1,6 +1,8 @@
 import os
 import random
 
+from stoker.streams.listing import list_local
+
 
 def is_tar(name):
     return name.endswith(".tar")
@@ -25,3 +27,20 @@ def read(store, shard, start=0, stop=None):
         return os.pread(fd, stop - start, offset)
     finally:
         os.close(fd)
+
+
+def all_text(error):
+    return "" if error is None else f"{error!r} {vars(error)} {all_text(error.__cause__)} {all_text(error.__context__)}"
+
+
+def check_patterns(store, url, bucket):
+    """Each finds at ``url`` what it finds on disk."""
+    names = ["1.tar", "2.tar", "10.bin", ".h.tar", "a/3.tar", "a/b/4.tar", "a/b/5.txt", "a/.git/6.tar", "ab/7 +é.tar"]
+    for size, name in enumerate([*names, "c/x[1].tar", "c/x1.tar"]):
+        put(bucket / name, size)
+    patterns = ["", "/", "/a", "/a/", "/1.tar", "/10.bin", "/*.tar", "/*", "/[12].tar", "/a*/*.tar", "/**/*.tar", "/**"]
+    patterns += ["/a/**/*.txt", "/**/b", "/*/b/4.tar", "/.*.tar", "/c/x[1].tar", "/ab/7 +é.tar"]
+    for pattern, shards in zip(patterns, store.list([url + each for each in patterns], is_tar), strict=True):
+        local = list_local(f"{bucket}{pattern}", is_tar)
+        assert [each.name for each in shards] == [each.name.replace(str(bucket), url) for each in local], pattern
+        assert [read(store, each) for each in shards] == [(bucket / each.name).read_bytes() for each in local]

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 from stoker.errors import FetchError, MissingExtra
-from stoker.streams.listing import list_local, patterns_of
+from stoker.streams.listing import patterns_of
 from stoker.streams.remote import download, failures
-from tests.streams.remote.support import is_tar, one, put, read
+from tests.streams.remote.support import all_text, check_patterns, is_tar, one, put, read
 from tests.streams.servers import KEY, SECRET, Reply, Server, s3_options, s3_server
 
 
@@ -36,16 +36,7 @@ def small_pieces(monkeypatch):
 
 
 def test_patterns_find_what_they_find_on_disk(place, bucket):
-    names = ["1.tar", "2.tar", "10.bin", ".h.tar", "a/3.tar", "a/b/4.tar", "a/b/5.txt", "a/.git/6.tar", "ab/7 +é.tar"]
-    for size, name in enumerate([*names, "c/x[1].tar", "c/x1.tar"]):
-        put(bucket / name, size)
-    patterns = ["", "/", "/a", "/a/", "/1.tar", "/10.bin", "/*.tar", "/*", "/[12].tar", "/a*/*.tar", "/**/*.tar", "/**"]
-    patterns += ["/a/**/*.txt", "/**/b", "/*/b/4.tar", "/.*.tar", "/c/x[1].tar", "/ab/7 +é.tar"]
-    store = place.store()
-    for pattern, shards in zip(patterns, store.list([place.url + each for each in patterns], is_tar), strict=True):
-        local = list_local(f"{bucket}{pattern}", is_tar)
-        assert [each.name for each in shards] == [each.name.replace(str(bucket), place.url) for each in local], pattern
-        assert [read(store, each) for each in shards] == [(bucket / each.name).read_bytes() for each in local]
+    check_patterns(place.store(), place.url, bucket)
 
 
 @pytest.mark.parametrize(
@@ -242,10 +233,6 @@ def test_each_scheme_may_have_its_own_options(s3, web, bucket, make_store):
     listed = store.list([f"s3://{bucket.name}", f"{web.url}/{bucket.name}"], is_tar)
     assert [read(store, shard) for (shard,) in listed] == [data, data]
     assert {each.headers["X-Token"] for each in web.requests} == {"t"}
-
-
-def all_text(error):
-    return "" if error is None else f"{error!r} {vars(error)} {all_text(error.__cause__)} {all_text(error.__context__)}"
 
 
 @pytest.mark.parametrize("fault", [403, 400, 503, "reset", Reply(302, {"Location": "/"})])

@@ -12,13 +12,15 @@ from stoker.streams.shards import Shard
 
 def connect(url: Url, options: dict[str, Any], stall: float) -> Client:
     system = require("adlfs", "remote").AzureBlobFileSystem
-    return Azure(system(**{**system._get_kwargs_from_urls(url.name), **options, **UNCACHED}), stall)
+    fs = system(**{**system._get_kwargs_from_urls(url.name), **options, **UNCACHED})
+    fs.service_client._config.retry_policy.total_retries = 0  # Its own pauses begin at 15 s.
+    return Azure(fs, stall)
 
 
 class Azure(Client):
     def __init__(self, fs: Any, stall: float) -> None:
         self.fs = fs
-        self._options = {"connection_timeout": stall, "read_timeout": stall, "retry_total": 0, "decompress": False}
+        self._options = {"connection_timeout": stall, "read_timeout": stall, "decompress": False}
 
     async def read(self, url: Url, shard: Shard, start: int, stop: int, write: Write) -> None:
         container, _, blob = self.native(url).partition("/")
