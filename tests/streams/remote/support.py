@@ -1,6 +1,10 @@
 import os
 import random
+import re
 
+import pytest
+
+from stoker.errors import FetchError
 from stoker.streams.listing import list_local
 
 
@@ -44,3 +48,16 @@ def check_patterns(store, url, bucket):
         local = list_local(f"{bucket}{pattern}", is_tar)
         assert [each.name for each in shards] == [each.name.replace(str(bucket), url) for each in local], pattern
         assert [read(store, each) for each in shards] == [(bucket / each.name).read_bytes() for each in local]
+
+
+def check_what_is_not_there(store, url, bucket):
+    put(bucket / "texts/a.txt")
+    for pattern, words in {
+        "/no.tar": "{} does not exist",
+        "-no/a.tar": "{} does not exist",
+        "/*.parquet": "No shard matches {}",
+        "/no/*.tar": "No shard matches {}",
+        "/texts": "{} holds no shards",
+    }.items():
+        with pytest.raises(FetchError, match=re.escape(words.format(url + pattern))):
+            store.list([url + pattern], is_tar)

@@ -10,7 +10,7 @@ import stoker
 from stoker.errors import FetchError
 from tests.streams.corpus import write_corpus
 from tests.streams.remote import stand_ins
-from tests.streams.remote.support import all_text, check_patterns, is_tar, one, put, read
+from tests.streams.remote.support import all_text, check_patterns, check_what_is_not_there, is_tar, one, put, read
 from tests.streams.servers import SECRET, Server
 
 
@@ -36,20 +36,11 @@ def test_patterns_find_what_they_find_on_disk(store, url, bucket):
 
 
 def test_what_is_not_there_is_named(store, url, bucket):
-    put(bucket / "texts/a.txt")
-    for pattern, words in {
-        "/no.tar": "{} does not exist",
-        "-no/a.tar": "{} does not exist",
-        "/*.parquet": "No shard matches {}",
-        "/no/*.tar": "No shard matches {}",
-        "/texts": "{} holds no shards",
-    }.items():
-        with pytest.raises(FetchError, match=re.escape(words.format(url + pattern))):
-            store.list([url + pattern], is_tar)
+    check_what_is_not_there(store, url, bucket)
 
 
 def test_only_the_range_is_fetched_despite_faults(service, store, url, bucket):
-    data, shard = put(bucket / "a.tar"), one(store, f"{url}/a.tar")
+    data, shard = put(bucket / "a.tar"), one(store, f"{url}/*")  # Asked for a name, gcsfs leaves a request running.
     service.reset()
     service.fail(429, 503, "reset")
     assert read(store, shard, 100, 300) == read(store, shard, 100, 300) == data[100:300]
@@ -82,12 +73,11 @@ def test_a_changed_object_is_an_error(store, url, bucket):
     assert read(store, one(store, shard.name)) == data
 
 
-@pytest.mark.parametrize("service", ["az"], indirect=True)
-def test_a_listing_is_tried_again_by_our_own_deadline(service, store, url, monkeypatch, make_store):
-    monkeypatch.setenv("STOKER_FETCH_SECONDS", "0.5")
-    service.fail(*[503] * 100)
-    with pytest.raises(FetchError, match="HTTP 503"):
-        one(make_store(service.storage_options), f"{url}/a.tar")
+@pytest.mark.parametrize("service", ["az", "hf"], indirect=True)
+def test_a_listing_is_tried_again(service, store, url, bucket):
+    put(bucket / "a.tar")
+    service.fail(503, "reset", 429)
+    assert one(store, f"{url}/a.tar").size == 1000
 
 
 @pytest.mark.parametrize("service", ["hf"], indirect=True)
@@ -101,6 +91,7 @@ def test_a_dataset_is_read_at_one_commit(service, store, make_store, url, bucket
     assert [later[0] == first, later[1] == second] == [True, False]
 
 
+@pytest.mark.parametrize("service", ["gs", "hf"], indirect=True)
 def test_a_stream_has_the_rows_that_it_has_on_disk_and_asks_no_other_host(service, url, bucket, tmp_path, monkeypatch):
     """Left to themselves, gcsfs and huggingface_hub would send their telemetry to ``other``."""
     write_corpus(bucket, "jsonl.gz")

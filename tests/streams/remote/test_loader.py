@@ -108,14 +108,10 @@ def test_ranks_fetch_their_own_shards_once_and_a_resume_only_what_is_left(on_s3,
     assert len(shards_read(counted)) == 2
 
 
-def test_a_changed_object_stops_the_loader_and_voids_its_states(on_s3, bucket):
+def test_a_state_is_refused_once_an_object_has_changed(on_s3, bucket):
     write_shards(bucket, "jsonl")
-    stream = on_s3.stream("*.jsonl")
-    _, (state,) = on_s3.run(stream, 0, count=1)
-    for number in range(SHARDS):
-        write_shard(bucket, "jsonl", number, seed=1)
-    with pytest.raises(FetchError, match=r"s3://.*\d\.jsonl has changed"):
-        on_s3.run(stream, 0, state)
+    _, (state,) = on_s3.run(on_s3.stream("*.jsonl"), 0, count=1)
+    write_shard(bucket, "jsonl", 7, seed=1)
     with pytest.raises(StateError, match="shards"):
         on_s3.run(on_s3.stream("*.jsonl"), 0, state)
 
@@ -163,16 +159,16 @@ def test_a_run_whose_reader_is_killed_in_a_fetch_goes_on(web, bucket, tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_skipping_passes_over_a_damaged_shard_but_not_over_a_missing_one(web, bucket, tmp_path):
+def test_skipping_passes_over_a_damaged_shard_but_not_over_a_changed_one(web, bucket, tmp_path):
     write_shards(bucket, "tar")
     os.truncate(bucket / "005.tar", 20_000)
     stream = stoker.stream(f"{web.url}/{bucket.name}/", cache_dir=tmp_path, cache_limit="500kB")
     with pytest.raises(ShardError, match=re.escape(f"{web.url}/{bucket.name}/005.tar")):
         list(stream)
-    (bucket / "022.tar").unlink()
+    write_shard(bucket, "tar", 22, seed=1)
     with (
         pytest.warns(match=r"005\.tar"),
-        pytest.raises(FetchError, match=r"022\.tar does not exist"),
+        pytest.raises(FetchError, match=r"022\.tar has changed"),
         ranks(stream, 1, 4, lanes=1, on_error="skip") as (loader,),
     ):
         list(loader)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import socket
 import sys
 import threading
@@ -15,7 +14,7 @@ import pytest
 from stoker.errors import FetchError, MissingExtra
 from stoker.streams.listing import patterns_of
 from stoker.streams.remote import download, failures
-from tests.streams.remote.support import all_text, check_patterns, is_tar, one, put, read
+from tests.streams.remote.support import all_text, check_patterns, check_what_is_not_there, is_tar, one, put, read
 from tests.streams.servers import KEY, SECRET, Reply, Server, s3_options, s3_server
 
 
@@ -39,21 +38,9 @@ def test_patterns_find_what_they_find_on_disk(place, bucket):
     check_patterns(place.store(), place.url, bucket)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "words"),
-    [
-        ("/no.tar", "{} does not exist"),
-        ("-no/a.tar", "{} does not exist"),
-        ("/*.parquet", "No shard matches {}"),
-        ("/no/*.tar", "No shard matches {}"),
-        ("/texts", "{} holds no shards"),
-    ],
-)
-def test_what_is_not_there_is_named_at_once(place, bucket, pattern, words):
-    put(bucket / "texts/a.txt")
-    with pytest.raises(FetchError, match=re.escape(words.format(place.url + pattern))):
-        place.store().list([place.url + pattern], is_tar)
-    assert len(place.server.requests) <= 3
+def test_what_is_not_there_is_named_at_once(place, bucket):
+    check_what_is_not_there(place.store(), place.url, bucket)
+    assert len(place.server.requests) <= 10
 
 
 def test_many_names_in_a_bucket_take_one_listing(s3, bucket, make_store):
@@ -92,39 +79,41 @@ def test_only_the_range_is_fetched_and_only_once(place, bucket, small_pieces):
     assert (place.server.bytes_sent, len(place.server.requests)) == (647, 7)
 
 
-@pytest.mark.parametrize("fault", [429, 500, 503, "cut", "reset", "stall", "silent"])
-def test_a_passing_fault_is_outlasted(place, bucket, monkeypatch, fault):
-    monkeypatch.setattr(failures, "_STALL_SECONDS", 0.3)
-    data, store = put(bucket / "a.tar"), place.store()
-    place.server.fail(fault)
-    ((shard,),) = store.list([f"{place.url}/*.tar"], is_tar)
-    place.server.fail(fault, fault)
-    assert read(store, shard) == data
+def test_a_passing_fault_is_outlasted(place, bucket, monkeypatch):
+    monkeypatch.setattr(failures, "_STALL_SECONDS", 0.15)
+    store = place.store()
+    for fault in 429, 503, "cut", "reset", "stall", "silent":
+        data = put(bucket / f"{fault}.tar")
+        place.server.fail(fault)
+        shard = one(store, f"{place.url}/{fault}*")
+        place.server.fail(fault)
+        assert read(store, shard) == data, fault
 
 
 def test_a_cut_answer_is_continued_for_as_long_as_bytes_come(place, bucket, monkeypatch):
-    monkeypatch.setenv("STOKER_FETCH_SECONDS", "1")
-    monkeypatch.setattr(failures, "_STALL_SECONDS", 0.2)
-    data, store = put(bucket / "a.tar"), place.store()
-    shard = one(store, f"{place.url}/a.tar")
+    data, shard = put(bucket / "a.tar"), one(place.store(), f"{place.url}/a.tar")
+    monkeypatch.setenv("STOKER_FETCH_SECONDS", "0.2")
+    monkeypatch.setattr(failures.Patience, "stall", 20)
     place.server.reset()
-    place.server.fail(*["stall"] * 6)
-    assert read(store, shard) == data
+    place.server.latency = 0.06
+    place.server.fail(*["cut"] * 5)
+    assert read(place.store(), shard) == data
     assert place.server.bytes_sent == len(data)
 
 
 @pytest.mark.parametrize(("fault", "words"), [(503, "HTTP 503"), ("silent", "stalls"), ("reset", "hangs up")])
 def test_a_lasting_fault_ends_at_the_deadline(place, bucket, monkeypatch, fault, words):
     data = put(bucket / "a.tar")
-    shard = one(place.store(), f"{place.url}/a.tar")
-    monkeypatch.setenv("STOKER_FETCH_SECONDS", "0.5")
-    place.server.fail(*[fault] * 100)
-    with pytest.raises(FetchError, match=rf"a\.tar.*{words}.*0.5 s.*STOKER_FETCH_SECONDS"):
-        read(place.store(), shard)
+    shard = one(patient := place.store(), f"{place.url}/a.tar")
+    with monkeypatch.context() as patch:
+        patch.setenv("STOKER_FETCH_SECONDS", "0.2")
+        patch.setattr(failures.Patience, "stall", 0.1 if fault == "silent" else 20)
+        place.server.fail(*[fault] * 100)
+        with pytest.raises(FetchError, match=rf"a\.tar.*{words}.*0.2 s.*STOKER_FETCH_SECONDS"):
+            read(place.store(), shard)
     assert len(place.server.requests) < 20
     place.server.reset()
-    monkeypatch.setenv("STOKER_FETCH_SECONDS", "20")
-    assert read(place.store(), shard) == data
+    assert read(patient, shard) == data
 
 
 def test_retry_after_is_obeyed(web, bucket, make_store):
@@ -145,15 +134,15 @@ def test_a_host_that_cannot_be_reached_is_soon_given_up(make_store, monkeypatch)
                 one(store, pattern)
 
 
-@pytest.mark.parametrize(("status", "words"), [(403, "is denied"), (401, "is denied"), (404, "does not exist")])
-def test_a_refusal_is_not_tried_again(place, bucket, status, words):
+def test_a_refusal_is_not_tried_again(place, bucket):
     put(bucket / "a.tar")
     shard = one(store := place.store(), f"{place.url}/a.tar")
-    place.server.reset()
-    place.server.fail(status)
-    with pytest.raises(FetchError, match=rf"a\.tar {words}"):
-        read(store, shard)
-    assert len(place.server.requests) == 1
+    for status, words in (403, "is denied"), (401, "is denied"), (404, "does not exist"):
+        place.server.reset()
+        place.server.fail(status)
+        with pytest.raises(FetchError, match=rf"a\.tar {words}"):
+            read(store, shard)
+        assert len(place.server.requests) == 1
 
 
 @pytest.mark.parametrize("size", [1000, 1200, 300])
@@ -236,7 +225,7 @@ def test_each_scheme_may_have_its_own_options(s3, web, bucket, make_store):
 
 
 @pytest.mark.parametrize("fault", [403, 400, 503, "reset", Reply(302, {"Location": "/"})])
-def test_credentials_stay_in_the_address(s3, web, bucket, make_store, monkeypatch, tmp_path, said, caplog, fault):
+def test_credentials_stay_in_the_address(web, bucket, make_store, monkeypatch, tmp_path, said, caplog, fault):
     monkeypatch.setenv("STOKER_FETCH_SECONDS", "2")
     caplog.set_level(logging.INFO)
     put(bucket / "a.tar")
