@@ -189,3 +189,18 @@ def test_values_that_expand_past_the_limit_are_refused_in_bounded_memory(tmp_pat
     finally:
         pa.set_memory_pool(before)
     assert 0 < POOL.max_memory() < 1 << 30
+
+
+@pytest.mark.parametrize("store_schema", [True, False])
+def test_lists_of_strings_that_might_expand_but_do_not_are_read(tmp_path, store_schema):
+    words = [[f"{n:0100}", None, "é"] for n in range(3000)]
+    columns = {
+        "words": pa.array(words, pa.large_list(pa.large_string())),
+        "fixed": pa.array(words, pa.list_(pa.binary(), 3)),
+        "json": pa.array([[f'"{each[0]}"'] * 3 for each in words]).cast(pa.list_(pa.json_())),
+        "turns": pa.array([[{"n": 1, "text": word} for word in each] for each in words]),
+        "map": pa.array([[(each[0], each), ("k", None)] for each in words], pa.map_(pa.string(), pa.list_(pa.utf8()))),
+    }
+    options = {"compression": "zstd", "dictionary_pagesize_limit": 150_000, "store_schema": store_schema}
+    path = write_parquet(tmp_path / "a.parquet", pa.table(columns), **options)
+    assert read(path) == pq.ParquetFile(path).read().to_pylist()

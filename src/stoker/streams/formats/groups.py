@@ -49,6 +49,7 @@ class Selection:
         file = pq.ParquetFile(source, metadata=self._footer.metadata, pre_buffer=False, page_checksum_verification=True)
         for group, chunks in self._groups.items():
             rows = 0
+            self._check_size(size + sum(self._sizes_of_lists(source, group)))
             # ParquetFile's own method takes a dot in a column's name for a path.
             for batch in file.reader.iter_batches(_safe_rows(chunks), [group.number], self._leaves, use_threads=False):
                 batch = batch.select(names)
@@ -61,6 +62,17 @@ class Selection:
                 yield batch
             if rows != group.rows:
                 raise ValueError(f"row group {group.number} has {rows} rows, but the footer gives {group.rows}")
+
+    def _sizes_of_lists(self, source: _Fetched, group: RowGroup) -> Iterator[int]:
+        """A row is decoded whole, and one list may repeat a long string any number of times."""
+        import pyarrow.parquet as pq
+
+        metadata = self._footer.metadata
+        for leaf, chunk in zip(self._leaves, self._groups[group], strict=True):
+            if chunk.values * chunk.uncompressed > _room([chunk]) and _lists_dictionary_strings(metadata, group, leaf):
+                reader = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, read_dictionary=[leaf]).reader
+                table = reader.read_row_group(group.number, [leaf], use_threads=False)
+                yield from map(_size_of_strings, table.column(0).chunks)
 
     def _locate(self, group: RowGroup) -> list[Chunk]:
         chunks, metadata = [], self._footer.metadata.row_group(group.number)
@@ -107,10 +119,35 @@ class Selection:
             return {start: data for chunks in each(read, self._spans()) for start, data in chunks.items()}
 
 
+def _room(chunks: list[Chunk]) -> int:
+    """The most that one call of pyarrow may decode."""
+    return max(limits.DECOMPRESSED, _WORST_GROWTH * sum(chunk.stop - chunk.start for chunk in chunks))
+
+
 def _safe_rows(chunks: list[Chunk]) -> int:
     """To decode at once. The footer does not tell how far repeated values expand, but none is larger than its chunk."""
-    room = max(limits.DECOMPRESSED, _WORST_GROWTH * sum(chunk.stop - chunk.start for chunk in chunks))
-    return max(1, min(_MOST_ROWS, room // max(1, sum(chunk.uncompressed for chunk in chunks))))
+    return max(1, min(_MOST_ROWS, _room(chunks) // max(1, sum(chunk.uncompressed for chunk in chunks))))
+
+
+def _lists_dictionary_strings(metadata: Any, group: RowGroup, leaf: int) -> bool:
+    """pyarrow cannot read the delta encodings as a dictionary."""
+    column, encodings = metadata.schema.column(leaf), " ".join(metadata.row_group(group.number).column(leaf).encodings)
+    is_list = column.max_repetition_level > 0 and column.physical_type == "BYTE_ARRAY"
+    return is_list and "DICTIONARY" in encodings and "DELTA" not in encodings
+
+
+def _size_of_strings(array: Any) -> int:
+    """In a nested array with one leaf, once its dictionary is undone."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if isinstance(array, pa.DictionaryArray):
+        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if isinstance(array, pa.ExtensionArray):
+        return _size_of_strings(array.storage)
+    if isinstance(array, pa.StructArray):
+        return _size_of_strings(array.field(0))
+    return _size_of_strings(array.values) if pa.types.is_nested(array.type) else 0
 
 
 class _Fetched(io.RawIOBase):
