@@ -98,10 +98,20 @@ def test_a_bad_line_in_a_later_extent_is_named_by_its_byte(tmp_path):
     assert str(read(path, step=20)[-1]).startswith(f"The line at byte 30 of {path} is not JSON")
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
-def test_a_wide_encoding_is_refused(tmp_path, encoding):
-    with pytest.raises(ShardError, match=r"a\.jsonl is in UTF-16 or UTF-32"):
-        read(write_bytes(tmp_path / "a.jsonl", '{"a": 1}\n'.encode(encoding)))
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_reads_like_utf8_unless_it_is_cut(tmp_path, name, encoding):
+    # One byte of the first letter is that of a newline.
+    rows = [{"a": "\u010a\N{CAT}" * 100_000 * n} for n in range(3)]
+    data = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows).encode(encoding)
+    assert read(write(tmp_path / name, data), step=100_001, store=RangeStore()) == rows
+    with pytest.raises(ShardError, match=rf"{name} begins like {encoding.upper()}, but is damaged"):
+        read(write(tmp_path / name, data[:-1]))
+
+
+def test_the_encoding_is_found_across_frames(tmp_path):
+    frames = [compress(bytes([byte]), "a.gz") for byte in '{"a": 1}'.encode("utf-16")]
+    assert read(write_bytes(tmp_path / "a.jsonl.gz", b"".join(frames))) == [{"a": 1}]
 
 
 def test_columns_choose_keys_in_their_order(tmp_path):

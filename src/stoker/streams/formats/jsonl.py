@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -30,15 +32,19 @@ class Jsonl(Format):
 
     def open(self, extent: Extent, store: Store, spools: Spools, held: ExitStack) -> Contents:
         shard, start, stop = extent
+        if not shard.size and compression.named_compressed(shard.name):
+            raise ShardError(f"{shard.name} is empty, which no compressed file is. Restore it, or leave it out.")
         if start >= min(stop, shard.size):
             return NoRows(shard.name)
-        if start and compression.codec_of(fetch(shard, 0, min(shard.size, compression.MAGIC_BYTES), store)):
+        if start and _is_read_whole(fetch(shard, 0, min(shard.size, compression.MAGIC_BYTES), store)):
             return NoRows(shard.name)
         with ExitStack() as opened:
             near = lines.open_around(extent, store, opened)
-            if not start and (codec := compression.codec_of(near.read(0, compression.MAGIC_BYTES))):
+            if not start and _is_read_whole(head := near.read(0, compression.MAGIC_BYTES)):
                 whole = near if near.stop == shard.size else Range.open(shard, 0, shard.size, store, opened)
-                return self._copy(extent, 0, compression.decompress(whole, codec), spools.create(held))
+                codec = compression.codec_of(head)
+                chunks = compression.decompress(whole, codec) if codec else whole.chunks(0, shard.size)
+                return self._copy(extent, 0, _as_utf8(shard.name, chunks), spools.create(held))
             first, end = lines.owned(extent, near)
             if first == end:
                 return NoRows(shard.name)
@@ -75,6 +81,25 @@ class Jsonl(Format):
             has_blanks=int(tables[-1][-1, lines.NUMBER]) != rows,
             columns=self.columns,
         )
+
+
+def _is_read_whole(head: bytes) -> bool:
+    return compression.codec_of(head) is not None or not json.detect_encoding(head).startswith("utf-8")
+
+
+def _as_utf8(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """From the encodings that ``json.loads`` takes. UTF-8 is checked line by line, so that a bad one can be skipped."""
+    head = b""
+    while len(head) < compression.MAGIC_BYTES and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    chunks, encoding = itertools.chain([head], chunks), json.detect_encoding(head)
+    try:
+        yield from chunks if encoding.startswith("utf-8") else map(str.encode, codecs.iterdecode(chunks, encoding))
+    except UnicodeDecodeError as error:
+        raise ShardError(
+            f"{name} begins like {encoding.upper()}, but is damaged or no text ({error.reason}). "
+            "Restore it, or leave it out."
+        ) from None
 
 
 @dataclass

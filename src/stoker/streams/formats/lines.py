@@ -20,7 +20,6 @@ START, LENGTH, NUMBER = range(3)
 
 _OVERLAP = 64 << 10
 _MOST_FETCHED = 8 << 20
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def open_around(extent: Extent, store: Store, held: ExitStack) -> Range:
@@ -62,8 +61,6 @@ def find(shard: Shard, first: int, chunks: Iterable[bytes]) -> list[NDArray[np.i
     """Tables of the lines that are not blank. ``chunks`` begin at byte ``first``, where line 1 is taken to be."""
     tables, number, held = [], 1, 0
     for offset, text in _whole_lines(shard, first, chunks):
-        if offset == 0 and text.startswith(_WIDE_MARKS):
-            raise ShardError(f"{shard.name} is in UTF-16 or UTF-32. Save it as UTF-8.")
         skipped = len(codecs.BOM_UTF8) if offset == 0 and text.startswith(codecs.BOM_UTF8) else 0
         data = np.frombuffer(text, np.uint8)[skipped:]
         ends = np.flatnonzero(data == ord("\n"))
