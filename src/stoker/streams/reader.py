@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import os
 import select
@@ -129,6 +130,8 @@ class Ticket:
             self._reader.wait_for(self)
         if type(self.answer) is Raised:
             raise self.answer.exception()
+        if isinstance(self.answer, StokerError):
+            raise copy.copy(self.answer)  # Its traceback would keep this ticket alive.
         return self.answer
 
 

@@ -26,7 +26,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker.engine.worker.failure import Raised
-from stoker.errors import ShardError
+from stoker.errors import FetchError, ShardError
 from stoker.streams.formats.base import Counted, Format
 from stoker.streams.shards import Extent, LocalStore, Part, Shard
 from stoker.streams.spools import Spools
@@ -143,7 +143,8 @@ class _Server:
                 result = Opened(contents.rows, contents.nbytes, pickle.dumps(contents))
         except BaseException as error:
             held.close()
-            result = Raised(error)
+            # These name their cause and cure, which a traceback would only bury.
+            result = error if type(error) in (ShardError, FetchError) else Raised(error)
         self._send(ticket, result)
 
     def _survey(self, request: Survey, stores: _Stores) -> Surveyed:
