@@ -69,6 +69,11 @@ def test_a_skipped_shard_is_named_and_the_others_are_read(tmp_path, kind):
     assert sorted(map(id_of, found)) == [*range(20), *range(40, 60)]
 
 
+def test_the_message_for_a_shard_holds_no_traceback(tmp_path):
+    path = write_bytes(tmp_path / "a.tar", b"")
+    assert_refused(stoker.stream(path), path, r"^/.*a\.tar is empty, [^\n]*leave it out\.$")
+
+
 def test_a_bad_line_is_named_or_skipped_alone(tmp_path):
     lines = [json.dumps(row).encode() for row in rows(20, 40)]
     lines[6] = b'{"id": 26, "text": '
