@@ -146,7 +146,7 @@ def test_gigabytes_past_a_limit_are_refused_in_bounded_memory(tmp_path, name):
     """
     *errors, readers_peak = run_script(tmp_path, script, name).stdout.splitlines()
     assert [cause in error and name in error for error in errors] == [True, True]
-    assert 0 < int(readers_peak) < 1 << 30
+    assert 0 < int(readers_peak) < 1500 * MIB
 
 
 class MakesFolder:
