@@ -12,9 +12,11 @@ Lightning tells a loader nothing but to save and load its state, and a callback 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from stoker.engine.random import generators
@@ -35,6 +37,19 @@ def is_trainer(value: Any) -> bool:
 def training_loaders(trainer: Any) -> list[Any]:
     """Those of the latest ``fit()`` in this process."""
     return list(getattr(trainer.fit_loop._combined_loader, "flattened", ()))
+
+
+def callback_classes() -> tuple[type, ...]:
+    """Of those of Lightning's two packages that the program uses."""
+    used = [name for name in _PACKAGES if name in sys.modules]
+    names = used or [next((name for name in _PACKAGES if find_spec(name.partition(".")[0])), _PACKAGES[0])]
+    return tuple(importlib.import_module(name).Callback for name in names)
+
+
+def loader_states(checkpoint: dict[str, Any]) -> list[Any]:
+    """The checkpoint's own list of the training loaders' states."""
+    states: list[Any] = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
+    return states
 
 
 def unwrapped(loader: Any) -> Any:

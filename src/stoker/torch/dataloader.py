@@ -156,7 +156,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
         if streaming.stream_of(self) is not None:
-            return saved or streaming.unstarted(self._stoker_session, self.num_workers.options)  # type: ignore[attr-defined]
+            return saved or streaming.unstarted(self)
         if saved is None:
             saved = State({})
             SamplerOrder(self).save(saved)

@@ -17,47 +17,24 @@ from stoker.engine.random import generators, seeds
 from stoker.engine.task import Checkpoint, RunKey
 from stoker.engine.worker import checkpoints
 from stoker.errors import warn
-from stoker.explain.report import Report
 from stoker.explain.subject import Subject
 from stoker.integrations import accelerate, lightning
 from stoker.loader import ranks, sources, streams
 from stoker.loader.batches import Batches, Order
 from stoker.loader.holder import session_of
-from stoker.loader.session import Session
 from stoker.loader.state import State
 from stoker.torch import pinning, streaming
 from stoker.torch.iterator import TorchBatches, asks_for_threads
 from stoker.torch.jobs import job_for
 from stoker.torch.left_out import RepeatableOrder, cannot_be_tried, is_used_up, lacks_worker_info, may_need_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
+from stoker.torch.session import TorchSession as TorchSession
 from stoker.transport import codec
 
-_WAIT_WORTH_ADVICE = 0.2
-_MORE_STREAMS = (
-    "An iterable dataset is read as one stream, and the consumer waits for it. If the dataset "
-    "splits its work by get_worker_info(), more workers would help: set their number."
-)
 _TRIED_AND_LOST = (
     "The dataset needs get_worker_info(), so the loader begins again with a worker. If its first try in this process "
     'took samples out of an iterator or a queue, this epoch lacks them. Pass num_workers="auto".'
 )
-
-
-class TorchSession(Session):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seed_group: Any = None
-        self.accelerate_passes: dict[int, int] = {}
-        self.iterations = 0
-        self.needs_workers: bool | None = None
-        """For a loader without ``num_workers``: whether its dataset takes a worker for granted, if that is known."""
-
-    def report(self) -> Report:
-        if self.streams is not None:
-            return super().report()
-        counters, one_stream = self.engine.counters, self.engine.observer.subject.streams == 1
-        waits = self.engine.tuner.setting.workers and counters.waited > _WAIT_WORTH_ADVICE * counters.stepped
-        return self.engine.report([_MORE_STREAMS] if one_stream and waits else [])
 
 
 def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
@@ -66,10 +43,9 @@ def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
         raise AssertionError("timeout needs num_workers > 0: a batch that is loaded inline cannot be interrupted.")
     if options.workers != 0 and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
         raise AssertionError("prefetch_factor must be greater than 0 when there are workers.")
-    session = session_of(loader, TorchSession)
-    session.iterations += 1
-    if (stream := streaming.stream_of(loader)) is not None:
-        return lightning.iterate(loader, lambda: streaming.iterate(loader, stream, session, options))
+    session_of(loader, TorchSession).iterations += 1
+    if streaming.stream_of(loader) is not None:
+        return streaming.iterate(loader, options)
     return lightning.iterate(loader, lambda: _start(loader, options))
 
 
@@ -262,9 +238,6 @@ def _accelerate_epoch(
     loader: DataLoader[Any], prepared: accelerate.Prepared, session: TorchSession, *, persistent: bool
 ) -> RunKey:
     """A resumed Trainer restores its generators only after ``iter()``, so the base seed cannot be a draw."""
-    # An epoch that was left early does not advance Accelerate's count, and must not repeat itself.
-    passes = session.accelerate_passes.get(prepared.epoch, 0)
-    session.accelerate_passes = {prepared.epoch: passes + 1}
-    number = prepared.epoch + (passes << 32)
+    number = session.accelerate_epoch(prepared.epoch)
     seed = (loader.generator or torch.default_generator).initial_seed()
     return RunKey(number, seeds.digest(seed, 0 if persistent else number), first_batch=prepared.skipped)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -25,7 +26,7 @@ from stoker.streams.description import Stream
 from stoker.torch import epochs, streaming
 from stoker.torch.iterator import asks_for_threads
 
-_attached = False
+_attached = _attached_to_torchdata = False
 _installed: Options | None = None
 _overrides_count = False
 
@@ -36,7 +37,7 @@ def attach() -> None:
         return
     _attached = True
     IterableDataset.register(Stream)
-    stock_len = DataLoader.__len__
+    stock_len, stock_setattr = DataLoader.__len__, cast(Any, DataLoader.__setattr__)
     stock_iter, stock_get_iterator = DataLoader.__iter__, internals.iterator_factory(DataLoader)
 
     @functools.wraps(stock_iter)
@@ -62,12 +63,37 @@ def attach() -> None:
 
     @functools.wraps(stock_len)
     def __len__(loader: DataLoader[Any]) -> int:
-        stream = streaming.stream_of(loader)
-        return stock_len(loader) if stream is None else streaming.batch_count(loader, stream)
+        return stock_len(loader) if streaming.stream_of(loader) is None else streaming.batch_count(loader)
+
+    @functools.wraps(stock_setattr)
+    def __setattr__(loader: DataLoader[Any], name: str, value: Any) -> None:
+        stock_setattr(loader, name, value)
+        if name == "dataset" and isinstance(accelerate.unsharded(value), Stream):
+            _attach_to_torchdata()
 
     DataLoader.__len__ = __len__  # type: ignore[method-assign]
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
+    DataLoader.__setattr__ = __setattr__  # type: ignore[method-assign, assignment]
     internals.replace_iterator_factory(get_iterator)
+
+
+def _attach_to_torchdata() -> None:
+    """Each of its workers would give all of a stream's rows. Accelerate imports it only as it builds such a loader."""
+    global _attached_to_torchdata
+    if _attached_to_torchdata or (module := sys.modules.get("torchdata.stateful_dataloader")) is None:
+        return
+    _attached_to_torchdata, kind = True, module.StatefulDataLoader
+    kind.__iter__ = _for_streams(kind.__iter__, lambda loader: _iterate(loader, _options_for(loader) or Options(0)))
+    kind.state_dict = _for_streams(kind.state_dict, streaming.state_dict)
+    kind.load_state_dict = _for_streams(kind.load_state_dict, streaming.load_state_dict)
+
+
+def _for_streams(stock: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def method(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        return (stock if streaming.stream_of(loader) is None else own)(loader, *args, **kwargs)
+
+    return method
 
 
 def _iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:

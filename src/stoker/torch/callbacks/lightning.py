@@ -1,0 +1,25 @@
+"""``stoker.torch.LightningCallback``. Importing this imports Lightning."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from stoker.integrations import lightning
+from stoker.loader import state
+from stoker.torch.callbacks.merging import merged_over_ranks
+
+
+class LightningCallback(*lightning.callback_classes()):  # type: ignore[misc]
+    """Saves every rank's place in a stream, so that a resume need not read up to it. Lightning saves only rank 0's."""
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if sys.exc_info()[0] is not None:  # After an error the other ranks may never come, and the file must be written.
+            return
+        saved = lightning.loader_states(checkpoint)
+        saved[:] = [merged_over_ranks(each) if _is_of_a_stream(each) else each for each in saved]
+
+
+def _is_of_a_stream(saved: Any) -> bool:
+    is_stokers = isinstance(saved, dict) and "stoker_state" in saved
+    return is_stokers and state.identity_of(saved).get("loader type") == "stoker.stream"
