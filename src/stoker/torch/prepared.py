@@ -15,6 +15,7 @@ from stoker.loader.batches import Batches, Cursor
 from stoker.loader.session import Session
 from stoker.loader.state import State, View
 from stoker.loader.streaming.start import Request
+from stoker.streams.inline import known_length
 
 _CURE = (
     "Pass dispatch_batches=False to Accelerate's DataLoaderConfiguration, or in TrainingArguments' accelerator_config, "
@@ -36,6 +37,18 @@ def check_dispatching(wrapper: Any, request: Request, served: int) -> None:
         )
     if ranks.current().rank == 0:
         warn(f"Accelerate has the main process read the stream for all {served} ranks. {_CURE}")
+
+
+def warn_if_uneven(request: Request) -> None:
+    """Accelerate evens out the last batches of other iterables, and its gathering relies on that."""
+    size, (rank, world) = request.batching.size or 1, request.batching.shard
+    if rank == 0 and world > 1 and size > 1 and not request.batching.drop_last:
+        length = known_length(request.pipeline) or 0
+        if length % world:
+            warn(
+                f"{world} ranks do not divide the stream's {length} rows, so their last batches differ in size, which "
+                f"Accelerate's gather() cannot take. If you gather them, add take({length - length % world})."
+            )
 
 
 class _Progress:

@@ -80,6 +80,7 @@ def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
     session, request = session_of(owner, TorchSession), _request(loader, options)
     if original is not None and session.pending is not None:
         wrapper.skip_batches = 0  # The state is past them already.
+    prepared.warn_if_uneven(request)
     if (served := accelerate.ranks_served(wrapper)) > 1:
         prepared.check_dispatching(wrapper, request, served)
         if session.saved_lanes is None:

@@ -14,7 +14,8 @@ class LightningCallback(*lightning.callback_classes()):  # type: ignore[misc]
     """Saves every rank's place in a stream, so that a resume need not read up to it. Lightning saves only rank 0's."""
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if sys.exc_info()[0] is not None:  # After an error the other ranks may never come, and the file must be written.
+        # After an error the other ranks may never come, and the file must still be written.
+        if sys.exc_info()[0] is not None:
             return
         saved = lightning.loader_states(checkpoint)
         saved[:] = [merged_over_ranks(each) if _is_of_a_stream(each) else each for each in saved]
