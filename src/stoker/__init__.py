@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from stoker.loader.streaming.states import merge_states
     from stoker.mapping.api import imap, map
     from stoker.mapping.filtering import filter
+    from stoker.mapping.token_shards import write_token_shards
     from stoker.sharing.shared import share
     from stoker.streams.description import Stream, mix, stream
 
@@ -56,12 +57,14 @@ __all__ = [
     "mix",
     "share",
     "stream",
+    "write_token_shards",
 ]
 
 _HOMES = {
     "map": "stoker.mapping.api",
     "imap": "stoker.mapping.api",
     "filter": "stoker.mapping.filtering",
+    "write_token_shards": "stoker.mapping.token_shards",
     "Loader": "stoker.loader.loader",
     "share": "stoker.sharing.shared",
     "Stream": "stoker.streams.description",

@@ -14,10 +14,12 @@ from stoker.common.checks import check_choice, check_flag
 from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import require
 from stoker.explain.report import Report
-from stoker.mapping import arguments, folders, sequences
+from stoker.mapping import arguments, folders, reading, sequences, streams
 from stoker.mapping.arguments import LEFT_OUT, MapArguments
+from stoker.mapping.job import MapSpec
 from stoker.mapping.runner import MapRunner, latest_report
 from stoker.mapping.sorting import SortBy
+from stoker.streams.description import Stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,8 +74,8 @@ def map(
 ) -> Any:
     """``datasets.Dataset.map`` on stoker's workers, with the result that one process would give.
 
-    A ``Dataset`` or ``DatasetDict`` gives one of the same kind. Any other sequence gives a list, or with ``output``
-    a sequence that is read from disk. ``stoker.map.report()`` describes the latest call.
+    A ``Dataset`` or ``DatasetDict`` gives one of the same kind. A ``stoker.stream`` or any other sequence gives a
+    list, or with ``output`` a sequence that is read from disk. ``stoker.map.report()`` describes the latest call.
 
     Args:
         num_proc: The worker count. None and 0 run in this process. If it is left out, the first chunk runs here, and
@@ -112,6 +114,8 @@ def map(
     )
     home = asked.output or (asked.cache_file and asked.cache_file.parent)
     with runner_for("map", num_proc, options, desc, progress) as runner, folders.explaining_refusals(home):
+        if isinstance(dataset, Stream):
+            return map_stream(runner, dataset, asked)
         if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
             check_sequence("map", dataset, asked)
             return map_sequence(runner, dataset, asked)
@@ -156,19 +160,27 @@ def check_sequence(who: str, items: Any, asked: MapArguments) -> None:
         )
     if sequences.is_table(items) and not hasattr(items, "iloc"):
         raise TypeError(f"A {type(items).__name__} is no sequence of rows. Make a datasets.Dataset of it, or a list.")
-    for name in ("input_columns", "remove_columns", "features", "disable_nullable", "cache_file"):
-        if getattr(asked, name):
-            raise TypeError(f"{name.replace('_file', '_file_name')} is for a Dataset, not a {type(items).__name__}.")
+    asked.refuse(type(items).__name__, "input_columns", "remove_columns", "features", "disable_nullable", "cache_file")
 
 
 def map_sequence(runner: MapRunner, items: Any, asked: MapArguments) -> Any:
-    spec = asked.spec(sequences.Items(items), len(items), runner.options)
+    return _map_rows(runner, asked.spec(sequences.Items(items), len(items), runner.options), lambda: items, asked)
+
+
+def map_stream(runner: MapRunner, stream: Stream, asked: MapArguments) -> Any:
+    with streams.spec_of(runner, stream.pipeline, asked) as spec:
+        shaping = asked.input_columns, asked.remove_columns, asked.drop_last_batch
+        return _map_rows(runner, spec, lambda: (reading.identity(stream.pipeline), shaping), asked)
+
+
+def _map_rows(runner: MapRunner, spec: MapSpec, identity: Callable[[], Any], asked: MapArguments) -> Any:
+    """``identity`` gives what stands for the input in the hash."""
     if asked.output is None:
         return sequences.map_to_list(runner, spec)
     require("pyarrow", "datasets")
     from stoker.mapping.stored import map_to_rows
 
-    return map_to_rows(runner, spec, items, asked)
+    return map_to_rows(runner, spec, identity(), asked)
 
 
 @takes(AllOptions)

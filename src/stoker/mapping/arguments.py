@@ -95,6 +95,11 @@ class MapArguments:
         if name is not None and (not isinstance(name, str) or not 0 < len(name) <= 64 or set(name) & set("<>:/\\|?*")):
             raise ValueError(f"new_fingerprint must be 1 to 64 characters that a file's name may have, not {name!r}.")
 
+    def refuse(self, kind: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name):
+                raise TypeError(f"{name.replace('_file', '_file_name')} is for a Dataset, not a {kind}.")
+
     def check_columns(self, present: list[str]) -> None:
         sorted_by = [self.sort_by] if isinstance(self.sort_by, str) else []
         named = {"input_columns": self.input_columns or [], "remove_columns": self.remove_columns, "sort_by": sorted_by}

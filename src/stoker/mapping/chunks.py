@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from stoker.transport.ranges import Ranges
 
 SORTED_BATCHES = 128
 """The window of ``sort_by``. It decides which rows share a batch, so it depends on nothing else."""
+UNCOUNTED = sys.maxsize
+"""The rows of a stream whose end has yet to be found."""
 
 
 class Partition(NamedTuple):
@@ -88,6 +91,7 @@ class Backlog:
         self.done = 0
         self.ranks = 1
         self._free = Ranges([(0, partition.rows)])
+        self._undone = Ranges(self._free)
 
     @property
     def left(self) -> int:
@@ -103,7 +107,26 @@ class Backlog:
 
     def settle(self, result: ChunkResult) -> None:
         self.done += result.stop - result.start
+        self._undone.remove(result.start, result.stop)
         self._free.add(result.stop, result.end)
+
+    def is_done(self, rows: range) -> bool:
+        return not any(start < rows.stop and rows.start < stop for start, stop in self._undone)
+
+    def end_at(self, row: int) -> None:
+        """The input has at most so many rows."""
+        self.partition = self.partition._replace(rows=min(row, self.partition.rows))
+        self._free.remove(row, UNCOUNTED)
+        self._undone.remove(row, UNCOUNTED)
+
+    def note_cursor(self, row: int, cursor: Any) -> None:
+        """With it, a stream can be read from that row on, or from any later one."""
+
+    def cursor_before(self, row: int) -> Any:
+        return None
+
+    def mark_skips(self) -> None:
+        """Some rows are missing from the result."""
 
     def mark_tainted(self, tainted: bool) -> None:
         """Whether the function changes what it holds, and no one process has mapped all rows in their order."""

@@ -18,6 +18,7 @@ from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.job import Call, Places
 from stoker.mapping.runner import MapRunner
+from stoker.streams.description import Stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,6 +56,11 @@ def filter(
     A ``Dataset`` or ``DatasetDict`` gives one of the same kind, over the same stored rows. Any other sequence gives a
     list of its items. ``num_proc``, ``progress``, the engine options and ``report()`` are those of ``stoker.map``.
     """
+    if isinstance(dataset, Stream):
+        raise TypeError(
+            "A stream filters its rows as they are read: call stream.filter(function). To store those that stay, "
+            'call stoker.map(stream.filter(function), output=folder, format="parquet").'
+        )
     datasets = sys.modules.get("datasets")
     has_splits = datasets is not None and isinstance(dataset, datasets.DatasetDict)
     arguments.check_suffix(suffix_template)

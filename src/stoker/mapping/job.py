@@ -19,7 +19,7 @@ from stoker.engine.task import Skipped
 from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.errors import add_note
-from stoker.mapping.chunks import Chunk, ChunkResult, Partition
+from stoker.mapping.chunks import Backlog, Chunk, ChunkResult, Partition
 from stoker.mapping.seeding import Seeder, seeding_torch_at_import
 from stoker.mapping.sorting import Length, Lengths
 from stoker.mapping.watch import Watch
@@ -58,7 +58,7 @@ class Call:
 
 
 class MapInput(abc.ABC):
-    """The rows that are mapped: those of a sequence or of a dataset."""
+    """The rows that are mapped: those of a sequence, a dataset or a stream."""
 
     most_rows = 1 << 40
     """The most rows that one chunk may have."""
@@ -74,6 +74,14 @@ class MapInput(abc.ABC):
     def columns(self, chunk: Chunk, places: Places) -> Any:
         """The stored rows, for those columns that ``merge`` left as they were."""
         return None
+
+    def admit(self, rows: range, backlog: Backlog) -> range:
+        """Those of the next chunk's rows that exist. An input that finds its end tells the backlog."""
+        return rows
+
+    def user_objects(self) -> dict[str, Any]:
+        """The user's code that ``read`` runs."""
+        return {}
 
     def payload(self, chunk: Chunk) -> Any:
         """The chunk's rows, if workers cannot read them by themselves."""
@@ -147,7 +155,8 @@ class MapJob(Job):
 
     def start(self, worker: WorkerInfo) -> None:
         self.worker = worker
-        self.seeder = Seeder(self.roots, {"function": self.call.function, "fn_kwargs": self.call.keywords})
+        holders = {"function": self.call.function, "fn_kwargs": self.call.keywords, **self.source.user_objects()}
+        self.seeder = Seeder(self.roots, holders)
         if self.call.is_async and self.loop is None:
             from stoker.mapping.coroutines import EventLoop  # It brings asyncio, which the others need not load.
 

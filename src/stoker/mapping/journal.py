@@ -87,7 +87,7 @@ class Journal(Backlog):
         """The plan of the finished files, once every row is mapped."""
         self._locks = locks
         self._owner = _FIRST_OWNER + secrets.randbelow(1 << 30)
-        self._undone = Ranges([(0, partition.rows)])
+        self._cursors: list[tuple[int, Any]] = []
         self._claims: defaultdict[int, Ranges] = defaultdict(Ranges)
         self._offset = 0
         with self._locked(_EDITING):
@@ -133,7 +133,7 @@ class Journal(Backlog):
 
     def settle(self, result: ChunkResult) -> None:
         if any(piece.skipped for piece in result.value):
-            (self.path / SKIPS).touch()
+            self.mark_skips()
         with self._locked(_EDITING):
             self._read_new_entries()
             if self.sealed is None:
@@ -142,6 +142,26 @@ class Journal(Backlog):
                 self._read_new_entries()
                 if self.done == before and self._is_undone(result.start, result.stop):
                     raise StokerError(f"A worker's output did not appear in {self.path}. Is that folder shared?")
+
+    def end_at(self, row: int) -> None:
+        self._record({"end": row})
+
+    def note_cursor(self, row: int, cursor: Any) -> None:
+        if not self._cursors or self._cursors[-1][1] != cursor:
+            self._record({"row": row, "cursor": cursor})
+
+    def cursor_before(self, row: int) -> Any:
+        return max((each for each in self._cursors if each[0] <= row), key=lambda each: each[0], default=(0, None))[1]
+
+    def _record(self, entry: dict[str, Any]) -> None:
+        with self._locked(_EDITING):
+            self._read_new_entries()
+            if self.sealed is None:
+                self._append(entry)
+                self._read_new_entries()
+
+    def mark_skips(self) -> None:
+        (self.path / SKIPS).touch()
 
     def mark_tainted(self, tainted: bool) -> None:
         (self.path / TAINTED).touch() if tainted else (self.path / TAINTED).unlink(missing_ok=True)
@@ -183,6 +203,7 @@ class Journal(Backlog):
     def _read_new_entries(self) -> None:
         self.sealed = self.sealed or self._read(_PARTS)
         if self.sealed is not None:
+            super().end_at(self.sealed.get("rows", self.partition.rows))
             self.done, self._free = self.partition.rows, Ranges()
             return
         with contextlib.suppress(FileNotFoundError), open(self.path / _JOURNAL, "rb") as file:
@@ -205,7 +226,14 @@ class Journal(Backlog):
     def _apply(self, entry: dict[str, Any]) -> None:
         if "claim" in entry:
             self._claims[entry["owner"]].add(*entry["claim"])
-            return
+        elif "cursor" in entry:
+            self._cursors.append((entry["row"], entry["cursor"]))
+        elif "end" in entry:
+            super().end_at(entry["end"])
+        else:
+            self._release(entry)
+
+    def _release(self, entry: dict[str, Any]) -> None:
         self._claims[entry["owner"]].remove(*entry["release"])
         pieces = [Piece(*fields) for fields in entry["pieces"]]
         start, stop = pieces[0].start, pieces[-1].stop

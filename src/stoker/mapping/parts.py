@@ -96,6 +96,7 @@ def _plan(journal: Journal, storage: Storage, batched: bool) -> dict[str, Any]:
         parts.append({"name": name, "sources": names, "weight": weight, "size": weight if stays else None})
     return {
         "unchanged": False,
+        "rows": journal.partition.rows,
         "schema": base64.b64encode(choice.schema.serialize()).decode(),
         "restored": choice.restored,
         "skipped": sum(piece.skipped for piece in everything),

@@ -22,9 +22,11 @@ from stoker.errors import StokerError, warn
 from stoker.explain.report import Report
 from stoker.explain.reporting import ReportingEngine
 from stoker.explain.subject import Subject
-from stoker.mapping.chunks import Backlog, Chunk, ChunkResult
+from stoker.loader.streaming.report import report_of
+from stoker.mapping.chunks import UNCOUNTED, Backlog, Chunk, ChunkResult
 from stoker.mapping.job import MapJob, MapSpec
 from stoker.mapping.sorting import Length, sorted_order
+from stoker.streams.epoch import Runtime
 from stoker.system.limits import local_world_size, usable_workers
 
 _AWAITED_UNITS = 1000
@@ -53,6 +55,8 @@ class MapRunner:
         self.options = options
         self.label = label or "Map"
         self.progress = progress
+        self.streams: Runtime | None = None
+        """What reads the input, if that is a stream."""
         self._engine = ReportingEngine()
         self._passes = 0
         self._tries = tries
@@ -86,7 +90,7 @@ class MapRunner:
             self._engine.close()
 
     def report(self) -> Report:
-        return self._engine.report()
+        return self._engine.report() if self.streams is None else report_of(self._engine, self.streams)
 
     def fit(self, job: MapJob, rows: int | None, most_rows: int, longest: float = math.inf) -> tuple[Options, Chunker]:
         """No more workers than there is work for, the cores divided among them, and the bounds on a chunk."""
@@ -177,7 +181,7 @@ class MapRunner:
                 backlog.settle(result)
                 yield result
         if changes and (self._stays or self.options.workers == 0):
-            if mapped == spec.partition.rows:
+            if mapped == backlog.partition.rows:
                 backlog.mark_tainted(False)
             else:
                 self._warn(
@@ -187,14 +191,16 @@ class MapRunner:
 
     def _run(self, spec: MapSpec, job: MapJob, backlog: Backlog) -> Generator[ChunkResult, None, None]:
         """The caller settles each result with the backlog."""
-        rows, order, began = spec.partition.rows, sorted_order(spec.partition, spec.lengths), perf_counter()
+        rows = None if backlog.partition.rows == UNCOUNTED else backlog.partition.rows
+        order, began = sorted_order(backlog, spec.lengths), perf_counter()
         options, chunker = self.fit(job, rows, spec.source.most_rows)
         job.is_watched |= options.workers == 0 and backlog.is_durable
         first_workers = own_cores() if options.workers == "auto" else options.workers
         run: Run | None = None
 
         def take(size: int) -> Chunk | None:
-            if not (taken := backlog.take(size)):
+            taken = backlog.take(min(size, max(1, spec.source.most_rows // job.unit) * job.unit))
+            if not (taken := taken and spec.source.admit(taken, backlog)):
                 return None
             chunk = Chunk(taken.start, taken.stop, order(taken))
             chunk.payload = spec.source.payload(chunk)
@@ -202,16 +208,19 @@ class MapRunner:
                 chunk.seconds = chunker.patience(len(chunk), perf_counter() - began)
             return chunk
 
-        def next_chunk() -> Chunk | None:
-            workers = first_workers if run is None or run.closed else run.pool.scheduler.roster.size
-            return take(chunker.size(left=backlog.left, workers=workers * backlog.ranks))
+        def next_chunks() -> Iterator[Chunk]:
+            while True:
+                workers = first_workers if run is None or run.closed else run.pool.scheduler.roster.size
+                if (chunk := take(chunker.size(left=backlog.left, workers=workers * backlog.ranks))) is None:
+                    return
+                yield chunk
 
         label = self.label + (" (sort_by)" if isinstance(spec.call.function, Length) else "")
         with ProgressBar(label, rows, backlog.done, shown=self.progress) as bar:
             try:
                 # Rows that are handed back after the last chunk went out, or that a dead rank had, need another pass.
-                while backlog.done < rows:
-                    chunks: Iterator[Chunk] = iter(next_chunk, None)
+                while backlog.done < backlog.partition.rows:
+                    chunks = next_chunks()
                     if run is None and (size := self.trial_rows(job, rows, chunker)):
                         if (first := take(size)) is None:  # Other ranks have claimed all that is left.
                             for _ in backlog.wait():

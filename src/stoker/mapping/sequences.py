@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -62,18 +63,22 @@ class Items(MapInput):
         return [self._items[row] for row in chunk.rows(places)] if type(self._items) in (list, tuple) else []
 
     def merge(self, memo: None, returned: Any, batched: bool) -> Any:
-        if not batched:
-            return returned
-        if is_table(returned):
-            is_arrow = hasattr(returned, "to_pydict")
-            return returned.to_pydict() if is_arrow else {name: returned[name].to_list() for name in returned.columns}
-        for values in returned.values() if isinstance(returned, Mapping) else [returned]:
-            if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
-                raise TypeError(
-                    f"With batched=True the function must return a sequence of results or a dict of columns, "
-                    f"not {'a dict with a ' if values is not returned else ''}{type(values).__name__}."
-                )
-        return list(returned) if isinstance(returned, Iterator) else returned
+        return checked_result(returned, batched)
+
+
+def checked_result(returned: Any, batched: bool) -> Any:
+    if not batched:
+        return returned
+    if is_table(returned):
+        is_arrow = hasattr(returned, "to_pydict")
+        return returned.to_pydict() if is_arrow else {name: returned[name].to_list() for name in returned.columns}
+    for values in returned.values() if isinstance(returned, Mapping) else [returned]:
+        if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
+            raise TypeError(
+                f"With batched=True the function must return a sequence of results or a dict of columns, "
+                f"not {'a dict with a ' if values is not returned else ''}{type(values).__name__}."
+            )
+    return list(returned) if isinstance(returned, Iterator) else returned
 
 
 def _copied(value: Any, depth: int = 8) -> Any:
@@ -138,7 +143,7 @@ def _job(spec: MapSpec) -> MapJob:
 
 def map_to_list(runner: MapRunner, spec: MapSpec) -> list[Any]:
     job = _job(spec)
-    if spec.length is not None:
+    if spec.length is not None and spec.lengths is None:
         lengths = map_to_list(runner, spec.measuring())
         spec.lengths = lambda start, stop: lengths[start:stop]
     results = sorted(runner.run(spec, job, Backlog(spec.partition)), key=operator.attrgetter("start"))
@@ -150,7 +155,9 @@ class Results(Iterator[Any]):
 
     def __init__(self, runner: MapRunner, items: Iterable[Any], spec: MapSpec, *, drop_last: bool) -> None:
         self._runner = runner
-        total = len(items) if isinstance(items, Sized) else None
+        total = None
+        with contextlib.suppress(TypeError):  # Only some streams have a length.
+            total = len(items) if isinstance(items, Sized) else None
         if total is not None and drop_last:
             total -= total % spec.partition.unit
         feed = _Feed(iter(items), spec, drop_last, on_threads=runner.options.executor == "thread")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.mapping.chunks import Partition
+from stoker.mapping.chunks import Backlog
 
 SortBy = str | Callable[[Any], Any]
 Lengths = Callable[[int, int], Any]
@@ -43,11 +43,11 @@ def longest_first(lengths: Sequence[float], start: int) -> list[int]:
     return list((np.argsort(-np.asarray(lengths, np.float64), kind="stable") + start).tolist())
 
 
-def sorted_order(partition: Partition, lengths: Lengths | None) -> Callable[[range], list[int] | None]:
+def sorted_order(backlog: Backlog, lengths: Lengths | None) -> Callable[[range], list[int] | None]:
     """A function from a chunk's places to the rows that stand there. It gives None if the map is not sorted."""
-    if lengths is None or (window := partition.window) is None:
+    if lengths is None or (window := backlog.partition.window) is None:
         return lambda _: None
-    order = functools.lru_cache(1)(lambda at: longest_first(lengths(at, min(partition.rows, at + window)), at))
+    order = functools.lru_cache(1)(lambda at: longest_first(lengths(at, min(backlog.partition.rows, at + window)), at))
 
     def rows_at(places: range) -> list[int]:
         start = places.start // window * window

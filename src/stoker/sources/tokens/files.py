@@ -201,6 +201,13 @@ def integer_dtype(name: str, value: Any) -> np.dtype[Any]:
     raise TypeError(f'{name} must be an integer type in this machine\'s byte order, such as "int32", not {value!r}.')
 
 
+def stored_dtype(value: Any) -> np.dtype[Any]:
+    stored = integer_dtype("dtype", value)
+    if all(kind != stored for _, kind in _FORMATS.values()):
+        raise ValueError(f'A shard holds "uint16" or "uint32", not {stored}.')
+    return stored
+
+
 def write_tokens(path: PathLike, tokens: Any, dtype: Any = None) -> None:
     """Write a shard in llm.c's format. It appears whole or not at all.
 
@@ -212,10 +219,8 @@ def write_tokens(path: PathLike, tokens: Any, dtype: Any = None) -> None:
     if len(flat) > _MOST_TOKENS:
         raise ValueError(f"A shard holds at most {_MOST_TOKENS:,} tokens, not {len(flat):,}. Write several.")
     low, high = (int(flat.min()), int(flat.max())) if len(flat) else (0, 0)
-    stored = integer_dtype("dtype", ("uint16" if high < 1 << 16 else "uint32") if dtype is None else dtype)
-    magic = next((magic for magic, (_, kind) in _FORMATS.items() if kind == stored), None)
-    if magic is None:
-        raise ValueError(f'A shard holds "uint16" or "uint32", not {stored}.')
+    stored = stored_dtype(("uint16" if high < 1 << 16 else "uint32") if dtype is None else dtype)
+    magic = next(magic for magic, (_, kind) in _FORMATS.items() if kind == stored)
     if low < 0 or high > np.iinfo(stored).max:
         raise ValueError(f"The token {low if low < 0 else high} does not fit {stored}, so {path} was not written.")
     with replacing(os.path.realpath(os.path.expanduser(path))) as draft, create_synced(draft) as file:
