@@ -32,6 +32,8 @@ def identity(pipeline: Pipeline) -> tuple[Any, ...]:
     local = version_of([shard.name for each in sets for shard in each.shards if not shard.address])
     formats = [type(each.format).__name__ for each in sets]
     urls = [shard.name for each in sets if type(each.format) is FORMATS["tar"] for shard in each.shards]  # In its rows.
+    for stage, _ in pipeline.stages:  # A partial pickles otherwise once its attributes were looked at, as a run does.
+        getattr(stage.function, "__dict__", None)
     stages = [(stage.function, scope.start, scope.stop) for stage, scope in pipeline.stages]
     return states.identity(pipeline), pipeline.limit, formats, urls, local.digest, stages
 
