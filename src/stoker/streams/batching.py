@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.common import exact, trees
+from stoker.vision import slots
 
 Collate = Callable[[Sequence[Any], str], Any]
 
@@ -51,6 +52,8 @@ def _column(values: list[Any], collate: Collate, path: str) -> Any:
         return values
     if (numbers := exact.alike(values)) is not None:
         return numbers
+    if (placed := slots.current.stacked(values)) is not None:
+        return placed
     kinds = set(map(type, values))
     if are_records(values):
         # Dicts with other keys may be maps, such as counts of words, whose union would be huge.

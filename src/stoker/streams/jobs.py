@@ -21,6 +21,7 @@ from stoker.errors import ShardError, add_note
 from stoker.streams.picks import Load, RowName
 from stoker.streams.pipeline import Pipeline, Scoped
 from stoker.streams.stages import NO_ORIGIN, Rows
+from stoker.vision import slots
 from stoker.vision.job import ReplacingJob
 
 OnStart = Callable[[WorkerInfo], None] | None
@@ -180,10 +181,17 @@ class BatchJob(_StagesJob):
     def user_objects(self) -> dict[str, Any]:
         return {**super().user_objects(), "collate": self._assembly.collate if self._assembly.by_user else None}
 
+    def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
+        self._places_rows = worker.kind == "process" and self._assembly.batched and not self._assembly.by_user
+
     def load(self, indices: Load, step: Step) -> Any:
-        values, seconds = self._read(indices, step)
+        (values, seconds), collate = self._read(indices, step), self._assembly.collate
+        if collate is not None and self._places_rows and "" in self.steps().values():
+            mapper = self._mapper(values, indices, step, seconds)
+            return slots.current.fill(mapper, collate, indices, step, are_unseen=False)
         if self._stages or step.excluded or (not indices.sizes and _has_damage(values)):
-            values = self._mapped(values, indices, step, seconds)
+            values = step.read_each(self._mapper(values, indices, step, seconds), indices)
         elif indices.sizes:
             return self._bundle(values, indices, step)
         else:
@@ -192,7 +200,7 @@ class BatchJob(_StagesJob):
             self._seed(step, indices.keys[0], "collate")
         return self._assembled(values, step)
 
-    def _mapped(self, values: list[Any], load: Load, step: Step, seconds: dict[str, float]) -> list[Any]:
+    def _mapper(self, values: list[Any], load: Load, step: Step, seconds: dict[str, float]) -> Callable[[RowName], Any]:
         inputs = load.picks.inputs()
 
         def mapped(name: RowName) -> Any:
@@ -205,7 +213,7 @@ class BatchJob(_StagesJob):
                     seconds[stage.name] += perf_counter() - began
             return value
 
-        return step.read_each(mapped, load)
+        return mapped
 
     def _assembled(self, values: list[Any], step: Step) -> Any:
         collate, batched, _ = self._assembly
@@ -227,7 +235,7 @@ class BatchJob(_StagesJob):
                 pass  # It fails again below, with the names of its rows.
             try:
                 part = Load(load.picks[start:stop], load.keys[start:stop])
-                batches.append(self._assembled(self._mapped(rows, part, step, {}), step))
+                batches.append(self._assembled(step.read_each(self._mapper(rows, part, step, {}), part), step))
             except Exception as error:
                 batches.append(Raised(error))
         return batches

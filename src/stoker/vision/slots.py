@@ -1,7 +1,7 @@
 """Samples that are made in their places in the batch, so that collating has nothing to copy.
 
-Only a worker process does this, and only for torch's own collate. If user code keeps such a sample, the arena sends a
-copy of the batch.
+Only a worker process does this, and only for a default collate. If user code keeps such a sample, the arena sends a copy
+of the batch.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
-from torch.utils.data import ConcatDataset, Subset
+from typing import TYPE_CHECKING, Any
 
 from stoker.engine.worker.step import Step
 from stoker.transport import arena, tensors
 from stoker.vision import known
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Slots:
@@ -37,13 +37,18 @@ class Slots:
         self._given: dict[int, weakref.ref[Any]] = {}
 
     def load(self, dataset: Any, collate: Callable[[Any], Any], indices: list[Any], step: Step) -> Any:
+        return self.fill(lambda index: dataset[index], collate, indices, step, are_unseen=_is_folder(dataset))
+
+    def fill(
+        self, read: Callable[[Any], Any], collate: Callable[[Any], Any], indices: Any, step: Step, *, are_unseen: bool
+    ) -> Any:
         def read_next(index: Any) -> Any:
             self._position += 1
-            return dataset[index]
+            return read(index)
 
         self._is_kept = self._is_kept or self._last() is not None  # One kept sample would pin a whole batch.
         self._clear(0 if self._is_kept else len(indices))
-        self.are_unseen = bool(self._count) and _is_folder(dataset)
+        self.are_unseen = bool(self._count) and are_unseen
         try:
             samples = step.read_each(read_next, indices)
             self._is_collating = True
@@ -87,6 +92,8 @@ class Slots:
 
 
 def _is_folder(dataset: Any) -> bool:
+    from torch.utils.data import ConcatDataset, Subset
+
     if type(dataset) is ConcatDataset:
         return all(map(_is_folder, dataset.datasets))
     if type(dataset) is Subset:
