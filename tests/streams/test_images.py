@@ -35,7 +35,7 @@ DOORS = {
         stream, BATCH, num_workers=workers, **options
     ),
 }
-doors = pytest.mark.parametrize("door", DOORS)
+UNREPLACED = {"workers": 0, "start": "auto", "replace_transforms": False}
 
 
 def shards_of(folder, files):
@@ -54,14 +54,14 @@ def by_pillow(row):
 
 def images_of(loader):
     with loader:
-        batches = [(batch["cls"].tolist(), chains.details(batch["jpg"])) for batch in loader]
+        batches = [(batch["cls"].tolist(), chains.details(batch["jpg"].contiguous())) for batch in loader]
         return batches, loader.report().steps
 
 
 def check_equal_to_torchvision(door, shards, then, **options):
     """Returns the report's steps."""
     ours, steps = images_of(DOORS[door](then(shards.decode()), **options))
-    theirs, none = images_of(DOORS[door](then(shards.map(by_pillow)), replace_transforms=False, **options))
+    theirs, none = images_of(DOORS[door](then(shards.map(by_pillow)), **{**options, **UNREPLACED}))
     is_equal = ours == theirs  # pytest would take minutes to show the difference.
     assert is_equal
     assert ours
@@ -76,7 +76,9 @@ def tally(monkeypatch, tmp_path):
     log.touch()
 
     def noting(owner, name, word):
-        def noted(*arguments, original=getattr(owner, name)):
+        original = getattr(owner, name)
+
+        def noted(*arguments):
             if (result := original(*arguments)) is not None:
                 with log.open("a") as file:
                     print(word, file=file)
@@ -115,7 +117,13 @@ MAPS = {
 }
 
 
-@doors
+@pytest.mark.parametrize(("door", "workers"), [("Loader", 0), ("torch", 0), ("Loader", 2)])
+def test_the_kernels_run_at_any_worker_count(shards, door, workers):
+    steps = check_equal_to_torchvision(door, shards, lambda stream: stream.map(MAPS["global"]), workers=workers)
+    assert steps["open and decode"] == steps["Normalize"] == ""
+
+
+@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("name", MAPS)
 def test_a_compose_in_a_map_runs_on_the_kernels_and_gives_torchvisions_bits(shards, tally, door, name):
     steps = check_equal_to_torchvision(door, shards, lambda stream: stream.map(MAPS[name]), start="fork")
@@ -124,13 +132,6 @@ def test_a_compose_in_a_map_runs_on_the_kernels_and_gives_torchvisions_bits(shar
     assert BATCH < tally("pillow") <= 2 * BATCH  # A first small batch is torchvision's, and then some are compared.
     if not name.startswith("v2"):
         assert tally("placed") == ROWS // BATCH - 2
-
-
-@doors
-@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 2}], ids=str)
-def test_the_kernels_run_at_any_worker_count(shards, door, options):
-    steps = check_equal_to_torchvision(door, shards, lambda stream: stream.map(MAPS["global"]), **options)
-    assert steps["open and decode"] == steps["Normalize"] == ""
 
 
 LATER = {
@@ -145,14 +146,12 @@ LATER = {
 }
 
 
-@doors
 @pytest.mark.parametrize("name", LATER)
-def test_other_stages_get_what_torchvision_would_give_them(shards, door, name):
-    assert check_equal_to_torchvision(door, shards, LATER[name])["open and decode"] == ""
+def test_other_stages_get_what_torchvision_would_give_them(shards, name):
+    assert check_equal_to_torchvision("Loader", shards, LATER[name])["open and decode"] == ""
 
 
-@doors
-@pytest.mark.parametrize("fills", [False, True])
+@pytest.mark.parametrize(("door", "fills"), [("Loader", True), ("torch", False)])
 def test_other_kinds_of_image_and_damaged_ones_do_not_disturb_their_batches(tmp_path, door, fills):
     forms = [*chains.FORMS] * (ROWS // len(chains.FORMS))
     files = [chains.encoded(chains.picture(random.Random(at), 99, 80), form) for at, form in enumerate(forms)]

@@ -4,8 +4,10 @@ import pickle
 import numpy as np
 import pytest
 
+import stoker
 from stoker.sources import TokenShards
 from stoker.streams.packing import ids_of, pack
+from tests.streams.shards import write_jsonl, write_parquet
 
 
 def numbered(lengths):
@@ -79,6 +81,23 @@ def test_a_block_of_web_documents_has_under_a_hundredth_of_padding(median):
         count = max(256, lengths.cumsum().searchsorted(rng.integers(450_000, 550_000)))
         shares.append(padding_of(pack([np.ones(size, np.int32) for size in lengths[:count]], 4096)))
     assert np.mean(shares) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.zst"])
+def test_shards_of_web_documents_are_packed_whole_with_under_a_hundredth_of_padding(tmp_path, kind):
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(np.log(400), 1, 12_000).astype(int)
+    text = rng.integers(ord("a"), ord("z"), 1 << 20, np.uint8).tobytes().decode()
+    rows = [{"text": text[at * 37 : at * 37 + 4 * size]} for at, size in enumerate(lengths)]  # Four letters a token.
+    for number in range(2):
+        path, part = tmp_path / f"{number}.{kind}", rows[number::2]
+        write_parquet(path, part, row_group_size=1000) if kind == "parquet" else write_jsonl(path, part)
+    documents = stoker.stream(tmp_path).shuffle().filter(lambda row: len(row["text"]) >= 400)
+    packed = documents.map(lambda row: np.ones(len(row["text"]) // 4, np.int32)).pack(4096)
+    with stoker.Loader(packed, batch_size=8, workers=0) as loader:
+        tokens = np.concatenate([np.count_nonzero(batch["segment_ids"], axis=1) for batch in loader])
+    assert tokens.sum() == lengths[lengths >= 100].sum()
+    assert tokens.mean() > 0.99 * 4096
 
 
 def test_a_pickled_row_does_not_carry_its_block():

@@ -1,7 +1,7 @@
 """Samples that are made in their places in the batch, so that collating has nothing to copy.
 
-Only a worker process does this, and only for a default collate. If user code keeps such a sample, the arena sends a copy
-of the batch.
+Only a worker process does this, and only for a default collate. If user code keeps such a sample, the arena sends a
+copy of the batch.
 """
 
 from __future__ import annotations
