@@ -2,19 +2,20 @@
 
 import gc
 import math
-import os
 import tempfile
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import Setting, cores, read
+from benchmarks.harness import Setting, cached, cores, read
 from benchmarks.streams.data import Shards
 
 BUFFER = 1000
@@ -29,9 +30,10 @@ class Job:
     shards: Shards
     work: Literal["rows", "images", "pack"] = "rows"
     endpoint: str | None = None
-    """Of the S3 server to read from, whose bucket is the benchmarks' cache."""
+    """Of the S3 server to read from, where each folder of the benchmarks' cache is a bucket."""
     buffer: int = BUFFER
     tokenizer: str | None = None
+    """The path of its JSON file."""
 
     @property
     def batch_size(self) -> int:
@@ -55,7 +57,6 @@ class Epoch(NamedTuple):
     seconds: float
     first_count: int
     first_seconds: float
-    padding: float
 
     @property
     def rate(self) -> float:
@@ -70,6 +71,24 @@ def long_enough(row: dict[str, Any]) -> bool:
     return len(row["text"]) >= 400
 
 
+def token_count(job: Job) -> int:
+    """In the documents that are long enough."""
+
+    def build(folder: Path) -> None:
+        import pyarrow.parquet as pq
+        from tokenizers import Tokenizer
+
+        tokenizer, count = Tokenizer.from_file(job.tokenizer), 0
+        for path in job.shards.files():
+            count += sum(
+                len(tokenizer.encode(row["text"])) for row in pq.read_table(path).to_pylist() if long_enough(row)
+            )
+        (folder / "count").write_text(str(count))
+
+    digest = zlib.crc32(Path(job.tokenizer).read_bytes())
+    return int((cached(f"{job.shards.name}-tokens-{digest:x}", build) / "count").read_text())
+
+
 def worker_counts() -> list[int]:
     return sorted({0, cores(), 2 * cores()})
 
@@ -81,7 +100,10 @@ def transform() -> Callable[[Any], Any]:
 
 
 class Consumer:
-    """A subclass is a library. It has ``settings()``, and ``open(*setting)``, which returns a maker of epochs."""
+    """A subclass is a library. It has ``settings()``, and ``open(*setting)``, which returns a maker of epochs.
+
+    Its first setting is the one that starts soonest and takes least memory.
+    """
 
     note = ""
     """What the table says about it."""
@@ -95,9 +117,10 @@ class Consumer:
         self.close()
         self.job = job
         self.folder = self.prepare(job.shards)
+        self.tokens = token_count(job) if job.work == "pack" else 0
         return self.note
 
-    def prepare(self, shards: Shards) -> os.PathLike:
+    def prepare(self, shards: Shards) -> Path:
         """The folder that it reads. Making it is not timed."""
         return shards.folder()
 
@@ -112,7 +135,7 @@ class Consumer:
             self.epochs = self.open(*self.setting)
         if state is not None:
             self.restore(state)
-        self.batches: Iterator[Batch] = self.epochs()
+        self.batches: Iterator[Batch] | None = self.epochs()
         self.seen: list[np.ndarray] = []
 
     def advance(self, batches: int) -> int:
@@ -134,24 +157,47 @@ class Consumer:
             raise AssertionError("There is no first batch.")
         return time.perf_counter() - began
 
-    def epoch(self, limit: float = math.inf) -> Epoch | None:
-        """Time an epoch and check it, or give it up after ``limit`` seconds."""
-        began, first = time.perf_counter(), self.first_batch()
-        while self.advance(1):
-            if time.perf_counter() - began > limit:
-                return None
-        seconds, numbers = time.perf_counter() - began, np.concatenate(self.seen)
-        if self.job.work == "pack":
-            tokens = int(numbers.sum())
-            return Epoch(tokens, seconds, int(self.seen[0].sum()), first, 1 - tokens / (len(numbers) * LENGTH))
-        self.check()
-        return Epoch(len(numbers), seconds, len(self.seen[0]), first, 0)
+    def epoch(self, limit: float = math.inf) -> Epoch:
+        """Time an epoch and check it. It is given up ``limit`` seconds after its first batch."""
+        began, first, ended = time.perf_counter(), self.first_batch(), False
+        while not ended and time.perf_counter() - began < first + limit:
+            ended = not self.advance(1)
+        seconds = time.perf_counter() - began
+        self.check(ended)
+        return Epoch(sum(map(self._count, self.seen)), seconds, self._count(self.seen[0]), first)
 
-    def check(self) -> None:
-        numbers, expected = np.concatenate(self.seen), self.job.shards.numbers()
-        if not np.array_equal(np.sort(numbers), expected):
-            missing = len(np.setdiff1d(expected, numbers))
-            raise AssertionError(f"An epoch gave {len(numbers)} rows for {len(expected)}, and {missing} are missing.")
+    def measure(self, seconds: float) -> float:
+        """Rows or tokens a second, going on from the last call, and into further epochs."""
+        if self.batches is None:
+            self.first_batch()
+        count, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            if not self.advance(1):
+                paused = time.perf_counter()
+                self.check()
+                began += time.perf_counter() - paused
+                self.first_batch()
+            count += self._count(self.seen[-1])
+        self.check(ended=False)
+        return count / elapsed
+
+    def _count(self, numbers: np.ndarray) -> int:
+        return int(numbers.sum()) if self.job.work == "pack" else len(numbers)
+
+    def check(self, ended: bool = True) -> None:
+        """No row came too often, and none is missing if the epoch has ended."""
+        numbers, shards = np.concatenate(self.seen), self.job.shards
+        if self.job.work == "pack":
+            got, expected = numbers.sum(keepdims=True), self.tokens
+        else:
+            got, expected = np.bincount(numbers, minlength=shards.original().total), shards.copies()
+        extra, missing = np.maximum(got - expected, 0).sum(), np.maximum(expected - got, 0).sum()
+        if extra or (ended and missing):
+            raise AssertionError(f"An epoch gave {got.sum()}, with {extra} too many and {missing} missing.")
+
+    def padding(self) -> float:
+        """Its percentage in this epoch so far."""
+        return 100 * (1 - float(np.concatenate(self.seen).mean()) / LENGTH)
 
     def labels(self) -> float:
         """The mean number of labels in a full batch of the last epoch, where each shard has a label of its own."""

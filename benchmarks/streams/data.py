@@ -43,14 +43,14 @@ class Shards:
         return self.count * self.rows
 
     def linked(self, count: int) -> "Shards":
-        return replace(self, count=count, distinct=self.count)
+        return replace(self, count=count, distinct=self.original().count)
 
     def original(self) -> "Shards":
         return replace(self, count=self.distinct or self.count, distinct=None)
 
-    def numbers(self) -> np.ndarray:
-        """Those of an epoch, sorted."""
-        return np.sort(np.arange(self.total) % self.original().total)
+    def copies(self) -> np.ndarray:
+        """How often an epoch has each number."""
+        return np.bincount(np.arange(self.count) % self.original().count).repeat(self.rows)
 
     def folder(self) -> Path:
         return cached(self.name, self._build)

@@ -28,7 +28,7 @@ def converted(shards: Shards) -> Path:
 def _convert(shards: Shards, folder: Path) -> None:
     chunks = Cache(str(folder), chunk_size=shards.rows)
     for index, sample in enumerate(sample for shard in range(shards.count) for sample in shards.samples(shard)):
-        chunks[index] = {**sample, "jpg": b"-"} if shards.blank else sample
+        chunks[index] = {**sample, "jpg": b"-"} if shards.blank else sample  # Its order does not depend on sizes.
     chunks.done()
     chunks.merge()
 
@@ -54,12 +54,15 @@ class LitData(Consumer):
         return converted(shards)
 
     def settings(self) -> list[Setting]:
-        return [(count, "workers") for count in worker_counts()]
+        ways = ("workers", "workers, 8 chunks ahead") if self.job.endpoint else ("workers",)
+        return [(count, way) for way in ways for count in worker_counts()]
 
-    def open(self, workers: int, _: str) -> Callable[[], Iterator[Batch]]:
+    def open(self, workers: int, way: str) -> Callable[[], Iterator[Batch]]:
         job, options = self.job, {}
         if job.endpoint:
             options.update(storage_options={"endpoint_url": job.endpoint}, cache_dir=self.cache)
+        if way.endswith("ahead"):
+            options.update(max_pre_download=8)
         if job.work == "images":
             options.update(transform=decoded)
         rows = StreamingDataset(location(self.folder, job.endpoint), shuffle=True, **options)

@@ -8,7 +8,8 @@ import numpy as np
 import stoker
 from benchmarks.harness import Setting
 from benchmarks.streams.consumer import LENGTH, TOKENIZER_BATCH, Batch, Consumer, long_enough, transform
-from benchmarks.streams.contenders import KEY, location
+from benchmarks.streams.contenders import location
+from tests.streams.servers import s3_options
 
 
 class Stoker(Consumer):
@@ -21,11 +22,11 @@ class Stoker(Consumer):
         return super().choose(job)
 
     def open(self, *_: Any) -> Callable[[], Iterator[Batch]]:
-        job, remote = self.job, {}
-        if job.endpoint:
-            options = {"endpoint_url": job.endpoint, "key": KEY, "secret": KEY}
-            remote = {"storage_options": options, "cache_dir": self.cache}
-        stream = stoker.stream(location(self.folder, job.endpoint), **remote).shuffle()
+        job = self.job
+        options = s3_options(job.endpoint) if job.endpoint else None
+        stream = stoker.stream(
+            location(self.folder, job.endpoint), storage_options=options, cache_dir=self.cache
+        ).shuffle()
         if job.work == "images":
             steps = transform()
             stream = stream.decode().map(lambda sample: (steps(sample["jpg"]), sample["cls"]))
