@@ -41,10 +41,11 @@ class Contender:
     def search(self, args: argparse.Namespace) -> None:
         """Try each setting for a turn, and leave it started at the best."""
         settings = self.remote.call("settings")
-        settings = [each for each in settings if args.setting in named(each)] or settings
+        settings = [each for each in settings if any(text in named(each) for text in args.setting)] or settings
         if len(settings) > 1:
             for self.setting in settings:
                 self.restart()
+                self.remote.call("measure", args.seconds / 4)  # Drains what was made with the first batch.
                 self.scores[named(self.setting)] = self.remote.call("measure", args.seconds)
             print(self.name, {name: round(score) for name, score in self.scores.items()}, file=sys.stderr)
         self.setting = max(settings, key=lambda each: self.scores.get(named(each), 0))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import multiprocessing
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from litdata import StreamingDataLoader, StreamingDataset
-from litdata.streaming import Cache
+from litdata.streaming import Cache, downloader
 from PIL import Image
 
 from benchmarks.harness import Setting, cached
@@ -19,6 +20,9 @@ from benchmarks.streams.data import Shards
 
 STEPS = transform()
 INDEX = "index.json"
+
+downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # No argument lets its fast client reach a plain HTTP endpoint.
+multiprocessing.set_forkserver_preload([__name__])
 
 
 def converted(shards: Shards) -> Path:
@@ -66,8 +70,14 @@ class LitData(Consumer):
         if job.work == "images":
             options.update(transform=decoded)
         rows = StreamingDataset(location(self.folder, job.endpoint), shuffle=True, **options)
+        # Forked after an earlier setting's downloads, a worker would fall back to a slower client.
+        context = "forkserver" if workers and job.endpoint else None
         self.loader = StreamingDataLoader(
-            rows, batch_size=job.batch_size, num_workers=workers, persistent_workers=workers > 0
+            rows,
+            batch_size=job.batch_size,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            multiprocessing_context=context,
         )
         return lambda: (Batch(*(batch[field] for field in job.fields)) for batch in self.loader)
 

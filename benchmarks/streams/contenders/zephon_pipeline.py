@@ -57,7 +57,12 @@ class Zephon(Consumer):
     def settings(self) -> list[Setting]:
         """The runner, how it shuffles, and how many rows it fetches at once."""
         runners = ((1, "inline"), (cores(), "threads"), (cores(), "process"))
-        ways = [(shuffle, fetch) for shuffle in ("buffer", "within shards") for fetch in (64, 1024, 8192)]
+        if self.job.work != "rows":  # Larger fetches would come out in bursts that are longer than a turn.
+            ways = [("buffer", 64), ("within shards", 256)]
+        elif self.job.shards.suffix == "jsonl.zst":  # Each fetch reads its shard from the top.
+            ways = [("buffer", 1024), ("buffer", 8192), ("within shards", 8192)]
+        else:
+            ways = [("buffer", 64), ("buffer", 1024), ("within shards", 1024)]
         return [(count, f"{runner}, {shuffle}, {fetch}") for count, runner in runners for shuffle, fetch in ways]
 
     def open(self, count: int, way: str) -> Callable[[], Iterator[Batch]]:
