@@ -33,9 +33,10 @@ def main() -> int:
     names = sorted({command.split()[0] for _, command in blocks()})
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--case", help="only the tables whose mark names this case")
     args, failed = parser.parse_args(), []
     for page, command in blocks():
-        if command.split()[0] not in args.only:
+        if command.split()[0] not in args.only or args.case not in (None, *command.split()):
             continue
         began = time.monotonic()
         arguments = [sys.executable, "-m", *shlex.split(f"benchmarks.{command}")]
