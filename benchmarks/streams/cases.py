@@ -122,8 +122,17 @@ def _first_batch(contender: Contender, server: Server, state: Any) -> tuple[floa
     contender.restart()
     server.reset()
     cost = contender.remote.call("first_batch", state), server.bytes_sent / 1e6
-    contender.restart()  # Or its downloads would go on in the next turn's count.
+    _stop(contender, server)
     return cost
+
+
+def _stop(contender: Contender, server: Server) -> None:
+    """Let its downloads end, or they would count in a later turn."""
+    contender.restart()
+    sent = None
+    while sent != server.bytes_sent:
+        sent = server.bytes_sent
+        contender.remote.call("rest", 2 * LATENCY)
 
 
 def resume(shards: Shards, args: argparse.Namespace) -> list[Row]:
@@ -139,7 +148,7 @@ def resume(shards: Shards, args: argparse.Namespace) -> list[Row]:
             each.remote.call("advance", int(0.9 * job.shards.total / job.batch_size) - 1)
             turns[each.name] = partial(_first_batch, each, server, each.remote.call("state"))
             turns[f"{each.name}, fresh"] = partial(_first_batch, each, server, None)
-            each.restart()
+            _stop(each, server)
         costs = interleave(turns, args.repeats)
     rows = []
     for at, unit in enumerate(("s", "MB fetched")):

@@ -128,7 +128,7 @@ class Consumer:
         """Leave it with an empty cache. Nothing is opened until the first epoch, which is timed with that."""
         self.close()
         self.setting = setting
-        self.cache = self.cleanup.enter_context(tempfile.TemporaryDirectory())
+        self.cache = self.cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
 
     def begin(self, state: Any = None) -> None:
         if self.epochs is None:
@@ -203,6 +203,9 @@ class Consumer:
         """The mean number of labels in a full batch of the last epoch, where each shard has a label of its own."""
         full = [numbers for numbers in self.seen if len(numbers) == self.job.batch_size]
         return float(np.mean([len(np.unique(numbers // self.job.shards.rows)) for numbers in full]))
+
+    def rest(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     def close(self) -> None:
         if hasattr(getattr(self, "batches", None), "close"):

@@ -69,7 +69,7 @@ class Zephon(Consumer):
         job = self.job
         runner, shuffle, fetch = way.split(", ")
         os.environ["ZEPHON_CATALOG_DIR"] = self.cache
-        options = {"runner": runner, "max_workers": count, "auto_validation": "off", "shutdown_mode": "hard"}
+        options = {"runner": runner, "max_workers": count, "auto_validation": "off"}
         if job.endpoint:
             os.environ["S3_ENDPOINT_URL"] = job.endpoint
         if job.endpoint or job.shards.suffix == "jsonl.zst" or (job.shards.suffix == "parquet" and shuffle != "buffer"):
