@@ -144,9 +144,8 @@ def resume(shards: Shards, args: argparse.Namespace) -> list[Row]:
     ):
         turns = {}
         for each in field:
-            each.remote.call("first_batch")
-            each.remote.call("advance", int(0.9 * job.shards.total / job.batch_size) - 1)
-            turns[each.name] = partial(_first_batch, each, server, each.remote.call("state"))
+            state = each.remote.call("checked_state", int(0.9 * job.shards.total / job.batch_size))
+            turns[each.name] = partial(_first_batch, each, server, state)
             turns[f"{each.name}, fresh"] = partial(_first_batch, each, server, None)
             _stop(each, server)
         costs = interleave(turns, args.repeats)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import tempfile
 import time
 import warnings
@@ -180,6 +181,18 @@ class Consumer:
             count += self._count(self.seen[-1])
         self.check(ended=False)
         return count / elapsed
+
+    def checked_state(self, batches: int) -> Any:
+        """Its state after so many batches, from which the rest of the epoch is seen to follow."""
+        self.begin()
+        self.advance(batches)
+        state, seen = self.state(), self.seen
+        self.start(self.setting)
+        self.begin(state)
+        self.seen = seen
+        self.advance(sys.maxsize)
+        self.check()
+        return state
 
     def _count(self, numbers: np.ndarray) -> int:
         return int(numbers.sum()) if self.job.work == "pack" else len(numbers)

@@ -65,6 +65,7 @@ class LitData(Consumer):
         job, options = self.job, {}
         if job.endpoint:
             options.update(storage_options={"endpoint_url": job.endpoint}, cache_dir=self.cache)
+            options.update(force_override_state_dict=True)  # Its state names the cache, which is new for each turn.
         if way.endswith("ahead"):
             options.update(max_pre_download=8)
         if job.work == "images":
