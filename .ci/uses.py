@@ -1,8 +1,10 @@
 """``python uses.py CASE``: a few lines that use the core or one extra. ``installs`` runs them in an empty folder."""
 
+import http.server
 import os
 import sys
 import tempfile
+import threading
 import warnings
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -102,6 +104,27 @@ def use_table():
     for table in (Table("table.arrow"), Table("saved"), Table("saved", tensordict=True)):
         assert listed(batch["x"] for batch in stoker.Loader(table, 4)) == BATCHES
     return ["pyarrow", "tensordict"]
+
+
+def use_streams():
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"x": NUMBERS}), "rows.parquet")
+    lines = "".join(f'{{"x": {number}}}\n' for number in NUMBERS)
+    Path("rows.jsonl.zst").write_bytes(pyarrow.compress(lines.encode(), "zstd", asbytes=True))
+    for name in ("rows.parquet", "rows.jsonl.zst"):
+        assert listed(batch["x"] for batch in stoker.Loader(stoker.stream(name), 4)) == BATCHES
+    return ["pyarrow", "msgspec"]
+
+
+def use_remote():
+    use_streams()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        rows = stoker.stream(f"http://127.0.0.1:{server.server_port}/rows.parquet", cache_dir="cache")
+        assert listed(batch["x"] for batch in stoker.Loader(rows, 4)) == BATCHES
+        server.shutdown()
+    return ["fsspec", "s3fs", "gcsfs", "adlfs"]
 
 
 def use_graph():
