@@ -22,9 +22,8 @@ def groups():
     for path in sorted(TESTS.rglob("test_*.py")):
         name = path.relative_to(TESTS)
         if name.as_posix() not in APART:
-            by_folder.setdefault(name.parent.as_posix() if name.parent.name == "remote" else name.parts[0], []).append(
-                path
-            )
+            folder = name.parent.as_posix() if name.parts[0] == "streams" else name.parts[0]
+            by_folder.setdefault(folder, []).append(path)
     ordered = sorted(by_folder.items(), key=lambda group: -sum(path.stat().st_size for path in group[1]))
     return {**{name: [TESTS / name] for name in APART}, **dict(ordered)}
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stoker
+from stoker.streams import blocks
 from tests.streams.corpus import id_of, ids, rows, write_corpus
 
 ROWS = rows(0, 200)
@@ -37,6 +38,20 @@ def test_stages_equal_their_plain_python(run):
         .map(lambda number: number + 1)
     )
     assert run(stream) == [each + 1 for at in range(200) if at % 3 for each in range(2 * at % 4)]
+
+
+def test_flat_map_may_change_and_yield_one_dict():
+    def crops(row):
+        for row["crop"] in range(3):
+            yield row
+
+    assert [row["crop"] for row in stoker.stream(rows(0, 2)).flat_map(crops)] == [0, 1, 2] * 2
+
+
+def test_a_filter_that_leaves_nothing_of_many_rows_is_warned_of(monkeypatch):
+    monkeypatch.setattr(blocks, "_SUSPICIOUS_ROWS", 500)
+    with pytest.warns(stoker.StokerWarning, match="none of a lane's first"):
+        assert list(stoker.stream(range(900)).filter(lambda number: number > 898)) == [899]
 
 
 def test_a_stream_is_not_changed_by_its_methods_and_survives_a_pickle(tmp_path):

@@ -14,7 +14,7 @@ from stoker.streams import pipeline, plan
 from tests.streams.corpus import id_of, ranks, rows, write_corpus
 
 GLOBAL_BATCH = 12
-pytestmark = pytest.mark.filterwarnings("ignore:.*ranks do not divide")
+pytestmark = pytest.mark.filterwarnings("ignore:.*ranks do not divide", "ignore:Worker . .* died")
 
 
 @pytest.fixture(scope="module")

@@ -29,11 +29,11 @@ class Steps:
     drop_last: bool
     pad: bool
     sees_the_end: bool = True
-    """False for a stream, which cannot shrink a step for the sake of the next."""
+    """False for an iterable, which cannot shrink a step for the sake of the next."""
 
     def size(self, done: int) -> int:
         """How many samples all ranks together take next; 0 at the end."""
-        left, world = self.length - done, self.shard.world
+        left, world = max(0, self.length - done), self.shard.world
         full = self.batch_size * world
         if left < full:
             return 0 if self.drop_last else left

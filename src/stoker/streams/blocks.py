@@ -13,12 +13,13 @@ import numpy as np
 from stoker.engine.random import seeds
 from stoker.engine.run import Run, raisable
 from stoker.engine.task import BATCH, FAILED, Draw
-from stoker.errors import ShardError
+from stoker.errors import ShardError, warn
 from stoker.streams.lanes import EMPTY_PASSES, Cursor, SourceLane, Trail
 from stoker.streams.picks import Load, Picks, Table, Values
 from stoker.streams.pipeline import Pipeline
 
 _MOST_ROWS = 1 << 16
+_SUSPICIOUS_ROWS = 1_000_000
 
 
 @dataclass
@@ -88,12 +89,13 @@ class BlockLane:
 
     def _check_for_rows(self, block: Block, has_rows: bool) -> None:
         pool = self._pool
-        pool.has_rows |= has_rows or self._first > 0
-        patience = pool.lane_count * (EMPTY_PASSES if pool.has_rows else 1)
         if has_rows:
             self._pass_with_rows = block.passes
-        elif pool.pipeline.is_endless and block.passes - self._pass_with_rows > patience:
+        elif pool.pipeline.is_endless and block.passes - self._pass_with_rows > EMPTY_PASSES * pool.lane_count:
             raise ShardError("The stream's stages leave no row, so repeat() would never give one. Check its filters.")
+        elif not self._first and block.stop > _SUSPICIOUS_ROWS and not pool.has_warned:
+            pool.has_warned = True
+            warn(f"The stream's stages have left none of a lane's first {block.stop:,} rows. Check its filters.")
 
     def cursor(self, row: int) -> Cursor:
         first, start = self._trail.before(row)
@@ -111,7 +113,7 @@ class BlockPool:
     def __init__(self, pipeline: Pipeline, lane_count: int, *, leaves: bool) -> None:
         self.pipeline, self.lane_count, self.leaves = pipeline, lane_count, leaves
         self.lanes: list[BlockLane] = []
-        self.has_rows = False
+        self.has_warned = False
         self._run: Run | None = None
         self._numbers = itertools.count()
         self._drawn: deque[Draw] = deque()

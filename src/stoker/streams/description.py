@@ -38,6 +38,7 @@ class Stream:
         """Go through the rows ``count`` times, or without end. After ``mix``, each input repeats by itself."""
         if count is not None:
             check_count("count", count, 1)
+            count = int(count)
         return self._with_inputs(
             "repeat", lambda each: each._replace(passes=count and each.passes and count * each.passes)
         )

@@ -50,6 +50,8 @@ class Setting:
 class Start(NamedTuple):
     done: int = 0
     cursors: Mapping[int, Cursor] = {}
+    holes: int = 0
+    """The places before ``done`` that were empty, as their lanes had ended."""
 
 
 @dataclass
@@ -70,7 +72,9 @@ class Epoch:
         """``last`` ends, and its processes go on."""
         self.setting, self._runtime, self._closed = setting, runtime, False
         self._lanes: dict[int, Lane] = {}
-        self._ended: set[int] = set()
+        self._holes = start.holes
+        self._ended: dict[int, int] = {}
+        """For each lane that has ended, the first row that it was found to lack."""
         self._reader: Reader | None = None
         self._blocks: Run | None = None
         if last is not None:
@@ -177,7 +181,7 @@ class Epoch:
                 own[: len(found)] = found
                 tables.update(picks.tables)
                 if len(found) < len(own):
-                    self._ended.add(lane)
+                    self._ended[lane] = row + len(picks)
         if self._closed:  # A closed lane looks like one that has ended.
             raise StokerError("The loader was closed while a batch was being waited for.")
         present = refs[:, 0] >= 0 if self._ended else slice(None)
@@ -194,6 +198,11 @@ class Epoch:
 
     def cursors(self, done: int) -> dict[int, Cursor]:
         return {number: lane.cursor(self._row(number, done)) for number, lane in self._lanes.items()}
+
+    def holes(self, done: int) -> int:
+        """How many places before that one are empty, if this rank is alone. Others cannot see every lane."""
+        later = (max(0, self._row(lane, done) - row) for lane, row in self._ended.items())
+        return self._holes + sum(later) if self.setting.world == 1 else 0
 
     def top_up(self) -> None:
         """Give the workers of the blocks more to do."""

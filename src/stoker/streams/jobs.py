@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections import defaultdict
@@ -132,6 +133,11 @@ class _Caller:
     def together(self, function: Callable[[list[Any]], list[Any]], rows: Rows) -> Rows:
         """After a failure the rows are tried one by one, to find those at fault."""
         self._step.check_cancelled()
+        if self._step.skipping or self._step.careful:  # It may change its rows, and then be given them again.
+            return self._together(lambda values: function(copy.deepcopy(values)), rows)
+        return self._together(function, rows)
+
+    def _together(self, function: Callable[[list[Any]], list[Any]], rows: Rows) -> Rows:
         if self._step.careful:
             rows = self._passing_alone(function, rows)
         try:
@@ -140,7 +146,7 @@ class _Caller:
             failure = error
         passing = self._passing_alone(function, rows)
         if len(passing.values) < len(rows.values):
-            return self.together(function, passing)
+            return self._together(function, passing)
         first = RowName(self._picks, rows.origins[0])
         add_note(failure, f"It was mapping {len(rows.values)} rows, each of which passes alone. The first is {first}.")
         raise failure

@@ -104,7 +104,7 @@ class Pipeline:
     def block_size(self) -> BlockSize:
         """Each block leaves about half a row of padding, so those that are packed are large."""
         least = max((stage.least_rows for stage, _ in self.stages), default=1)
-        return BlockSize(2 << 20, max(least, 256)) if self.groups else BlockSize(256 << 10, max(least, 32))
+        return BlockSize(4 << 20, max(least, 256)) if self.groups else BlockSize(256 << 10, max(least, 32))
 
     @property
     def is_endless(self) -> bool:
@@ -112,9 +112,8 @@ class Pipeline:
 
     def counts(self, source: ShardSet | Indices) -> bool:
         """Whether its rows are counted ahead, so that lanes get equal numbers."""
-        if isinstance(source, Indices):
-            return True
-        return self.keeps_count and source.format.can_count and len(source.shards) <= _COUNTED_SHARDS
+        is_quick = isinstance(source, Indices) or (source.format.can_count and len(source.shards) <= _COUNTED_SHARDS)
+        return self.keeps_count and is_quick
 
     @property
     def is_counted(self) -> bool:

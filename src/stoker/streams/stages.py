@@ -68,7 +68,7 @@ class FlatMap(Stage):
         result = self.function(row)
         if isinstance(result, (str, bytes, Mapping)) or result is None:
             raise TypeError(f"flat_map's function must return or yield rows, but returned a {type(result).__name__}.")
-        return list(result)
+        return [each.copy() if type(each) is dict else each for each in result]  # It may change and yield one dict.
 
 
 def _flattened(nested: Rows) -> Rows:

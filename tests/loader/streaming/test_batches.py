@@ -52,6 +52,28 @@ def test_a_failing_row_is_named_or_skipped(parquet, stage, workers):
         assert [each["sample"].endswith("002.parquet") for each in loader.report().skipped] == [True]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_failed_block_does_not_pass_for_the_end_of_the_epoch(workers):
+    with stoker.Loader(stoker.stream(range(3000)).filter(lambda at: 1 / (at - 2900)), 8, workers=workers) as loader:
+        batches = iter(loader)
+        with pytest.raises(ZeroDivisionError):
+            list(batches)
+        with pytest.raises(stoker.StokerError):
+            next(batches)
+        assert not loader.state_dict()["loader"]["finished"]
+
+
+def test_a_batched_map_that_fails_changes_its_other_rows_only_once():
+    def ended(batch):
+        for each in batch:
+            each.append(1 / (each[0] - 3) * 0)
+        return batch
+
+    stream = stoker.stream(range(8)).map(lambda at: [at]).map(ended, batch_size=8)
+    found = list(stoker.Loader(stream, None, workers=0, lanes=1, on_error="skip"))
+    assert found == [[at, 0] for at in range(8) if at != 3]
+
+
 def test_ranks_keep_step_when_a_whole_batch_is_skipped():
     with ranks(stoker.stream(rows(0, 60)).map(fails_at_50), 2, 1, on_error="skip") as loaders:
         assert [len(list(loader)) for loader in loaders] == [30, 30]

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import stoker
@@ -64,6 +65,13 @@ def test_a_longer_take_goes_on_from_a_shorter_one():
     state = stoker.merge_states(states_after(stream.take(100), 5))
     with ranks(stream.take(200), 1, 8, state) as (resumed,), ranks(stream.take(200), 1, 8) as (whole,):
         assert list(resumed) == list(whole)[5:]
+    with ranks(stream.take(20), 2, 4, state) as loaders:
+        assert list(map(list, loaders)) == [[], []]
+
+
+def test_numpy_numbers_leave_a_state_fit_for_json():
+    states = states_after(stoker.stream(rows(0, 90)).shuffle(np.int64(1)).repeat(np.int64(2)), 1, lanes=np.int64(4))
+    assert states[0]["loader"]["order"]["lanes"] == 4
 
 
 def test_states_of_different_steps_or_runs_are_not_merged():

@@ -38,10 +38,15 @@ class StreamBatches(Batches):
                 deaths += 1
                 if not (isinstance(error, Exception) and self._recovers(deaths)):
                     # Only a batch that failed by itself may be passed over. Anything else would end the epoch early.
-                    if self.closed or self.run.position.mark is None or not isinstance(error, Exception):
+                    if self.closed or not isinstance(error, Exception) or not self._is_past_a_batch():
                         self.close()
                     self = None  # type: ignore[assignment]  # A traceback that is kept must not keep the workers.
                     raise
+
+    def _is_past_a_batch(self) -> bool:
+        """A draw that failed has no mark. After a bundle, its number is not the next, so it counts as ahead."""
+        position = self.run.position
+        return position.mark is not None and not position.ahead
 
     def _recovers(self, deaths: int) -> bool:
         if self.order is None or not self.order.epoch.has_lost_its_reader():

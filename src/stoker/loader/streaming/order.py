@@ -37,10 +37,16 @@ class StreamOrder:
 
     def __init__(self, epoch: Epoch, batching: Batching, done: int, *, seed: int, bundles: bool) -> None:
         self.epoch, self._seed, self._bundles = epoch, seed, bundles
-        self._steps = batching.steps(epoch.setting.pipeline.limit if epoch.length is None else epoch.length)
+        self._batching = batching
+        self._steps = self._steps_from(done)
         self._keeps_step = batching.pad and batching.shard.world > 1
         self._done = self._read_to = done
         self.forget_rows()
+
+    def _steps_from(self, place: int) -> Steps:
+        """``take`` counts rows, so each empty place moves its end."""
+        length, limit = self.epoch.length, self.epoch.setting.pipeline.limit
+        return self._batching.steps(limit + self.epoch.holes(place) if length is None and limit is not None else length)
 
     def forget_rows(self) -> None:
         self._picks = Picks.joined([])
@@ -62,12 +68,14 @@ class StreamOrder:
 
     def _step(self, taken: int) -> int | None:
         """Go past the next batch, whose rows follow the first ``taken``, and count them. None at the end."""
-        steps = self._steps
-        while size := steps.size(self._done):
-            self._reach(stop := self._done + size)
+        while True:
+            self._reach(self._done + self._steps.batch_size * self._steps.shard.world)
+            if not (size := (steps := self._steps).size(self._done)):
+                return None
+            stop = self._done + size
             if steps.drop_last:  # Lanes that have ended leave holes, which must not cost the other lanes' rows.
                 while len(self._places) < taken + steps.batch_size:
-                    if self.epoch.has_ended or self._read_to >= steps.length:
+                    if self.epoch.has_ended or self._read_to >= self._steps.length:
                         return None
                     self._reach(self._read_to + size)
                 self._done = max(stop, int(self._places[taken + steps.batch_size - 1]) + 1)
@@ -78,17 +86,16 @@ class StreamOrder:
             self._done = stop
             if count or self._keeps_step:
                 return count
-        return None
 
     def _reach(self, stop: int) -> None:
         """Read on to that place, and as much further as is at hand."""
-        start, steps = self._read_to, self._steps
-        if start < min(stop, steps.length):
+        while (start := self._read_to) < min(stop, (steps := self._steps).length):
             ahead = min(self.epoch.at_hand(start), start + _ROWS_AHEAD * steps.shard.world)
             self._read_to = int(min(steps.length, max(stop, ahead)))
             picks, places = self.epoch.read(start, self._read_to)
             self._picks = Picks.joined([self._picks.pruned(), picks])
             self._places = np.concatenate([self._places, places])
+            self._steps = self._steps_from(self._read_to)
 
     def _take(self, count: int, sizes: tuple[int, ...] = ()) -> Load:
         load = self._load(self._picks[:count], self._places[:count], sizes)
@@ -123,4 +130,5 @@ class StreamOrder:
     def save(self, saved: State) -> None:
         done = saved.position.mark
         cursors = {} if saved.finished else {str(lane): each for lane, each in self.epoch.cursors(done).items()}
-        saved.order = {"seed": self._seed, "done": done, "lanes": self.epoch.setting.lanes, "cursors": cursors}
+        lanes, holes = self.epoch.setting.lanes, self.epoch.holes(done)
+        saved.order = {"seed": self._seed, "done": done, "holes": holes, "lanes": lanes, "cursors": cursors}

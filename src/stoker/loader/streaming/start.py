@@ -42,7 +42,7 @@ def batch_count(pipeline: Pipeline, batching: Batching) -> int:
 
 
 def lane_count(session: Session, asked: int | None, world: int) -> int:
-    return asked or session.saved_lanes or math.lcm(_LANES, world)
+    return int(asked or session.saved_lanes or math.lcm(_LANES, world))
 
 
 def start(session: Session, batches: StreamBatches, request: Request, seed: int, number: int) -> StreamBatches:
@@ -54,7 +54,8 @@ def start(session: Session, batches: StreamBatches, request: Request, seed: int,
         if request.options.lanes not in (None, saved.order["lanes"]):
             warn(f"This state has lanes={saved.order['lanes']}, which its epoch keeps in place of {lanes}.")
         lanes = saved.order["lanes"]
-        origin = Start(saved.order["done"], {int(lane): each for lane, each in saved.order["cursors"].items()})
+        cursors = {int(lane): each for lane, each in saved.order["cursors"].items()}
+        origin = Start(saved.order["done"], cursors, saved.order["holes"])
     if (readers := shard.world // math.gcd(lanes, shard.world)) > 1:
         warn(
             f"{shard.world} ranks do not divide {lanes} lanes, so each lane is fetched and processed by {readers} "
@@ -85,7 +86,14 @@ def _check(request: Request) -> None:
         raise ValueError("timeout needs workers: a batch that is loaded inline cannot be interrupted.")
     if pipeline.makes_batches and batching.size not in (None, 1):
         raise ValueError(f"bucket makes the batches itself. Pass batch_size=None, not {batching.size}.")
-    if batching.shard.world > 1 and batching.pad and not (pipeline.is_counted or pipeline.is_endless):
+    if batching.shard.world == 1 or pipeline.is_counted or pipeline.is_endless:
+        return
+    if pipeline.limit is not None:
+        raise ValueError(
+            f"Several ranks cannot count to take({pipeline.limit}) together, as this stream's rows are not counted and "
+            "some of its lanes may end early. Put repeat() before it."
+        )
+    if batching.pad:
         raise ValueError(
             "The ranks cannot tell where this stream ends, as its rows are not counted, and one that ran out first "
             "would leave the others waiting. Add repeat(), or repeat().take(n) for an epoch of n rows over all ranks. "
@@ -123,6 +131,6 @@ class _Opener:
         cursor, engine = batches.cursor, batches.run.owner
         before: Any = cursor.order
         done = cursor.position.mark
-        cursor.order = order = self.order(batches, Start(done, before.epoch.cursors(done)))
+        cursor.order = order = self.order(batches, Start(done, before.epoch.cursors(done), before.epoch.holes(done)))
         origin, delivery = Origin(self._setting.key, cursor.position), self._request.delivery
         batches.run = engine.run(self.job, order.draws()[0], self.options, origin, delivery)  # type: ignore[attr-defined]

@@ -26,7 +26,7 @@ def identity(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def unstarted(seed: int, lanes: int) -> State:
-    return State({}, order={"seed": seed, "done": 0, "lanes": lanes, "cursors": {}})
+    return State({}, order={"seed": seed, "done": 0, "holes": 0, "lanes": lanes, "cursors": {}})
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
