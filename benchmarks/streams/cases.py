@@ -105,7 +105,7 @@ def cold(case: str, shards: Shards, work: str, args: argparse.Namespace) -> list
         interleave(turns, 1)
         for peer in field[1:]:
             peer.search(args)
-            turns[peer.name] = partial(peer.fresh_epoch, args.seconds)
+            turns[peer.name] = partial(_start_of_epoch, peer, server, args.seconds)
         epochs: dict[str, list[Epoch]] = interleave(turns, args.repeats)
 
     def row(title: str, rate: str, shown: list[Contender]) -> Row:
@@ -115,6 +115,11 @@ def cold(case: str, shards: Shards, work: str, args: argparse.Namespace) -> list
 
     whole = row(f"{case}, a cold cache, {LATENCY * 1000:g} ms a request", "rate", field[:1])
     return [whole, *_beside_anchors(row("the same, after the first batch", "later_rate", field))]
+
+
+def _start_of_epoch(contender: Contender, server: Server, seconds: float) -> Epoch:
+    _stop(contender, server)
+    return contender.remote.call("epoch", seconds)
 
 
 def _first_batch(contender: Contender, server: Server, state: Any) -> tuple[float, float]:

@@ -51,9 +51,9 @@ class Contender:
         self.setting = max(settings, key=lambda each: self.scores.get(named(each), 0))
         self.restart()
 
-    def fresh_epoch(self, *limit: float) -> Epoch:
+    def fresh_epoch(self) -> Epoch:
         self.restart()
-        return self.remote.call("epoch", *limit)
+        return self.remote.call("epoch")
 
     def figure(self, samples: list[float]) -> Figure:
         return Figure(self.name, "; ".join(filter(None, (named(self.setting), self.note))), samples)
