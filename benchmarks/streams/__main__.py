@@ -9,7 +9,7 @@ from benchmarks.streams.field import PEERS
 
 
 def main() -> None:
-    parser = parser_for("streams", __doc__, CASES, seconds=1.5)
+    parser = parser_for("streams", __doc__, CASES, seconds=1.0)
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
     parser.add_argument("--setting", nargs="+", default=[], metavar="TEXT", help="search only settings with such names")
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the rows in a shard by N")
