@@ -75,6 +75,8 @@ def _beside_anchors(row: Row) -> list[Row]:
 
 def throughput(case: str, shards: Shards, work: str, at_least: float, args: argparse.Namespace) -> list[Row]:
     job = _job(shards, work, args)
+    if work == "pack":  # Packed rows come in bursts.
+        args = argparse.Namespace(**{**vars(args), "seconds": 2 * args.seconds})
     with entered(job, _peers(job) + ("bare",) * (work == "rows"), args) as field:
         ours, *peers = field
         turns = {"stoker": lambda: ours.remote.call("epoch").rate}
@@ -93,7 +95,7 @@ def throughput(case: str, shards: Shards, work: str, at_least: float, args: argp
 
 
 def cold(case: str, shards: Shards, work: str, args: argparse.Namespace) -> list[Row]:
-    """Every turn starts from nothing, on disk too. The peers read only part of an epoch, so their start is left out."""
+    """Every turn starts from nothing, on disk too. A peer's epoch is projected from its first seconds."""
     job = _job(shards, work, args)
     anchors = tuple(name for name in _peers(job) if name in ANCHORS)
     with (
@@ -108,13 +110,10 @@ def cold(case: str, shards: Shards, work: str, args: argparse.Namespace) -> list
             turns[peer.name] = partial(_start_of_epoch, peer, server, args.seconds)
         epochs: dict[str, list[Epoch]] = interleave(turns, args.repeats)
 
-    def row(title: str, rate: str, shown: list[Contender]) -> Row:
-        samples = {name: [getattr(epoch, rate) for epoch in each] for name, each in epochs.items()}
-        base = Figure("from disk", "", samples["disk"])
-        return _row(title, _unit(job), Target(base.name, 0.9), shown, samples, base)
-
-    whole = row(f"{case}, a cold cache, {LATENCY * 1000:g} ms a request", "rate", field[:1])
-    return [whole, *_beside_anchors(row("the same, after the first batch", "later_rate", field))]
+    total = epochs["stoker"][0].count
+    samples = {name: [epoch.rate_over(total) for epoch in each] for name, each in epochs.items()}
+    base, case = Figure("from disk", "", samples["disk"]), f"{case}, a cold cache, {LATENCY * 1000:g} ms a request"
+    return _beside_anchors(_row(case, _unit(job), Target(base.name, 0.9), field, samples, base))
 
 
 def _start_of_epoch(contender: Contender, server: Server, seconds: float) -> Epoch:

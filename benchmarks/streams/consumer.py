@@ -63,9 +63,10 @@ class Epoch(NamedTuple):
     def rate(self) -> float:
         return self.count / self.seconds
 
-    @property
-    def later_rate(self) -> float:
-        return (self.count - self.first_count) / (self.seconds - self.first_seconds)
+    def rate_over(self, total: int) -> float:
+        """The rate of an epoch of ``total``, had this one gone on as it did after its first batch."""
+        later = (self.seconds - self.first_seconds) / (self.count - self.first_count)
+        return total / (self.seconds + (total - self.count) * later)
 
 
 def long_enough(row: dict[str, Any]) -> bool:
