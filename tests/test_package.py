@@ -52,3 +52,9 @@ def test_no_module_imports_itself_by_way_of_others():
     graph = grimp.build_graph("stoker", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
+
+
+def test_importing_everything_leaves_the_built_in_filter():
+    names = {}
+    exec("from stoker import *", names)
+    assert "filter" not in names and callable(stoker.filter)

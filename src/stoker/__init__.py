@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from stoker.loader.loader import Loader
     from stoker.loader.streaming.states import merge_states
     from stoker.mapping.api import imap, map
-    from stoker.mapping.filtering import filter
+    from stoker.mapping.filtering import filter as filter  # Not in __all__: import * would hide the built-in.
     from stoker.mapping.token_shards import write_token_shards
     from stoker.sharing.shared import share
     from stoker.streams.description import Stream, mix, stream
@@ -50,7 +50,6 @@ __all__ = [
     "TooManyFailures",
     "WorkerCrashed",
     "explain",
-    "filter",
     "imap",
     "map",
     "merge_states",
@@ -87,4 +86,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_HOMES})

@@ -5,6 +5,7 @@ import itertools
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import stoker
@@ -128,10 +129,17 @@ NUMBERS = stoker.stream(range(9))
         (lambda: NUMBERS.take(3).repeat(), ValueError, "Put take last"),
         (lambda: NUMBERS.map("text"), TypeError, "takes a function"),
         (lambda: NUMBERS.pack(0), ValueError, "length"),
-        (lambda: NUMBERS[0], TypeError, "cannot be indexed"),
+        (lambda: NUMBERS[0], TypeError, "cannot be indexed.*Trainer"),
         (lambda: stoker.mix([NUMBERS.pack(4), NUMBERS], [1, 1]), ValueError, "after mix"),
         (lambda: stoker.mix([NUMBERS, range(3)], [1, 1]), TypeError, r"streams\[1\] is a range"),
         (lambda: stoker.mix([NUMBERS], [1, 1]), ValueError, "weight"),
+        (lambda: stoker.stream(pa.table({"a": [1]})), TypeError, "A Table is neither"),
+        (lambda: stoker.stream(collections.OrderedDict(train=ROWS)), TypeError, "one split"),
+        (
+            lambda: list(NUMBERS.map(lambda _: {"input_ids": np.ones((1, 5))}).bucket(len, 9)),
+            ValueError,
+            "return_tensors",
+        ),
         (lambda: stoker.stream([]), ValueError, "empty"),
         (lambda: stoker.stream(range(3), columns="a"), TypeError, "read by index"),
         (lambda: list(NUMBERS.flat_map(str)), TypeError, "returned a str"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import reprlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,8 @@ def bucket(rows: list[Any], lengths: list[int], max_tokens: int) -> list[Any]:
     """What each field is, and its type, are settled over all the rows, so that all their batches agree."""
     if not rows:
         return []
+    if isinstance(rows[0], Mapping) and getattr(rows[0].get("input_ids"), "shape", ())[:-1] == (1,):
+        raise ValueError("A row's input_ids are a batch of one. Before bucket(), tokenise without return_tensors.")
     take, groups = _field(rows, "", 0), _groups(lengths, max_tokens)
     batches = [take(group) for group in groups]
     for batch, group in zip(batches, groups, strict=True):

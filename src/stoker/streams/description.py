@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from stoker.common.checks import check_choice, check_count, checked_weights
 from stoker.common.units import parse_size
 from stoker.sources import caches
+from stoker.sources.base import files_digest_of
 from stoker.streams import decoding, packing
 from stoker.streams.formats import FORMATS
 from stoker.streams.inline import known_length, rows_in_order
@@ -21,6 +22,10 @@ from stoker.streams.server import Access
 from stoker.streams.stages import BatchMap, Bucket, Filter, FlatMap, Map, Pack, Stage
 
 _SHARES = 1 << 30
+_UNDER_TORCH = (
+    "torch's own DataLoader takes a stream after stoker.torch.install(), and transformers' Trainer with "
+    'dataloader_num_workers=stoker.torch.workers("auto").'
+)
 
 
 class Stream:
@@ -111,7 +116,9 @@ class Stream:
     def __len__(self) -> int:
         """Its rows over all ranks, if Parquet footers, an indexable source or ``repeat().take(n)`` tell."""
         if (length := known_length(self.pipeline)) is None:
-            raise TypeError(f"{self!r} has no length, as its rows are not counted. repeat().take(n) gives it one.")
+            raise TypeError(
+                f"{self!r} has no length, as its rows are not counted. repeat().take(n) gives it one. {_UNDER_TORCH}"
+            )
         return length
 
     def __bool__(self) -> bool:
@@ -120,7 +127,7 @@ class Stream:
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(
             "A stream cannot be indexed. Iterate over it, or pass it to stoker.Loader or stoker.torch.DataLoader. "
-            "torch's own DataLoader takes it after stoker.torch.install()."
+            + _UNDER_TORCH
         )
 
     def __repr__(self) -> str:
@@ -153,7 +160,7 @@ def stream(
         if any(each is not None for each in (format, columns, storage_options, cache_dir, cache_limit)):
             raise TypeError(f"A {type(paths).__name__} is read by index, so stream() takes no other argument with it.")
         read = Map(functools.partial(operator.getitem, paths), "read")
-        return Stream(Pipeline((Input(Indices(len(paths))),)))._then(read)
+        return Stream(Pipeline((Input(Indices(len(paths), files_digest_of([paths]))),)))._then(read)
     check_choice("format", format, (*FORMATS, None))
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
@@ -164,10 +171,15 @@ def stream(
 
 def _is_indexable(value: Any) -> bool:
     """A list of strings is one of paths."""
+    is_by_column = hasattr(value, "iloc") or hasattr(value, "itercolumns")  # pandas and Arrow
+    is_only_iterable = any(base.__name__ == "IterableDataset" for base in type(value).__mro__)
+    if isinstance(value, (dict, Stream)) or is_by_column or is_only_iterable:
+        raise TypeError(
+            f"A {type(value).__name__} is neither paths nor a sequence of rows. "
+            "Pass the files that it was read from, one split of a dataset, or a list of rows."
+        )
     if isinstance(value, (str, bytes, os.PathLike)) or not (isinstance(value, Sized) and hasattr(value, "__getitem__")):
         return False
-    if type(value) in (dict, Stream) or hasattr(value, "iloc"):
-        raise TypeError(f"A {type(value).__name__} is neither paths nor a sequence of rows. Pass a list of either.")
     return not (isinstance(value, (list, tuple)) and all(isinstance(each, (str, os.PathLike)) for each in value))
 
 

@@ -23,10 +23,12 @@ _CHECKED_SHARDS = 1000
 @dataclass(frozen=True)
 class Indices:
     length: int
+    files: str | None = None
+    """The digest of what a built-in source has opened."""
 
     @property
     def digest(self) -> int:
-        return self.length
+        return seeds.digest(self.length, self.files)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stoker
+from stoker.sources import Table
 from tests.streams.corpus import id_of, ids, ranks, rows, write_corpus
 
 
@@ -48,6 +49,15 @@ def test_a_state_follows_the_shards_to_another_folder_but_not_to_other_shards(tm
     for other in (stoker.stream(folder).shuffle(1), stoker.stream(folder).shuffle().filter(bool)):
         with pytest.raises(stoker.StateError, match="stages"):
             stoker.Loader(other, 8).load_state_dict(state)
+
+
+def test_a_state_from_other_files_of_a_built_in_source_is_refused(tmp_path):
+    loaders = []
+    for first in range(2):
+        np.save(tmp_path / f"{first}.npy", np.arange(first, first + 8))
+        loaders.append(stoker.Loader(stoker.stream(Table({"x": tmp_path / f"{first}.npy"})), 2))
+    with pytest.raises(stoker.StateError, match="digest"):
+        loaders[1].load_state_dict(loaders[0].state_dict())
 
 
 def test_a_state_from_before_the_first_batch_or_after_the_last_keeps_the_order():

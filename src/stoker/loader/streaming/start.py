@@ -85,7 +85,10 @@ def _check(request: Request) -> None:
     if request.options.timeout and request.options.workers == 0:
         raise ValueError("timeout needs workers: a batch that is loaded inline cannot be interrupted.")
     if pipeline.makes_batches and batching.size not in (None, 1):
-        raise ValueError(f"bucket makes the batches itself. Pass batch_size=None, not {batching.size}.")
+        raise ValueError(
+            f"bucket makes the batches itself. Pass batch_size=None, not {batching.size}. Under transformers' Trainer, "
+            "pass a batch size of 1 and data_collator=lambda batches: torch.utils.data.default_convert(batches[0])."
+        )
     if batching.shard.world == 1 or pipeline.is_counted or pipeline.is_endless:
         return
     if pipeline.limit is not None:
