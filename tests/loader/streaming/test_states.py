@@ -55,7 +55,7 @@ def test_a_state_from_other_files_of_a_built_in_source_is_refused(tmp_path):
     loaders = []
     for first in range(2):
         np.save(tmp_path / f"{first}.npy", np.arange(first, first + 8))
-        loaders.append(stoker.Loader(stoker.stream(Table({"x": tmp_path / f"{first}.npy"})), 2))
+        loaders.append(stoker.Loader(stoker.stream(Table(tmp_path / f"{first}.npy")), 2))
     with pytest.raises(stoker.StateError, match="digest"):
         loaders[1].load_state_dict(loaders[0].state_dict())
 
