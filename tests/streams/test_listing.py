@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from braceexpand import braceexpand
 
+from stoker.errors import ShardError
 from stoker.streams.listing import MAX_NAMES, is_remote, list_local, patterns_of, public_name
 from tests.support import run_script
 
@@ -172,3 +173,19 @@ def test_no_client_is_imported_before_a_url_is_used(tmp_path):
         print([name for name in ("fsspec", "aiohttp", "botocore") if name in sys.modules])
     """
     assert run_script(tmp_path, source).stdout == "[]\n"
+
+
+def test_a_name_with_a_leading_underscore_must_be_asked_for(tmp_path):
+    make(folder := tmp_path / "_data", "a_.tar", "_b.tar", "_temporary/0/a.tar")
+    for pattern in "", "*", "**", "*.tar", "**/*.tar":
+        assert found(folder, pattern) == ["a_.tar"], pattern
+    assert found(folder, "_*.tar") == found(folder, "_b.tar") == ["_b.tar"]
+    assert found(folder, "_temporary") == found(folder, "**/_temporary/*/*") == ["_temporary/0/a.tar"]
+
+
+def test_a_delta_table_is_refused_but_not_its_files(tmp_path):
+    make(tmp_path, "t/a.tar", "t/_delta_log/0.json")
+    for pattern in "", "t", "*":
+        with pytest.raises(ShardError, match=r"/t is a Delta table.*file_uris"):
+            found(tmp_path, pattern)
+    assert found(tmp_path, "t/a.tar") == ["t/a.tar"]

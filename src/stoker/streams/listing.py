@@ -9,13 +9,18 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import unquote
 
+from stoker.errors import ShardError
 from stoker.streams.shards import Shard
 
 MAX_NAMES = 1_000_000
 """The most names that the braces of one pattern may stand for."""
+HIDDEN = (".", "_")
+"""Spark and its like begin the names of their logs and unfinished files so."""
+DELTA_LOG = "_delta_log"
 
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+.-]*://"
 # A password may hold a slash, as the secret keys of S3 do.
@@ -65,27 +70,54 @@ def public_name(pattern: str) -> str:
     return f"{scheme}://{rest}"
 
 
+def full_name(pattern: str) -> str:
+    """As the names of its shards spell it."""
+    if is_remote(pattern):
+        return public_name(pattern).rstrip("/")
+    path = os.path.join(os.getcwd(), pattern)
+    return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.normpath(path)
+
+
 def list_local(pattern: str, wanted: Callable[[str], bool]) -> list[Shard]:
     """``wanted`` chooses among the files of a folder. A file that is named or matched is always a shard."""
-    path = os.path.join(os.getcwd(), pattern)
-    path = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.normpath(path)
+    path = full_name(pattern)
     if os.path.lexists(path) or not glob.has_magic(pattern):
         shards = list(_shards_at(path, wanted))
         if not shards:
             raise FileNotFoundError(no_shards_in(path))
         return shards
     folder = _existing_folder(path)
-    matches = glob.glob(os.path.relpath(path, folder), root_dir=folder, recursive=True)
+    below = os.path.relpath(path, folder)
+    matches = [each for each in glob.glob(below, root_dir=folder, recursive=True) if not _is_hidden(each, below)]
     found = {shard for each in matches for shard in _shards_at(os.path.normpath(os.path.join(folder, each)), wanted)}
     if not found:
         raise FileNotFoundError(nothing_matches(path))
     return sorted(found, key=lambda shard: shard.name)
 
 
+def matches_name(name: str, pattern: str) -> bool:
+    is_hidden = name.startswith(HIDDEN) and name[0] != pattern[:1]
+    return not is_hidden and (name == pattern or fnmatchcase(name, pattern))
+
+
+def _is_hidden(match: str, pattern: str) -> bool:
+    """``glob`` itself hides only the names with a dot."""
+    hidden = (name for name in match.split(os.sep) if name.startswith(HIDDEN))
+    return not all(any(matches_name(name, part) for part in pattern.split(os.sep)) for name in hidden)
+
+
+def delta_table(folder: str) -> ShardError:
+    return ShardError(
+        f"{folder} is a Delta table, whose folder also holds the files of rows that were replaced or deleted. "
+        "Pass its current files, which deltalake.DeltaTable(folder).file_uris() gives, or export it as Parquet."
+    )
+
+
 def no_shards_in(folder: str) -> str:
     return (
         f"{folder} holds no shards: no Parquet, tar or JSONL file, or none of the format that was asked for. If the "
-        'shards have other names, pass a pattern such as "folder/*.bin", with format=.'
+        'shards have other names, pass a pattern such as "folder/*.bin", with format=. Names that begin with '
+        '"." or "_" are left out.'
     )
 
 
@@ -176,8 +208,10 @@ def _files_below(folder: str, above: tuple[str, ...]) -> Iterator[str]:
     """Links are followed, but not round a loop."""
     if (real := os.path.realpath(folder)) in above:
         return
+    if os.path.isdir(os.path.join(folder, DELTA_LOG)):
+        raise delta_table(folder)
     with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if not entry.name.startswith(".")]
+        entries = [entry for entry in scan if not entry.name.startswith(HIDDEN)]
     for entry in entries:
         yield from _files_below(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 

@@ -40,10 +40,11 @@ def all_text(error):
 def check_patterns(store, url, bucket):
     """Each finds at ``url`` what it finds on disk."""
     names = ["1.tar", "2.tar", "10.bin", ".h.tar", "a/3.tar", "a/b/4.tar", "a/b/5.txt", "a/.git/6.tar", "ab/7 +é.tar"]
-    for size, name in enumerate([*names, "c/x[1].tar", "c/x1.tar"]):
+    for size, name in enumerate([*names, "c/x[1].tar", "c/x1.tar", "_8.tar", "a/_temporary/0/9.tar"]):
         put(bucket / name, size)
     patterns = ["", "/", "/a", "/a/", "/1.tar", "/10.bin", "/*.tar", "/*", "/[12].tar", "/a*/*.tar", "/**/*.tar", "/**"]
     patterns += ["/a/**/*.txt", "/**/b", "/*/b/4.tar", "/.*.tar", "/c/x[1].tar", "/ab/7 +é.tar"]
+    patterns += ["/_*.tar", "/a/_temporary", "/*/_temporary/**/*.tar"]
     for pattern, shards in zip(patterns, store.list([url + each for each in patterns], is_tar), strict=True):
         local = list_local(f"{bucket}{pattern}", is_tar)
         assert [each.name for each in shards] == [each.name.replace(str(bucket), url) for each in local], pattern

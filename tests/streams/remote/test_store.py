@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.errors import FetchError, MissingExtra
+from stoker.errors import FetchError, MissingExtra, ShardError
 from stoker.streams.listing import patterns_of
 from stoker.streams.remote import download, failures
 from tests.streams.remote.support import all_text, check_patterns, check_what_is_not_there, is_tar, one, put, read
@@ -36,6 +36,13 @@ def small_pieces(monkeypatch):
 
 def test_patterns_find_what_they_find_on_disk(place, bucket):
     check_patterns(place.store(), place.url, bucket)
+
+
+def test_a_delta_table_is_refused(place, bucket):
+    put(bucket / "t/a.tar")
+    put(bucket / "t/_delta_log/0.json")
+    with pytest.raises(ShardError, match=f"{place.url}/t is a Delta table"):
+        place.store().list([place.url], is_tar)
 
 
 def test_what_is_not_there_is_named_at_once(place, bucket):

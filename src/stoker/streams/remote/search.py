@@ -8,11 +8,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from stoker.errors import FetchError
 from stoker.streams import listing
+from stoker.streams.listing import matches_name
 from stoker.streams.remote.clients.base import CONNECTIONS, Client, Entry, Url
 from stoker.streams.remote.failures import Kind, Patience, Trouble
 from stoker.streams.remote.tasks import map_concurrently
@@ -95,7 +95,7 @@ class Search:
         async def descend(entry: Entry) -> list[Entry]:
             return await self._match(entry.url, parts[1:]) if parts[1:] else await self._expand(entry)
 
-        matches = [each for each in children if _matches(each.url.path.rpartition("/")[2], parts[0])]
+        matches = [each for each in children if matches_name(each.url.path.rpartition("/")[2], parts[0])]
         found = await map_concurrently(descend, [each for each in matches if each.is_folder or not parts[1:]], _MANY)
         return [entry for entries in found for entry in entries]
 
@@ -104,12 +104,15 @@ class Search:
         if not parts or not names:
             return not parts and (not names or self._is_shard(entry, names))
         if parts[0] != "**":
-            return _matches(names[0], parts[0]) and self._fits(entry, names[1:], parts[1:])
+            return matches_name(names[0], parts[0]) and self._fits(entry, names[1:], parts[1:])
         rest = parts[1:] or ["*"]
-        return self._fits(entry, names, rest) or (_matches(names[0], "*") and self._fits(entry, names[1:], parts))
+        return self._fits(entry, names, rest) or (matches_name(names[0], "*") and self._fits(entry, names[1:], parts))
 
     def _is_shard(self, entry: Entry, names: list[str]) -> bool:
-        return not any(name.startswith(".") for name in names) and self._wanted(entry.url.name)
+        hidden = next((name for name in names if name.startswith(listing.HIDDEN)), None)
+        if hidden == listing.DELTA_LOG:
+            raise listing.delta_table(entry.url.name.rpartition(f"/{hidden}")[0])
+        return hidden is None and self._wanted(entry.url.name)
 
     async def _below(self, folder: Url) -> list[tuple[Entry, list[str]]]:
         """Each file, with the names that lead to it."""
@@ -128,8 +131,3 @@ class Search:
     async def _ask(self, request: Callable[[], Awaitable[T]]) -> T:
         async with self._turns:
             return await self._patience.ask(request)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    is_hidden = name.startswith(".") and not pattern.startswith(".")
-    return not is_hidden and (name == pattern or fnmatchcase(name, pattern))
