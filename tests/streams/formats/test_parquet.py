@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import stoker
 from stoker.errors import ShardError
 from stoker.streams.formats import FORMATS
 from stoker.streams.shards import LocalStore
@@ -204,3 +205,12 @@ def test_lists_of_strings_that_might_expand_but_do_not_are_read(tmp_path, store_
     options = {"compression": "zstd", "dictionary_pagesize_limit": 150_000, "store_schema": store_schema}
     path = write_parquet(tmp_path / "a.parquet", pa.table(columns), **options)
     assert read(path) == pq.ParquetFile(path).read().to_pylist()
+
+
+def test_the_unnamed_index_of_pandas_is_left_out_unless_it_is_named(tmp_path):
+    import pandas as pd
+
+    pd.DataFrame({"a": [1, 2, 3]}, index=[7, 3, 4]).to_parquet(tmp_path / "0.parquet")
+    pd.DataFrame({"a": [4]}).to_parquet(tmp_path / "1.parquet")
+    assert list(stoker.stream(tmp_path)) == pd.read_parquet(tmp_path).to_dict("records")
+    assert read(tmp_path / "0.parquet", ("__index_level_0__",))[0] == {"__index_level_0__": 7}

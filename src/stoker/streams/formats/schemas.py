@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from stoker.errors import ShardError
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+"""pandas stores an unnamed index only if it is no plain range, so some shards of a set have it."""
 
 
 class Columns(NamedTuple):
@@ -14,13 +18,15 @@ class Columns(NamedTuple):
 
 def choose(shard: str, schema: Any, wanted: tuple[str, ...] | None, expected: Columns | None) -> Columns:
     names = schema.names
-    for name in names if wanted is None else wanted:
+    if wanted is None:
+        wanted = tuple(name for name in names if not _PANDAS_INDEX.fullmatch(name))
+    for name in wanted:
         if name not in names:
             other = f", which {expected.shard} has" if expected else ""
             raise ShardError(f"{shard} has no column {name!r}{other}. Choose columns= from {names}.")
         if names.count(name) > 1:
             raise ShardError(f"{shard} has several columns called {name!r}. Leave them out with columns=.")
-    types = {name: schema.field(name).type for name in (names if wanted is None else wanted)}
+    types = {name: schema.field(name).type for name in wanted}
     if expected is None:
         return Columns(shard, types)
     for name in {**expected.types, **types}:
