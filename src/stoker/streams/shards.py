@@ -18,6 +18,8 @@ class Shard:
     """A local file's modification time, or whatever the store has that changes with an object."""
     address: str = field(default="", repr=False, compare=False)
     """What to ask the store for. It may hold credentials, so it goes nowhere else. Empty for a local file."""
+    partition: tuple[tuple[str, int | str | None], ...] = ()
+    """The columns that its ``key=value`` folders give."""
 
 
 class Extent(NamedTuple):
