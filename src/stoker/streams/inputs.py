@@ -12,6 +12,7 @@ from stoker.sources.identity import Files
 from stoker.streams import listing
 from stoker.streams.formats import FORMATS, format_of
 from stoker.streams.formats.base import Format
+from stoker.streams.formats.partitions import partitioned
 from stoker.streams.reader import Reader
 from stoker.streams.server import Access, Listing, Survey, Surveyed
 from stoker.streams.shards import Shard
@@ -65,9 +66,11 @@ def find_shards(paths: Any, format: str | None, columns: tuple[str, ...] | None,
     shards = [
         shard for each in patterns for shard in (found[each] if each in found else listing.list_local(each, wanted))
     ]
-    return ShardSet(
-        shards, FORMATS[format or _format_by_names(shards)](columns), access, seeds.digest(_digest(shards), columns)
-    )
+    format = format or _format_by_names(shards)
+    if format == "parquet":
+        shards = partitioned(shards, [listing.full_name(each) for each in patterns])
+    partitions = [repr(shard.partition) for shard in shards if shard.partition]
+    return ShardSet(shards, FORMATS[format](columns), access, seeds.digest(_digest(shards), columns, *partitions))
 
 
 @dataclass(frozen=True)

@@ -54,15 +54,25 @@ class Parquet(Format):
         groups = [group for group in footer.groups if extent.start <= group.start < extent.stop]
         if not groups:
             return NoRows(shard.name)
+        columns, partition = self._choose(shard, footer), _partition(shard, footer)
+        template = {name: partition.get(name) for name in self.columns or (*columns.types, *partition)}
+        if not columns.types:
+            return _Rows(sum(group.rows for group in groups), 0, shard.name, groups[0].first_row, [], None, template)
         with naming_damage(shard):
-            selection = Selection(shard, footer, groups, self._choose(shard, footer))
+            selection = Selection(shard, footer, groups, columns)
             spool = spools.create(held)
             bounds = _write(_joined(selection.batches(store)), spool)
         region = Region.whole(shard, spool)
-        return _Rows(bounds[-1], selection.nbytes, shard.name, groups[0].first_row, bounds, region)
+        template = template if len(template) > len(columns.types) else {}
+        return _Rows(bounds[-1], selection.nbytes, shard.name, groups[0].first_row, bounds, region, template)
 
     def _choose(self, shard: Shard, footer: Footer) -> schemas.Columns:
-        return schemas.choose(shard.name, footer.schema, self.columns, self.expected)
+        return schemas.choose(shard.name, footer.schema, self.columns, self.expected, _partition(shard, footer))
+
+
+def _partition(shard: Shard, footer: Footer) -> dict[str, Any]:
+    """Some writers keep the column in the file too, where it has its true type."""
+    return {key: value for key, value in shard.partition if key not in footer.schema.names}
 
 
 def _joined(batches: Iterable[Any]) -> Iterator[Any]:
@@ -98,17 +108,24 @@ class _Rows:
     name: str
     first_row: int
     bounds: list[int]
-    region: Region
+    region: Region | None
+    """None if no column of the file itself is chosen."""
+    template: dict[str, Any]
+    """If the folders add columns: all in their order, with the values of those."""
     batches: list[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "batches": None}
 
     def take(self, positions: NDArray[np.int64]) -> list[Any]:
+        rows = [{} for _ in positions] if self.region is None else self._stored(self.region, positions)
+        return [self.template | row if type(row) is dict else row for row in rows] if self.template else rows
+
+    def _stored(self, region: Region, positions: NDArray[np.int64]) -> list[Any]:
         if self.batches is None:
             import pyarrow as pa
 
-            self.batches = list(pa.ipc.open_stream(pa.py_buffer(self.region.map())))
+            self.batches = list(pa.ipc.open_stream(pa.py_buffer(region.map())))
         if len(self.batches) == 1:
             return self._take(self.batches[0], 0, positions)
         order = np.argsort(positions)

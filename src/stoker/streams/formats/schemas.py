@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from stoker.errors import ShardError
@@ -16,14 +17,18 @@ class Columns(NamedTuple):
     types: dict[str, Any]
 
 
-def choose(shard: str, schema: Any, wanted: tuple[str, ...] | None, expected: Columns | None) -> Columns:
+def choose(
+    shard: str, schema: Any, wanted: tuple[str, ...] | None, expected: Columns | None, partition: Collection[str]
+) -> Columns:
+    """Of the file's own columns. ``partition`` names those that its folders add."""
     names = schema.names
     if wanted is None:
         wanted = tuple(name for name in names if not _PANDAS_INDEX.fullmatch(name))
+    wanted = tuple(name for name in wanted if name not in partition)
     for name in wanted:
         if name not in names:
             other = f", which {expected.shard} has" if expected else ""
-            raise ShardError(f"{shard} has no column {name!r}{other}. Choose columns= from {names}.")
+            raise ShardError(f"{shard} has no column {name!r}{other}. Choose columns= from {[*names, *partition]}.")
         if names.count(name) > 1:
             raise ShardError(f"{shard} has several columns called {name!r}. Leave them out with columns=.")
     types = {name: schema.field(name).type for name in wanted}
