@@ -69,7 +69,7 @@ def test_a_folder_packed_by_tar_gives_its_regular_files(tmp_path, format):
     for name in ("1.txt", "1.cls", "._1.txt", ".DS_Store", "v1.0/2.txt", "v1.0/LICENSE"):
         write_bytes(folder / name, name.encode())
     (folder / "3.txt").symlink_to("1.txt")
-    (folder / "4.txt").hardlink_to(folder / "1.txt")
+    (folder / "COPY").hardlink_to(folder / "1.txt")
     subprocess.run(
         ["tar", "-cf", tmp_path / "a.tar", "--sort=name", f"--format={format}", "-C", folder, "."], check=True
     )
@@ -94,6 +94,16 @@ def test_every_spelling_of_a_header_reads_as_in_tarfile(tmp_path, member):
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         assert [archive.extractfile(each).read() for each in archive if each.isfile()] == [b"abc", b"d"]
     assert fields(write_bytes(tmp_path / "a.tar", data)) == {"é": {"txt": b"abc"}, "b": {"txt": b"d"}}
+
+
+def test_a_key_may_come_again_with_the_same_fields(tmp_path):
+    members = [(f"{key}.{field}", b"x") for key in "aba" for field in ("txt", "cls")]
+    assert [row["__key__"] for row in read(write_bytes(tmp_path / "a.tar", tar_bytes(members)))] == ["a", "b", "a"]
+
+
+def test_a_hard_link_that_is_not_chosen_does_no_harm(tmp_path):
+    data = entry("a.cls", b"1") + entry("b.cls", type=tarfile.LNKTYPE, linkname="a.cls", size=1) + entry("b.txt", b"t")
+    assert read(write_bytes(tmp_path / "a.tar", data + END), ("txt",))[1]["txt"] == b"t"
 
 
 def test_a_name_need_not_be_utf8(tmp_path):
@@ -121,6 +131,8 @@ BAD = {
     "no tar archive": b"<html>" * 200,
     "is cut short": entry("a.txt", b"x"),
     "'b' of .* has the field 'txt' twice": entry("a.txt") + entry("b.txt") + entry("b.x") + entry("b.TXT") + END,
+    "'a' are not neighbours.*--sort=name": entry("a.txt") + entry("b.txt") + entry("a.cls") + entry("b.cls") + END,
+    "'b.txt' of .* hard link.*--hard-deref": entry("a.txt") + entry("b.txt", type=tarfile.LNKTYPE, linkname="a.txt") + END,
     "has the field '__url__' twice": entry("a.__url__") + END,
     "at byte 512 has a wrong checksum": entry("a.txt") + b"c" + entry("b.txt")[1:] + END,
     "in place of a number": patched(entry("a.txt"), 124, b"-0000001000") + END,

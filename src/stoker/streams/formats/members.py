@@ -1,4 +1,4 @@
-"""The regular files of a tar archive, from its headers. ``tarfile`` is many times slower, and accepts a cut."""
+"""The files of a tar archive, from its headers. ``tarfile`` is many times slower, and accepts a cut."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ _MOST_PADDING = 4 << 20
 _END = bytes(_BLOCK)
 _ADLER_MODULUS = 65521
 
-_REGULAR = frozenset(b"0\x007")
-_WITHOUT_DATA = frozenset(b"123456")
+_FILES = frozenset(b"0\x0071")
+_HARD_LINK = ord("1")
+_WITHOUT_DATA = frozenset(b"23456")
 _LONG_NAME = ord("L")
 _EXTENDED = frozenset(b"xXL")
 _UNUSED = frozenset(b"Kg")
@@ -34,6 +35,7 @@ class Members(NamedTuple):
     paths: list[bytes]
     starts: list[int]
     sizes: list[int]
+    """-1 for a hard link."""
 
 
 def members(archive: Range) -> Members:
@@ -59,7 +61,7 @@ def members(archive: Range) -> Members:
                 _check_signed_sum(header)
             kind, digits = header[156], header[124:136].rstrip(b"\0 ")
             size = int(digits, 8) if digits.isdigit() else _number(header[124:136])
-            if kind in _REGULAR:
+            if kind in _FILES:
                 path = header[:100].partition(b"\0")[0]
                 if header[345] and header[257:263] == b"ustar\0":
                     path = header[345:500].partition(b"\0")[0] + b"/" + path
@@ -70,6 +72,8 @@ def members(archive: Range) -> Members:
                 paths.append(path)
                 starts.append(start)
                 sizes.append(size)
+                if kind == _HARD_LINK:
+                    size, sizes[-1] = 0, -1
             elif kind in _EXTENDED:
                 if size > limits.LONG_HEADER:
                     raise _too_large(archive, f"The extended header at byte {at}", limits.LONG_HEADER)

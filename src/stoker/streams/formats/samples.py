@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from stoker.streams.formats.members import Members
 _KEY_AND_FIELD = re.compile(r"(?:(?!__[^/\0]*__[/\0])((?:[^\0]*/)?[^./\0]+)\.([^/\0]*)|[^\0]*)\0")
 """For a path that ends with NUL. The key is empty for a dotless name, a dot-file, and anything in ``__…__``."""
 _ADDED = ("__key__", "__url__")
+_PACK_AGAIN = "Write the shard again with tar --sort=name --hard-dereference."
 
 
 class Samples(NamedTuple):
@@ -39,8 +41,12 @@ def group(shard: str, members: Members, columns: tuple[str, ...] | None) -> Samp
     begins[1:] = keys[1:] != keys[:-1]
     owners, keys, names = np.cumsum(begins) - 1, keys[begins], list(numbers)
     _refuse_repeats(shard, keys, names, owners, codes)
+    _refuse_scattered(shard, keys, owners, codes)
     chosen = np.array([columns is None or name in columns for name in names])[codes]
     starts, sizes = (np.array(column, np.int64)[kept] for column in (members.starts, members.sizes))
+    if len(links := kept[chosen & (sizes < 0)]):
+        path = members.paths[links[0]][:200].decode(errors="replace")
+        raise ShardError(f"The member {path!r} of {shard} is a hard link, which holds no bytes. {_PACK_AGAIN}")
     fields = np.stack([starts, sizes, codes], axis=1)[chosen]
     return Samples(keys.tolist(), np.bincount(owners[chosen], minlength=len(keys)), fields, names)
 
@@ -53,4 +59,14 @@ def _refuse_repeats(shard: str, keys: Any, names: list[str], owners: Any, codes:
         raise ShardError(
             f"The sample {keys[owner][:200]!r} of {shard} has the field {names[code][:200]!r} twice. "
             "Write the shard again, with another key for each sample."
+        )
+
+
+def _refuse_scattered(shard: str, keys: Any, owners: Any, codes: Any) -> None:
+    """A key may come again as another sample. Then a field comes again too, which in a packed folder none does."""
+    if len(set(keys)) < len(keys) and len(set(zip(keys[owners], codes.tolist(), strict=True))) == len(codes):
+        ((key, _),) = Counter(keys).most_common(1)
+        raise ShardError(
+            f"The files of the sample {key[:200]!r} are not neighbours in {shard}, so its fields would be in "
+            f"separate rows. {_PACK_AGAIN}"
         )
