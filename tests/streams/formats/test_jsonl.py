@@ -119,6 +119,13 @@ def test_columns_choose_keys_in_their_order(tmp_path):
     assert [list(row.items()) for row in rows] == [[("c", 3), ("a", 1)], [("a", 4)]]
 
 
+def test_a_line_with_none_of_the_columns_is_named(tmp_path):
+    row, lacking = read(write_jsonl(tmp_path / "a.jsonl", [{"txt": None}, {"text": "a"}]), ("txt",))
+    assert row == {"txt": None}
+    with pytest.raises(ShardError, match=r"Line 2 of .*a\.jsonl has none of the columns \['txt'\].*\['text'\]"):
+        raise lacking
+
+
 def test_a_line_past_the_limit_is_refused_before_its_end_is_fetched(tmp_path):
     path, store = write_bytes(tmp_path / "a.jsonl", b"{}\n"), RangeStore()
     with path.open("ab") as file:

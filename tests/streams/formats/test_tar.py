@@ -111,11 +111,15 @@ def test_a_name_need_not_be_utf8(tmp_path):
     assert fields(path) == {"caf\udce9": {"txt": b"x"}}
 
 
-def test_columns_choose_fields_and_keep_every_sample(tmp_path):
+def test_columns_choose_fields_and_a_sample_needs_one(tmp_path):
     path = write_bytes(
         tmp_path / "a.tar", tar_bytes([("0.jpg", b"ab"), ("1.TXT", b"c"), ("1.jpg", b"d"), ("2.x", b"")])
     )
-    assert fields(path, ("txt",)) == {"0": {}, "1": {"txt": b"c"}, "2": {}}
+    lacking, row, _ = read(path, ("txt",))
+    assert row["txt"] == b"c"
+    with pytest.raises(ShardError, match=r"'0' of .*a\.tar has none of the columns \['txt'\].*'jpg'"):
+        raise lacking
+    assert fields(path, ("__key__", "txt")) == {"0": {}, "1": {"txt": b"c"}, "2": {}}
     assert fields(path, ("__key__",)) == {"0": {}, "1": {}, "2": {}}
     with opened(path) as contents:
         assert contents.nbytes == 4

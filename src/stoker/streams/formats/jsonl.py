@@ -127,7 +127,10 @@ class _Lines:
             if type(row) is not dict:
                 row = _parse_or_explain(bytes(text), self._name_line(table[len(rows)]))
             if columns is not None and type(row) is dict:
-                row = {key: row[key] for key in columns if key in row}
+                row = {key: row[key] for key in columns if key in row} or ShardError(
+                    f"{self._name_line(table[len(rows)])} has none of the columns {list(columns)}. "
+                    f"Choose columns= from {str(list(row))[:500]}."
+                )
             rows.append(row)
         return rows
 

@@ -14,7 +14,7 @@ from stoker.streams.formats.members import Members
 
 _KEY_AND_FIELD = re.compile(r"(?:(?!__[^/\0]*__[/\0])((?:[^\0]*/)?[^./\0]+)\.([^/\0]*)|[^\0]*)\0")
 """For a path that ends with NUL. The key is empty for a dotless name, a dot-file, and anything in ``__…__``."""
-_ADDED = ("__key__", "__url__")
+ADDED = ("__key__", "__url__")
 _PACK_AGAIN = "Write the shard again with tar --sort=name --hard-dereference."
 
 
@@ -34,7 +34,7 @@ def group(shard: str, members: Members, columns: tuple[str, ...] | None) -> Samp
     keys, _, _ = found = np.fromiter(parts, object, len(parts)).reshape(-1, 3).T
     kept = np.flatnonzero(keys)
     keys, spellings = keys[kept], found[1, kept].tolist()
-    numbers = {name: number for number, name in enumerate(_ADDED)}
+    numbers = {name: number for number, name in enumerate(ADDED)}
     by_spelling = {each: numbers.setdefault(each.lower(), len(numbers)) for each in dict.fromkeys(spellings)}
     codes = np.fromiter(map(by_spelling.__getitem__, spellings), np.int64, len(kept))
     begins = np.ones(len(kept), bool)
@@ -53,7 +53,7 @@ def group(shard: str, members: Members, columns: tuple[str, ...] | None) -> Samp
 
 def _refuse_repeats(shard: str, keys: Any, names: list[str], owners: Any, codes: Any) -> None:
     pairs = np.sort(owners * len(names) + codes, kind="stable")
-    repeated = pairs[(np.diff(pairs, prepend=-1) == 0) | (pairs % len(names) < len(_ADDED))]
+    repeated = pairs[(np.diff(pairs, prepend=-1) == 0) | (pairs % len(names) < len(ADDED))]
     if len(repeated):
         owner, code = divmod(int(repeated[0]), len(names))
         raise ShardError(

@@ -47,7 +47,8 @@ class Tar(Format):
             return NoRows(shard.name)
         index = Region.append(shard, spool, _index(found, archive.shift))
         file = HeldFile.of(shard, archive.fd, stored=not codec)
-        return _Samples(len(found.keys), int(found.fields[:, 1].sum()), len(found.fields), index, file)
+        needed = self.columns if self.columns and not {*self.columns} & {*samples.ADDED} else ()
+        return _Samples(len(found.keys), int(found.fields[:, 1].sum()), len(found.fields), index, file, needed)
 
 
 def _index(found: samples.Samples, shift: int) -> list[Any]:
@@ -66,9 +67,11 @@ class _Samples:
     fields: int
     index: Region
     file: HeldFile
+    needed: tuple[str, ...]
+    """A sample must have one of these fields, if there are any."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Samples, (self.rows, self.nbytes, self.fields, self.index, self.file)
+        return _Samples, (self.rows, self.nbytes, self.fields, self.index, self.file, self.needed)
 
     def take(self, positions: NDArray[np.int64]) -> list[Any]:
         table, fields, keys, names = self._mapped
@@ -80,8 +83,14 @@ class _Samples:
         for count, start, stop in zip(counts.tolist(), starts.tolist(), stops.tolist(), strict=True):
             row: dict[str, Any] = {"__key__": str(keys[start:stop], "utf-8", "surrogateescape"), "__url__": url}
             row.update(itertools.islice(values, count))
-            rows.append(row)
+            rows.append(row if count or not self.needed else self._lacking(row["__key__"], names))
         return rows
+
+    def _lacking(self, key: str, names: list[str]) -> ShardError:
+        return ShardError(
+            f"The sample {key[:200]!r} of {self.file.name} has none of the columns {list(self.needed)}. "
+            f'Choose columns= from {str(names[:50])[:500]}, or add "__key__" to keep such samples.'
+        )
 
     def describe(self, position: int) -> str:
         return f"sample {position} of {self.file.name}"
