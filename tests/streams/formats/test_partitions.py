@@ -40,9 +40,9 @@ def test_only_folders_below_what_all_paths_name_count(tmp_path):
 
 def test_a_state_is_refused_once_a_partition_has_another_value(tmp_path):
     write_parquet(tmp_path / "lang=en/a.parquet", [{"id": 1}, {"id": 2}])
-    with stoker.Loader(stoker.stream(tmp_path), batch_size=2, num_workers=0) as loader:
+    with stoker.Loader(stoker.stream(tmp_path), batch_size=2, workers=0) as loader:
         state = loader.state_dict()
         assert [list(batch["lang"]) for batch in loader] == [["en", "en"]]
     (tmp_path / "lang=en").rename(tmp_path / "lang=de")
-    with stoker.Loader(stoker.stream(tmp_path), batch_size=2, num_workers=0) as loader, pytest.raises(StateError):
+    with stoker.Loader(stoker.stream(tmp_path), batch_size=2, workers=0) as loader, pytest.raises(StateError):
         loader.load_state_dict(state)

@@ -136,7 +136,9 @@ BAD = {
     "is cut short": entry("a.txt", b"x"),
     "'b' of .* has the field 'txt' twice": entry("a.txt") + entry("b.txt") + entry("b.x") + entry("b.TXT") + END,
     "'a' are not neighbours.*--sort=name": entry("a.txt") + entry("b.txt") + entry("a.cls") + entry("b.cls") + END,
-    "'b.txt' of .* hard link.*--hard-deref": entry("a.txt") + entry("b.txt", type=tarfile.LNKTYPE, linkname="a.txt") + END,
+    "'b.txt' of .* hard link.*--hard-deref": entry("a.txt")
+    + entry("b.txt", type=tarfile.LNKTYPE, linkname="a.txt")
+    + END,
     "has the field '__url__' twice": entry("a.__url__") + END,
     "at byte 512 has a wrong checksum": entry("a.txt") + b"c" + entry("b.txt")[1:] + END,
     "in place of a number": patched(entry("a.txt"), 124, b"-0000001000") + END,

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
+import stoker
 from stoker.errors import FetchError, MissingExtra, ShardError
 from stoker.streams.listing import patterns_of
 from stoker.streams.remote import download, failures
 from tests.streams.remote.support import all_text, check_patterns, check_what_is_not_there, is_tar, one, put, read
 from tests.streams.servers import KEY, SECRET, Reply, Server, s3_options, s3_server
+from tests.streams.shards import write_parquet
 
 
 @pytest.fixture(params=["s3", "http"])
@@ -43,6 +45,13 @@ def test_a_delta_table_is_refused(place, bucket):
     put(bucket / "t/_delta_log/0.json")
     with pytest.raises(ShardError, match=f"{place.url}/t is a Delta table"):
         place.store().list([place.url], is_tar)
+
+
+def test_the_folders_in_a_bucket_give_columns(s3, bucket, tmp_path):
+    for name in "n=1", "n=2", "_temporary/n=2":
+        write_parquet(bucket / f"run=0/{name}/a.parquet", [{"id": 7}])
+    rows = stoker.stream(f"s3://{bucket.name}/run=0/", storage_options=s3_options(s3.url), cache_dir=tmp_path)
+    assert list(rows) == [{"id": 7, "n": 1}, {"id": 7, "n": 2}]
 
 
 def test_what_is_not_there_is_named_at_once(place, bucket):
