@@ -10,6 +10,7 @@ import pytest
 import stoker
 from stoker.sources import Table
 from tests.streams.corpus import id_of, ids, ranks, rows, write_corpus
+from tests.streams.shards import write_parquet
 
 
 def states_after(stream, steps, world=2, **options):
@@ -54,8 +55,8 @@ def test_a_state_follows_the_shards_to_another_folder_but_not_to_other_shards(tm
 def test_a_state_from_other_files_of_a_built_in_source_is_refused(tmp_path):
     loaders = []
     for first in range(2):
-        np.save(tmp_path / f"{first}.npy", np.arange(first, first + 8))
-        loaders.append(stoker.Loader(stoker.stream(Table(tmp_path / f"{first}.npy")), 2))
+        path = write_parquet(tmp_path / f"{first}.parquet", [{"id": first + at} for at in range(8)])
+        loaders.append(stoker.Loader(stoker.stream(Table(path)), 2))
     with pytest.raises(stoker.StateError, match="digest"):
         loaders[1].load_state_dict(loaders[0].state_dict())
 
