@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 
@@ -180,6 +182,73 @@ def test_what_makes_no_sense_is_refused_with_a_cure():
         run(stream, len, input_columns="txet")
     with pytest.raises(TypeError, match=r"stream\.filter\(function\)"):
         stoker.filter(stream, bool)
+
+
+TYPED = pa.table(
+    {
+        "id": pa.array(range(4), pa.int32()),
+        "hash": pa.array([1, None, 2**63 + 5, 2**64 - 1], pa.uint64()),
+        "counts": pa.array([[], [("a", 1)], None, [("b", 2)]], pa.map_(pa.string(), pa.int64())),
+        "vector": pa.array([[0.1], [float("nan")], [], None], pa.list_(pa.float32())),
+        "time": pa.array([0, 1, 2, 3], pa.timestamp("ms", "UTC")),
+        "unset": pa.nulls(4, pa.int16()),
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (lambda row: {"n": 1}, {"num_proc": 2, "format": "parquet"}),
+        (lambda row: {**row, "n": 1}, {}),
+        (lambda batch: {"n": [1] * len(batch["id"])}, {"batched": True, "batch_size": 2, "sort_by": lambda row: 1}),
+    ],
+)
+def test_parquet_columns_that_pass_through_keep_their_types(function, arguments, tmp_path, cut):
+    cut(1, 2)
+    pq.write_table(TYPED, tmp_path / "a.parquet")
+    stream = stoker.stream(tmp_path / "a.parquet").filter(bool)
+    found = stoker.map(stream, function, output=tmp_path / "out", progress=False, **arguments).table
+    expected = TYPED.append_column("n", pa.array([1] * 4))
+    assert found.schema == expected.schema and repr(found.to_pylist()) == repr(expected.to_pylist())
+
+
+def test_parquet_columns_that_the_function_changes_are_not_forced_into_their_types(tmp_path, cut):
+    def change(row):
+        if row["vector"]:
+            row["vector"][0] = 0.1
+        return {"id": float(row["id"]), "hash": row["hash"] and str(row["hash"])}
+
+    cut(1)
+    pq.write_table(TYPED, tmp_path / "a.parquet")
+    found = stoker.map(stoker.stream(tmp_path), change, output=tmp_path / "out", progress=False).table
+    assert found["vector"].to_pylist() == [[0.1], [0.1], [], None]
+    assert (found["id"].type, found["hash"].type) == (pa.float64(), pa.string())
+
+
+@pytest.mark.parametrize(("values", "chunk"), [([1, 2**63], 2), ([1, "x"], 2), ([1, "x"], 1)])
+def test_a_column_that_cannot_be_stored_names_remove_columns(values, chunk, tmp_path, cut):
+    cut(chunk)
+    stream = stoker.stream([{"id": 0, "odd": value} for value in values])
+    with pytest.raises((OverflowError, TypeError, ValueError), match="remove_columns"):
+        run(stream, output=tmp_path, num_proc=0)
+    assert run(stream, output=tmp_path, remove_columns="odd") == [{"id": 0}] * 2
+
+
+def test_without_pyarrow_it_names_the_extra_of_streams(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ImportError, match="'streams' extra"):
+        run(stoker.stream(range(3)), output=tmp_path)
+
+
+def test_it_does_not_read_its_own_output(tmp_path):
+    folder = write_corpus(tmp_path / "in", "parquet", (5,))
+    (tmp_path / "link").symlink_to(folder)
+    arguments = {"output": tmp_path / "link" / "out", "format": "parquet"}
+    assert run(stoker.stream(folder), **arguments) == rows(0, 5)
+    with pytest.raises(ValueError, match=r"its own output.*pattern"):
+        run(stoker.stream(folder), **arguments)
+    assert run(stoker.stream(folder / "*.parquet"), **arguments) == rows(0, 5)
 
 
 SCRIPT = """

@@ -52,6 +52,12 @@ def test_a_missing_or_cut_shard_is_written_again(tmp_path):
     assert contents(write(stream, tmp_path)) == before and paths[0].stat().st_ino == first
 
 
+def test_shards_inside_the_folder_of_the_input_are_not_read_as_input(tmp_path):
+    folder = write_corpus(tmp_path, "jsonl", (5,))
+    first, second = (contents(write(stoker.stream(folder).map(ids), folder / "out")) for _ in range(2))
+    assert first == second == [[token for row in rows(0, 5) for token in ids(row)]]
+
+
 def test_the_shards_of_another_call_are_left_alone(tmp_path):
     stream = stoker.stream(rows(0, 50))
     before = contents(paths := write(stream.map(ids), tmp_path))

@@ -164,23 +164,27 @@ def check_sequence(who: str, items: Any, asked: MapArguments) -> None:
 
 
 def map_sequence(runner: MapRunner, items: Any, asked: MapArguments) -> Any:
-    return _map_rows(runner, asked.spec(sequences.Items(items), len(items), runner.options), lambda: items, asked)
+    spec = asked.spec(sequences.Items(items), len(items), runner.options)
+    if asked.output is None:
+        return sequences.map_to_list(runner, spec)
+    require("pyarrow", "datasets")
+    from stoker.mapping.columns import ColumnTypes
+    from stoker.mapping.stored import map_to_rows
+
+    return map_to_rows(runner, spec, items, asked, ColumnTypes())
 
 
 def map_stream(runner: MapRunner, stream: Stream, asked: MapArguments) -> Any:
     with streams.spec_of(runner, stream.pipeline, asked) as spec:
-        shaping = asked.input_columns, asked.remove_columns, asked.drop_last_batch
-        return _map_rows(runner, spec, lambda: (reading.identity(stream.pipeline), shaping), asked)
+        if asked.output is None:
+            return sequences.map_to_list(runner, spec)
+        require("pyarrow", "streams")
+        from stoker.mapping.passing import StreamTypes
+        from stoker.mapping.stored import map_to_rows
 
-
-def _map_rows(runner: MapRunner, spec: MapSpec, identity: Callable[[], Any], asked: MapArguments) -> Any:
-    """``identity`` gives what stands for the input in the hash."""
-    if asked.output is None:
-        return sequences.map_to_list(runner, spec)
-    require("pyarrow", "datasets")
-    from stoker.mapping.stored import map_to_rows
-
-    return map_to_rows(runner, spec, identity(), asked)
+        folders.check_unread(asked.output, reading.local_shards(stream.pipeline))
+        identity = reading.identity(stream.pipeline), (asked.input_columns, asked.remove_columns, asked.drop_last_batch)
+        return map_to_rows(runner, spec, identity, asked, StreamTypes(stream.pipeline, runner.options.timeout))
 
 
 @takes(AllOptions)

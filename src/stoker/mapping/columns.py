@@ -41,6 +41,8 @@ class TypedTable(NamedTuple):
 class ColumnTypes:
     """Chooses the types of results as pyarrow infers them."""
 
+    cure = "name the type with features="
+    """For a column whose values have no common type."""
     uses_json = False
     is_plain = True
     """True for a sequence's results: one that is no dict is a row too, and so is a dict without columns."""

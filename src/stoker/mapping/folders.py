@@ -89,6 +89,17 @@ def check_replaceable(output: Path, key: str) -> None:
             )
 
 
+def check_unread(output: Path, inputs: list[str]) -> None:
+    """Refuse an input that is among the files which publishing replaces."""
+    for folder, name in map(os.path.split, inputs):
+        if _PUBLISHED.fullmatch(name) and os.path.realpath(folder) == os.path.realpath(output):
+            raise ValueError(
+                f"The stream reads {name} in {output}, which a map wrote there, so this map would take its own output "
+                "as input. Move that folder out of the input's and name it with output=, or choose the shards with a "
+                "pattern that leaves it out."
+            )
+
+
 def publish(files: list[Path], output: Path, key: str) -> None:
     """Have the top of ``output`` show this map's files and no earlier map's. Those stay in their own folders."""
     check_replaceable(output, key)

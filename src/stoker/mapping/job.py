@@ -29,6 +29,10 @@ Places = Sequence[int]
 """Rows of a chunk, counted from its start."""
 
 
+class Passed(list[Any]):
+    """In a result that is to be stored: a stream's own values of a column, for a batch or for a single row."""
+
+
 @dataclass(frozen=True)
 class Call:
     """How the function is called. Its name and fields are part of a map's hash."""

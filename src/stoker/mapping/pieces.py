@@ -16,7 +16,7 @@ from stoker.errors import StokerError, add_note
 from stoker.mapping import unify
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.columns import ARROW, BARE, KEPT, NOTHING, ROW, ColumnTypes, TypedTable
-from stoker.mapping.job import MapInput, Places, check_one_each, name_rows
+from stoker.mapping.job import MapInput, Passed, Places, check_one_each, name_rows
 from stoker.mapping.journal import MANIFEST, Piece
 
 DEFAULT_WRITER_BATCH = 1000
@@ -207,6 +207,9 @@ class PieceWriter:
 
 
 def _column(values: list[Any], name: str, stored: pa.Table) -> Any:
+    if Passed in (kinds := set(map(type, values))):
+        values = [value[0] if type(value) is Passed else value for value in values]
+        return Passed(values) if kinds <= {Passed, type(None)} else values
     kept = sum(value is KEPT for value in values)
     if kept == len(values):
         return stored[name]

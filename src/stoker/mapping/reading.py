@@ -26,10 +26,15 @@ def check(who: str, pipeline: Pipeline, options: Options) -> None:
         raise ValueError('A stream draws random numbers by each row\'s place. Leave out seeding="worker".')
 
 
+def local_shards(pipeline: Pipeline) -> list[str]:
+    sets = (each.source for each in pipeline.inputs if isinstance(each.source, ShardSet))
+    return [shard.name for each in sets for shard in each.shards if not shard.address]
+
+
 def identity(pipeline: Pipeline) -> tuple[Any, ...]:
     """All that decides its rows. The shards' digest has only samples of a large file, so its times count too."""
     sets = [each.source for each in pipeline.inputs if isinstance(each.source, ShardSet)]
-    local = version_of([shard.name for each in sets for shard in each.shards if not shard.address])
+    local = version_of(local_shards(pipeline))
     formats = [type(each.format).__name__ for each in sets]
     urls = [shard.name for each in sets if type(each.format) is FORMATS["tar"] for shard in each.shards]  # In its rows.
     for stage, _ in pipeline.stages:  # A partial pickles otherwise once its attributes were looked at, as a run does.

@@ -58,6 +58,8 @@ def choose(folder: Path, stored: list[Piece], head: list[Piece], column_types: C
             restored.append(name)
         else:
             types[name] = column.unified(heads)
+            if column_types.is_plain and old is not None and pa.types.is_null(types[name]):
+                types[name] = old
     features: dict[str, Any] = {}
     for group in reversed(groups):
         own = column_types.features_of(group.schema).items()
@@ -119,7 +121,7 @@ class _ColumnUnifier:
         ]
         return TypeError(
             f"Column {self.name!r} has {' and '.join(said)}, and no one type holds them all. "
-            "Have the function return one type, or name the type with features=."
+            f"Have the function return one type, or {self.column_types.cure}."
         )
 
     def fits(self, wanted: pa.DataType, *, old: bool = False) -> bool:

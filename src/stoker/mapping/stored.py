@@ -95,13 +95,13 @@ def random_key() -> Key:
     return Key.of(secrets.token_hex(16))
 
 
-def map_to_rows(runner: MapRunner, spec: MapSpec, items: Any, asked: MapArguments) -> StoredRows:
+def map_to_rows(runner: MapRunner, spec: MapSpec, items: Any, asked: MapArguments, types: ColumnTypes) -> StoredRows:
     assert asked.output is not None
     roots, name = seeding.draw_roots(), asked.new_fingerprint
     identity = (name, spec.call, tuple(spec.partition), spec.length, runner.options.seeding, items)
     key, reuse = key_of(*identity, trusted=name is not None, lasting=True) or random_key(), asked.reuse is not False
     folder = folder_for(asked.output / folders.HIDDEN, key, asked.output, reuse=reuse)
-    storage = Storage(output=asked.output, parquet=asked.parquet)
+    storage = Storage(types, output=asked.output, parquet=asked.parquet)
     return StoredRows(map_to_folder(runner, spec, storage, folder, roots, reuse=reuse).arrow)
 
 

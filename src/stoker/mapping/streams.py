@@ -13,7 +13,7 @@ from stoker.mapping import reading, sequences
 from stoker.mapping.arguments import MapArguments
 from stoker.mapping.chunks import UNCOUNTED, Backlog, Chunk
 from stoker.mapping.feed import Feed
-from stoker.mapping.job import MapInput, MapSpec, Places
+from stoker.mapping.job import MapInput, MapSpec, Passed, Places
 from stoker.mapping.runner import MapRunner
 from stoker.streams.epoch import Runtime
 from stoker.streams.inline import known_length
@@ -86,6 +86,7 @@ class StreamRows(MapInput):
         self._feed, self._runner = feed, runner
         self._stages, self._input_count = pipeline.batch_stages, len(pipeline.inputs)
         self._inputs, self._removed = asked.input_columns, asked.remove_columns
+        self._is_stored = asked.output is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_feed", "_runner")}
@@ -152,4 +153,7 @@ class StreamRows(MapInput):
                 f"The columns of a batch differ in length: {counts}. A function that changes the number of rows "
                 "must return each of the input's columns, unless remove_columns names it."
             )
+        for name, value in stored.items() if self._is_stored else ():
+            if name in merged and merged[name] is value:
+                merged[name] = Passed(value if batched else [value])
         return merged
