@@ -58,6 +58,14 @@ def test_shards_inside_the_folder_of_the_input_are_not_read_as_input(tmp_path):
     assert first == second == [[token for row in rows(0, 5) for token in ids(row)]]
 
 
+@pytest.mark.parametrize("count", [3, 256])
+@pytest.mark.parametrize("bad", ["{oops", "{}", '{"ids": "text"}'])
+def test_a_bad_row_after_the_last_that_is_taken_does_no_harm(bad, count, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"ids": [7]}\n' * count + bad)
+    stream = stoker.stream(tmp_path / "a.jsonl").map(lambda row: row["ids"]).take(count)
+    assert contents(write(stream, tmp_path / "out")) == [[7] * count]
+
+
 def test_the_shards_of_another_call_are_left_alone(tmp_path):
     stream = stoker.stream(rows(0, 50))
     before = contents(paths := write(stream.map(ids), tmp_path))

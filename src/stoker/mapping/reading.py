@@ -55,7 +55,8 @@ class _Last(Stage):
 def finished_in_blocks(pipeline: Pipeline, function: Any, name: str) -> Pipeline:
     """Its picks are the function's results, or a ``ShardError`` for a row that is to be skipped."""
     last = Scoped(_Last(function, name), range(len(pipeline.inputs)))
-    return dataclasses.replace(pipeline, stages=(*pipeline.stages, last))
+    limit = None if pipeline.block_stages else pipeline.limit  # Iterating would touch no row after it.
+    return dataclasses.replace(pipeline, stages=(*pipeline.stages, last), source_limit=limit)
 
 
 class Reading:

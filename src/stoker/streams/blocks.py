@@ -54,7 +54,8 @@ class BlockLane:
         try:
             row_bytes, window_rows = self._source.density(start)
             count = max(size.least_rows, min(int(size.nbytes / row_bytes), window_rows, _MOST_ROWS))
-            picks = self._source.read(start, start + count)
+            limit = self._pool.pipeline.source_limit
+            picks = self._source.read(start, start + count if limit is None else min(start + count, limit))
         except Exception as error:
             self.blocks.append(Block(start, 0, None, error))
             self.is_drawn = True

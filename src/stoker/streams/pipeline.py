@@ -53,6 +53,8 @@ class Pipeline:
     mixture: Mixture | None = None
     stages: tuple[Scoped, ...] = ()
     limit: int | None = None
+    source_limit: int | None = None
+    """No block of a lane reads past this source row."""
 
     @cached_property
     def _in_blocks(self) -> list[bool]:
