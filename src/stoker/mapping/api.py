@@ -16,7 +16,6 @@ from stoker.errors import require
 from stoker.explain.report import Report
 from stoker.mapping import arguments, folders, reading, sequences, streams
 from stoker.mapping.arguments import LEFT_OUT, MapArguments
-from stoker.mapping.job import MapSpec
 from stoker.mapping.runner import MapRunner, latest_report
 from stoker.mapping.sorting import SortBy
 from stoker.streams.description import Stream
