@@ -148,7 +148,7 @@ class _Caller:
         if len(passing.values) < len(rows.values):
             return self._together(function, passing)
         first = RowName(self._picks, rows.origins[0])
-        add_note(failure, f"It was mapping {len(rows.values)} rows, each of which passes alone. The first is {first}.")
+        add_note(failure, f"It was mapping {len(rows.values)} rows, each of which passes alone. First: sample {first}.")
         raise failure
 
     def _passing_alone(self, function: Callable[[list[Any]], list[Any]], rows: Rows) -> Rows:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import pickle
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -120,10 +121,12 @@ class Picks:
         return [self.tables[number].input for number in self.refs[:, 0].tolist()]
 
     def describe(self, at: int) -> str:
+        """Messages put "sample" before it."""
         if at < 0:
-            return f"made from the block that begins with {self.describe(0)}"
+            return f"made from the block that begins with sample {self.describe(0)}"
         number, position = self.refs[at].tolist()
-        return self.tables[number].contents.describe(position)
+        name = self.tables[number].contents.describe(position).removeprefix("sample ")
+        return re.sub(r"^(?=(non-blank line|line|row) \d)", "at ", name)
 
 
 class RowName(NamedTuple):
@@ -161,7 +164,7 @@ class Load:
         return map(RowName, itertools.repeat(self.picks), range(len(self)))
 
     def __repr__(self) -> str:
-        return f"{len(self)} rows, of which the first is {self[0]}"
+        return f"[{self[0]}, ... {len(self)} in all]"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Rows that a worker cannot reach go with the task."""
