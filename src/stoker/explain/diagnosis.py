@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stoker.engine.counters import Counters
 from stoker.explain import dataset, functions, machine, samplers, speed
 from stoker.explain.finding import Finding
 from stoker.explain.history import Course
@@ -26,8 +27,10 @@ class Diagnosis(NamedTuple):
     dropped_fraction: float | None
 
 
-def diagnose(observer: Observer, workers: Workers, course: Course, *, threads: int, start: str) -> Diagnosis:
-    """``start`` is how worker processes came to be, if any did."""
+def diagnose(
+    observer: Observer, workers: Workers, course: Course, *, threads: int, start: str, judged: Counters | None = None
+) -> Diagnosis:
+    """``start`` is how worker processes came to be, if any did. ``judged`` stands in for the observer's counters."""
     observer.monitor.read_exactly(workers)
     gpus = nvml.gpus()
     observer.monitor.note_gpus(nvml.memory_by_pid() if gpus else {})
@@ -43,7 +46,7 @@ def diagnose(observer: Observer, workers: Workers, course: Course, *, threads: i
         is_map=observer.subject.collected,
     )
     work = _work(observer, course, workers.size)
-    verdict, reason = speed.verdict(observer.counters, work, resources)
+    verdict, reason = speed.verdict(judged or observer.counters, work, resources)
     pressure = observer.pressure.until_now() if observer.pressure else machine.Pressure(None, {})
     findings = [
         *_of_the_data(observer, processes, 0 if observer.subject.threaded else workers.size, start),

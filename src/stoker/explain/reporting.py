@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from stoker.engine.counters import Counters
 from stoker.engine.engine import Engine, settled
 from stoker.engine.job import Job
 from stoker.engine.options import Options
@@ -22,11 +24,24 @@ _TIME_SHARE = 0.02
 
 
 class ReportingEngine(Engine):
-    def __init__(self) -> None:
+    def __init__(self, *, is_part: bool = False) -> None:
         super().__init__()
+        self.is_part = is_part
+        """True if it runs a stream's blocks, and so is no loader by itself."""
+        self.part: ReportingEngine | None = None
+        self.whole: Callable[[], ReportingEngine | None] = lambda: None
+        """The engine whose ``part`` this is."""
+        self._merge: Callable[[ReportingEngine], Report] = ReportingEngine.report
         self.observer = Observer(self.counters, self.tuner.gauge)
         self._alerts = Alerts(self.observer)
         self._last: tuple[tuple[int, int], float, Diagnosis] | None = None
+
+    def adopt(self, part: ReportingEngine, merge: Callable[[ReportingEngine], Report]) -> None:
+        """``merge`` makes one report of both, given this engine."""
+        self.part, self._merge, part.whole = part, merge, weakref.ref(self)
+
+    def whole_report(self) -> Report:
+        return self._merge(self)
 
     def announce(self, job: Job, options: Options, known: Subject = Subject()) -> None:  # noqa: B008
         """Call it before each run, with what only the front door knows of it."""
@@ -54,7 +69,7 @@ class ReportingEngine(Engine):
         if has_forked and not run.pool.job.description.pure:
             self._alerts.forked()
 
-    def report(self, advice: Sequence[str] = ()) -> Report:
+    def report(self, advice: Sequence[str] = (), judged: Counters | None = None) -> Report:
         """Within an epoch the diagnosis is reused for a while, so that a loop may ask at every step."""
         setting, launcher, course = self.tuner.setting, self.launcher, self.observer.course()
         threads = self.counters.own_threads or setting.threads
@@ -62,10 +77,10 @@ class ReportingEngine(Engine):
         if self._last is None or self._last[0] != stage or time.monotonic() >= self._last[1]:
             began, live = time.thread_time(), (_workers_of(run) for run in list(self.runs) if not run.closed)
             workers = next((each for each in live if each.size), Workers())._replace(size=setting.workers)
-            diagnosis = diagnose(self.observer, workers, course, threads=threads, start=launcher.how)
+            diagnosis = diagnose(self.observer, workers, course, threads=threads, start=launcher.how, judged=judged)
             self._last = (stage, time.monotonic() + (time.thread_time() - began) / _TIME_SHARE, diagnosis)
         return Report.of(
-            self.counters,
+            judged or self.counters,
             self._last[2],
             course,
             workers=setting.workers,

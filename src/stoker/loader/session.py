@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from typing import Any, Protocol
 
@@ -103,8 +104,14 @@ class Session:
             )
         return origin._replace(position=saved.position, roots=saved.roots, opening=saved.opening)
 
+    def stream_runtime(self) -> Runtime:
+        if self.streams is None:
+            self.streams = Runtime()
+            self.engine.adopt(self.streams.engine, functools.partial(report_of, runtime=self.streams))
+        return self.streams
+
     def report(self) -> Report:
-        return self.engine.report() if self.streams is None else report_of(self.engine, self.streams)
+        return self.engine.whole_report()
 
     def close(self) -> None:
         for iterator in list(self.iterators):

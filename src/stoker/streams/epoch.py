@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -58,13 +59,21 @@ class Start(NamedTuple):
 class Runtime:
     """What outlasts an epoch."""
 
-    engine: ReportingEngine = field(default_factory=ReportingEngine)
+    engine: ReportingEngine = field(default_factory=lambda: ReportingEngine(is_part=True))
     """It runs the blocks."""
     shard_wait: float = 0.0
-    """The time spent waiting for the reader process."""
+    """The time spent waiting for the reader process, once it has started."""
+    start_wait: float = 0.0
+    """The time spent waiting for each reader process's first answer, which is mostly for its imports."""
+    reader_is_new: bool = False
+    topping_up: float = 0.0
+    """The time in ``Epoch.top_up`` since each epoch's first batch."""
 
     def add_wait(self, seconds: float) -> None:
-        self.shard_wait += seconds
+        if self.reader_is_new:
+            self.start_wait, self.reader_is_new = self.start_wait + seconds, False
+        else:
+            self.shard_wait += seconds
 
 
 class Epoch:
@@ -73,6 +82,7 @@ class Epoch:
         self.setting, self._runtime, self._closed = setting, runtime, False
         self._lanes: dict[int, Lane] = {}
         self._holes = start.holes
+        self._was_topped_up = False
         self._ended: dict[int, int] = {}
         """For each lane that has ended, the first row that it was found to lack."""
         self._reader: Reader | None = None
@@ -115,7 +125,7 @@ class Epoch:
 
     def _started_reader(self) -> Reader:
         if self._reader is None or self._reader.has_died(wait=False):
-            self._reader = Reader()
+            self._reader, self._runtime.reader_is_new = Reader(), True
         self._reader.timeout, self._reader.count_wait = self.setting.options.timeout, self._runtime.add_wait
         return self._reader
 
@@ -206,7 +216,10 @@ class Epoch:
 
     def top_up(self) -> None:
         """Give the workers of the blocks more to do."""
+        began = perf_counter()
         self._pool.collect()
+        self._runtime.topping_up += (perf_counter() - began) * self._was_topped_up
+        self._was_topped_up = True
 
     def finish(self) -> None:
         """After the last row. It raises if most rows or shards were skipped."""

@@ -16,20 +16,22 @@ from stoker.explain.reporting import ReportingEngine
 class EngineLoader:
     def __init__(self, engine: ReportingEngine, job: Job) -> None:
         source = next(iter(job.user_objects().values()), job)
-        self.name = f"stoker's loader of {type(source).__name__}"
+        self.name = f"stoker's loader of {'Stream' if engine.part or engine.is_part else type(source).__name__}"
         self.observer = engine.observer
         self._engine: Any = weakref.ref(engine)
 
     def report(self) -> Report:
-        report: Report = self._engine().report()
+        report: Report = self._engine().whole_report()
         return report
 
     def stacks(self) -> dict[str, str]:
-        pools = [run.pool for run in list(getattr(self._engine(), "runs", ())) if not run.closed]
+        engines = {"worker": self._engine(), "block worker": getattr(self._engine(), "part", None)}
         return {
-            f"worker {worker.index} of {self.name}": pool.executor.stack(worker.id)
-            for pool in pools
-            for worker in list(pool.scheduler.roster.workers.values())
+            f"{kind} {worker.index} of {self.name}": run.pool.executor.stack(worker.id)
+            for kind, engine in engines.items()
+            for run in list(getattr(engine, "runs", ()))
+            if not run.closed
+            for worker in list(run.pool.scheduler.roster.workers.values())
         }
 
 
@@ -37,13 +39,16 @@ def attach(watcher: Watcher) -> None:
     loaders: weakref.WeakValueDictionary[int, EngineLoader] = weakref.WeakValueDictionary()
 
     def watched(engine: Any) -> EngineLoader | None:
-        return loaders.get(id(engine.observer)) if watcher.active and isinstance(engine, ReportingEngine) else None
+        if not (watcher.active and isinstance(engine, ReportingEngine)):
+            return None
+        return loaders.get(id((engine.whole() or engine).observer))
 
     def start(plain: Any, engine: Engine, job: Job, *arguments: Any, **keywords: Any) -> Any:
         if not (watcher.active and isinstance(engine, ReportingEngine)):
             return plain(engine, job, *arguments, **keywords)
         if (loader := watched(engine)) is None:
-            loader = loaders[id(engine.observer)] = EngineLoader(engine, job)
+            whole = engine.whole() or engine
+            loader = loaders[id(whole.observer)] = EngineLoader(whole, job)
             watcher.add(loader)
         with watcher.waiting(loader):
             return plain(engine, job, *arguments, **keywords)
@@ -57,7 +62,7 @@ def attach(watcher: Watcher) -> None:
     def drop(plain: Any, engine: Any) -> None:
         try:
             if (loader := watched(engine)) is not None:
-                watcher.retire(loader, engine.report)
+                watcher.retire(loader, engine.whole_report)
         finally:
             plain(engine)
 

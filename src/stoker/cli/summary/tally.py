@@ -46,10 +46,11 @@ class Entry:
     def add(self, engine: ReportingEngine) -> None:
         """A report costs milliseconds, so of very many short-lived loaders only some are asked for one."""
         self.batches += engine.counters.batches
-        self.deaths += engine.counters.deaths
-        self.skips += engine.counters.skips
+        for each in filter(None, (engine, engine.part)):
+            self.deaths += each.counters.deaths
+            self.skips += each.counters.skips
         if self.report is None or (engine.counters.batches and time.monotonic() >= self.next_report):
-            began, report = time.thread_time(), engine.report()
+            began, report = time.thread_time(), engine.whole_report()
             codes = {each.code for each in report.findings}
             earlier = [each for each in (self.report.findings if self.report else ()) if each.code not in codes]
             self.report = dataclasses.replace(report, findings=[*earlier, *report.findings])
@@ -68,12 +69,12 @@ class Tally:
     def knows(self, thing: object) -> bool:
         return id(thing) in self._by_loader or id(thing) in self._engines
 
-    def entry_of(self, loader: object, kind: str, dataset: object) -> Entry:
+    def entry_of(self, loader: object, kind: str, dataset: object, called: str = "") -> Entry:
         """A new loader goes on from one that was iterated at the same call stack, and had its dataset or has gone."""
         if (entry := self._by_loader.get(id(loader))) is not None:
             return entry
         line, stack = _call_site()
-        name = kind + f" of {type(dataset).__name__}" * (dataset is not None) + f" at {line}" * bool(line)
+        name = kind + f" of {called or type(dataset).__name__}" * (dataset is not None) + f" at {line}" * bool(line)
         alike = self._by_code.setdefault((name, stack), [])
         entry = next((each for each in alike if each.dataset_id == id(dataset)), None)
         entry = entry or next((each for each in alike if each.latest is None or each.latest() is None), None)

@@ -37,8 +37,10 @@ def tally(request: Request) -> Tally | None:
 def engines(request: Request, kind: type[ReportingEngine]) -> None:
     def announce(plain: Any, engine: ReportingEngine, *arguments: Any, **keywords: Any) -> Any:
         result, subject = plain(engine, *arguments, **keywords), engine.observer.subject
-        if not subject.collected and (loaders := tally(request)) is not None and not loaders.knows(engine):
-            loaders.follow(engine, loaders.entry_of(engine, "Loader", next(iter(subject.objects.values()), None)))
+        is_loader = not (subject.collected or engine.is_part)
+        if is_loader and (loaders := tally(request)) is not None and not loaders.knows(engine):
+            source = engine.part or next(iter(subject.objects.values()), None)
+            loaders.follow(engine, loaders.entry_of(engine, "Loader", source, "Stream" if engine.part else ""))
         return result
 
     def drop(plain: Any, engine: ReportingEngine, finalizing: Any = sys.is_finalizing) -> None:

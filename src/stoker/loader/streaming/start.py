@@ -64,8 +64,7 @@ def start(session: Session, batches: StreamBatches, request: Request, seed: int,
     options = request.options.but(reseed_generators=request.options.executor != "thread")
     key, keeps = RunKey(number, pipeline.seed(seed)), request.delivery.keeps_workers
     setting = Setting(pipeline, options, key, lanes, *shard, request.on_start, keeps)
-    session.streams = session.streams or Runtime()
-    opener = _Opener(request, setting, session.streams, seed)
+    opener = _Opener(request, setting, session.stream_runtime(), seed)
     session.iterators.add(batches)
     try:
         order = opener.order(batches, origin)
