@@ -47,6 +47,11 @@ class Chunk:
         self.seconds = math.inf
         """After this long the worker hands the rest back, so that a run of costly rows is shared out."""
 
+    @property
+    def are_indices(self) -> bool:
+        """False for a stream, which has no ``dataset[i]`` for a message to advise."""
+        return getattr(self.payload, "are_indices", True)
+
     def __len__(self) -> int:
         return self.stop - self.start
 

@@ -63,6 +63,8 @@ def _guess(pipeline: Pipeline) -> int:
 class _Payload:
     """A chunk's rows, which are read from the opened shards a few at a time."""
 
+    are_indices = False
+
     def __init__(self, load: Load) -> None:
         self.load = load
         self._first = 0
