@@ -71,9 +71,10 @@ def _trainers_times(engine: ReportingEngine, runtime: Runtime) -> dict[str, Any]
 def _course_of(batches: Course, blocks: Course) -> Course:
     """The trainer's calls and the tasks of both. The workers of the blocks are numbered after the others."""
     first = 1 + max((task.worker for task in batches.tasks), default=-1)
-    later = (task for task in blocks.tasks if task.started >= batches.origin)
-    tasks = [*batches.tasks, *(task._replace(worker=task.worker + first * (task.worker >= 0)) for task in later)]
+    tasks = [*batches.tasks, *(task._replace(worker=task.worker + first * (task.worker >= 0)) for task in blocks.tasks)]
+    began = [each for each in blocks.moments[:1] if each.time < batches.origin]
     return batches._replace(
+        moments=began + batches.moments[len(began) :],
         tasks=sorted(tasks, key=lambda task: task.started),
         events=sorted(batches.events + blocks.events, key=lambda event: event.time),
     )
