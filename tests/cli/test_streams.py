@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import stoker.torch
+from stoker.cli.tune import loaders
 from tests.streams.corpus import write_corpus
 
 SCRIPT = """
@@ -44,3 +46,7 @@ def test_a_stream_is_one_entry_with_the_loaders_own_report(tmp_path, words, load
     assert (shown["batches"], shown["skips"]) == (own["batches"], 1)
     assert (shown["verdict"], shown["seconds"]) == (own["verdict"], own["seconds"])
     assert words[0] == "doctor" or "1 sample skipped" in text
+
+
+def test_tune_does_not_warn_that_workers_repeat_a_stream():
+    assert not loaders.streams_per_worker(stoker.torch.DataLoader(stoker.stream(range(8)), num_workers=2))

@@ -78,7 +78,9 @@ def streams_per_worker(loader: Any) -> bool:
     """Whether each worker iterates over the dataset by itself, so that another count gives other batches."""
     if kind_of(loader) not in ("torch", "stoker.torch"):
         return False
-    return isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    streams = sys.modules.get("stoker.streams.description")
+    splits_itself = streams is not None and isinstance(loader.dataset, streams.Stream)
+    return not splits_itself and isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
 
 
 def arguments_to_paste(kind: Kind, setting: Setting) -> str:
