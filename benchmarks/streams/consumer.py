@@ -144,7 +144,7 @@ class Consumer:
         """Read up to so many batches. Returns how many there were."""
         before = len(self.seen)
         for numbers, content in islice(self.batches, batches):
-            if isinstance(content, (list, tuple)) and isinstance(content[0], (str, bytes)):
+            if isinstance(content, (list, tuple)) and isinstance(content[0], (str, bytes, bytearray)):
                 sum(map(len, content))  # Making such an object has copied all of it.
             else:
                 read(content)
