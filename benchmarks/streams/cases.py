@@ -20,6 +20,8 @@ IMAGES = Shards("tar", 12, 1000)
 DOCUMENTS = Shards("parquet", 16, 2500)
 SORTED = Shards("tar", 64, 1500, blank=True)
 
+LONG = 96
+"""Shards in a timed epoch. With few, all would be opened before the first batch, as no large corpus is."""
 NAMES = {"parquet": "Parquet", "jsonl.zst": "JSONL.zst", "tar": "tar"}
 ANCHORS = ("Zephon", "LitData")
 MANY, FIRST_BATCH_SECONDS = 10_000, 3
@@ -220,9 +222,9 @@ def many(shards: Shards, args: argparse.Namespace) -> list[Row]:
 
 FORMATS = {"parquet": PARQUET, "jsonl": JSONL, "tar": TAR}
 CASES = {
-    "parquet": partial(throughput, "shuffled Parquet text rows", PARQUET, "rows", 3),
-    "jsonl": partial(throughput, "shuffled JSONL.zst rows", JSONL, "rows", 2),
-    "tar": partial(throughput, "shuffled tar samples, undecoded", TAR, "rows", 4),
+    "parquet": partial(throughput, "shuffled Parquet text rows", PARQUET.linked(LONG), "rows", 3),
+    "jsonl": partial(throughput, "shuffled JSONL.zst rows", JSONL.linked(LONG), "rows", 2),
+    "tar": partial(throughput, "shuffled tar samples, undecoded", TAR.linked(2 * LONG), "rows", 4),
     "images": partial(throughput, "tar, JPEG, crop, normalise", IMAGES, "images", 2.5),
     "pack": partial(throughput, "filter, tokenise, pack", DOCUMENTS, "pack", 0.9),
     "cold-images": partial(cold, "tar, JPEG, crop, normalise", IMAGES, "images"),

@@ -40,6 +40,14 @@ class Range(NamedTuple):
         for at in range(start, min(stop, self.stop), size):
             yield self.read(at, min(at + size, stop))
 
+    def read_ahead(self) -> None:
+        """Bring it into the page cache in order, as disks are slow at the shuffled reads that follow.
+
+        ``posix_fadvise`` stops after a megabyte or so.
+        """
+        with suppress(OSError), open(os.devnull, "wb") as sink:
+            os.sendfile(sink.fileno(), self.fd, self.start + self.shift, self.stop - self.start)
+
 
 def fetch(shard: Shard, start: int, stop: int, store: Store) -> bytes:
     with ExitStack() as held:

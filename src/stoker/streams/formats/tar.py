@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import marshal
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,10 @@ from stoker.streams.spools import Spools
 
 _WINDOW = 384 << 20
 _COMPRESSED_WINDOW = 64 << 20
+_MOST_READ_AHEAD = 1 << 30
+
+_walking = threading.Lock()
+"""Threads that hand each other the GIL at every header take over twice as long."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,10 @@ class Tar(Format):
                 archive = Range(shard, 0, spool.size, spool.fd, 0)
             else:
                 held.push(opened.pop_all())
-        found = samples.group(shard.name, members(archive), self.columns)
+                if not shard.address and shard.size <= _MOST_READ_AHEAD:
+                    archive.read_ahead()
+        with _walking:
+            found = samples.group(shard.name, members(archive), self.columns)
         if not found.keys:
             return NoRows(shard.name)
         index = Region.append(shard, spool, _index(found, archive.shift))
