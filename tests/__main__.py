@@ -11,7 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TESTS = Path(__file__).parent
-APART = ["engine/test_ray.py", "engine/test_endings.py", "torch/test_lightning.py", "torch/test_trainer.py"]
+APART = [
+    "engine/test_ray.py",
+    "engine/test_endings.py",
+    "torch/test_lightning.py",
+    "torch/test_trainer.py",
+    "torch/test_stream_trainers.py",
+]
 """Files that are slow, or import much that their neighbours do not need."""
 NO_TESTS = 5
 

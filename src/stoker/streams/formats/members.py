@@ -1,4 +1,4 @@
-"""The files of a tar archive, from its headers. ``tarfile`` is many times slower, and accepts a cut."""
+"""The files of a tar archive, from its headers. ``tarfile`` is many times slower, and accepts a cut archive."""
 
 from __future__ import annotations
 
