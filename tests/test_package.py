@@ -24,7 +24,7 @@ def test_neither_importing_stoker_nor_loading_with_it_imports_a_framework(tmp_pa
                 assert list(loader) == [[]]
                 str(loader.report()), loader.state_dict()
         assert len(list(stoker.Loader(range(8), 2, shuffle=True))) == 4
-        assert frameworks() == []
+        assert frameworks() == [] and "stoker.streams.epoch" not in sys.modules
         """,
     )
 

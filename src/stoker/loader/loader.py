@@ -23,22 +23,17 @@ from stoker.integrations import grain, lightning
 from stoker.loader import bundles, ranks, streams
 from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
-from stoker.loader.collate import collate as default_collate
 from stoker.loader.jobs import IndexedJob, SourceJob, SparseJob, StreamJob
 from stoker.loader.order import Steps
 from stoker.loader.state import State, View
-from stoker.loader.streaming import start, states
-from stoker.loader.streaming.batches import StreamBatches
-from stoker.loader.streaming.order import Batching
 from stoker.sources.base import Shuffle, Source, makes_batches
-from stoker.streams.batching import collate_rows
-from stoker.streams.description import Stream
-from stoker.streams.jobs import Assembly
-from stoker.streams.pipeline import Pipeline
+from stoker.streams import is_stream
 from stoker.vision.job import ReplacingJob
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from stoker.loader.streaming.setup import StreamSetup
 
 _OPTIONS = (*NAMES, *DatasetOptions.__annotations__)
 _TORCHS_NAMES = {"collate_fn": "collate", "num_workers": "workers"}
@@ -113,7 +108,7 @@ class Loader(BaseLoader):
         return (
             isinstance(self.source, Sized)
             and hasattr(type(self.source), "__getitem__")
-            and not (isinstance(self.source, Stream) or _prefers_iteration(self.source))
+            and not (is_stream(self.source) or _prefers_iteration(self.source))
         )
 
     def _checked_options(self) -> Options:
@@ -140,7 +135,7 @@ class Loader(BaseLoader):
                 raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")
         if self.shard != "auto":
             ranks.resolve(self.shard)
-        if isinstance(self.source, Stream):
+        if is_stream(self.source):
             return options
         if self.lanes is not None:
             raise ValueError("lanes is for a stream. Leave it out, or pass stoker.stream(source).")
@@ -177,8 +172,8 @@ class Loader(BaseLoader):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        if isinstance(self.source, Stream):
-            return start.batch_count(self._pipeline(), self._batching())
+        if is_stream(self.source):
+            return self._stream_setup().batch_count()
         if not isinstance(self.source, Sized):
             raise TypeError(f"The loader has no length, because a {type(self.source).__name__} has none.")
         return self._steps().count()
@@ -200,28 +195,18 @@ class Loader(BaseLoader):
         self._source_epoch = self._next_epoch if tells and streams.set_epoch(self.source, self._next_epoch) else None
 
     def __iter__(self) -> Iterator[Any]:
-        return lightning.iterate(self, self._start_stream if isinstance(self.source, Stream) else self._start)
+        return lightning.iterate(self, self._start_stream if is_stream(self.source) else self._start)
 
-    def _pipeline(self) -> Pipeline:
-        stream: Stream = self.source if self.transform is None else self.source.map(self.transform)
-        is_shuffled = all(each.shuffle is not None for each in stream.pipeline.inputs)
-        return (stream.shuffle() if self.shuffle and not is_shuffled else stream).pipeline
+    def _stream_setup(self) -> StreamSetup:
+        from stoker.loader.streaming.setup import StreamSetup
 
-    def _batching(self) -> Batching:
-        return Batching(self.batch_size and int(self.batch_size), ranks.resolve(self.shard), self.drop_last, self.pad)
+        return StreamSetup(self, self._stoker_session)
 
     def _start_stream(self) -> Batches:
-        session, options, pipeline = self._stoker_session, self._checked_options(), self._pipeline()
-        persistent, batched = self.persistent_workers and options.workers != 0, self.batch_size is not None
-        assembly = Assembly(self.collate, batched, by_user=self.collate is not None)
-        if self.collate is None:
-            assembly = (
-                Assembly(_collate_rows, True) if batched and not pipeline.makes_batches else Assembly(None, False)
-            )
+        options = self._checked_options()
+        persistent = self.persistent_workers and options.workers != 0
         delivery = Delivery(finish=copies.mover_for(self.device), keeps_workers=persistent)
-        request, kept = start.Request(pipeline, self._batching(), assembly, options, delivery), session.kept(self._kept)
-        batches = kept if isinstance(kept, StreamBatches) else StreamBatches()
-        start.start(session, batches, request, int(self.seed), self._next_epoch)
+        batches = self._stream_setup().start(self._stoker_session.kept(self._kept), options, delivery, self._next_epoch)
         self._kept, self._next_epoch = batches if persistent else None, self._next_epoch + 1
         return batches
 
@@ -285,8 +270,8 @@ class Loader(BaseLoader):
         return self.source, ranks.resolve(self.shard).world > 1
 
     def _identity(self) -> dict[str, Any]:
-        if isinstance(self.source, Stream):
-            return states.identity(self._pipeline())
+        if is_stream(self.source):
+            return self._stream_setup().identity()
         return {
             "loader type": "stoker.Loader",
             "dataset length": len(self.source) if self._indexed else None,
@@ -298,9 +283,8 @@ class Loader(BaseLoader):
         }
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
-        if saved is None and isinstance(self.source, Stream):
-            lanes = start.lane_count(self._stoker_session, self.lanes, ranks.resolve(self.shard).world)
-            saved = states.unstarted(int(self.seed), lanes)
+        if saved is None and is_stream(self.source):
+            saved = self._stream_setup().unstarted()
         saved = saved or State({}, order={"seed": int(self.seed), "done": 0})
         epoch = self._next_epoch - 1 if saved.finished else saved.epoch  # set_epoch may have been called since.
         # An iterable is one stream at any count, but under seeding="worker" it draws otherwise when read inline.
@@ -318,10 +302,6 @@ class Loader(BaseLoader):
                 "set_epoch() has told the source its epoch, but this state is from an epoch in which it was not told. "
                 "If its order depends on that, samples are lost and repeated. Load the state before set_epoch()."
             )
-
-
-def _collate_rows(rows: list[Any]) -> Any:
-    return collate_rows(rows, default_collate)
 
 
 def _was_not_told(saved: State | None) -> bool:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import Origin
@@ -17,8 +16,9 @@ from stoker.explain.report import Report
 from stoker.explain.reporting import ReportingEngine
 from stoker.loader.batches import Batches, Cursor, Order
 from stoker.loader.state import State, View
-from stoker.loader.streaming.report import report_of
-from stoker.streams.epoch import Runtime
+
+if TYPE_CHECKING:
+    from stoker.streams.epoch import Runtime
 
 
 class Progress(Protocol):
@@ -103,12 +103,6 @@ class Session:
                 "stream again and discards what was delivered. That takes time, and the stream must be reproducible."
             )
         return origin._replace(position=saved.position, roots=saved.roots, opening=saved.opening)
-
-    def stream_runtime(self) -> Runtime:
-        if self.streams is None:
-            self.streams = Runtime()
-            self.engine.adopt(self.streams.engine, functools.partial(report_of, runtime=self.streams))
-        return self.streams
 
     def report(self) -> Report:
         return self.engine.whole_report()

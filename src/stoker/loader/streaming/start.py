@@ -15,6 +15,7 @@ from stoker.errors import warn
 from stoker.loader.session import Session
 from stoker.loader.streaming.batches import StreamBatches
 from stoker.loader.streaming.order import Batching, StreamOrder
+from stoker.loader.streaming.report import report_of
 from stoker.streams.epoch import Epoch, Runtime, Setting, Start
 from stoker.streams.inline import known_length
 from stoker.streams.jobs import Assembly, BatchJob, OnStart
@@ -64,7 +65,7 @@ def start(session: Session, batches: StreamBatches, request: Request, seed: int,
     options = request.options.but(reseed_generators=request.options.executor != "thread")
     key, keeps = RunKey(number, pipeline.seed(seed)), request.delivery.keeps_workers
     setting = Setting(pipeline, options, key, lanes, *shard, request.on_start, keeps)
-    opener = _Opener(request, setting, session.stream_runtime(), seed)
+    opener = _Opener(request, setting, _runtime_of(session), seed)
     session.iterators.add(batches)
     try:
         order = opener.order(batches, origin)
@@ -75,6 +76,13 @@ def start(session: Session, batches: StreamBatches, request: Request, seed: int,
         raise
     batches.reopen = opener.reopen
     return batches
+
+
+def _runtime_of(session: Session) -> Runtime:
+    if session.streams is None:
+        session.streams = Runtime()
+        session.engine.adopt(session.streams.engine, functools.partial(report_of, runtime=session.streams))
+    return session.streams
 
 
 def _check(request: Request) -> None:
