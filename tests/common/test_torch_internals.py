@@ -84,6 +84,7 @@ def test_the_search_for_private_names_finds_each_form(source):
 def test_no_other_file_uses_a_private_name_of_torchs():
     package = Path(internals.__file__).parents[1]
     namesakes = {"mapping/hf.py": {"_indices"}, "integrations/datasets.py": {"_indices"}}  # A Hugging Face dataset's.
+    namesakes["vision/encoded.py"] = {"_size"}  # A Pillow image's.
     found = {
         name: words
         for path in package.rglob("*.py")

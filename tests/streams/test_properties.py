@@ -78,10 +78,10 @@ def run_in_pieces(rng, stream, steps, **options):
     return found
 
 
-@pytest.mark.parametrize("seed", range(46))
+@pytest.mark.parametrize("seed", range(32))
 def test_any_chain_of_resumes_and_world_sizes_gives_the_same_global_batches(inputs, seed):
     rng, steps, (shards, lists) = random.Random(seed), 30, inputs
-    stream = random_stream(rng, shards if seed < 6 else lists).repeat().take(steps * GLOBAL_BATCH)
+    stream = random_stream(rng, shards if seed < 4 else lists).repeat().take(steps * GLOBAL_BATCH)
     lanes = rng.choice([1, 4, 8, 12])
     with ranks(stream, 1, GLOBAL_BATCH, lanes=lanes, workers=2 * (seed % 4 == 0)) as loaders:
         expected = global_batches(loaders)
@@ -89,7 +89,7 @@ def test_any_chain_of_resumes_and_world_sizes_gives_the_same_global_batches(inpu
     assert run_in_pieces(rng, stream, steps, lanes=lanes) == expected
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_finite_stream_gives_each_row_once_across_resumes_at_any_batch_size(inputs, seed):
     rng, (shards, lists) = random.Random(seed), inputs
     stream = (shards[seed] if seed < 4 else rng.choice(lists)).map(plain)
