@@ -10,7 +10,7 @@ from stoker.engine.options import Options
 from stoker.engine.task import RunKey
 from stoker.loader.streaming import states
 from stoker.sources.identity import version_of
-from stoker.streams.epoch import Epoch, Runtime, Setting, Start
+from stoker.streams.epoch import Epoch, Runtime, Setting, Start, check_seeding
 from stoker.streams.formats import FORMATS
 from stoker.streams.inputs import ShardSet
 from stoker.streams.lanes import Cursor
@@ -22,8 +22,7 @@ from stoker.streams.stages import Caller, Rows, Stage
 def check(who: str, pipeline: Pipeline, options: Options) -> None:
     if pipeline.is_endless and pipeline.limit is None:
         raise ValueError(f"This stream has no end, so stoker.{who} would never finish. Drop repeat(), or add take(n).")
-    if options.seeding == "worker":
-        raise ValueError('A stream draws random numbers by each row\'s place. Leave out seeding="worker".')
+    check_seeding(options)
 
 
 def local_shards(pipeline: Pipeline) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from stoker.mapping.chunks import UNCOUNTED, Backlog, Chunk
 from stoker.mapping.feed import Feed
 from stoker.mapping.job import MapInput, MapSpec, Passed, Places
 from stoker.mapping.runner import MapRunner
+from stoker.streams.batching import columns_of
 from stoker.streams.epoch import Runtime
 from stoker.streams.inline import known_length
 from stoker.streams.inputs import Indices
@@ -130,11 +130,7 @@ class StreamRows(MapInput):
             if self._inputs is not None or self._removed:
                 raise TypeError("input_columns and remove_columns need rows that are dicts, and this stream's are not.")
             return [rows] if batched else rows, None
-        if batched:
-            names = dict.fromkeys(itertools.chain.from_iterable(rows))
-            stored = {name: [row.get(name) for row in rows] for name in names}
-        else:
-            stored = rows[0]
+        stored = columns_of(rows) if batched else rows[0]
         given = dict(stored)
         if missing := [name for name in self._inputs or () if name not in given]:
             raise ValueError(f"input_columns names {missing}, but the row's columns are {list(given)}.")

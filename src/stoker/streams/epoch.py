@@ -36,6 +36,11 @@ from stoker.streams.tables import IndexTables, ShardTables
 _SPOOL_BYTES = 1 << 30
 
 
+def check_seeding(options: Options) -> None:
+    if options.seeding == "worker":
+        raise ValueError('A stream draws random numbers by each row\'s place. Leave out seeding="worker".')
+
+
 @dataclass(frozen=True)
 class Setting:
     pipeline: Pipeline

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from stoker.streams import buckets, packing
+from stoker.streams.batching import columns_of
 
 NO_ORIGIN = -1
 
@@ -97,11 +98,7 @@ class BatchMap(Stage):
         return results
 
     def _mapped(self, values: list[Any]) -> list[Any]:
-        batch: Any = values
-        if all(isinstance(row, Mapping) for row in values):
-            keys = dict.fromkeys(itertools.chain.from_iterable(values))
-            batch = {key: [row.get(key) for row in values] for key in keys}
-        result = self.function(batch)
+        result = self.function(columns_of(values) if all(isinstance(row, Mapping) for row in values) else values)
         columns = result.values() if isinstance(result, Mapping) and result else [result]
         for column in columns:
             if isinstance(column, (str, bytes, Mapping)) or not isinstance(column, Sized) or len(column) != len(values):

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from stoker.engine.options import NAMES
 from stoker.errors import StokerError
+from stoker.streams import is_stream
 
 Kind = Literal["torch", "stoker.torch", "stoker", "grain", "other"]
 _COUNT_NAMES = ("workers", "num_workers", "worker_count", "n_workers", "num_proc")
@@ -78,9 +79,7 @@ def streams_per_worker(loader: Any) -> bool:
     """Whether each worker iterates over the dataset by itself, so that another count gives other batches."""
     if kind_of(loader) not in ("torch", "stoker.torch"):
         return False
-    streams = sys.modules.get("stoker.streams.description")
-    splits_itself = streams is not None and isinstance(loader.dataset, streams.Stream)
-    return not splits_itself and isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    return not is_stream(loader.dataset) and isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
 
 
 def arguments_to_paste(kind: Kind, setting: Setting) -> str:

@@ -16,7 +16,7 @@ from stoker.loader.session import Session
 from stoker.loader.streaming.batches import StreamBatches
 from stoker.loader.streaming.order import Batching, StreamOrder
 from stoker.loader.streaming.report import report_of
-from stoker.streams.epoch import Epoch, Runtime, Setting, Start
+from stoker.streams.epoch import Epoch, Runtime, Setting, Start, check_seeding
 from stoker.streams.inline import known_length
 from stoker.streams.jobs import Assembly, BatchJob, OnStart
 from stoker.streams.pipeline import Pipeline
@@ -87,8 +87,7 @@ def _runtime_of(session: Session) -> Runtime:
 
 def _check(request: Request) -> None:
     pipeline, batching = request.pipeline, request.batching
-    if request.options.seeding == "worker":
-        raise ValueError('A stream draws random numbers by each row\'s place. Leave out seeding="worker".')
+    check_seeding(request.options)
     if request.options.timeout and request.options.workers == 0:
         raise ValueError("timeout needs workers: a batch that is loaded inline cannot be interrupted.")
     if pipeline.makes_batches and batching.size not in (None, 1):
