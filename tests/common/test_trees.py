@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from stoker.common import trees
-from stoker.device.copies import mover_for
+from stoker.device.copies import transfer_to
 from stoker.loader.collate import collate
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -76,7 +76,7 @@ def test_every_walk_agrees_on_any_nesting_and_keeps_its_types(seed):
     assert repr(batch) == repr(random_tree(seed, lambda number: 10 * number + np.arange(3)))
     assert repr(rows(batch)) == before
     assert repr(trees.map_leaves(lambda leaf: leaf + 2, samples[0])) == repr(samples[2])
-    assert repr(mover_for("cpu")(batch)) == repr(random_tree(seed, lambda number: 10 * number + torch.arange(3)))
+    assert repr(transfer_to("cpu")(batch)) == repr(random_tree(seed, lambda number: 10 * number + torch.arange(3)))
     leaves = labelled_leaves(samples[0], "sample")
     assert [leaf for _, leaf in leaves] == list(range(0, 10 * len(leaves), 10))
     assert all(eval(path, {"sample": samples[0]}) == leaf for path, leaf in leaves)

@@ -365,7 +365,7 @@ def test_a_last_step_still_runs_after_the_main_thread_has_ended(tmp_path):
         import threading, stoker
         from stoker.device import copies
 
-        copies.mover_for = lambda _: sum
+        copies.transfer_to = lambda _: copies.Transfer(sum)
 
         def train():
             threading.main_thread().join()

@@ -9,6 +9,7 @@ import time
 import pytest
 
 import stoker
+from stoker.device.transfer import Transfer
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import Engine
 from stoker.engine.job import Description, Job
@@ -32,7 +33,7 @@ def start():
         Loading(),
         tasks or (Draw([number]) for number in range(12)),
         Options(**{"workers": 1, **options}),
-        delivery=Delivery(finish=finish),
+        delivery=Delivery(transfer=Transfer(finish)),
     )
     engine.close()
 
@@ -83,7 +84,7 @@ class Counting(Job):
 
 
 def test_unordered_a_streams_end_does_not_overtake_its_batches_in_the_last_stage():
-    delivery = Delivery(ordered=False, finish=lambda batch: time.sleep(0.02) or batch)
+    delivery = Delivery(ordered=False, transfer=Transfer(lambda batch: time.sleep(0.02) or batch))
     with contextlib.closing(Engine()) as engine:
         assert sorted(engine.run(Counting(), None, Options(workers=2), delivery=delivery)) == sorted([*range(1, 7)] * 2)
 
@@ -95,7 +96,7 @@ def test_kept_workers_are_replaced_after_a_death_in_an_abandoned_run():
             time.sleep(indices[0])
             return indices[0]
 
-    job, options, delivery = Stuck(), Options(workers=1), Delivery(finish=abs, keeps_workers=True)
+    job, options, delivery = Stuck(), Options(workers=1), Delivery(transfer=Transfer(abs), keeps_workers=True)
     with contextlib.closing(Engine()) as engine:
         run = engine.run(job, iter([Draw([0]), Draw([300])]), options, delivery=delivery)
         next(run)

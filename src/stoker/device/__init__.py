@@ -1,1 +1,1 @@
-"""Copies of batches to torch and JAX devices."""
+"""Pinning, and copies to torch and JAX devices."""

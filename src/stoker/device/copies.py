@@ -1,56 +1,56 @@
-"""Copy a finished batch to a torch device, or to a JAX device or sharding."""
+"""Read ``device=``, and choose the way there."""
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from stoker.common import dtypes, exact, trees
+from stoker.common import dtypes, exact
+from stoker.device import leaves
+from stoker.device.transfer import Transfer
 from stoker.errors import require
 from stoker.transport.tensors import is_tensor
 
-Mover = Callable[[Any], Any]
+
+def check(device: Any) -> None:
+    """It starts no driver, so a process that has only made its loader can still fork ranks."""
+    if device is None or is_jax(device):
+        return
+    is_name = isinstance(device, str) or type(device) is int
+    torch = require("torch", "torch") if is_name else sys.modules.get("torch")
+    if torch is None or not (is_name or isinstance(device, torch.device)):
+        raise TypeError(
+            f"device must be a torch device, its name or its number, or a JAX device or sharding, not {device!r}."
+        )
+    try:
+        torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device={device!r} cannot be used: {error}") from None
 
 
-def mover_for(device: Any) -> Mover | None:
-    """Call it on the consumer's thread, whose current CUDA device and stream it notes."""
+def is_jax(device: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(device, (jax.Device, jax.sharding.Sharding))
+
+
+def transfer_to(device: Any, *, objects: bool = False) -> Transfer | None:
+    """``"cuda"`` is the calling thread's current device. With ``objects``, whatever has a ``to`` moves too."""
+    check(device)
     if device is None:
         return None
-    jax = sys.modules.get("jax")
-    if jax is not None and isinstance(device, (jax.Device, jax.sharding.Sharding)):
-        return lambda batch: _map_arrays(batch, lambda array: _to_jax(jax, array, device))
-    torch = require("torch", "torch") if isinstance(device, str) else sys.modules.get("torch")
-    if torch is None or not isinstance(device, (str, torch.device)):
-        raise TypeError(f"device must be a torch device or its name, or a JAX device or sharding, not {device!r}.")
+    if is_jax(device):
+        return Transfer(functools.partial(leaves.map_arrays, lambda array: _to_jax(sys.modules["jax"], array, device)))
     try:
-        target = torch.empty(0, device=device).device
+        target = sys.modules["torch"].empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device={device!r} cannot be used: {error}") from None
     if target.type == "cuda":
-        return _cuda_mover(torch, target)
-    return lambda batch: _map_arrays(batch, lambda array: dtypes.as_tensor(array).to(target))
+        from stoker.device import cuda
 
-
-def _cuda_mover(torch: Any, device: Any) -> Mover:
-    """Copies run on a stream of their own, so that they overlap the trainer's kernels."""
-    side, consumer = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-
-    def move_one(array: Any) -> Any:
-        tensor = dtypes.as_tensor(array)
-        moved = (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
-        moved.record_stream(consumer)
-        return moved
-
-    def move(batch: Any) -> Any:
-        with torch.cuda.device(device), torch.cuda.stream(side):
-            moved = _map_arrays(batch, move_one)
-        side.synchronize()
-        return moved
-
-    return move
+        return cuda.transfer_to(target, objects=objects)
+    other = functools.partial(leaves.move_object, device=target) if objects else None
+    return Transfer(lambda batch: leaves.map_arrays(lambda array: dtypes.as_tensor(array).to(target), batch, other))
 
 
 def _to_jax(jax: Any, array: Any, device: Any) -> Any:
@@ -71,14 +71,3 @@ def _to_jax(jax: Any, array: Any, device: Any) -> Any:
             f"An array of shape {array.shape} does not fit device=: {error}\n"
             "If it is from an epoch's smaller last batch, pass drop_last=True."
         ) from error
-
-
-def _map_arrays(batch: Any, function: Callable[[Any], Any]) -> Any:
-    return trees.map_leaves(lambda leaf: function(leaf) if _is_numeric(leaf) else leaf, batch)
-
-
-def _is_numeric(leaf: Any) -> bool:
-    """Strings, dates and other objects have no place on a device and stay as they are."""
-    if isinstance(leaf, (np.ndarray, np.generic)):
-        return leaf.dtype.kind in "biufc" or leaf.dtype.name == "bfloat16"
-    return is_tensor(leaf)

@@ -6,8 +6,8 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from stoker.device.transfer import Transfer
 from stoker.engine.assignment import AUTO_READ_AHEAD
 from stoker.engine.autotuner import Autotuner, Snapshot
 from stoker.engine.finisher import Finisher
@@ -45,8 +45,8 @@ class Delivery:
     """True if drawing ahead cannot change the tasks. Otherwise exactly ``prefetch_factor`` a worker are drawn."""
     long_tasks: bool = False
     """See ``Pacing``."""
-    finish: Callable[[Any], Any] | None = None
-    """A last stage for each batch, which runs ahead of the consumer in this process."""
+    transfer: Transfer | None = None
+    """A last stage for each batch, which is sent ahead of the consumer in this process."""
     keeps_workers: bool = False
     """True if the workers stay after the last result, for a later run."""
     partial: bool = False
@@ -83,9 +83,9 @@ class Dispatcher:
         self._decision: Resize | None = None
         self._collected = self._waited_at_tick = 0.0
         self._next_tick = self._now() + TICK_SECONDS
-        self._finish = delivery.finish if self._read_ahead else None
+        self._transfer = delivery.transfer if self._read_ahead else None
         pacing = Pacing(max(1, self._read_ahead), 0, options.memory_limit is not None, delivery.long_tasks)
-        self._scheduler.begin(plan, position, pacing, ordered=delivery.ordered, finishes=self._finish is not None)
+        self._scheduler.begin(plan, position, pacing, ordered=delivery.ordered, finishes=self._transfer is not None)
 
     def start(self) -> None:
         pool = self._pool
@@ -96,8 +96,8 @@ class Dispatcher:
         if self._read_ahead:
             self._draw()  # After the fork, and before iter() returns, as under torch.
         self._top_up()
-        if self._finish is not None:
-            self._finisher = Finisher(self._finish, pool, self._supervisor.pass_on)
+        if self._transfer is not None:
+            self._finisher = Finisher(self._transfer, pool, self._supervisor.pass_on)
             self._finisher.start()
 
     @property

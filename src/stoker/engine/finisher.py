@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from stoker.device.transfer import Transfer
 from stoker.engine.counters import Counters
 from stoker.engine.pool import WorkerPool
 from stoker.engine.protocol import Died, Event, Finished, Lost
@@ -28,9 +29,9 @@ def value_of(outcome: Outcome) -> Any:
     return codec.decode(*value) if outcome.kind == Kind.BATCH else value.rebuild()
 
 
-def finished(outcome: Outcome, finish: Callable[[Any], Any], counters: Counters) -> Any:
+def sent(outcome: Outcome, transfer: Transfer, counters: Counters) -> Any:
     started = time.perf_counter()
-    batch = finish(value_of(outcome))
+    batch = transfer.send(value_of(outcome))
     counters.finishing += time.perf_counter() - started
     return batch
 
@@ -42,8 +43,8 @@ class Finisher:
     that would run the user's code, or fork, in the middle of a training step.
     """
 
-    def __init__(self, finish: Callable[[Any], Any], pool: WorkerPool, pass_on: Callable[[Event], None]) -> None:
-        self._finish = finish
+    def __init__(self, transfer: Transfer, pool: WorkerPool, pass_on: Callable[[Event], None]) -> None:
+        self._transfer = transfer
         self._pool = pool
         self._pass_on = pass_on
         self.chores: deque[Callable[[], None]] = deque()
@@ -88,10 +89,14 @@ class Finisher:
 
     def _work(self) -> None:
         event = None
+        try:
+            self._transfer.set_up_thread()
+        except BaseException as error:
+            self._error = error
         while (task := self._next_task(event)) is not None:
             assert task.outcome is not None
             try:
-                event = [Finished(task, finished(task.outcome, self._finish, self._pool.counters), failed=False)]
+                event = [Finished(task, sent(task.outcome, self._transfer, self._pool.counters), failed=False)]
             except BaseException as error:
                 event = [Finished(task, error, failed=True)]
             del task  # Neither name may keep a batch on the device while the thread waits.

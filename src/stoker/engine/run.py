@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from stoker.engine.dispatcher import Delivery, Dispatcher
-from stoker.engine.finisher import finished, value_of
+from stoker.engine.finisher import sent, value_of
 from stoker.engine.pool import WorkerPool
 from stoker.engine.position import Position
 from stoker.engine.skips import SkipGuard
@@ -45,6 +45,7 @@ class Run:
         """True once its workers have gone, or have gone on to another run."""
         self._dispatcher: Dispatcher | None = dispatcher
         self._delivery = delivery
+        self._transfer = delivery.transfer
         self._counters = pool.counters
         partial = delivery.partial or position.batches > 0
         self._guard = SkipGuard(pool.counters, partial=partial) if pool.options.on_error == "skip" else None
@@ -93,6 +94,8 @@ class Run:
         """``BATCH`` with the batch, ``FAILED`` with its exception, or ``END``. It raises only if the run broke."""
         if self._pid != os.getpid():
             raise StokerError("This iterator belongs to the process that made it. Call iter(loader) here.")
+        if self._transfer is not None:
+            self._transfer.check()  # Before a batch is taken, so that none is lost.
         with self._lock:
             dispatcher, counters = self._dispatcher, self._counters
             if dispatcher is None:
@@ -153,9 +156,11 @@ class Run:
             return FAILED, error
         if outcome.kind != BATCH:
             return Kind(outcome.kind), value_of(outcome)
-        finish = None if task.finished else self._delivery.finish
         try:
-            return BATCH, value_of(outcome) if finish is None else finished(outcome, finish, self._counters)
+            if (transfer := self._transfer) is None:
+                return BATCH, value_of(outcome)
+            on_its_way = value_of(outcome) if task.finished else sent(outcome, transfer, self._counters)
+            return BATCH, transfer.receive(on_its_way)
         except Exception as error:
             return FAILED, error
 

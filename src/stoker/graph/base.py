@@ -14,6 +14,7 @@ from stoker.common.checks import check_count
 from stoker.common.torch_internals import version_of
 from stoker.common.units import parse_size
 from stoker.device import copies
+from stoker.device.transfer import Transfer
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.job import Code, Description, Job
 from stoker.engine.options import with_defaults
@@ -91,10 +92,9 @@ class GraphLoader(Loader):
         """Its input is on the device already, unless that is the CPU."""
         raise NotImplementedError
 
-    def _finisher(self, recipe: Recipe) -> Build | None:
+    def _transfer(self, recipe: Recipe) -> Transfer | None:
         """The step that runs ahead of the consumer, on a thread."""
-        move = None if is_host(self.device) else copies.mover_for(self.device)
-        return move and (lambda sample: sample._replace(arrays=move(sample.arrays)))
+        return None if is_host(self.device) else copies.transfer_to(self.device)
 
     def _rows(self, key: int) -> Array:
         return order.shuffled(len(self.source), key) if self.shuffle else np.arange(len(self.source))
@@ -143,7 +143,7 @@ class GraphLoader(Loader):
         job, batches = SampleJob(sampler, self.source, limit), Batches()
         batches.build = self._builder(recipe)
         session.engine.announce(job, options)
-        session.open(batches, job, steps, options, RunKey(number, walk.key), Delivery(finish=self._finisher(recipe)))
+        session.open(batches, job, steps, options, RunKey(number, walk.key), Delivery(transfer=self._transfer(recipe)))
         self._next_epoch = number + 1
         return batches
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.common.checks import check_flag
 from stoker.device import copies
+from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
 from stoker.graph import arrays, block
 from stoker.graph.arrays import Array
@@ -108,16 +109,16 @@ class NeighborLoader(GraphLoader):
         found = arrays.table(data if wanted is None else wanted, count, argument, unit)
         return [Column(name, role, arrays.row_bytes(array), array) for name, array in found.items()]
 
-    def _finisher(self, recipe: Recipe) -> Build | None:
+    def _transfer(self, recipe: Recipe) -> Transfer | None:
         if not is_jax(self.device):
-            return super()._finisher(recipe)
-        move, cut = copies.mover_for(self.device), block.cutter(recipe)
-        return move and (lambda sample: move(cut(sample)))  # JAX would compile a slice for each new shape.
+            return super()._transfer(recipe)
+        move, cut = copies.transfer_to(self.device), block.cutter(recipe)
+        return move and Transfer(lambda sample: move(cut(sample)))  # JAX would compile a slice for each new shape.
 
     def _builder(self, recipe: Recipe) -> Build:
         if is_jax(self.device):
             return lambda batch: batch
-        move, cut = copies.mover_for(self.device) if is_host(self.device) else None, block.cutter(recipe)
+        move, cut = copies.transfer_to(self.device) if is_host(self.device) else None, block.cutter(recipe)
         return cut if move is None else lambda sample: move(cut(sample))
 
 

@@ -101,7 +101,7 @@ class Loader(BaseLoader):
         self._next_epoch = 0
         self._kept: Batches | None = None
         self._checked_options()
-        copies.mover_for(device)
+        copies.check(device)
 
     @property
     def _indexed(self) -> bool:
@@ -205,7 +205,7 @@ class Loader(BaseLoader):
     def _start_stream(self) -> Batches:
         options = self._checked_options()
         persistent = self.persistent_workers and options.workers != 0
-        delivery = Delivery(finish=copies.mover_for(self.device), keeps_workers=persistent)
+        delivery = Delivery(transfer=copies.transfer_to(self.device), keeps_workers=persistent)
         batches = self._stream_setup().start(self._stoker_session.kept(self._kept), options, delivery, self._next_epoch)
         self._kept, self._next_epoch = batches if persistent else None, self._next_epoch + 1
         return batches
@@ -229,7 +229,7 @@ class Loader(BaseLoader):
             order.bundled = bundles.count_for(self.source, int(self.batch_size or 1))
             job = bundles.BundleJob(self.source) if order.bundled else job
         job.replaces = options.replace_transforms
-        delivery = Delivery(finish=copies.mover_for(self.device), keeps_workers=persistent)
+        delivery = Delivery(transfer=copies.transfer_to(self.device), keeps_workers=persistent)
         shuffled = None if self._indexed else streams.shuffled_in(self.source)
         session.engine.announce(job, options, Subject(shuffled=shuffled, reseeds=options.reseed_generators))
         batches = session.open(session.kept(self._kept) or Batches(), job, order, options, key, delivery)

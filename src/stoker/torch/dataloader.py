@@ -12,6 +12,7 @@ from torch.utils import data
 
 from stoker.common import torch_internals as internals
 from stoker.common.checks import check_count
+from stoker.device import copies
 from stoker.engine.options import Count, Options, TorchOptions, takes
 from stoker.integrations import lightning
 from stoker.loader import ranks
@@ -38,6 +39,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
     """Takes torch's arguments, then the engine options. ``num_workers`` may be ``"auto"``.
 
     If it is left out, loading is in this process as under torch, unless another argument asks for workers.
+    With ``device``, batches arrive there, copied ahead of time.
     """
 
     # For loaders that were pickled without them.
@@ -65,6 +67,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        device: Any = None,
         **kwargs: Unpack[TorchOptions],
     ) -> None:
         others: dict[str, Any] = dict(kwargs)  # A later torch may take more arguments.
@@ -94,6 +97,9 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
                 raise TypeError(f"{name} must be an iterable of indices, not {order!r}.")
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be like torch.Generator().manual_seed(0), not {generator!r}.")
+        copies.check(device)
+        if device is not None:
+            vars(self).update(device=device, _stoker_has_device=True)
         if "workers" in others:
             raise TypeError("This loader's worker count is called num_workers, as in torch, not workers.")
         super().__init__(

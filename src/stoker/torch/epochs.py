@@ -23,7 +23,7 @@ from stoker.loader import ranks, sources, streams
 from stoker.loader.batches import Batches, Order
 from stoker.loader.holder import session_of
 from stoker.loader.state import State
-from stoker.torch import pinning, streaming
+from stoker.torch import streaming, transfers
 from stoker.torch.iterator import TorchBatches, asks_for_threads
 from stoker.torch.jobs import job_for
 from stoker.torch.left_out import RepeatableOrder, cannot_be_tried, is_used_up, lacks_worker_info, may_need_a_worker
@@ -121,9 +121,9 @@ def _open(loader: DataLoader[Any], batches: Batches, epoch: _Epoch, options: Opt
         reseeds=options.reseed_generators,
     )
     session.engine.announce(job, options, subject)
-    finish, persistent = pinning.pinner_for(loader), loader.persistent_workers and with_workers
+    transfer, persistent = transfers.transfer_for(loader), loader.persistent_workers and with_workers
     delivery = Delivery(
-        ordered, loader.prefetch_factor or 2, epoch.draws_freely, finish=finish, keeps_workers=persistent
+        ordered, loader.prefetch_factor or 2, epoch.draws_freely, transfer=transfer, keeps_workers=persistent
     )
     session.open(batches, job, epoch.order, options, epoch.key, delivery)
     vars(batches)["index_sampler"] = sampler

@@ -23,7 +23,7 @@ from stoker.loader.streaming.order import Batching
 from stoker.streams.description import Stream
 from stoker.streams.jobs import Assembly
 from stoker.streams.pipeline import Pipeline
-from stoker.torch import collate, pinning, prepared
+from stoker.torch import collate, prepared, transfers
 from stoker.torch.iterator import TorchBatches
 from stoker.torch.session import TorchSession
 
@@ -92,7 +92,8 @@ def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
 
 def _request(loader: DataLoader[Any], options: Options) -> start.Request:
     persistent, pipeline = loader.persistent_workers and options.workers != 0, _pipeline(loader)
-    delivery = Delivery(True, loader.prefetch_factor or 2, finish=pinning.pinner_for(loader), keeps_workers=persistent)
+    transfer = transfers.transfer_for(loader)
+    delivery = Delivery(True, loader.prefetch_factor or 2, transfer=transfer, keeps_workers=persistent)
     on_start = functools.partial(_start_worker, loader.worker_init_fn)
     return start.Request(pipeline, _batching(loader), _assembly(loader, pipeline), options, delivery, on_start)
 

@@ -122,7 +122,7 @@ class _Opener:
         asked = self._setting.options
         if not self.job.description.pure:
             return asked
-        is_finished_ahead = self._request.delivery.finish is not None and asked.workers != 0
+        is_finished_ahead = self._request.delivery.transfer is not None and asked.workers != 0
         return Options(
             int(is_finished_ahead), executor="thread", on_error=asked.on_error, fill_batches=asked.fill_batches
         )
@@ -132,7 +132,7 @@ class _Opener:
         epoch = Epoch(self._setting, origin, self._runtime, None if last is None else last.epoch)
         if last is not None:
             last.forget_rows()
-        bundles = self.job.description.pure and self.options.on_error == "raise" and request.delivery.finish is None
+        bundles = self.job.description.pure and self.options.on_error == "raise" and request.delivery.transfer is None
         batches.order = StreamOrder(epoch, request.batching, origin.done, seed=self._seed, bundles=bundles)
         return batches.order
 

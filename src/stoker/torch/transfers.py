@@ -1,17 +1,24 @@
-"""``pin_memory=True``, with torch's rules for when it is off."""
+"""A torch loader's ``device``, and its ``pin_memory`` with torch's rules for when that is off."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from stoker.common import torch_internals as internals
+from stoker.device import copies, pinning
+from stoker.device.transfer import Transfer
 
 
-def pinner_for(loader: Any) -> Callable[[Any], Any] | None:
+def device_of(loader: Any) -> Any:
+    """Subclasses of torch's loader often have a ``device`` for purposes of their own."""
+    return loader.device if vars(loader).get("_stoker_has_device") else None
+
+
+def transfer_for(loader: Any) -> Transfer | None:
+    if (device := device_of(loader)) is not None:
+        return copies.transfer_to(device, objects=True)
     if not loader.pin_memory:
         return None
     if loader.pin_memory_device:
@@ -23,13 +30,7 @@ def pinner_for(loader: Any) -> Callable[[Any], Any] | None:
     if accelerator.type == "mps":
         _warn("'pin_memory' argument is set as true but not supported on MPS, so batches are not pinned.")
         return None
-    index = torch.accelerator.current_device_index()
-
-    def pin(batch: Any) -> Any:
-        torch.accelerator.set_device_index(index)  # A new thread would otherwise make a context on device 0.
-        return internals.pin_memory(batch, accelerator.type)
-
-    return pin
+    return pinning.transfer_for(torch.device(accelerator.type, torch.accelerator.current_device_index()))
 
 
 def _warn(message: str) -> None:

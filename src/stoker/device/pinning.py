@@ -1,0 +1,39 @@
+"""Copies into page-locked memory, and the thread that makes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from stoker.common import torch_internals as internals
+from stoker.device.transfer import Transfer
+from stoker.system import cuda_driver
+
+
+def transfer_for(device: torch.device) -> Transfer:
+    """What ``pin_memory=True`` does under torch."""
+    pin = functools.partial(internals.pin_memory, device=device.type)
+    return Transfer(pin, set_up_thread=thread_setup(device))
+
+
+def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Also of one that is pinned already, which its owner might refill before the device has read it."""
+    if type(tensor) is torch.Tensor:
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.clone().pin_memory()
+
+
+def thread_setup(device: torch.device) -> Callable[[], None]:
+    """Call it on the consumer's thread, and its result on the thread that pins."""
+    # A thread takes the count that was set last, on any thread, when it first needs one. So both take theirs first.
+    torch.get_num_threads()
+
+    def set_up() -> None:
+        torch.get_num_threads()
+        torch.set_num_threads(1)  # Or each copy would start a thread on every core, beside the workers.
+        torch.accelerator.set_device_index(device.index)  # A new thread would otherwise make a context on device 0.
+        cuda_driver.ignore_captures()
+
+    return set_up
