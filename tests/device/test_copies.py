@@ -1,10 +1,14 @@
 """``device=``."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
 
 from stoker import Loader
+from stoker.torch import DataLoader
 from tests.support import run_script
 
 
@@ -24,6 +28,29 @@ def test_arrays_become_tensors_on_a_torch_device_and_strings_stay(device, worker
         assert {leaf.device.type for leaf in leaves} == {torch.device(device).type}
         if device != "meta":
             assert [leaf.unique().tolist() for leaf in leaves] == [[2 * at, 2 * at + 1]] * 3
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
+    (packed,) = Loader([torch.ones(2), torch.ones(1)], 2, collate=torch.nn.utils.rnn.pack_sequence, device="meta")
+    assert (packed.data.is_meta, packed.batch_sizes.tolist()) == (True, [2, 1])
+
+
+def test_the_drop_ins_device_is_an_attribute_that_copies_keep():
+    loader = DataLoader(range(4), 2, device="meta")
+    for each in (loader, copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+        assert [batch.is_meta for batch in each] == [True, True]
+    loader.device = None
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
+def test_a_subclasss_own_device_attribute_moves_nothing():
+    class Own(DataLoader):
+        def __init__(self, dataset, device):
+            self.device = device
+            super().__init__(dataset)
+
+    loader = Own(range(2), "meta")
+    assert (loader.device, [batch.tolist() for batch in loader]) == ("meta", [[0], [1]])
 
 
 def test_batches_that_were_copied_ahead_are_not_counted_in_a_state():

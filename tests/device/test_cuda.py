@@ -30,9 +30,11 @@ class Rows(torch.utils.data.Dataset):
 
 
 LOADERS = {
-    "Loader": lambda **more: stoker.Loader(Rows(), device="cuda", workers=1, **more),
+    "Loader": lambda: stoker.Loader(Rows(), device="cuda", workers=1),
     "inline": lambda: stoker.Loader(Rows(), device="cuda", workers=0),
-    "drop-in": lambda **more: DataLoader(Rows(), device="cuda", num_workers=2, **more),
+    "drop-in": lambda: DataLoader(Rows(), device="cuda", num_workers=2),
+    "iterable": lambda: stoker.Loader(map(Rows().__getitem__, range(COUNT)), device="cuda", executor="thread"),
+    "stream in the drop-in": lambda: DataLoader(stoker.stream(Rows()), device="cuda", num_workers=1, lanes=1),
     "stream": lambda: stoker.Loader(stoker.stream(Rows()), device="cuda", workers=0, lanes=1),
 }
 
@@ -83,9 +85,10 @@ def test_the_stand_in_shows_a_missing_wait_and_memory_recycled_too_early(stand_i
     assert train(LOADERS["Loader"]()) != RIGHT
 
 
-@pytest.mark.parametrize("name", ["inline", "drop-in"])
+@pytest.mark.parametrize("name", LOADERS)
 def test_the_host_never_waits_for_a_copy(stand_in, name):
-    assert len(list(LOADERS[name]())) == COUNT
+    loader = LOADERS[name]()
+    assert len(list(loader)) == loader.report().batches == COUNT
     assert stand_in.waits == []
 
 

@@ -10,6 +10,7 @@ block until each recorded stream has passed the point where it was freed.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,15 +30,18 @@ class _Sent(NamedTuple):
 
 
 @functools.cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the life of the process, since the allocator keeps freed blocks for the stream that they were made on."""
+def side_stream(device: torch.device, kind: Callable[..., torch.cuda.Stream]) -> torch.cuda.Stream:
+    """One for the life of the process, since the allocator keeps freed blocks for the stream that they were made on.
+
+    ``kind`` is ``torch.cuda.Stream``, which is another class while a GPU is pretended.
+    """
     # torch deals each priority's 32 streams in turn, so one of the usual priority could be the trainer's as well.
-    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+    return kind(device, priority=-1)
 
 
 def transfer_to(device: torch.device, *, objects: bool) -> Transfer:
     """``device`` has an index."""
-    side = side_stream(device)
+    side = side_stream(device, torch.cuda.Stream)
 
     def send(batch: Any) -> _Sent:
         tensors, left = [], []
