@@ -71,11 +71,14 @@ def transfer_to(device: torch.device, *, objects: bool) -> Transfer:
     return Transfer(send, receive, _refuse_capture, pinning.thread_setup(device))
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or is_wrapper)
+
+
 def _can_go_ahead(tensor: torch.Tensor) -> bool:
     """Only a dense tensor has ``record_stream``. Gradients, and data on a device, are tied to the consumer's stream."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or is_wrapper)
-    return is_dense and tensor.is_cpu and not tensor.requires_grad
+    return is_dense(tensor) and tensor.is_cpu and not tensor.requires_grad
 
 
 def _refuse_capture() -> None:
