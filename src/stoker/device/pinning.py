@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
 
@@ -20,9 +21,14 @@ def transfer_for(device: torch.device) -> Transfer:
 
 def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Also of one that is pinned already, which its owner might refill before the device has read it."""
-    if type(tensor) is torch.Tensor:
-        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-    return tensor.clone().pin_memory()
+    if type(tensor) is not torch.Tensor:
+        return tensor.clone().pin_memory()
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    if pinned.stride() != tensor.stride() or tensor.is_conj() or tensor.is_neg():
+        return pinned.copy_(tensor)
+    # On a thread that keeps its count of threads for a model, copy_ would start one on every core.
+    ctypes.memmove(pinned.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return pinned
 
 
 def thread_setup(device: torch.device) -> Callable[[], None]:
