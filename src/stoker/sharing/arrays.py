@@ -22,15 +22,15 @@ def is_container(node: Any) -> bool:
     return trees.is_container(node)
 
 
-_map_leaves = functools.partial(trees.map_leaves, opens=is_container)
+map_leaves = functools.partial(trees.map_leaves, opens=is_container)
 
 
 def to_device(tree: Any, device: Any) -> Any:
-    return _map_leaves(lambda leaf: leaf.to(device) if callable(getattr(type(leaf), "to", None)) else leaf, tree)
+    return map_leaves(lambda leaf: leaf.to(device) if callable(getattr(type(leaf), "to", None)) else leaf, tree)
 
 
 def copied(tree: Any) -> Any:
-    return _map_leaves(_copied_leaf, tree)
+    return map_leaves(_copied_leaf, tree)
 
 
 def _copied_leaf(leaf: Any) -> Any:
@@ -40,7 +40,7 @@ def _copied_leaf(leaf: Any) -> Any:
 
 
 def to_host(tree: Any) -> Any:
-    return _map_leaves(leaf_to_host, tree)
+    return map_leaves(leaf_to_host, tree)
 
 
 def leaf_to_host(leaf: Any) -> Any:

@@ -20,6 +20,7 @@ import threading
 import traceback
 import uuid
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -158,6 +159,15 @@ class ModelConnection:
         with self._sending:
             if self.is_ready:
                 self.channel.send(message, wait=True)
+
+    def pack_and_send(self, pack: Callable[[], tuple[Any, ...]]) -> None:
+        """For a thread other than the one that may ``close``, which would take the arena from under ``pack``."""
+        with self._sending:
+            try:
+                if self.is_ready:
+                    self.channel.send(pack(), wait=True)
+            except Exception:  # The other side must not wait for ever, nor this thread end.
+                self.channel.hang_up()
 
     def receive(self, *, wait: bool) -> tuple[Any, tuple[Any, Any]] | None:
         """A header and what ``codec.decode`` takes. The two sides take turns, so there is one message at most."""

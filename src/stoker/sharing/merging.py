@@ -16,7 +16,7 @@ from stoker.transport.tensors import is_tensor
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_CONSTANTS = (type(None), bool, int, float, str, bytes)
+CONSTANTS = (type(None), bool, int, float, str, bytes)
 
 
 class Signature(NamedTuple):
@@ -67,7 +67,7 @@ def _key(node: Any, counts: set[int]) -> tuple[Any, ...]:
     if _has_rows(node):
         counts.add(len(node))
         return type(node), node.dtype, tuple(node.shape[1:])
-    if type(node) in _CONSTANTS:
+    if type(node) in CONSTANTS:
         return type(node), node
     if type(node) is list and _holds_arrays(node):
         raise _Unmergeable  # Each may be one row, whose first axis is its tokens or channels.

@@ -78,9 +78,17 @@ def part_of(model: Any, result: Any) -> ModelPart | None:
     return None
 
 
-def current_gpu() -> int | None:
+def cuda_has_started() -> bool:
     cuda = sys.modules.get("torch.cuda")
-    return cuda.current_device() if cuda is not None and cuda.is_initialized() else None
+    return cuda is not None and bool(cuda.is_initialized())
+
+
+def is_cuda(device: Any) -> bool:
+    return device is not None and device.type == "cuda"
+
+
+def current_gpu() -> int | None:
+    return sys.modules["torch.cuda"].current_device() if cuda_has_started() else None
 
 
 @contextlib.contextmanager

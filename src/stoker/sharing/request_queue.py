@@ -7,12 +7,16 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.errors import warn
-from stoker.sharing import arrays, merging, modules
+from stoker.sharing import arrays, merging, modules, overlap
 from stoker.sharing.merging import CallArguments
 from stoker.sharing.modules import AttributePath, ModelPart
+from stoker.sharing.overlap import PendingResult, SentArguments
+
+if TYPE_CHECKING:
+    from stoker.device.host import Computation
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -25,12 +29,20 @@ class ModelRequest:
     reply: Callable[[Any, Exception | None], None] | None
     caller: Any = None
     signature: merging.Signature | None = None
+    sent: SentArguments | None = None
 
     def answer(self, result: Any, error: Exception | None) -> None:
         """Only the first answer counts. Give it before the model runs again, which may reuse its output's memory."""
         reply, self.reply = self.reply, None
         if reply is not None:
             reply(result, error)
+
+    def arguments_on(self, device: Any) -> Any:
+        """What was sent ahead serves once, since the model may change it, and only if the model has not moved."""
+        sent, self.sent = self.sent, None
+        if not modules.is_cuda(device):
+            return self.arguments
+        return (sent if sent is not None and sent.device == device else SentArguments(self.arguments, device)).receive()
 
 
 class RequestQueue:
@@ -41,6 +53,8 @@ class RequestQueue:
         self._gpu = modules.current_gpu()
         self._lock = threading.RLock()
         self._local: list[ModelRequest] = []
+        self._computation: Computation | None = None
+        """The last call's kernels. The model is not free until they have ended."""
         self._divisible: dict[AttributePath, bool] = {}
         """Whether a path's results have one row for each input row. Nothing merges before a lone call shows so."""
 
@@ -52,13 +66,21 @@ class RequestQueue:
             request.signature = merging.signature_of(request.arguments)
         waiting.append(request)
 
+    def send_ahead(self, request: ModelRequest) -> None:
+        """Start to copy a waiting call's tensors. If that fails, it is tried again in the call's turn."""
+        if request.arguments is not None and modules.cuda_has_started():
+            with contextlib.suppress(Exception):
+                if modules.is_cuda(device := self._device_for(self.find(request.path))):
+                    request.sent = SentArguments(request.arguments, device)
+
     def ask(self, path: AttributePath, arguments: CallArguments | None) -> Any:
         """For the owner's threads. The one that gets the lock also runs the requests that merge with its own."""
         answers: list[tuple[Any, Exception | None]] = []
 
         def reply(result: Any, error: Exception | None) -> None:
             # Another thread's call may overwrite the model's output while this one still reads it.
-            answers.append((result if arguments is None else arrays.copied(result), error))
+            is_safe = arguments is None or isinstance(result, PendingResult)
+            answers.append((result if is_safe else arrays.copied(result), error))
 
         request = ModelRequest(path, arguments, reply)
         self.enqueue(request, self._local)
@@ -66,6 +88,9 @@ class RequestQueue:
             with self._lock:
                 if not answers:
                     self.serve(request, self._local)
+                # Under the lock, since a copy on this thread would ruin a graph that another's call is capturing.
+                if isinstance(result := answers[0][0], PendingResult):
+                    return arrays.copied(result.fetch())  # The caller may keep it, and pinned memory is scarce.
         finally:
             with contextlib.suppress(ValueError):
                 self._local.remove(request)
@@ -80,6 +105,8 @@ class RequestQueue:
     def serve(self, first: ModelRequest, waiting: list[ModelRequest], most: int | None = None) -> None:
         """Answer ``first`` and the requests that merge with it, ``most`` in all. It never waits for a fuller batch."""
         with self._lock:
+            if self._computation is not None:
+                self._computation.wait()
             group = self._group(first, waiting)[:most]
             for request in group:
                 with contextlib.suppress(ValueError):
@@ -103,8 +130,7 @@ class RequestQueue:
         """False after any error. The requests then run one by one, so that only the one at fault fails."""
         path, signatures = group[0].path, [request.signature for request in group if request.signature is not None]
         try:
-            joined = merging.join([request.arguments for request in group], signatures[0])
-            results = self._divide(path, self._run(path, joined), [signature.rows for signature in signatures])
+            results = self._divide(path, self._run(group), [signature.rows for signature in signatures])
         except Exception:
             return False
         if not results:
@@ -116,7 +142,7 @@ class RequestQueue:
     def _run_alone(self, request: ModelRequest) -> None:
         path, arguments = request.path, request.arguments
         try:
-            result = self._read(path) if arguments is None else self._run(path, arguments)
+            result = self._read(path) if arguments is None else self._run([request])
             if request.signature is not None and path not in self._divisible:
                 self._divide(path, result, [request.signature.rows])
         except Exception as error:
@@ -125,6 +151,8 @@ class RequestQueue:
             request.answer(result, None)
 
     def _divide(self, path: AttributePath, result: Any, counts: list[int]) -> list[Any]:
+        if isinstance(result, PendingResult):
+            return [result._replace(tree=part) for part in self._divide(path, result.tree, counts)]
         try:
             results = merging.divide(result, counts)
         except merging.Ambiguous:
@@ -139,17 +167,27 @@ class RequestQueue:
         self._divisible[path] = True
         return results
 
-    def _run(self, path: AttributePath, arguments: CallArguments) -> Any:
+    def _device_for(self, target: Any) -> Any:
+        return modules.device_of(target) or modules.device_of(self.model)
+
+    def _run(self, group: list[ModelRequest]) -> Any:
+        path, arguments, signature = group[0].path, group[0].arguments, group[0].signature
         target = self.find(path)
         holder = getattr(target, "__self__", None) if path else None
         if modules.is_module(holder) and (answer := modules.call(holder, path, arguments)) is not None:
             return answer
-        if (device := modules.device_of(target) or modules.device_of(self.model)) is not None:
+        device = self._device_for(target)
+        calls = [request.arguments_on(device) for request in group]
+        arguments = calls[0] if signature is None or len(calls) == 1 else merging.join(calls, signature)
+        if device is not None:
             arguments = arrays.to_device(arguments, device)
-        with modules.inference(self._gpu):
+        with modules.inference(device.index if modules.is_cuda(device) else self._gpu):
             result = target(*arguments[0], **arguments[1])
         if result is self.model or (holder is not None and result is holder):
             return ModelPart(() if result is self.model else path[:-1])  # As from eval() or to().
+        if modules.cuda_has_started() and (pending := overlap.pending(result)) is not None:
+            self._computation = pending.computation
+            return pending
         return modules.part_of(self.model, result) or arrays.to_host(result)
 
     def _read(self, path: AttributePath) -> Any:

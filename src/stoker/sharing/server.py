@@ -11,13 +11,18 @@ import select
 import socket
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from stoker.errors import StokerError
 from stoker.sharing.connection import AnswerPickler, ModelConnection, ModelError, is_own_user, new_address
+from stoker.sharing.overlap import PendingResult
 from stoker.sharing.request_queue import ModelRequest, RequestQueue
-from stoker.system import forks
+from stoker.system import cuda_driver, forks
 from stoker.transport import codec
+
+if TYPE_CHECKING:
+    from stoker.device.host import Computation
 
 _Answers = list[tuple[ModelConnection, tuple[Any, ...]]]
 
@@ -54,6 +59,11 @@ class Server:
         if running is not None and running.thread is not threading.current_thread():
             running.thread.join(_JOIN_SECONDS)
 
+    def wake(self, running: _ServerThread) -> None:
+        with self._lock:
+            if self._running is running:
+                running.wake()
+
     def end(self, running: _ServerThread, *, if_unused: bool) -> bool:
         """Stop listening, or return False. It holds the lock, so the address is free when the next thread binds it."""
         with self._lock:
@@ -71,6 +81,7 @@ class _ServerThread:
     """Serves from the first worker's start to the last one's end. Calls that arrive while the model runs can merge.
 
     A worker that gets its answer tends to take the sender's core. So while calls wait, a second thread sends.
+    That one also waits for a CUDA device and fetches its results, so that this one can take in calls meanwhile.
     """
 
     def __init__(self, server: Server) -> None:
@@ -78,6 +89,8 @@ class _ServerThread:
         self._connections: dict[int, ModelConnection] = {}
         self._waiting: list[ModelRequest] = []
         self._answers: _Answers = []
+        self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._computation: Computation | None = None
         self._poll = select.poll()
         with contextlib.ExitStack() as undo:
             self._listener = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -100,23 +113,27 @@ class _ServerThread:
             each.close()
 
     def _work(self) -> None:
-        outbox: queue.SimpleQueue[_Answers] = queue.SimpleQueue()
-        sender = threading.Thread(target=_send_from, args=(outbox,), name="StokerShareSender", daemon=True)
+        sender = threading.Thread(target=_send_from, args=(self._outbox,), name="StokerShareSender", daemon=True)
         try:
             sender.start()
             while self._receive():
                 answers, self._answers = self._answers, []
-                if answers:
-                    (outbox.put if self._waiting else _send)(answers)
-                if self._waiting:
+                if answers and self._waiting:
+                    self._outbox.put(functools.partial(_send, answers))
+                else:
+                    _send(answers)
+                if self._can_serve():
                     self._serve(self._waiting[0])
         finally:
             self._server.end(self, if_unused=False)
             self._waiting.clear()
             for each in self._connections.values():
                 each.close()
-            outbox.put([])
+            self._outbox.put(None)
         sender.join()
+
+    def _can_serve(self) -> bool:
+        return bool(self._waiting) and (self._computation is None or self._computation.has_ended)
 
     def _serve(self, first: ModelRequest) -> None:
         before = self._waiting.copy()
@@ -129,7 +146,7 @@ class _ServerThread:
                     request.answer(None, StokerError(f"The shared model raised {error!r}."))
 
     def _receive(self) -> bool:
-        for fd, _ in self._poll.poll(0 if self._waiting or self._answers else None):
+        for fd, _ in self._poll.poll(0 if self._can_serve() or self._answers else None):
             if fd in self._connections:
                 self._read(self._connections[fd])
             elif fd == self._listener.fileno():
@@ -165,6 +182,7 @@ class _ServerThread:
             try:
                 request.arguments = codec.decode(*message[1])
                 self._server.requests.enqueue(request, self._waiting)
+                self._server.requests.send_ahead(request)
             except Exception as error:
                 request.answer(None, error)
 
@@ -174,13 +192,30 @@ class _ServerThread:
         self._connections.pop(caller.channel.fd).close()
 
     def _answer(self, caller: ModelConnection, result: Any, error: Exception | None) -> None:
-        if error is None:
-            try:
-                self._answers.append((caller, caller.pack(None, result, "result")))
-                return
-            except Exception as unsent:
-                error = unsent
-        self._answers.append((caller, caller.pack(ModelError.of(error), None, "")))
+        if isinstance(result, PendingResult):
+            self._computation = result.computation
+            self._outbox.put(functools.partial(self._fetch_and_send, caller, result))
+        else:
+            self._answers.append((caller, _pack(caller, result, error)))
+
+    def _fetch_and_send(self, caller: ModelConnection, pending: PendingResult) -> None:
+        cuda_driver.ignore_captures()  # The model's next call may capture a graph.
+        pending.computation.wait()
+        self._server.wake(self)
+        try:
+            pack = functools.partial(_pack, caller, pending.fetch(), None)
+        except Exception as error:
+            pack = functools.partial(_pack, caller, None, error)
+        caller.pack_and_send(pack)
+
+
+def _pack(caller: ModelConnection, result: Any, error: Exception | None) -> tuple[Any, ...]:
+    if error is None:
+        try:
+            return caller.pack(None, result, "result")
+        except Exception as unsent:
+            error = unsent
+    return caller.pack(ModelError.of(error), None, "")
 
 
 def _bind(listener: socket.socket, address: str) -> None:
@@ -200,6 +235,7 @@ def _send(answers: _Answers) -> None:
         caller.send(message)
 
 
-def _send_from(outbox: queue.SimpleQueue[_Answers]) -> None:
-    while answers := outbox.get():
-        _send(answers)
+def _send_from(outbox: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while send := outbox.get():
+        send()
+        del send  # It may hold memory on the device.

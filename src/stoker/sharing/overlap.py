@@ -1,0 +1,77 @@
+"""A call's arguments and its result while they travel to and from a CUDA device."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stoker.common import trees
+from stoker.device import copies
+from stoker.device.transfer import Transfer
+from stoker.sharing import arrays
+from stoker.sharing.merging import CONSTANTS, CallArguments
+from stoker.transport.tensors import is_tensor
+
+if TYPE_CHECKING:
+    from stoker.device.host import Computation
+
+
+class SentArguments:
+    """Making one starts the copies of its tensors. Arrays stay, as the model would get them without stoker."""
+
+    def __init__(self, arguments: CallArguments, device: Any) -> None:
+        self.device = device
+        self._arguments = arguments
+        with sys.modules["torch"].cuda.device(device):  # Leaving the side stream would make a context on device 0.
+            transfer = copies.transfer_to(device)
+            assert transfer is not None
+            self._transfer: Transfer = transfer
+            self._sent = transfer.send(_tensors(arguments))
+
+    def receive(self) -> Any:
+        """On the thread that runs the model."""
+        moved = iter(self._transfer.receive(self._sent))
+        return arrays.map_leaves(lambda leaf: next(moved) if is_tensor(leaf) else leaf, self._arguments)
+
+
+class PendingResult(NamedTuple):
+    """A result that shares nothing with the model, and whose tensors may not be computed yet."""
+
+    tree: Any
+    computation: Computation
+
+    def fetch(self) -> Any:
+        """Wait for it. Its tensors are then in pinned memory."""
+        return _with_tensors(self.tree, iter(self.computation.fetch(_tensors(self.tree))))
+
+
+def pending(result: Any) -> PendingResult | None:
+    """None unless it consists of CUDA tensors and constants. Anything else must be read before the model runs again."""
+    tensors = [leaf for leaf in _leaves(result) if type(leaf) not in CONSTANTS]
+    if not tensors or not all(map(is_tensor, tensors)):
+        return None
+    from stoker.device import host
+
+    if not host.can_come_back(tensors):
+        return None
+    try:
+        snapshot, computation = host.snapshot(tensors)
+        return PendingResult(_with_tensors(result, iter(snapshot)), computation)
+    except Exception:  # The device may have no room for a second copy. A kernel's error is raised again by any read.
+        return None
+
+
+def _leaves(node: Any) -> list[Any]:
+    return [leaf for _, child in trees.items(node) for leaf in _leaves(child)] if arrays.is_container(node) else [node]
+
+
+def _tensors(tree: Any) -> list[Any]:
+    return list(filter(is_tensor, _leaves(tree)))
+
+
+def _with_tensors(node: Any, tensors: Iterator[Any]) -> Any:
+    """Unlike ``trees.map_leaves``, it makes every container anew, since a model may refill a list too."""
+    if arrays.is_container(node):
+        return trees.rebuild(node, [_with_tensors(child, tensors) for _, child in trees.items(node)])
+    return next(tensors) if is_tensor(node) else node
