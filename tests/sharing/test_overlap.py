@@ -111,14 +111,16 @@ def test_the_next_call_overwrites_the_models_output_while_this_ones_result_is_on
         labels[0] = label
         return {"rows": static.copy_(rows), "labels": labels}
 
-    real, gate = Model(refill), Gate(monkeypatch, side())
-    with calls_to(real) as call:
+    kernels, copies = Gate(monkeypatch, torch.cuda.current_stream()), Gate(monkeypatch, side())
+    with calls_to(Model(refill)) as call:
         futures = [call(row(1), "a")]
-        assert gate.reached.wait(20)
-        futures.append(call(row(2), "b"))
+        assert kernels.reached.wait(20)
+        futures += queue_up(lambda rows: call(rows, "b"), row(2))
+        kernels.opened.set()
+        assert copies.reached.wait(20)
         wait_until(lambda: labels == ["b"] and static.cpu().unique().tolist() == [2])
-        assert not futures[0].done()
-        gate.opened.set()
+        assert not side().query() and not futures[0].done()
+        copies.opened.set()
         results = [each.result(20) for each in futures]
     assert [(values(each["rows"]), each["labels"]) for each in results] == [([1], ["a"]), ([2], ["b"])]
 
@@ -136,17 +138,20 @@ def test_calls_that_arrive_while_the_card_computes_are_merged(stand_in, monkeypa
 
 
 def test_after_a_merged_call_fails_each_runs_alone_with_its_input_unchanged(stand_in, monkeypatch):
-    def picky(rows):
-        if 13 in rows.add_(10).cpu():
-            raise ValueError("three")
-        return rows
+    class Picky(Model):
+        def forward(self, samples):
+            rows = torch.cat([each["row"].add_(10) for each in samples])
+            self.sizes.append(len(rows))
+            if 13 in rows.cpu():
+                raise ValueError("three")
+            return rows
 
-    real = Model(picky)
+    real = Picky()
     gate = Gate(monkeypatch, torch.cuda.current_stream())
     with calls_to(real, independent_rows=True) as call:
-        futures = [call(row(1))]
+        futures = [call([{"row": row(1)}])]
         assert gate.reached.wait(20)
-        futures += queue_up(call, row(2), row(3))
+        futures += queue_up(call, [{"row": row(2)}], [{"row": row(3)}])
         gate.opened.set()
         assert [values(each.result(20)) for each in futures[:2]] == [[11], [12]]
         assert futures[2].exception(20).args == ("three",)
@@ -369,7 +374,9 @@ def test_a_failed_assertion_on_the_card_reaches_the_worker(tmp_path):
         """
         import torch, stoker
 
-        model = stoker.share(torch.nn.Embedding(4, 2))
+        real = torch.nn.Embedding(4, 2)
+        real.register_forward_pre_hook(lambda *_: torch.cuda._sleep(200_000_000))  # So it fails after it has returned.
+        model = stoker.share(real)
         assert not torch.cuda.is_initialized()
         model.cuda()
 
