@@ -3,9 +3,11 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import gc
 import os
 import signal
 import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -201,6 +203,16 @@ def test_a_kernels_error_reaches_the_caller_and_serving_goes_on(stand_in, local)
         assert values(model(row(2))) == [4]
 
 
+def test_a_failed_calls_input_is_not_freed_until_the_card_has_taken_another(stand_in):
+    inputs = []
+    with calls_to(Model(lambda rows, by: (inputs.append(weakref.ref(rows)), 1 / by)[1])) as call:
+        assert type(call(row(1), 0).exception(20)) is ZeroDivisionError
+        gc.collect()
+        assert inputs[0]() is not None
+        assert call(row(1), 1).result(20) == 1
+        assert [each() for each in inputs] == [None, None]
+
+
 def test_a_call_succeeds_without_room_for_an_early_copy_or_a_second_result(stand_in, monkeypatch):
     allocate, refusals = stand_in.allocate, iter([True, False, True])
 
@@ -368,14 +380,17 @@ def test_the_next_input_is_on_the_card_before_this_calls_kernels_end():
 
 
 @pytest.mark.gpu
-def test_a_failed_assertion_on_the_card_reaches_the_worker(tmp_path):
+@pytest.mark.parametrize("when", ["inside", "after"])
+def test_a_failed_assertion_on_the_card_reaches_the_worker(tmp_path, when):
     done = run_script(
         tmp_path,
         """
-        import torch, stoker
+        import sys, torch, stoker
 
         real = torch.nn.Embedding(4, 2)
-        real.register_forward_pre_hook(lambda *_: torch.cuda._sleep(200_000_000))  # So it fails after it has returned.
+        real.register_forward_pre_hook(lambda *_: torch.cuda._sleep(200_000_000))
+        if sys.argv[1] == "inside":
+            real.register_forward_hook(lambda *_: torch.cuda.synchronize())
         model = stoker.share(real)
         assert not torch.cuda.is_initialized()
         model.cuda()
@@ -388,6 +403,7 @@ def test_a_failed_assertion_on_the_card_reaches_the_worker(tmp_path):
 
         print(list(stoker.Loader([0, 99, 1], None, transform=use, workers=1)), flush=True)
         """,
-        check=False,  # torch may abort when it frees memory after such an error.
+        when,
+        check=False,  # torch may abort at exit, when it frees memory after such an error.
     )
     assert "[(1, 2), True, True]" in done.stdout, done.stderr

@@ -55,6 +55,8 @@ class RequestQueue:
         self._local: list[ModelRequest] = []
         self._computation: Computation | None = None
         """The last call's kernels. The model is not free until they have ended."""
+        self._inputs: Any = None
+        """Outlive a call that fails: after an error in a kernel, torch aborts the process if they are freed."""
         self._divisible: dict[AttributePath, bool] = {}
         """Whether a path's results have one row for each input row. Nothing merges before a lone call shows so."""
 
@@ -178,17 +180,20 @@ class RequestQueue:
             return answer
         device = self._device_for(target)
         calls = [request.arguments_on(device) for request in group]
+        self._inputs = calls if modules.is_cuda(device) else None
         arguments = calls[0] if signature is None or len(calls) == 1 else merging.join(calls, signature)
         if device is not None:
             arguments = arrays.to_device(arguments, device)
         with modules.inference(device.index if modules.is_cuda(device) else self._gpu):
             result = target(*arguments[0], **arguments[1])
         if result is self.model or (holder is not None and result is holder):
-            return ModelPart(() if result is self.model else path[:-1])  # As from eval() or to().
-        if modules.cuda_has_started() and (pending := overlap.pending(result)) is not None:
-            self._computation = pending.computation
-            return pending
-        return modules.part_of(self.model, result) or arrays.to_host(result)
+            answer = ModelPart(() if result is self.model else path[:-1])  # As from eval() or to().
+        elif modules.cuda_has_started() and (answer := overlap.pending(result)) is not None:
+            self._computation = answer.computation
+        else:
+            answer = modules.part_of(self.model, result) or arrays.to_host(result)
+        self._inputs = None
+        return answer
 
     def _read(self, path: AttributePath) -> Any:
         if path[-1] == "device" and (device := modules.callers_device(self.find(path[:-1]))) is not None:
