@@ -77,7 +77,7 @@ def calls_to(real, **options):
 
 
 def side():
-    return cuda.side_stream(torch.device("cuda", 0))
+    return cuda.side_stream(torch.device("cuda", 0), torch.cuda.Stream)
 
 
 def queue_up(call, *inputs):

@@ -55,7 +55,7 @@ class Computation:
         self.wait()
         if self._error is not None:
             raise self._error
-        with torch.cuda.device(self._device), torch.cuda.stream(side := cuda.side_stream(self._device)):
+        with torch.cuda.device(self._device), torch.cuda.stream(cuda.side_stream(self._device, torch.cuda.Stream)):
             copies = [each.to("cpu", non_blocking=True) for each in tensors]  # torch pins the target of such a copy.
-            side.record_event().synchronize()
+            torch.cuda.current_stream().record_event().synchronize()
         return copies
