@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads-per-worker", type=_count, metavar="N|auto", help="size of a worker's thread pools (default: auto)")
     add("--executor", choices=get_args(options.ExecutorName), help="what a worker is (default: auto)")
     add("--start", choices=get_args(options.StartMethod), help="how workers come to be (default: auto)")
-    add("--worker-gpus", action="store_true", help="let workers see accelerators")
+    add("--worker-gpus", action=argparse.BooleanOptionalAction, help="let workers see accelerators, or hide them")
     add("--memory-limit", metavar="SIZE", help="for a loader's workers and batches, such as 8GB")
     add("--seeding", choices=get_args(options.Seeding), help="'worker' gives torch's random streams (default: batch)")
     add("--on-error", choices=get_args(options.OnError), help="what a failing sample does (default: raise)")

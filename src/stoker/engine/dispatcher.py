@@ -29,7 +29,7 @@ _NAP_SECONDS = 0.001
 _SUSPENDED_SECONDS = 1.0
 """A wait lasts one tick at most, so one this long means that the whole job was stopped."""
 _NO_INDICES = Draw(None)
-_PLAIN = Options(executor="process")
+_PLAIN = Options(executor="process", worker_gpus=False)
 
 Tasks = Iterator[Draw | None]
 """None means that there is no task for now. If none is open then, the run ends."""

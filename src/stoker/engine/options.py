@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import inspect
 import math
@@ -23,6 +24,21 @@ OnError = Literal["raise", "skip"]
 _CHOICES = {"executor": ExecutorName, "start": StartMethod, "seeding": Seeding, "on_error": OnError}
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Unset(enum.Enum):
+    """Pickled loaders name this class. It is false, but not equal to False, or caches would confuse the two."""
+
+    UNSET = "unset"
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "<left out>"
+
+
+UNSET: Any = _Unset.UNSET
 
 
 class SharedOptions(TypedDict, total=False):
@@ -70,7 +86,8 @@ class Options:
     threads_per_worker: Count = "auto"
     executor: ExecutorName = "auto"
     start: StartMethod = "auto"
-    worker_gpus: bool = False
+    worker_gpus: bool = UNSET
+    """Left out it means False, unless torch's ``multiprocessing_context`` says otherwise."""
     memory_limit: int | str | None = None
     seeding: Seeding = "batch"
     on_error: OnError = "raise"
@@ -88,7 +105,9 @@ class Options:
         check_count("retries", self.retries, 0)
         if self.lanes is not None:
             check_count("lanes", self.lanes, 1)
-        for name in ("worker_gpus", "reseed_generators", "fill_batches", "check_replays", "replace_transforms"):
+        if self.worker_gpus is not UNSET:
+            check_flag("worker_gpus", self.worker_gpus)
+        for name in ("reseed_generators", "fill_batches", "check_replays", "replace_transforms"):
             check_flag(name, getattr(self, name))
         for name, kind in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(kind))
@@ -113,6 +132,8 @@ class Options:
 
     def settled(self, *, releases_gil: bool) -> Options:
         """With the executor chosen: threads where they suit the job and no other option needs a process."""
+        if self.worker_gpus is UNSET:
+            return self.but(worker_gpus=False).settled(releases_gil=releases_gil)
         if self.executor != "auto":
             return self
         needs_process = self.timeout or self.worker_gpus or self.start != "auto" or self.seeding == "worker"
@@ -133,6 +154,7 @@ class Options:
 
 
 _HINTS = get_type_hints(Options)
+_DEFAULTS = {**vars(Options()), "worker_gpus": False}
 NAMES = tuple(name for name in _HINTS if name in AllOptions.__annotations__)
 
 
@@ -143,7 +165,7 @@ def with_defaults(who: str, given: Mapping[str, Any], names: Collection[str] = N
             raise TypeError(
                 f"{who}() got an unexpected keyword argument {name!r}. Its engine options are {', '.join(names)}."
             )
-    return {name: given.get(name, getattr(Options, name)) for name in names}
+    return {name: given.get(name, _DEFAULTS[name]) for name in names}
 
 
 def takes(options: type) -> Callable[[F], F]:
@@ -154,7 +176,7 @@ def takes(options: type) -> Callable[[F], F]:
         *named, rest = signature.parameters.values()
         hints = {name: hint for name, hint in _HINTS.items() if name in options.__annotations__}
         named += (
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Options, name), annotation=hint)
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=_DEFAULTS[name], annotation=hint)
             for name, hint in hints.items()
         )
         function.__annotations__.update({**hints, rest.name: Any})  # Unpack is imported for type checkers only.

@@ -53,7 +53,7 @@ class ReportingEngine(Engine):
             objects=objects,
             threaded=options.executor == "thread",
             remote=options.executor == "ray",
-            worker_gpus=options.worker_gpus,
+            worker_gpus=bool(options.worker_gpus),
             fresh_batches=job.description.copies and stacks,
         )
         self.observer.begin(subject)

@@ -26,7 +26,7 @@ class _LeftOut(int):
 
 LEFT_OUT = _LeftOut(0)
 
-_FOR_WORKERS = ("threads_per_worker", "executor", "start", "worker_gpus", "memory_limit", "retries")
+_FOR_WORKERS = ("threads_per_worker", "executor", "start", "memory_limit", "retries")
 _ASK = "get_worker_info"
 _OF_WORKER_INFO = re.compile(r"'NoneType' object has no attribute '(id|num_workers|seed|dataset|rng)'")
 _TAKING = frozenset({"pop", "popleft", "popitem", "get_nowait"})
@@ -40,7 +40,7 @@ def asks_for_workers(name: str, value: Any) -> bool:
         return value is not None and not lightning.is_its_seeding(value)
     if name in ("prefetch_factor", "multiprocessing_context"):
         return value is not None
-    return name in ("persistent_workers", "timeout") and bool(value)
+    return name in ("persistent_workers", "timeout", "worker_gpus") and bool(value)
 
 
 def lacks_worker_info(first: Outcome) -> bool:
