@@ -46,6 +46,8 @@ def over(memory: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequenc
 def reduce_tensor(tensor: torch.Tensor) -> Any:
     import torch
 
+    if tensor.is_cuda and not (tensor.requires_grad or tensor.__dict__):
+        return torch.Tensor.to, (tensor.cpu(), tensor.device)  # Pickling a slice would copy all that it is a slice of.
     if (
         not tensor.is_cpu
         or tensor.layout is not torch.strided
