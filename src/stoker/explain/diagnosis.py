@@ -102,7 +102,8 @@ def _of_the_data(observer: Observer, processes: list[Process], count: int, start
     yield from samplers.nested_batches(subject.sampler)
     if forked:
         yield from handle_findings(observer, count)
-    yield from dataset.gpu_tensors(held)
+    if not subject.worker_gpus:
+        yield from dataset.gpu_tensors(held)
     if count and start:
         private = max((each.private_bytes for each in processes), default=0) or None
         grown, pickles = observer.monitor.grown, subject.stock and not forked
