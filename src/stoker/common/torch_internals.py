@@ -261,6 +261,22 @@ def run_eagerly(patches: Patches) -> None:
     patches.callback(frames._set_stance, frames._set_stance(frames.DynamoStance("force_eager")))
 
 
+# CUDA in workers
+
+
+def forget_gpus() -> None:
+    """A fork answers from what its parent has counted. The public functions, however imported, all ask these."""
+    torch = _find("torch")
+    if hasattr(torch._C, "_cuda_getDeviceCount"):  # By this name torch tells whether it was built with CUDA.
+        torch._C._cuda_getDeviceCount = lambda: 0
+        torch.cuda._cached_device_count, torch.cuda._initialized = 0, False
+
+
+def when_cuda_starts(call: Callable[[], None]) -> None:
+    """On the thread that first uses CUDA, before that use goes on."""
+    _find("torch").cuda._lazy_call(call)
+
+
 # A pretended GPU
 
 

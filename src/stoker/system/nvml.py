@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import importlib
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from stoker.system.proc import read_text
 
 PROC = "/proc"
+DEVICE_FILES = "/dev/nvidia[0-9]*"
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # The kernel fixes this number.
 _T = TypeVar("_T")
@@ -55,6 +58,17 @@ def gpus() -> list[Gpu]:
         )
         for gpu in found
     ]
+
+
+def visible_count() -> int:
+    """How many GPUs CUDA would find in this process. Without the ``gpu`` extra, the device files tell."""
+    nvml = _library()
+    count = (_ask(nvml.nvmlDeviceGetCount) if nvml else None) or len(glob.glob(DEVICE_FILES))
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None or not count:
+        return count
+    named = itertools.takewhile(re.compile(r"\s*(\+?\d|GPU-|MIG-)").match, setting.split(","))
+    return min(count, len(list(named)))
 
 
 def memory_by_pid() -> dict[int, int]:

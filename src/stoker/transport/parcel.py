@@ -23,6 +23,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common.torch_internals import typed_storage, untyped_storage
 from stoker.errors import NotPicklable
 from stoker.system import files, shm
 from stoker.transport import blame, classes, jax_arrays, tensors
@@ -59,6 +60,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._renew_locks = renew_locks
         self._gpus = gpus
         self._storages: dict[tuple[int, int], shm.Bytes] = {}
+        self._device_storages: dict[tuple[Any, ...], _DeviceStorage] = {}
         self._regions: dict[files.FileRange, _Region] = {}
 
     @functools.cached_property
@@ -93,6 +95,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
     def _reduce_storage(self, storage: Any) -> Any:
+        if (raw := untyped_storage(storage)).device.type == "cuda":
+            # torch would write the whole storage into the pickle once for each view of it.
+            one = self._device_storages.setdefault((raw.device, raw.data_ptr(), raw.nbytes()), _DeviceStorage(raw))
+            return typed_storage, (one, sys.modules["torch"].uint8 if raw is storage else storage.dtype)
         rebuild, arguments = tensors.reduce_storage(storage)[:2]
         if rebuild is not tensors.view_storage:
             return NotImplemented
@@ -134,6 +140,22 @@ def _is_nameless_semaphore(obj: Any) -> bool:
 
 def _new_lock(name: str) -> Any:
     return next(make for kind, make in _LOCKS.items() if kind.__name__ == name)()
+
+
+class _DeviceStorage:
+    """Unpickles as a copy on the same device, or on another machine's current one. Readers share one host copy."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw = raw
+
+    def __reduce__(self) -> Any:
+        device = self._raw.device
+        return _to_device, (tensors.storage_bytes(self._raw.cpu()), device.type if leaving_machine() else str(device))
+
+
+def _to_device(memory: shm.Bytes, device: str) -> Any:
+    host = untyped_storage(tensors.view_storage(memory, "uint8"))
+    return sys.modules["torch"].UntypedStorage(memory.size, device=device).copy_(host)
 
 
 class _Region:

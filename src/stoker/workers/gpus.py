@@ -1,7 +1,8 @@
-"""Keep accelerators out of a worker's sight, and tell when the caller cannot be forked."""
+"""Which accelerators a worker sees, and whether the caller can be forked."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -9,7 +10,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.system import files, proc
+from stoker.common import torch_internals
+from stoker.system import files, nvml, proc
 from stoker.system.imports import when_imported
 
 HIDDEN = {
@@ -19,6 +21,8 @@ HIDDEN = {
     # Or JAX's CUDA plug-in calls the driver all the same, and logs a traceback on finding no device.
     "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
 }
+_SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+"""Or the first worker to use JAX would take three quarters of the card."""
 _JAX_ON_CPU = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_xla_backend": "", "jax_default_device": None}
 _MISSED = re.compile(
     r"Cannot re-initialize \w+ in forked subprocess|No \w+ GPUs are available|deserialize object on a CUDA device"
@@ -29,26 +33,35 @@ _MISSED = re.compile(
 )
 _ARRAY_RECORD_THREADS = 64
 _Environment: Any = type(os.environ)
+_fixed: dict[str, str] = {}
 
 
-class _HidingEnvironment(_Environment):  # type: ignore[misc]
-    """Modules often choose a GPU as they are imported, and a worker imports them too."""
+class _FixedEnvironment(_Environment):  # type: ignore[misc]
+    """Modules often choose a GPU and how to use it as they are imported, and a worker imports them too."""
 
     def __setitem__(self, name: str, value: str) -> None:
-        super().__setitem__(name, HIDDEN.get(name, value))
+        super().__setitem__(name, _fixed.get(name, value))
 
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)
-        if name in HIDDEN:
-            os.putenv(name, HIDDEN[name])  # Drivers go on seeing it, and clear() still comes to an end.
+        if name in _fixed:
+            os.putenv(name, _fixed[name])  # Drivers go on seeing it, and clear() still comes to an end.
+
+
+def _fix(variables: Mapping[str, str]) -> None:
+    _fixed.update(variables)
+    os.environ.update(variables)
+    os.environ.__class__ = _FixedEnvironment
 
 
 def hide() -> None:
     """For good: nothing that this process or its forks set afterwards shows them again."""
-    os.environ.update(HIDDEN)
-    if not are_hidden():
-        os.environ.__class__ = _HidingEnvironment
+    was_hidden = are_hidden()
+    _fix(HIDDEN)
+    if not was_hidden:
         when_imported("jax", _keep_on_cpu)
+    if sys.modules.get("torch") is not None:
+        torch_internals.forget_gpus()
     files.drop_gpu_devices()
 
 
@@ -59,7 +72,7 @@ def hide_if_asked(environment: Mapping[str, str]) -> None:
 
 
 def are_hidden() -> bool:
-    return isinstance(os.environ, _HidingEnvironment)
+    return HIDDEN.items() <= _fixed.items()
 
 
 def _keep_on_cpu(jax: Any) -> None:
@@ -68,6 +81,43 @@ def _keep_on_cpu(jax: Any) -> None:
     for name in _JAX_ON_CPU.keys() & jax.config.values.keys():
         update(name, _JAX_ON_CPU[name])
     jax.config.update = lambda name, val: update(name, _JAX_ON_CPU.get(name, val))
+
+
+def rank_device() -> int:
+    """The N of the ``cuda:N`` on which this process works, or is going to. Asking starts neither CUDA nor JAX."""
+    rank = os.environ.get("LOCAL_RANK", "")
+    # A launcher may show each rank one card, or put several ranks on each.
+    by_rank = int(rank) % max(1, nvml.visible_count()) if rank.isdecimal() and int(rank) else 0
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized():
+        current: int = cuda.current_device()
+        # Many scripts move their model to cuda:LOCAL_RANK, and leave the current device at 0.
+        moved = by_rank and not current and not cuda.memory_reserved(0) and cuda.memory_reserved(by_rank)
+        return by_rank if moved else current
+    chosen = _jax_device()
+    return by_rank if chosen is None else chosen
+
+
+def _jax_device() -> int | None:
+    settings = jax.config.values if (jax := sys.modules.get("jax")) else {}
+    if getattr(default := settings.get("jax_default_device"), "platform", None) == "gpu":
+        return int(default.local_hardware_id)  # type: ignore[union-attr]
+    first = str(settings.get("jax_cuda_visible_devices")).partition(",")[0]  # jax.distributed sets it.
+    return int(first) if first.isdecimal() else None
+
+
+def start_on(device: int) -> None:
+    """Make it the device that torch and JAX take in this process, if and when they first use one."""
+    _fix(_SHARING)
+    when_imported("jax", functools.partial(_keep_jax_on, device))
+    if device:  # set_device makes a context, so it must wait. All cards stay visible, or cuda:N would change.
+        when_imported("torch", lambda torch: torch_internals.when_cuda_starts(lambda: torch.cuda.set_device(device)))
+
+
+def _keep_jax_on(device: int, jax: Any) -> None:
+    """JAX makes a context on every card that it is shown."""
+    for name in {"jax_cuda_visible_devices", "jax_rocm_visible_devices"} & jax.config.values.keys():
+        jax.config.update(name, str(device))
 
 
 def was_missed(error: BaseException) -> bool:

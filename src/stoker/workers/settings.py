@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -35,9 +36,11 @@ class Settings:
     """Pickled one by one, like the others: some are JAX's own enums, and reading one would import it."""
     flags: dict[str, bytes] | None
     main_flags: list[str]
+    gpu: int | None
+    """The device on which workers start, or None if they see none."""
 
     @classmethod
-    def capture(cls, environment: dict[str, str]) -> Settings:
+    def capture(cls, environment: dict[str, str], gpu: int | None) -> Settings:
         torch = sys.modules.get("torch")
         flags, main_flags = _absl_flags()
         return cls(
@@ -50,6 +53,7 @@ class Settings:
             jax=_pickled(_jax_settings()),
             flags=flags,
             main_flags=main_flags,
+            gpu=gpu,
         )
 
     def apply_before_job(self) -> None:
@@ -64,6 +68,12 @@ class Settings:
         multiprocessing.current_process().authkey = self.authkey
         when_imported("torch", self._set_up_torch)
         when_imported("jax", self._set_up_jax)
+
+    def import_torch(self) -> None:
+        """If the consumer has. It takes seconds, and unlike the import of a user's module it never starts CUDA."""
+        if self.torch_dtype:
+            with contextlib.suppress(ImportError):  # Another node may lack it.
+                importlib.import_module("torch")
 
     def apply_after_job(self) -> None:
         when_imported("torch", self._set_up_collate)

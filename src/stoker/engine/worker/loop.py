@@ -14,21 +14,23 @@ import os
 import pickle
 import socket
 import time
+import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from stoker.engine.job import Job
+from stoker.engine.job import Job, WorkerInfo
 from stoker.engine.protocol import Begin, Start, Work
 from stoker.engine.random import generators
 from stoker.engine.task import Kind, Outcome
 from stoker.engine.worker.failure import Failure
 from stoker.engine.worker.runner import Runner
+from stoker.errors import WorkerCrashed
 from stoker.system import proc
 from stoker.system.imports import when_imported
 from stoker.transport import arena, board, codec, parcel
 from stoker.transport.channel import Channel
-from stoker.workers import stacks, threads
+from stoker.workers import gpus, stacks, threads
 from stoker.workers.control import Main
 from stoker.workers.settings import Settings
 
@@ -50,7 +52,7 @@ _DONE = int(Tag.DONE)
 
 
 def main_of(job: Job) -> Main:
-    return functools.partial(_serve, job)
+    return functools.partial(_serve, lambda: job)
 
 
 def open_parcel(fd: int) -> Main:
@@ -60,21 +62,45 @@ def open_parcel(fd: int) -> Main:
 
 def open_job(settings: Settings, contents: Iterator[Any]) -> Main:
     settings.apply_before_job()
+    if settings.gpu is not None:
+        # Unpickling the job, or importing its modules, may start CUDA. No fork of this process could then use it.
+        settings.import_torch()
+        return functools.partial(_serve, functools.partial(_open_in_worker, settings, settings.gpu, contents))
     job = next(contents)
     settings.apply_after_job()
-    return functools.partial(_open_and_serve, job) if isinstance(job, parcel.Unopened) else main_of(job)
+    return functools.partial(_serve, job.open) if isinstance(job, parcel.Unopened) else main_of(job)
 
 
-def _open_and_serve(job: parcel.Unopened, start: Start, fds: list[int]) -> None:
-    _serve(job.open(), start, fds)
+def _open_in_worker(settings: Settings, gpu: int, contents: Iterator[Any]) -> Job:
+    gpus.start_on(gpu)
+    try:
+        found = next(contents)
+        job: Job = found.open() if isinstance(found, parcel.Unopened) else found
+        settings.apply_after_job()
+    except Exception:
+        return _Unloadable(traceback.format_exc())
+    return job
 
 
-def _serve(job: Job, start: Start, fds: list[int]) -> None:
+class _Unloadable(Job):
+    """It fails as an init function would, so that a worker that the tuner added to a full card ends no run."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def start(self, worker: WorkerInfo) -> None:
+        raise WorkerCrashed(
+            f"A worker could not load the dataset:\n{self._reason}\n"
+            "Make sure that its modules can be imported, and that the GPU has room for a copy in each worker."
+        )
+
+
+def _serve(get_job: Callable[[], Job], start: Start, fds: list[int]) -> None:
     for fd in fds:
         os.set_inheritable(fd, False)
     stacks.record_to(fds[1])
     try:
-        _Loop(job, start, *fds).run()
+        _Loop(get_job(), start, *fds).run()
     except SystemExit as error:
         stacks.record_exception(fds[1], error)
         raise

@@ -62,7 +62,8 @@ class Launcher:
         return "fork", "nothing is running that a fork would break"
 
     def start_clean(self, job: Job, options: Options, thread_count: int, *, fork_failed: bool) -> Template:
-        settings = Settings.capture(clean_environment(thread_count, sees_gpus=options.worker_gpus))
+        environment = clean_environment(thread_count, sees_gpus=options.worker_gpus)
+        settings = Settings.capture(environment, gpus.rank_device() if options.worker_gpus else None)
         why = _FORK_FAILED if fork_failed else self._choose(options)[1]
         return self.load(
             loop.open_parcel,

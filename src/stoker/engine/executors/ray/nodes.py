@@ -107,7 +107,8 @@ class Nodes:
 
 def _store(ray: Any, job: Job, options: Options) -> Any:
     """The job's one entry in the object store."""
-    fd = parcel.pack(Settings.capture({}), job, "they run on Ray", gpus=options.worker_gpus, portable=True)
+    settings = Settings.capture({}, 0 if options.worker_gpus else None)
+    fd = parcel.pack(settings, job, "they run on Ray", gpus=options.worker_gpus, portable=True)
     try:
         size = os.fstat(fd).st_size
         return ray.put(shm.Mapping(fd, 0, size).view(0, size))
