@@ -49,6 +49,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *size, str
     *size = gpu->count;
     if (room < gpu->count) return TOO_SMALL;
     if (out) memcpy(out, gpu->held, gpu->count * sizeof *out);
+    for (unsigned i = 0; out && i < gpu->count; i++) if (!out[i].pid) out[i].used = ~0ull;
     return 0;
 }
 """
@@ -65,7 +66,7 @@ def build(folder):
 
 
 def describe(folder, *held, total=16 << 30):
-    """One ``{pid: bytes}`` for each GPU, or None for one that has fallen off the bus."""
+    """One ``{pid: bytes}`` for each GPU, or None for one that has fallen off the bus. Pid 0 is given no size."""
     lines = []
     for number, holders in enumerate(held):
         pairs = [f"{pid} {used}" for pid, used in (holders or {}).items()]

@@ -12,11 +12,11 @@ import heapq
 import math
 import random
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-from stoker.tuning import Controller, Decision, Limits, Window
+from stoker.tuning import Card, Controller, Decision, Limits, Window
 
 MB = 2**20
 SWEEP = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -56,6 +56,10 @@ class Machine:
     inline_allowed: bool = False
     read_ahead: int | None = None
     reports_runqueue: bool = True
+    card_bytes: int = 0
+    """The size of a GPU that all ranks share, if workers use one."""
+    trainer_on_card: int = 0
+    worker_on_card: int = 0
 
     def limits(self) -> Limits:
         return Limits(self.cores / self.ranks, self.memory, self.inline_allowed, self.read_ahead)
@@ -78,6 +82,7 @@ class Result:
     wait_share: float
     workers: int
     peak_bytes: int
+    peak_on_card: int = 0
 
 
 @dataclass
@@ -107,7 +112,8 @@ class Simulation:
 
     def __init__(self, machine: Machine, fixed: int | None = None, seed: int = 0) -> None:
         self.machine = machine
-        self.controller = Controller(machine.limits()) if fixed is None else None
+        self._measured, self._alive, self._card_peak = False, 0, 0
+        self.controller = Controller(self._limits()) if fixed is None else None
         self.setting = self.controller.current if self.controller else _fixed_setting(machine, fixed or 0)
         self.decisions: list[tuple[float, Decision]] = []
         self.now = 0.0
@@ -118,7 +124,7 @@ class Simulation:
         self._core_clock = 0.0  # The CPU time given to a process that has been runnable from the start.
         self._running: dict[int, _Task] = {}
         self._finished: set[int] = set()
-        self._alive = self._issued = self._delivered = self._peak = 0
+        self._issued = self._delivered = self._peak = 0
         self._stirred = True  # Whether anything has happened that may let a task start.
         self._fork_done = self._step_done = math.inf
         self._waiting, self._waited, self._step_clock = True, 0.0, 0.0
@@ -129,7 +135,7 @@ class Simulation:
     def run(self, seconds: float) -> Result:
         """Advance the simulated time, and return what happened in that stretch."""
         end, made, waited = self.now + seconds, self._made(), self._waited
-        self._peak = 0
+        self._peak = self._card_peak = 0
         self._processor, self._storage = cache(self.machine.processor), cache(self.machine.storage)
         while self.now < end:
             if self._waiting:
@@ -138,7 +144,7 @@ class Simulation:
                 self._dispatch()
             self._advance(end)
         wait_share = (self._waited - waited) / seconds
-        return Result((self._made() - made) / seconds, wait_share, self.setting.workers, self._peak)
+        return Result((self._made() - made) / seconds, wait_share, self.setting.workers, self._peak, self._card_peak)
 
     def start_at(self, time: float) -> None:
         """Before the first ``run``, let time and the swings of speed pass with nothing running."""
@@ -146,6 +152,17 @@ class Simulation:
             self.now = self._next_swing
             self._swing()
         self.now = time
+
+    def _on_card(self) -> int:
+        return self.machine.ranks * (self.machine.trainer_on_card + self._alive * self.machine.worker_on_card)
+
+    def _limits(self) -> Limits:
+        machine = self.machine
+        if not machine.card_bytes:
+            return machine.limits()
+        free, each = machine.card_bytes - self._on_card(), machine.worker_on_card
+        card = Card(machine.card_bytes, free, self._alive * each, each if self._measured else None, machine.ranks)
+        return replace(machine.limits(), card=card)
 
     def _made(self) -> int:
         """Batches delivered, or ready and held up by an earlier one: a stretch's end must not hide those."""
@@ -202,6 +219,8 @@ class Simulation:
         if self._alive < workers and self._fork_done == math.inf and ahead <= self.setting.prefetch:
             self._fork_done = self.now + machine.fork
         self._peak = max(self._peak, self._alive * machine.worker_bytes + ahead * machine.batch_bytes)
+        if machine.card_bytes:
+            self._card_peak = max(self._card_peak, self._on_card())
 
     def _compute(self, number: int) -> None:
         task = self._running[number]
@@ -253,7 +272,8 @@ class Simulation:
         )
         self._sums, self._window_start, self._waited_before = defaultdict(int), self.now, self._waited
         self._window_end = self.now + WINDOW_SECONDS
-        decision = controller.observe(window, self.machine.limits())
+        self._measured |= measured
+        decision = controller.observe(window, self._limits())
         if decision is not None:
             self.setting, self._stirred = decision, True
             self.decisions.append((self.now, decision))

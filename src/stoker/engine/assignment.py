@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stoker.engine.job import Description
 from stoker.engine.options import Options
 from stoker.engine.task import Task
-from stoker.system import limits
+from stoker.system import limits, nvml
 
 AUTO_READ_AHEAD = 32
 """Under ``"auto"``, tasks are drawn as far ahead as for this many workers, whatever the tuner does."""
@@ -50,7 +50,7 @@ def assign(job: Description, options: Options, *, holds_generators: bool, worker
     if options.workers != "auto":
         count = max(1, int(options.workers))
     else:
-        count = workers or (1 if job.streaming else _usual_count())
+        count = workers or (1 if job.streaming else _usual_count(options))
     if job.streaming:
         return Assignment(Rule.STREAMS, count, carries_state)
     if options.executor == "thread":
@@ -59,6 +59,8 @@ def assign(job: Description, options: Options, *, holds_generators: bool, worker
     return Assignment(Rule.IN_TURN, count, True) if carries_state or workers else Assignment(Rule.ANY, count)
 
 
-def _usual_count() -> int:
+def _usual_count(options: Options) -> int:
     """It decides the batches, so it depends on nothing that varies from run to run on one machine."""
+    if options.worker_gpus and options.executor == "process" and nvml.visible_count():
+        return 1  # No other count is sure to fit the card.
     return max(1, min(AUTO_READ_AHEAD, limits.usable_workers() // limits.local_world_size()))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker.common.units import format_bytes
+from stoker.engine.card import CardGauge
 from stoker.engine.counters import Counters
 from stoker.engine.gauge import Gauge
 from stoker.engine.options import Options
@@ -86,6 +87,10 @@ class _Totals(NamedTuple):
         )
 
 
+def _is_warming_up(worker: Worker) -> bool:
+    return not worker.ready or bool(worker.tasks and not worker.completed)
+
+
 class Autotuner:
     """One for each engine, so that what it has learnt carries over to the next run."""
 
@@ -94,6 +99,7 @@ class Autotuner:
         self.gauge: Gauge[Worker] = Gauge()
         self.ledger = Ledger()
         self._counters = counters
+        self._card: CardGauge | None = None
         self._grant = Grant(1.0, 0, 1)
         self._controller: Controller | None = None
         self._options: Options | None = None
@@ -115,6 +121,7 @@ class Autotuner:
         self._run, options = run.run, run.options
         if options != self._options:
             self._options, self._controller, self._pool_wait, self._inline_cost = options, None, 0.0, None
+            self._card = CardGauge.wanted_by(options)
         self._upkeep = self._counters.upkeep
         if self._pool_wait and run.may_inline:
             self._totals = self._at_start = _Totals.of(self._counters)
@@ -128,6 +135,8 @@ class Autotuner:
             return self._fill_cluster(run) if options.workers == "auto" else self._set(workers=options.workers)
         if self._controller is None:  # Later runs start on the last grant, so their first batch is not held up.
             self._ask_ledger(run)
+        if self._card is not None:
+            self._card.start(run.workers)
         allowed = self._limits(run)
         if self._controller is None:
             self._controller = Controller(allowed)
@@ -186,6 +195,8 @@ class Autotuner:
             return self._fill_cluster(run) if options.workers == "auto" else None
         near_limit = 4 * run.size * self.gauge.mean > self.setting.budget or options.memory_limit is not None
         looked = self.gauge.look(run.workers, closely=near_limit)
+        if self._card is not None and not run.assigned:
+            self._card.look(run.workers, self._counters.results)
         self._ceiling = min(self._ceiling, run.ceiling)
         self._ask_ledger(run)
         allowed = self._limits(run)
@@ -248,6 +259,8 @@ class Autotuner:
             ]
             controller.gap()
         else:
+            if run.options.worker_gpus and any(map(_is_warming_up, run.workers)):
+                controller.gap()  # Each imports the job and makes a context, which would count against more workers.
             self._follow(controller.observe(window, allowed))
 
     def _ask_ledger(self, run: Snapshot) -> None:
@@ -269,6 +282,7 @@ class Autotuner:
             read_ahead=min(run.read_ahead, most) if run.read_ahead else most if most < MAX_WORKERS else None,
             fixed_workers=run.assigned,
             fixed_threads=threads if threads != "auto" else 1 if options.seeding == "worker" else None,
+            card=None if self._card is None else self._card.shared_by(grant.members),
         )
 
     def _check_limit(self, run: Snapshot) -> None:

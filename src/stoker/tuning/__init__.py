@@ -2,10 +2,11 @@
 
 from stoker.tuning.controller import Controller
 from stoker.tuning.memory import replacement_reason
-from stoker.tuning.messages import MAX_WORKERS, Decision, Limits, Window
+from stoker.tuning.messages import MAX_WORKERS, Card, Decision, Limits, Window
 
 __all__ = [
     "MAX_WORKERS",
+    "Card",
     "Controller",
     "Decision",
     "Limits",

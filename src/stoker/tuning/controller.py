@@ -9,7 +9,7 @@ from collections import deque
 from stoker.common.units import format_bytes
 from stoker.tuning import estimate, rules
 from stoker.tuning.evidence import Collector, Evidence, merge, noise
-from stoker.tuning.memory import Footprint
+from stoker.tuning.memory import Footprint, workers_on
 from stoker.tuning.messages import Decision, Limits, Window
 from stoker.tuning.rules import Move
 from stoker.tuning.search import Search
@@ -64,6 +64,8 @@ class Controller:
         cores = max(1, round(limits.cores))
         workers = min(cores, self._room(limits))
         why = "one for each usable core" if workers == cores else "as many as memory and read-ahead allow"
+        if limits.card is not None and limits.card.worker_bytes is None:
+            why = "what a worker takes of the GPU is not known yet"
         if limits.fixed_workers is not None:
             workers, why = limits.fixed_workers, "the count is fixed"
         prefetch = self._footprint.prefetch(workers, self._uneven.tail, limits)
@@ -81,6 +83,9 @@ class Controller:
         most = max(self._footprint.max_workers(limits, growing=False), 0 if limits.inline_allowed else 1)
         if workers <= most:
             return None
+        if (card := limits.card) is not None and most == workers_on(card, growing=False):
+            each, free = format_bytes(card.worker_bytes or 0), format_bytes(card.free)
+            return Move(most, f"a worker takes {each} of the GPU, which has {free} free")
         if limits.memory is None or most == limits.read_ahead:
             return Move(most, f"at most {most} tasks can be in flight")
         worker, batch = format_bytes(self._footprint.worker_bytes), format_bytes(self._footprint.batch_bytes)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 
 from stoker.common.units import format_bytes
-from stoker.tuning.messages import MAX_WORKERS, Limits, Window
+from stoker.tuning.messages import MAX_WORKERS, Card, Limits, Window
 
 _MB = 2**20
 # Assumed for a worker and its batches until the first one has been measured.
 _UNMEASURED_BYTES = 1024 * _MB
 _EXTRA_BYTES_A_WORKER = 64 * _MB
 _MAX_PREFETCH = 2048
+_CARD_RESERVE = 0.1
+"""Of a GPU, left for the trainer to grow into. Workers retire once half of it has gone."""
 
 
 class Footprint:
@@ -35,7 +37,7 @@ class Footprint:
 
         Growth stops short of where retiring starts, so that a budget that wavers changes nothing.
         """
-        most = min(MAX_WORKERS, limits.read_ahead or MAX_WORKERS)
+        most = min(MAX_WORKERS, limits.read_ahead or MAX_WORKERS, workers_on(limits.card, growing=growing))
         if limits.memory is None:
             return most
         if not self.batch_bytes and not self.worker_bytes:
@@ -62,6 +64,16 @@ class Footprint:
         # Faulting in that memory also makes tasks slow, which would ask for yet more depth.
         extra = min(math.ceil(workers * (tail - 2)), workers * _EXTRA_BYTES_A_WORKER // self.batch_bytes)
         return min(2 * workers + 2 + extra, self.max_prefetch(workers, limits))
+
+
+def workers_on(card: Card | None, *, growing: bool) -> int:
+    """The most workers that a GPU has room for. One always stays, and is the only one until it has been measured."""
+    if card is None or card.worker_bytes == 0:
+        return MAX_WORKERS
+    if card.worker_bytes is None:
+        return 1
+    spare = card.free - card.total * _CARD_RESERVE * (1 if growing else 0.5)
+    return max(1, int((card.held + spare / card.loaders) / card.worker_bytes))
 
 
 def replacement_reason(baseline: int, previous: int, current: int, share: int) -> str | None:

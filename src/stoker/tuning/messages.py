@@ -37,6 +37,20 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Card:
+    """The GPU on which the workers may hold memory, in bytes."""
+
+    total: int = 0
+    free: int = 0
+    held: int = 0
+    """By this loader's workers."""
+    worker_bytes: int | None = None
+    """What the largest of them takes; None while that is unknown."""
+    loaders: int = 1
+    """How many, this one included, may be adding workers to it at the same moment."""
+
+
+@dataclass(frozen=True)
 class Limits:
     """What the loader may use at this moment."""
 
@@ -49,6 +63,7 @@ class Limits:
     """How many tasks the sampler may be ahead, which bounds both the count and the depth."""
     fixed_workers: int | None = None
     fixed_threads: int | None = None
+    card: Card | None = None
 
 
 @dataclass(frozen=True)
