@@ -19,6 +19,8 @@ from stoker.system.imports import when_imported
 from stoker.workers import gpus
 
 _JAX_DEVICE_SETTINGS = ("platform", "visible_devices", "backend", "default_device", "mock_", "collectives")
+_PRELOADS = ("torch", "stoker.torch")
+"""Slow to import, and known not to start CUDA, as any module of the user's might."""
 _PLAIN = (bool, int, float, str, type(None), enum.Enum)
 
 _current: Settings | None = None
@@ -38,6 +40,7 @@ class Settings:
     main_flags: list[str]
     gpu: int | None
     """The device on which workers start, or None if they see none."""
+    preloads: list[str]
 
     @classmethod
     def capture(cls, environment: dict[str, str], gpu: int | None) -> Settings:
@@ -54,6 +57,7 @@ class Settings:
             flags=flags,
             main_flags=main_flags,
             gpu=gpu,
+            preloads=[name for name in _PRELOADS if sys.modules.get(name)],
         )
 
     def apply_before_job(self) -> None:
@@ -69,11 +73,10 @@ class Settings:
         when_imported("torch", self._set_up_torch)
         when_imported("jax", self._set_up_jax)
 
-    def import_torch(self) -> None:
-        """If the consumer has. It takes seconds, and unlike the import of a user's module it never starts CUDA."""
-        if self.torch_dtype:
+    def preload(self) -> None:
+        for name in self.preloads:
             with contextlib.suppress(ImportError):  # Another node may lack it.
-                importlib.import_module("torch")
+                importlib.import_module(name)
 
     def apply_after_job(self) -> None:
         when_imported("torch", self._set_up_collate)

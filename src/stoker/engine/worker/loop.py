@@ -64,7 +64,7 @@ def open_job(settings: Settings, contents: Iterator[Any]) -> Main:
     settings.apply_before_job()
     if settings.gpu is not None:
         # Unpickling the job, or importing its modules, may start CUDA. No fork of this process could then use it.
-        settings.import_torch()
+        settings.preload()
         return functools.partial(_serve, functools.partial(_open_in_worker, settings, settings.gpu, contents))
     job = next(contents)
     settings.apply_after_job()
