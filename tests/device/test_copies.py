@@ -43,6 +43,15 @@ def test_the_drop_ins_device_is_an_attribute_that_copies_keep():
     assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
 
 
+def test_the_device_travels_with_the_worker_count_which_is_all_that_accelerate_copies():
+    loader = DataLoader(range(2), 2, device="meta")
+    loader.seeding = "worker"
+    assert [batch.is_meta for batch in torch.utils.data.DataLoader(range(2), 2, num_workers=loader.num_workers)] == [
+        True
+    ]
+    assert [batch.is_meta for batch in DataLoader(range(2), 2, num_workers=loader.num_workers)] == [False]
+
+
 def test_a_subclasss_own_device_attribute_moves_nothing():
     class Own(DataLoader):
         def __init__(self, dataset, device):

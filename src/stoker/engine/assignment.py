@@ -6,7 +6,7 @@ import enum
 from typing import NamedTuple
 
 from stoker.engine.job import Description
-from stoker.engine.options import Options
+from stoker.engine.options import IMPLIED, Options
 from stoker.engine.task import Task
 from stoker.system import limits, nvml
 
@@ -61,6 +61,7 @@ def assign(job: Description, options: Options, *, holds_generators: bool, worker
 
 def _usual_count(options: Options) -> int:
     """It decides the batches, so it depends on nothing that varies from run to run on one machine."""
-    if options.worker_gpus and options.executor == "process" and nvml.visible_count():
+    asked_for_gpus = options.worker_gpus and options.worker_gpus is not IMPLIED
+    if asked_for_gpus and options.executor == "process" and nvml.visible_count():
         return 1  # No other count is sure to fit the card.
     return max(1, min(AUTO_READ_AHEAD, limits.usable_workers() // limits.local_world_size()))

@@ -26,19 +26,25 @@ _CHOICES = {"executor": ExecutorName, "start": StartMethod, "seeding": Seeding, 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Unset(enum.Enum):
-    """Pickled loaders name this class. It is false, but not equal to False, or caches would confuse the two."""
+class _LeftOut(enum.Enum):
+    """What ``worker_gpus`` is if it was not given. Pickled loaders name this class.
 
-    UNSET = "unset"
+    Each is false or true, but equal to neither, or caches would confuse them with a value that was given.
+    """
+
+    UNSET = False
+    IMPLIED = True
 
     def __bool__(self) -> bool:
-        return False
+        return self.value
 
     def __repr__(self) -> str:
         return "<left out>"
 
 
-UNSET: Any = _Unset.UNSET
+UNSET: Any = _LeftOut.UNSET
+IMPLIED: Any = _LeftOut.IMPLIED
+"""By torch's ``multiprocessing_context``, so the workers may well never use a GPU."""
 
 
 class SharedOptions(TypedDict, total=False):
@@ -105,7 +111,7 @@ class Options:
         check_count("retries", self.retries, 0)
         if self.lanes is not None:
             check_count("lanes", self.lanes, 1)
-        if self.worker_gpus is not UNSET:
+        if not isinstance(self.worker_gpus, _LeftOut):
             check_flag("worker_gpus", self.worker_gpus)
         for name in ("reseed_generators", "fill_batches", "check_replays", "replace_transforms"):
             check_flag(name, getattr(self, name))

@@ -16,17 +16,18 @@ class WorkerCount(int):
     options: Options
     left_out = False
     """True if it is 0 because no count was given."""
+    device: Any = None
 
-    def __new__(cls, options: Options, left_out: bool = False) -> WorkerCount:
+    def __new__(cls, options: Options, left_out: bool = False, device: Any = None) -> WorkerCount:
         from stoker.torch import hook
 
         hook.attach()
         count = super().__new__(cls, usable_workers() if options.workers == "auto" else options.workers)
-        count.options, count.left_out = options, left_out
+        count.options, count.left_out, count.device = options, left_out, device
         return count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (dataclasses.asdict(self.options),), {"left_out": self.left_out}
+        return _revive, (dataclasses.asdict(self.options),), {"left_out": self.left_out, "device": self.device}
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
         return self.__reduce__()

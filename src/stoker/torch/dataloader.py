@@ -125,15 +125,20 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         epochs.fitted(self, options)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Keep the options in ``num_workers`` current: that is all that Accelerate copies."""
+        """Keep the options and the device in ``num_workers`` current: that is all that Accelerate copies."""
         count = vars(self).get("num_workers")
         current, left_out = getattr(count, "options", _DEFAULTS), _is_left_out(count)
+        # Unless the argument was given, a ``device`` attribute is a subclass's, for purposes of its own.
+        device = (value if name == "device" else self.device) if "_stoker_has_device" in vars(self) else None
         if name == "num_workers":
-            value = WorkerCount(_carried_by(value, current), _is_left_out(value))
+            value = WorkerCount(_carried_by(value, current), _is_left_out(value), device)
             vars(self).update({each: getattr(value.options, each) for each in _OWN_OPTIONS})
         elif count is not None and ((asks := left_out and asks_for_workers(name, value)) or name in _OWN_OPTIONS):
             changes = ({name: value} if name in _OWN_OPTIONS else {}) | ({"workers": "auto"} if asks else {})
-            vars(self)["num_workers"] = WorkerCount(dataclasses.replace(current, **changes), left_out and not asks)
+            options = dataclasses.replace(current, **changes)
+            vars(self)["num_workers"] = WorkerCount(options, left_out and not asks, device)
+        elif count is not None and name == "device":
+            vars(self)["num_workers"] = WorkerCount(current, left_out, device)
         super().__setattr__(name, value)
 
     def check_worker_number_rationality(self) -> None:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from stoker.common import torch_internals as internals
 from stoker.engine.dispatcher import Delivery
-from stoker.engine.options import UNSET, Options
+from stoker.engine.options import IMPLIED, UNSET, Options
 from stoker.engine.random import generators, seeds
 from stoker.engine.task import Checkpoint, RunKey
 from stoker.engine.worker import checkpoints
@@ -59,7 +59,7 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
         start = "fork" if forks and start == "auto" else "clean"
         # Under torch, spawn and forkserver are how workers get to use CUDA. On Ray each would claim a whole GPU.
         if not forks and options.worker_gpus is UNSET and options.executor in ("auto", "process"):
-            options = options.but(worker_gpus=True)
+            options = options.but(worker_gpus=IMPLIED)
     if (
         options.executor == "thread"
         and isinstance(loader.dataset, IterableDataset)

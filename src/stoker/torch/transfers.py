@@ -9,15 +9,11 @@ import torch
 
 from stoker.device import copies, pinning
 from stoker.device.transfer import Transfer
-
-
-def device_of(loader: Any) -> Any:
-    """Subclasses of torch's loader often have a ``device`` for purposes of their own."""
-    return loader.device if vars(loader).get("_stoker_has_device") else None
+from stoker.torch.count import WorkerCount
 
 
 def transfer_for(loader: Any) -> Transfer | None:
-    if (device := device_of(loader)) is not None:
+    if isinstance(loader.num_workers, WorkerCount) and (device := loader.num_workers.device) is not None:
         return copies.transfer_to(device, objects=True)
     if not loader.pin_memory:
         return None
