@@ -1,4 +1,4 @@
-"""Rerun every benchmark, and rewrite its figures where the docs have them."""
+"""Rerun every benchmark that needs no GPU, and rewrite its figures where the docs have them."""
 
 import argparse
 import re
@@ -30,7 +30,7 @@ def blocks() -> list[tuple[Path, str]]:
 
 
 def main() -> int:
-    names = sorted({command.split()[0] for _, command in blocks()})
+    names = sorted({command.split()[0] for _, command in blocks()} - {"gpu"})  # That one writes its own page.
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--case", help="only the tables whose mark names this case")

@@ -32,8 +32,12 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    is_rehearsed = os.environ.get("STOKER_TEST_DEVICE") == "cpu" and "rehearsable_device" in item.fixturenames
+    if item.get_closest_marker("gpu") and not is_rehearsed:
         import torch
+
+        from stoker.system import nvml
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+        nvml.gpus()  # What NVML opens for good is not the test's leftover.
