@@ -9,7 +9,7 @@ BEST = "best fixed count"
 
 
 def main(device: str) -> None:
-    options = Options(5, 7.5, 0.4) if device == "cuda" else Options(1, 1, 0.1)
+    options = Options(5, 6, 0.4) if device == "cuda" else Options(1, 1, 0.1)
     result = measure("cpu" if find_spec("skimage") else "heavy", options)
     fixed = Figure(BEST, f"{result['best']} workers", result["fixed"])
     auto = Figure("stoker", f"auto chose {', '.join(map(str, result['chosen']))}", result["auto"])

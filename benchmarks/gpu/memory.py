@@ -11,7 +11,8 @@ from benchmarks.harness import Remote
 from stoker.system import nvml
 
 MIB = 1 << 20
-LEAST_CONTEXT = 32 * MIB
+LEAST_CONTEXT = 16 * MIB
+"""Far less than a context takes, and more than the driver's own tables vary by."""
 WORKERS = 2
 
 
@@ -77,7 +78,7 @@ class Trainer:
         held = self.held_by_workers(worker_gpus)
         assert not worker_gpus or held.used > LEAST_CONTEXT, f"NVML misses workers that do use the GPU: {held}"
         listed = held.listed if self.own.listed > 0 else "it lacks even the trainer"
-        met = "-" if worker_gpus else "yes" if held.listed <= 0 and held.used <= 0 else "**no**"
+        met = "-" if worker_gpus else "yes" if held.listed <= 0 and held.used < LEAST_CONTEXT else "**no**"
         return f"{self.own.used / MIB:.0f} | {listed} | {held.used / MIB:.0f} | {met}"
 
 

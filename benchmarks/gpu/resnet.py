@@ -49,7 +49,7 @@ class Trainer:
             self.batches = batches(library, device, dataset, self.batch_size, sampler=sampler, num_workers=cores())
 
     def train(self, steps: int = 0) -> tuple[float, float]:
-        """Images a second, and the percentage of the GPU's time that lies between one step's end and the next's start."""
+        """Images a second, and the percentage of the GPU's time that lies between steps."""
         spans = []
         for images, labels in itertools.islice(self.batches, (steps or self.steps) + 1):
             start = mark(self.device)

@@ -17,8 +17,8 @@ FILE_SECONDS = 120
 MARK = re.compile(r"mark\.gpu\b")
 WATCHES_THE_CARD = re.compile(r"nvml|mem_get_info", re.IGNORECASE)
 OPTIONAL = re.compile(
-    r"(?:No module named|could not import|This needs) '?(grain|dgl|datasets|ray|torchvision|transformers|accelerate|timm"
-    r"|tensordict|torchdata|pyarrow|PIL|lmdb|simplejpeg|skimage|sklearn|jax|torch_geometric|lightning|numba)\b",
+    r"(?:No module named|could not import|This needs) '?(grain|dgl|datasets|ray|torchvision|transformers|accelerate"
+    r"|timm|tensordict|torchdata|pyarrow|PIL|lmdb|simplejpeg|skimage|sklearn|jax|torch_geometric|lightning|numba)\b",
     re.IGNORECASE,
 )
 """By name, since a worker that cannot import a module of the test's own is a failure."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.gpu.memory import LEAST_CONTEXT
 from tests.support import ROOT, run_script
 
 SCRIPT = """
@@ -21,4 +22,4 @@ def test_nvml_sees_the_trainer_and_no_worker(tmp_path, rehearsable_device, frame
     env = {"JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     listed, used = map(int, run_script(tmp_path, SCRIPT, ROOT, framework, rehearsable_device, env=env).stdout.split())
     # Workers do hold the host's memory, which is what a rehearsal reads.
-    assert (listed > 0, used > 0) == (not on_gpu, not on_gpu), (listed, used)
+    assert (listed > 0, used >= LEAST_CONTEXT) == (not on_gpu, not on_gpu), (listed, used)
