@@ -27,7 +27,7 @@ def write_jpegs(folder: Path) -> None:
     """Noise at every scale, which takes about the 110 kB of an ImageNet photograph."""
     rng = np.random.default_rng(0)
     for number in range(IMAGES):
-        layers = (rng.integers(256, size=(side, side, 3), dtype="u1") for side in (4, 32, 300))
+        layers = (rng.integers(256, size=(side, side, 3), dtype="u1") for side in (4, 32, 210))
         pixels = sum(np.asarray(Image.fromarray(each).resize((500, 375))) // 3 for each in layers)
         (folder / str(number % 10)).mkdir(exist_ok=True)
         Image.fromarray(pixels).save(folder / str(number % 10) / f"{number}.jpg", quality=95)

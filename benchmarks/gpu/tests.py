@@ -26,18 +26,17 @@ SECOND_GPU = re.compile(r"(two|2|a second) (CUDA|GPU)")
 NO_TESTS = "failed with status 5"
 
 
-def files(folder: Path) -> list[Path]:
+def files() -> list[Path]:
     """Those that have the mark, or may get it from a helper. Collecting all would import every peer."""
-    sources = {path: path.read_text() for path in sorted(folder.rglob("*.py"))}
-    helpers = [path for path, text in sources.items() if MARK.search(text) and not path.name.startswith("test_")]
-
-    def may_have_it(path: Path) -> bool:
-        return bool(MARK.search(sources[path])) or any(
-            helper.parent in path.parents if helper.name == "conftest.py" else helper.stem in sources[path]
-            for helper in helpers
-        )
-
-    return [path for path in sources if path.name.startswith("test_") and may_have_it(path)]
+    sources = {path.relative_to(ROOT): path.read_text() for path in sorted((ROOT / "tests").rglob("*.py"))}
+    tests = [path for path in sources if path.name.startswith("test_")]
+    helped = {path.parent for path, text in sources.items() if path not in tests and MARK.search(text)}
+    return [
+        ROOT / path
+        for path in tests
+        if MARK.search(sources[path])
+        or any(folder in path.parents or ".".join(folder.parts) in sources[path] for folder in helped)
+    ]
 
 
 def judge(kind: str, text: str, device: str) -> str:
@@ -67,17 +66,18 @@ def check(device: str, path: Path) -> tuple[int, list[str]]:
                 text = f"{each.get('message')}\n{each.text}"
                 others.append(f"`{case.get('name')}` {judge(each.tag, text, device)}")
     if done.failure not in ("", NO_TESTS) and (not others or "status" not in done.failure):
-        others.append(f"pytest {judge('error', done.errors, device)}")
+        others.append(f"the file {judge('error', done.errors, device)}: pytest {done.failure}")
     if any("**" in each for each in others):
         print(f"{done.output}{done.errors}pytest {done.failure or 'ended'}", file=sys.stderr)
-    sys.stdout.write(f"| `{os.path.relpath(path, ROOT)}` | {passed} | {'<br>'.join(others)} |\n")
+    if passed or others:
+        sys.stdout.write(f"| `{path.relative_to(ROOT)}` | {passed} | {'<br>'.join(others)} |\n")
     return passed, others
 
 
-def main(device: str, folder: Path = ROOT / "tests") -> None:
+def main(device: str) -> None:
     os.environ.update(STOKER_TEST_DEVICE=device, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     print("| file | passed | the others |\n|---|---|---|")
-    paths = files(folder)
+    paths = files()
     alone = [path for path in paths if WATCHES_THE_CARD.search(path.read_text())]
     with ThreadPoolExecutor(max(1, cores() // 3)) as pool:
         results = list(pool.map(partial(check, device), [path for path in paths if path not in alone]))

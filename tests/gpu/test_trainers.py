@@ -13,9 +13,9 @@ def test_workers_fork_and_are_replaced_under_a_live_nccl_group(tmp_path, rehears
 
         class Rows:
             def __len__(self):
-                return 200
+                return 20_000
             def __getitem__(self, index):
-                return torch.full((4096,), float(index)), os.getpid()
+                return torch.full((256,), float(index)), os.getpid()
 
         device = sys.argv[1]
         dist.init_process_group(
@@ -24,18 +24,23 @@ def test_workers_fork_and_are_replaced_under_a_live_nccl_group(tmp_path, rehears
         )
         dist.all_reduce(torch.ones(1, device=device))  # The communicator and its threads start here.
         loader = stoker.torch.DataLoader(Rows(), 2, num_workers=2, start="fork", device=device)
+
+        def epoch(kill_at, workers_to_see):
+            workers = set()
+            for at, (rows, pids) in enumerate(loader):
+                dist.all_reduce(rows)
+                assert (rows.device.type, rows.mean(1).tolist()) == (device, [2 * at, 2 * at + 1])
+                workers.update(pids.tolist())
+                if at == kill_at:
+                    os.kill(int(pids[0]), signal.SIGKILL)
+                if at > 20 and len(workers) == workers_to_see:
+                    return workers
+            raise AssertionError(f"Only {workers} made batches.")
+
         with pytest.warns(stoker.StokerWarning, match="SIGKILL"):
-            for epoch in range(2):
-                seen, workers = [], set()
-                for at, (rows, pids) in enumerate(loader):
-                    assert rows.device.type == device
-                    dist.all_reduce(rows)
-                    seen += rows.mean(1).tolist()
-                    workers.update(pids.tolist())
-                    if (epoch, at) == (0, 10):
-                        os.kill(int(pids[0]), signal.SIGKILL)
-                assert seen == list(range(200)) and os.getpid() not in workers
-                assert epoch or (len(workers), loader.report().deaths) == (3, 1), workers
+            assert os.getpid() not in epoch(10, 3)
+        assert loader.report().deaths == 1
+        assert os.getpid() not in epoch(None, 2)
         loader.close()
         dist.destroy_process_group()
         """
