@@ -20,11 +20,12 @@ from benchmarks.loaders.workloads import ENDLESS
 
 IMAGES = 256
 TARGET = 2
+NORMALIZE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 RESIDENT = "one batch that stays on the GPU"
 
 
 def write_jpegs(folder: Path) -> None:
-    """Noise at every scale, which takes about the 110 kB of an ImageNet photograph."""
+    """Noise at every scale, which takes 120 kB, about as much as an ImageNet photograph."""
     rng = np.random.default_rng(0)
     for number in range(IMAGES):
         layers = (rng.integers(256, size=(side, side, 3), dtype="u1") for side in (4, 32, 210))
@@ -44,7 +45,7 @@ class Trainer:
         self.train(2)  # Before there are workers, which would fill their queues meanwhile.
         if library != RESIDENT:
             steps = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-            dataset = datasets.ImageFolder(folder, transforms.Compose([*steps, transforms.Normalize(0.45, 0.225)]))
+            dataset = datasets.ImageFolder(folder, transforms.Compose([*steps, NORMALIZE]))
             sampler = torch.utils.data.RandomSampler(dataset, num_samples=ENDLESS)
             self.batches = batches(library, device, dataset, self.batch_size, sampler=sampler, num_workers=cores())
 

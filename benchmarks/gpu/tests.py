@@ -22,7 +22,8 @@ OPTIONAL = re.compile(
     re.IGNORECASE,
 )
 """By name, since a worker that cannot import a module of the test's own is a failure."""
-SECOND_GPU = re.compile(r"(two|2|a second) (CUDA|GPU)")
+BEYOND_ONE_CARD = re.compile(r"(two|2|a second) (CUDA|GPU)|DGL")
+"""The DGL on PyPI is built without CUDA."""
 NO_TESTS = "failed with status 5"
 
 
@@ -44,7 +45,7 @@ def judge(kind: str, text: str, device: str) -> str:
     for name in OPTIONAL.findall(text):
         if not find_spec(name) and not find_spec(name.lower()):
             return f"skipped, needs {name}"
-    if kind == "skipped" and (device == "cpu" or SECOND_GPU.search(text)):
+    if kind == "skipped" and (device == "cpu" or BEYOND_ONE_CARD.search(text)):
         return f"skipped, {text.splitlines()[0]}"
     return f"**failed**, by skipping: {text.splitlines()[0]}" if kind == "skipped" else "**failed**"
 
