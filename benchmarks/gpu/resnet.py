@@ -92,4 +92,4 @@ def main(device: str) -> None:
     kilobytes = statistics.mean(path.stat().st_size for path in folder.rglob("*.jpg")) / 1000
     print(f"\n{cores()} workers, JPEGs of {kilobytes:.0f} kB.")
     if not find_spec("simplejpeg"):
-        print("simplejpeg is missing, so stoker left the decoding to Pillow.")
+        print("simplejpeg is missing, so stoker replaced none of the transforms.")
