@@ -198,19 +198,18 @@ def test_nvml_lists_the_trainer_and_no_worker(tmp_path):
 
         def holders():
             devices = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return {each.pid for device in devices for each in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
+            return max(len(pynvml.nvmlDeviceGetComputeRunningProcesses(device)) for device in devices)
 
         pynvml.nvmlInit()
         others = holders()
         if jax.default_backend() != "gpu":
             raise SystemExit(77)
         table = jnp.arange(100).block_until_ready()
-        trainer = holders() - others
-        assert len(trainer) == 1
+        assert holders() == others + 1  # They are counted, since a container may hide their pids.
         with loader_of(range(100), Apply(lambda at: int(table[at] + 1)), worker_count=4) as loader:
             elements = iter(loader)
             assert [next(elements) for _ in range(8)] == list(range(1, 9))
-            assert holders() - others == trainer
+            assert holders() == others + 1
         """
     done = run_script(tmp_path, script, env={"JAX_PLATFORMS": "", "PYTHONPATH": str(ROOT)}, check=False)
     if done.returncode == 77:
