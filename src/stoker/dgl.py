@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.common.units import format_bytes, parse_size
+from stoker.device import copies
+from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
 from stoker.graph import Graph, arrays, block, dgl_internals, peers
 from stoker.graph.arrays import Array
-from stoker.graph.base import Build
+from stoker.graph.base import Build, is_host
+from stoker.graph.dgl_features import Features, History, Ids
 from stoker.graph.dgl_internals import dgl
-from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, tensor_of
+from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages, tensor_of
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
-from stoker.graph.sampler import Sample, gather
-from stoker.transport import arena
-from stoker.transport.recycler import Recycler
+from stoker.graph.sampler import Sample
+from stoker.torch import transfers
 
 __all__ = ["DataLoader", "MultiLayerFullNeighborSampler", "NeighborSampler"]
 
@@ -30,14 +34,19 @@ _PREFETCH: dict[Role, str] = {
     "seeds": "prefetch_labels",
     "edges": "prefetch_edge_feats",
 }
+_MOST_AHEAD = 256_000_000
+"""The bytes of data that a batch may take along unasked, if ``max_batch_bytes`` does not say."""
 
 
 class DataLoader(DropIn):
     """DGL's loader for node batches, with ``max_batch_bytes``, ``plan()``, ``seed`` and the engine options.
 
-    ``use_prefetch_thread``, ``use_alternate_streams``, ``pin_prefetcher`` and ``gpu_cache`` have no effect: every
-    batch is finished on the host, and copied to ``device`` ahead of time.
+    ``use_prefetch_thread=False`` keeps data that the sampler does not prefetch from going to ``device`` ahead of time.
+    ``use_alternate_streams``, ``pin_prefetcher`` and ``gpu_cache`` have no effect: every batch is finished on the host,
+    and copied to a GPU through pinned memory, on a stream of its own.
     """
+
+    use_prefetch_thread: bool | None = None  # For loaders that were pickled without it.
 
     @takes(AllOptions)
     def __init__(
@@ -66,6 +75,7 @@ class DataLoader(DropIn):
         self.graph_sampler = graph_sampler
         self.use_ddp = use_ddp
         self.use_uva = use_uva
+        self.use_prefetch_thread = use_prefetch_thread
         _check_sampler(graph_sampler)
         self._host_graph()
         if graph.device.type != "cpu":
@@ -102,15 +112,8 @@ class DataLoader(DropIn):
             raise peers.refusal("heterogeneous sampling (indices is a dict by node type)", "DGL's own loader")
         return arrays.seed_ids(self.indices, self.graph.num_nodes(), "indices")
 
-    def _tensors(self) -> dict[Role, dict[str, Any]]:
-        nodes, edges = (
-            {name: dgl_internals.stored(each) for name, each in data.items()}
-            for data in dgl_internals.columns(self.graph)
-        )
-        return {"inputs": nodes, "seeds": nodes, "edges": edges}
-
     def _read_recipe(self) -> Recipe:
-        sampler, tensors = _check_sampler(self.graph_sampler), self._tensors()
+        sampler, tensors = _check_sampler(self.graph_sampler), _tensors(self.graph)
         edges = self._host_graph()._adjacency(sampler.edge_dir)
         if sampler.prob is not None:
             weights = _named(tensors["edges"], sampler.prob, "prob or mask")
@@ -126,47 +129,78 @@ class DataLoader(DropIn):
         dtype = np.dtype(np.int32 if self.graph.idtype == torch.int32 else np.int64)
         return Recipe(edges, fanouts, dtype, bool(sampler.replace), True, tuple(columns), numbers_edges=True)
 
-    def _builder(self, recipe: Recipe) -> Build:
-        cut, tensors, memory = block.cutter(recipe), self._tensors(), Recycler()
-        types = (self.graph.ntypes[0], self.graph.etypes[0])
-        selectors = {
-            role: {name: self._selector(each, memory) for name, each in data.items()} for role, data in tensors.items()
-        }
+    def _also_sent(self) -> str:
+        if is_host(self.device) or self.use_prefetch_thread is False:
+            return ""
+        room = f"up to {format_bytes(_MOST_AHEAD)} a batch" if self.max_batch_bytes is None else "within the limit"
+        return f" Once the script reads data that the sampler does not prefetch, that goes ahead too, {room}."
 
-        def frame(role: Role, ids: Any, gathered: dict[str, Any]) -> Any:
-            data = {name: select(ids) for name, select in selectors[role].items() if name not in gathered}
-            for name, rows in gathered.items():
-                data[name] = tensor_of(rows, tensors[role][name].dtype)
-            return dgl_internals.frame(ids.shape[0], data, ids)
+    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
+        move = transfers.transfer_for(self) if is_host(self.device) else copies.transfer_to(self.device)
+        graph, cut, history = self.graph, block.cutter(recipe), self._cached("history", History)
+        structure, types = dgl_internals.structure_of(graph), (graph.ntypes[0], graph.etypes[0])
+        limit, features, tensors = (
+            parse_size(self.max_batch_bytes, "max_batch_bytes"),
+            Features(history, move),
+            _tensors(graph),
+        )
+        dtypes = {(role, name): each.dtype for role, data in tensors.items() for name, each in data.items()}
+        if goes_ahead := move is not None and self.use_prefetch_thread is not False:
+            features.expect(tensors)
 
-        def build(sample: Sample) -> Any:
+        def prepare(sample: Sample) -> tuple[Any, Any]:
+            ids = _ids(cut(sample)[2])
+            snapshots, rows = features.gather_ahead(ids, _MOST_AHEAD if limit is None else limit - sample.nbytes)
+            return (ids, snapshots), rows
+
+        def build(sample: Sample, kept: Any = None, rows: Any = None) -> Any:
             (_, seeds, cuts), numbers = cut(sample), sample.arrays[-1]
+            on_host, snapshots = kept or (_ids(cuts), {})
+            ahead = {key: (snapshot, rows[key]) for key, snapshot in snapshots.items()}
+            if dgl_internals.structure_of(graph) is structure:  # Otherwise this epoch's ids do not fit the new data.
+                tensors.update(_tensors(graph))
+            if goes_ahead:
+                features.expect(tensors)
+            history.read.clear()
+
+            def frame(at: int, role: Role, ids: Any, gathered: dict[str, Any]) -> Any:
+                data = {}
+                for name, tensor in tensors[role].items():
+                    if name not in gathered:
+                        read = functools.partial(features.read, (at, role, name), tensor, on_host[at, role], ahead)
+                        data[name] = dgl_internals.selection(tensor, ids, read)
+                for name, each in gathered.items():
+                    data[name] = tensor_of(each, dtypes[role, name])
+                return dgl_internals.frame(ids.shape[0], data, ids)
+
             nodes = [*(tensor_of(each.src_nodes) for each in cuts), tensor_of(seeds)]
             blocks = [
                 dgl_internals.block(
                     (tensor_of(each.indptr), tensor_of(each.indices), tensor_of(numbers[: len(each.indices)])),
-                    frame("inputs", nodes[at], each.srcdata),
-                    frame("seeds", nodes[at + 1], each.dstdata),
-                    frame("edges", tensor_of(each.edge_ids), each.edata),
+                    frame(at, "inputs", nodes[at], each.srcdata),
+                    frame(at, "seeds", nodes[at + 1], each.dstdata),
+                    frame(at, "edges", tensor_of(each.edge_ids), each.edata),
                     *types,
                 )
                 for at, each in enumerate(cuts)
             ]
             return nodes[0], nodes[-1], blocks
 
-        return build
+        return stages(move, prepare, build)
 
-    def _selector(self, tensor: Any, memory: Recycler) -> Any:
-        rows: Any = as_rows(tensor)
 
-        def gather_rows(ids: Any) -> Any:
-            outer = arena.recycle_with(memory)
-            try:
-                return tensor_of(gather(rows, ids.cpu().numpy()), tensor.dtype)
-            finally:
-                arena.recycle_with(outer)
+def _tensors(graph: Any) -> dict[Role, dict[str, Any]]:
+    nodes, edges = (
+        {name: dgl_internals.stored(each) for name, each in data.items()} for data in dgl_internals.columns(graph)
+    )
+    return {"inputs": nodes, "seeds": nodes, "edges": edges}
 
-        return dgl_internals.selector(tensor, self.device, None if rows is None else gather_rows)
+
+def _ids(blocks: list[block.Block]) -> Ids:
+    ids: dict[tuple[int, Role], Array] = {}
+    for at, each in enumerate(blocks):
+        ids[at, "inputs"], ids[at, "seeds"], ids[at, "edges"] = each.src_nodes, each.dst_nodes, each.edge_ids
+    return ids
 
 
 def _check_sampler(sampler: Any) -> Any:

@@ -9,19 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch_geometric.data import Data
 from torch_geometric.loader.utils import index_select
 from torch_geometric.sampler import SamplerOutput
 
 from stoker.common.checks import check_flag
 from stoker.common.torch_internals import parts_of
+from stoker.device import copies
+from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
 from stoker.graph import Graph, arrays, peers
 from stoker.graph.arrays import Array
-from stoker.graph.base import Build
-from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, tensor_of
+from stoker.graph.base import Build, is_host
+from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages, tensor_of
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
 from stoker.graph.sampler import Sample
 from stoker.loader.order import Steps
+from stoker.torch import transfers
 from stoker.transport.tensors import is_tensor
 
 __all__ = ["NeighborLoader"]
@@ -169,38 +173,61 @@ class NeighborLoader(DropIn):
             columns.append(Column(name, role, _width(value, count), as_rows(value) if plain else None))
         return columns
 
-    def _builder(self, recipe: Recipe) -> Build:
+    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
+        pin = transfers.transfer_for(self) if is_host(self.device) else None
+        move = None if is_host(self.device) else copies.transfer_to(self.device)
         model = copy.copy(self.data)
         gathered = [(each.name, model[each.name].dtype) for each in recipe.columns if each.array is not None]
         late = [each for each in recipe.columns if each.array is None]
         counts_nodes, has_node_ids, has_edge_ids = (name in model for name in ("num_nodes", "n_id", "e_id"))
-        edges_into, transform, device = _edge_setter(model), self.transform, torch.device(self.device)
+        edges_into, transform, device = _edge_setter(model, move), self.transform, torch.device(self.device)
         both_ways, hook = self.subgraph_type == "bidirectional", self.transform_sampler_output
         homes = {value.device.type for _, value in model if torch.is_tensor(value)}
         moves = (self._moves_all or device.type not in homes) and homes | {device.type} != {"cpu"}
-        input_id = None if self.input_id is None else torch.as_tensor(self.input_id).to(device)
+        input_id = None if self.input_id is None else torch.as_tensor(self.input_id).cpu()
 
-        def build(sample: Sample) -> Any:
+        def prepare(sample: Sample) -> tuple[Any, Any]:
             edge_index, fields = _cut(sample, recipe)
             if input_id is not None:
                 fields["input_id"] = input_id[fields["input_id"]]
+            return (edge_index, fields), {} if input_id is None else {"input_id": fields["input_id"]}
+
+        def build(sample: Sample, kept: Any = None, more: Any = None) -> Any:
+            edge_index, on_host = kept or prepare(sample)[0]
+            fields, place = on_host, device if move is None else sample.arrays[0].device
             if both_ways or hook is not None:
-                edge_index = _reshape(edge_index, fields, both_ways, hook)
-            out, nodes, edges = copy.copy(model), fields["n_id"], fields["e_id"]
+                edge_index = _reshape(edge_index, on_host, both_ways, hook)
+                edge_index, fields = (edge_index, fields) if move is None else move((edge_index, fields))
+            elif kept:
+                edge_index, fields = _cut(sample, recipe)
+                fields.update(more)
+            out, nodes, edges = copy.copy(model), (on_host["n_id"], fields["n_id"]), (on_host["e_id"], fields["e_id"])
             for (name, dtype), rows in zip(gathered, sample.arrays[2:], strict=False):
                 out[name] = tensor_of(rows, dtype)
             for name, role, *_ in late:
                 out[name] = _selected(model, name, edges if role == "edges" else nodes)
-            edges_into(out, edge_index, nodes, edges)
+            edges_into(out, edge_index, fields["n_id"], edges)
             if counts_nodes:
-                out.num_nodes = nodes.shape[0]
+                out.num_nodes = fields["n_id"].shape[0]
             for name, value in fields.items():  # As in PyG, ids that the data has of its own win.
                 if not ((name == "n_id" and has_node_ids) or (name == "e_id" and has_edge_ids)):
                     out[name] = value
-            out = out.to(device) if moves else out
-            return out if transform is None else transform(out)
+            out = out.apply(lambda value: _moved(value, place, move)) if moves else out
+            out = out if transform is None else transform(out)
+            if pin is not None and isinstance(out, Data):  # What was pinned ahead is not copied again.
+                return out.apply(lambda value: value if getattr(value, "is_cuda", None) is True else value.pin_memory())
+            return out if pin is None else pin(out)
 
-        return build
+        return stages(move or pin, prepare, build)
+
+
+def _moved(value: Any, device: Any, move: Transfer | None) -> Any:
+    return move(value) if move is not None and torch.is_tensor(value) and value.is_cpu else value.to(device=device)
+
+
+def _beside(value: Any, ids: tuple[Any, Any]) -> Any:
+    """Of the ids on the host and those that were delivered, the ones that can index ``value``."""
+    return ids[1].to(value.device) if torch.is_tensor(value) and not value.is_cpu else ids[0].cpu()
 
 
 def _reshape(edge_index: Any, fields: dict[str, Any], both_ways: bool, hook: Callable[[Any], Any] | None) -> Any:
@@ -238,17 +265,17 @@ def _cut(sample: Sample, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
     }
 
 
-def _selected(data: Any, name: str, ids: Any) -> Any:
+def _selected(data: Any, name: str, ids: tuple[Any, Any]) -> Any:
     """What the kernels cannot gather: lists, tensors on a GPU or with gradients, other axes."""
     value = data[name]
-    if ids is None:
+    if ids[0] is None:
         return None
     if isinstance(value, (list, tuple)):
-        return [value[at] for at in ids.tolist()]
-    return index_select(value, ids.to(value.device if torch.is_tensor(value) else "cpu"), data.__cat_dim__(name, value))
+        return [value[at] for at in ids[0].tolist()]
+    return index_select(value, _beside(value, ids), data.__cat_dim__(name, value))
 
 
-def _edge_setter(model: Any) -> Callable[[Any, Any, Any, Any], None]:
+def _edge_setter(model: Any, move: Transfer | None) -> Callable[[Any, Any, Any, Any], None]:
     """A batch has its edges in the form that the data has them."""
     name = peers.matrix_name(model)
     has_list = name is None or "edge_index" in model
@@ -260,7 +287,7 @@ def _edge_setter(model: Any) -> Callable[[Any, Any, Any, Any], None]:
         if name is None:
             return
         entries, shape = edge_index.flip(0) if name == "adj_t" else edge_index, (len(nodes), len(nodes))
-        own: Any = None if values is None else values[edges.to(values.device)].to(entries.device)
+        own: Any = None if values is None else _moved(values[_beside(values, edges)], entries.device, move)
         if torch.is_tensor(model[name]):
             matrix = torch.sparse_coo_tensor(entries, own, shape + own.shape[1:], check_invariants=False)
             out[name] = matrix.coalesce().to_sparse(layout=model[name].layout)

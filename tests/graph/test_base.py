@@ -42,8 +42,8 @@ def contents(value):
 @pytest.mark.parametrize("limit", [None, 3000])
 @pytest.mark.parametrize("make", [native, for_dgl, for_pyg])
 def test_a_batch_whose_build_raises_comes_again_after_a_resume(make, limit, workers, monkeypatch):
-    def failing_builder(recipe):
-        build, built = builder(recipe), []
+    def failing_stages(recipe):
+        (transfer, build), built = stages(recipe), []
 
         def fail_at_the_third(sample):
             if len(built) == 2:
@@ -51,11 +51,11 @@ def test_a_batch_whose_build_raises_comes_again_after_a_resume(make, limit, work
             built.append(sample)
             return build(sample)
 
-        return fail_at_the_third
+        return transfer, fail_at_the_third
 
     loader, resumed, whole = (make(shuffle=True, max_batch_bytes=limit, workers=workers) for _ in range(3))
-    builder = loader._builder
-    monkeypatch.setattr(loader, "_builder", failing_builder)
+    stages = loader._stages
+    monkeypatch.setattr(loader, "_stages", failing_stages)
     with loader:
         batches = iter(loader)
         got = [next(batches), next(batches)]

@@ -34,7 +34,7 @@ from stoker.loader.loader import Loader
 from stoker.loader.order import Steps
 from stoker.transport.tensors import is_tensor
 
-Build = Callable[[Sample], Any]
+Build = Callable[[Any], Any]
 T = TypeVar("T")
 
 
@@ -88,13 +88,13 @@ class GraphLoader(Loader):
         """From the generator that decides the peer's order."""
         raise NotImplementedError
 
-    def _builder(self, recipe: Recipe) -> Build:
-        """Its input is on the device already, unless that is the CPU."""
+    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
+        """What a sample goes through ahead of the consumer, on a thread, and what then makes the batch in ``next``."""
         raise NotImplementedError
 
-    def _transfer(self, recipe: Recipe) -> Transfer | None:
-        """The step that runs ahead of the consumer, on a thread."""
-        return None if is_host(self.device) else copies.transfer_to(self.device)
+    def _also_sent(self) -> str:
+        """For the plan: what goes to the device that the recipe does not tell."""
+        return ""
 
     def _rows(self, key: int) -> Array:
         return order.shuffled(len(self.source), key) if self.shuffle else np.arange(len(self.source))
@@ -141,9 +141,9 @@ class GraphLoader(Loader):
         splitter = None if limit is None else Splitter(walk, sampler, limit)
         steps = order.GraphOrder(walk, int(self.seed), saved, splitter, inline=options.workers == 0)
         job, batches = SampleJob(sampler, self.source, limit), Batches()
-        batches.build = self._builder(recipe)
+        transfer, batches.build = self._stages(recipe)
         session.engine.announce(job, options)
-        session.open(batches, job, steps, options, RunKey(number, walk.key), Delivery(transfer=self._transfer(recipe)))
+        session.open(batches, job, steps, options, RunKey(number, walk.key), Delivery(transfer=transfer))
         self._next_epoch = number + 1
         return batches
 
@@ -172,7 +172,8 @@ class GraphLoader(Loader):
         self._checked_options()
         (sampler, limit), walk = self._prepare(), self._walk()
         made = plan.make(sampler, walk, limit, self.device)
-        made = dataclasses.replace(made, max_batch_bytes=parse_size(self.max_batch_bytes, "max_batch_bytes"))
+        given = parse_size(self.max_batch_bytes, "max_batch_bytes")
+        made = dataclasses.replace(made, max_batch_bytes=given, device=made.device + self._also_sent())
         print(made)
         for text in made.warnings:
             warn(text)
@@ -184,8 +185,4 @@ class GraphLoader(Loader):
 
 
 def is_host(device: Any) -> bool:
-    return device is None or (str(device).partition(":")[0] == "cpu" and not is_jax(device))
-
-
-def is_jax(device: Any) -> bool:
-    return type(device).__module__.startswith("jax")
+    return device is None or (str(device).partition(":")[0] == "cpu" and not copies.is_jax(device))

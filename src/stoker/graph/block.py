@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.common.dtypes import as_tensor
+from stoker.device import copies
 from stoker.errors import require
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample
@@ -67,9 +68,11 @@ class Block:
         ``values`` has one number for each edge and defaults to ones. Those of parallel edges are added up.
         """
         torch, entries = require("torch", "torch"), self._edge_index().flip(0)
-        values = torch.ones(len(self.indices)) if values is None else _tensor(values)
+        values = torch.ones(len(self.indices), device=entries.device) if values is None else _tensor(values)
+        if values.device != entries.device and (move := copies.transfer_to(entries.device)):
+            values = move(values)
         shape = (len(self.dst_nodes), len(self.src_nodes))
-        matrix = torch.sparse_coo_tensor(entries, values.to(entries.device), shape, check_invariants=False)
+        matrix = torch.sparse_coo_tensor(entries, values, shape, check_invariants=False)
         return matrix.coalesce().to_sparse_csr()
 
     def _edge_index(self) -> Any:

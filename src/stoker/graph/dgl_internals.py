@@ -34,7 +34,7 @@ def block(csc: tuple[Any, Any, Any], src: Any, dst: Any, edges: Any, ntype: str 
 
 
 def frame(rows: int, data: dict[str, Any], ids: Any) -> Any:
-    """``data`` has tensors, or columns from ``selector``."""
+    """``data`` has tensors, or columns from ``selection``."""
     made = _Frame(num_rows=rows)
     for name, value in (data if ids is None else {**data, dgl.NID: ids}).items():
         made._columns[name] = value if isinstance(value, _Column) else _Column(value)
@@ -71,28 +71,30 @@ class _Selection(_Column):  # type: ignore[misc,valid-type]
     """Rows that are gathered when first read, as DGL's are, but by a faster function."""
 
     index: Any
-    gather: Callable[[Any], Any] | None = None
+    gather: Callable[[], Any] | None = None
 
     @property
     def data(self) -> Any:
         gather = self.__dict__.pop("gather", None)
         if gather is not None and self.index is not None:
-            self.storage, self.index = gather(self.index), None
+            self.storage, self.index = gather(), None
         return super().data
 
     @data.setter
     def data(self, value: Any) -> None:
         _Column.data.fset(self, value)
 
-
-def selector(tensor: Any, device: Any, gather: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
-    """A function from ids to a column that will have those rows of ``tensor``, on ``device``."""
-    scheme = dgl.frame.infer_scheme(tensor)
-    target: Any = None if tensor.device == device else (device, {})
-
-    def select(ids: Any) -> Any:
-        column = _Selection(tensor, scheme, ids, target)
-        column.gather = gather
+    def clone(self) -> Any:
+        """``block.to`` and ``local_scope`` clone every column."""
+        column = _Selection(self.storage, self.scheme, self.index, self.device, self.deferred_dtype)
+        if self.index is not None:
+            column.gather = self.gather
         return column
 
-    return select
+
+def selection(tensor: Any, ids: Any, gather: Callable[[], Any]) -> Any:
+    """A column that will have those rows of ``tensor``, where ``ids`` are. ``gather`` gives them from a host tensor."""
+    column = _Selection(tensor, None, ids, None if tensor.device == ids.device else (ids.device, {}))
+    if tensor.is_cpu:
+        column.gather = gather
+    return column

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.device.transfer import Transfer
 from stoker.errors import warn
 from stoker.graph import arrays, peers
 from stoker.graph.arrays import Array
-from stoker.graph.base import GraphLoader
+from stoker.graph.base import Build, GraphLoader
+from stoker.graph.sampler import Sample
 
 _WITHOUT_EFFECT = (
-    "pin_memory",
-    "pin_memory_device",
     "prefetch_factor",
     "persistent_workers",
     "multiprocessing_context",
@@ -26,18 +28,45 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: to
 
 
 class DropIn(GraphLoader):
+    pin_memory, pin_memory_device = False, ""  # For loaders that were pickled without them.
+
     def __init__(self, peer: str, batch_size: int, max_batch_bytes: Any, given: dict[str, Any], **own: Any) -> None:
         for name in ("sampler", "batch_sampler", "collate_fn"):
             if given.pop(name, None) is not None:
                 raise peers.refusal(f"{name}= in this loader", f"{peer}'s own loader")
         for name in _WITHOUT_EFFECT:
             given.pop(name, None)
+        self.pin_memory = given.pop("pin_memory", False)
+        self.pin_memory_device = given.pop("pin_memory_device", "")
         # 0 is torch's default and the only value that the peers allow on a GPU, so it is seldom a choice.
         self.num_workers = given.pop("num_workers", 0)
         given = {"workers": self.num_workers or "auto", **given, "timeout": given.get("timeout") or None}
         self._draws_seed = own["seed"] is None
         own["seed"] = 0 if self._draws_seed else own["seed"]
         super().__init__(batch_size, max_batch_bytes, given, **own)
+
+
+def stages(
+    move: Transfer | None, prepare: Callable[[Sample], tuple[Any, Any]], build: Callable[..., Any]
+) -> tuple[Transfer | None, Build]:
+    """For ``build(sample, kept, more)``, or just ``build(sample)`` if nothing moves.
+
+    ``prepare`` returns what to keep on the host, such as ids that the host would have to wait for if it read them back
+    from the device, and more tensors to send with the sample.
+    """
+    if move is None:
+        return None, build
+
+    def send(sample: Sample) -> Any:
+        kept, more = prepare(sample)
+        return sample._replace(arrays=[]), kept, move.send((list(map(tensor_of, sample.arrays)), more))
+
+    def receive(sent: Any) -> Any:
+        sample, kept, on_its_way = sent
+        tensors, more = move.receive(on_its_way)
+        return sample._replace(arrays=tensors), kept, more
+
+    return dataclasses.replace(move, send=send, receive=receive), lambda received: build(*received)
 
 
 def say_the_move_can_go(what: str, device: Any, instead: str) -> None:

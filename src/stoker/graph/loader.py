@@ -13,7 +13,7 @@ from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
 from stoker.graph import arrays, block
 from stoker.graph.arrays import Array
-from stoker.graph.base import Build, GraphLoader, is_host, is_jax
+from stoker.graph.base import Build, GraphLoader, is_host
 from stoker.graph.graph import Graph
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
 
@@ -109,17 +109,13 @@ class NeighborLoader(GraphLoader):
         found = arrays.table(data if wanted is None else wanted, count, argument, unit)
         return [Column(name, role, arrays.row_bytes(array), array) for name, array in found.items()]
 
-    def _transfer(self, recipe: Recipe) -> Transfer | None:
-        if not is_jax(self.device):
-            return super()._transfer(recipe)
+    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
         move, cut = copies.transfer_to(self.device), block.cutter(recipe)
-        return move and Transfer(lambda sample: move(cut(sample)))  # JAX would compile a slice for each new shape.
-
-    def _builder(self, recipe: Recipe) -> Build:
-        if is_jax(self.device):
-            return lambda batch: batch
-        move, cut = copies.transfer_to(self.device) if is_host(self.device) else None, block.cutter(recipe)
-        return cut if move is None else lambda sample: move(cut(sample))
+        if move is None:
+            return None, cut
+        if copies.is_jax(self.device):  # JAX would compile a slice for each new shape.
+            return Transfer(lambda sample: move(cut(sample))), lambda batch: batch
+        return (None, lambda sample: move(cut(sample))) if is_host(self.device) else (move, cut)
 
 
 def checked_graph(graph: Any) -> Graph:
