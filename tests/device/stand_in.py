@@ -204,7 +204,8 @@ class Card:
 
     @contextlib.contextmanager
     def stream(self, stream):
-        self.current_stream()
+        current = self.current_stream()
+        stream = stream or current
         before = self.current_stream(stream.device)
         setattr(self._thread, str(stream.device), stream)
         try:
