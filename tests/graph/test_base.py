@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytest.importorskip("stoker.dgl", exc_type=ImportError)
+
 from stoker import dgl, pyg
 from stoker.graph import Graph, NeighborLoader
 from tests.graph.graphs import NODES, edge_list, make_graph

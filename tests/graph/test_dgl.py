@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("stoker.dgl", exc_type=ImportError)
+
 import stoker
 from stoker.dgl import DataLoader, MultiLayerFullNeighborSampler, NeighborSampler, dgl
 from stoker.graph import Graph, NeighborLoader
