@@ -35,11 +35,13 @@ def thread_setup(device: torch.device) -> Callable[[], None]:
     """Call it on the consumer's thread, and its result on the thread that pins."""
     # A thread takes the count that was set last, on any thread, when it first needs one. So both take theirs first.
     torch.get_num_threads()
+    # DGL is built only for versions of torch from before torch.accelerator.
+    set_device = torch.accelerator.set_device_index if hasattr(torch, "accelerator") else torch.cuda.set_device
 
     def set_up() -> None:
         torch.get_num_threads()
         torch.set_num_threads(1)  # Or each copy would start a thread on every core, beside the workers.
-        torch.accelerator.set_device_index(device.index)  # A new thread would otherwise make a context on device 0.
+        set_device(device.index)  # A new thread would otherwise make a context on device 0.
         cuda_driver.ignore_captures()
 
     return set_up
