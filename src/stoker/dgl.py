@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from stoker.engine.options import AllOptions, takes
 from stoker.graph import Graph, arrays, block, dgl_internals, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build, is_host
-from stoker.graph.dgl_features import Features, History, Ids
+from stoker.graph.dgl_features import Features, History, tensors_of
 from stoker.graph.dgl_internals import dgl
 from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages, tensor_of
 from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
@@ -113,7 +112,7 @@ class DataLoader(DropIn):
         return arrays.seed_ids(self.indices, self.graph.num_nodes(), "indices")
 
     def _read_recipe(self) -> Recipe:
-        sampler, tensors = _check_sampler(self.graph_sampler), _tensors(self.graph)
+        sampler, tensors = _check_sampler(self.graph_sampler), tensors_of(self.graph)
         edges = self._host_graph()._adjacency(sampler.edge_dir)
         if sampler.prob is not None:
             weights = _named(tensors["edges"], sampler.prob, "prob or mask")
@@ -137,43 +136,29 @@ class DataLoader(DropIn):
 
     def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
         move = transfers.transfer_for(self) if is_host(self.device) else copies.transfer_to(self.device)
-        graph, cut, history = self.graph, block.cutter(recipe), self._cached("history", History)
-        structure, types = dgl_internals.structure_of(graph), (graph.ntypes[0], graph.etypes[0])
-        limit, features, tensors = (
-            parse_size(self.max_batch_bytes, "max_batch_bytes"),
-            Features(history, move),
-            _tensors(graph),
-        )
-        dtypes = {(role, name): each.dtype for role, data in tensors.items() for name, each in data.items()}
-        if goes_ahead := move is not None and self.use_prefetch_thread is not False:
-            features.expect(tensors)
+        graph, cut, limit = self.graph, block.cutter(recipe), parse_size(self.max_batch_bytes, "max_batch_bytes")
+        tensors, types = tensors_of(graph), (graph.ntypes[0], graph.etypes[0])
+        history = self._cached("history", History)
+        features = Features(graph, history, move, goes_ahead=self.use_prefetch_thread is not False)
 
         def prepare(sample: Sample) -> tuple[Any, Any]:
-            ids = _ids(cut(sample)[2])
-            snapshots, rows = features.gather_ahead(ids, _MOST_AHEAD if limit is None else limit - sample.nbytes)
-            return (ids, snapshots), rows
+            on_host = cut(sample._replace(arrays=sample.arrays[:2]))[2]  # Only the ids.
+            snapshots, rows = features.gather_ahead(on_host, _MOST_AHEAD if limit is None else limit - sample.nbytes)
+            return (on_host, snapshots), rows
 
         def build(sample: Sample, kept: Any = None, rows: Any = None) -> Any:
             (_, seeds, cuts), numbers = cut(sample), sample.arrays[-1]
-            on_host, snapshots = kept or (_ids(cuts), {})
+            on_host, snapshots = kept or (cuts, {})
+            nodes = [*(tensor_of(each.src_nodes) for each in cuts), tensor_of(seeds)]
             ahead = {key: (snapshot, rows[key]) for key, snapshot in snapshots.items()}
-            if dgl_internals.structure_of(graph) is structure:  # Otherwise this epoch's ids do not fit the new data.
-                tensors.update(_tensors(graph))
-            if goes_ahead:
-                features.expect(tensors)
-            history.read.clear()
+            columns = features.deliver(nodes[0].device, on_host, ahead)
 
             def frame(at: int, role: Role, ids: Any, gathered: dict[str, Any]) -> Any:
-                data = {}
-                for name, tensor in tensors[role].items():
-                    if name not in gathered:
-                        read = functools.partial(features.read, (at, role, name), tensor, on_host[at, role], ahead)
-                        data[name] = dgl_internals.selection(tensor, ids, read)
+                data = columns(at, role, ids)
                 for name, each in gathered.items():
-                    data[name] = tensor_of(each, dtypes[role, name])
+                    data[name] = tensor_of(each, tensors[role][name].dtype)
                 return dgl_internals.frame(ids.shape[0], data, ids)
 
-            nodes = [*(tensor_of(each.src_nodes) for each in cuts), tensor_of(seeds)]
             blocks = [
                 dgl_internals.block(
                     (tensor_of(each.indptr), tensor_of(each.indices), tensor_of(numbers[: len(each.indices)])),
@@ -187,20 +172,6 @@ class DataLoader(DropIn):
             return nodes[0], nodes[-1], blocks
 
         return stages(move, prepare, build)
-
-
-def _tensors(graph: Any) -> dict[Role, dict[str, Any]]:
-    nodes, edges = (
-        {name: dgl_internals.stored(each) for name, each in data.items()} for data in dgl_internals.columns(graph)
-    )
-    return {"inputs": nodes, "seeds": nodes, "edges": edges}
-
-
-def _ids(blocks: list[block.Block]) -> Ids:
-    ids: dict[tuple[int, Role], Array] = {}
-    for at, each in enumerate(blocks):
-        ids[at, "inputs"], ids[at, "seeds"], ids[at, "edges"] = each.src_nodes, each.dst_nodes, each.edge_ids
-    return ids
 
 
 def _check_sampler(sampler: Any) -> Any:

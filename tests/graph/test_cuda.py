@@ -113,20 +113,27 @@ def test_pinning_is_done_on_the_thread_before_the_batch_is_asked_for(stand_in, m
     assert threading.current_thread() not in threads
 
 
+def test_a_torch_as_old_as_dgls_builds_need_pins_and_copies(stand_in, monkeypatch):
+    monkeypatch.delattr(torch, "accelerator")
+    assert all(batch.x.is_pinned() for batch in for_pyg(pin_memory=True, num_workers=1))
+    assert all(inputs.is_cuda for inputs, _, _ in native(device="cuda", workers=1))
+
+
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without an accelerator")
 def test_without_an_accelerator_pinning_is_off_with_torchs_warning():
     with pytest.warns(UserWarning, match="'pin_memory' argument is set as true but no accelerator is found"):
         assert not any(batch.x.is_pinned() for batch in for_pyg(pin_memory=True))
 
 
-@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Sparse")
-def test_learnt_features_and_a_sparse_adjacency_matrix_arrive():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_learnt_features_and_a_sparse_adjacency_matrix_arrive(device):
     data, learnt = pyg_data(), torch.ones(NODES, 2, requires_grad=True)
     matrix = torch.sparse_coo_tensor(data.edge_index.flip(0), data.w, (NODES, NODES)).coalesce().to_sparse_csr()
     arguments = (Data(x=learnt, adj_t=matrix), [3], SEEDS)
-    (batch,), (expected,) = (pyg.NeighborLoader(*arguments, batch_size=60, seed=0, device=to) for to in ("cuda", "cpu"))
-    assert batch.adj_t.is_cuda and torch.equal(batch.adj_t.cpu().to_dense(), expected.adj_t.to_dense())
+    (batch,), (expected,) = (pyg.NeighborLoader(*arguments, batch_size=60, seed=0, device=to) for to in (device, None))
+    assert batch.adj_t.device.type == batch.x.device.type == device
+    assert torch.equal(batch.adj_t.cpu().to_dense(), expected.adj_t.to_dense())
     batch.x.sum().backward()
     assert learnt.grad[:, 0].nonzero().flatten().tolist() == sorted(batch.n_id.tolist())
 

@@ -6,7 +6,7 @@ pytest.importorskip("stoker.dgl", exc_type=ImportError)
 
 import stoker
 from stoker.dgl import DataLoader, MultiLayerFullNeighborSampler, NeighborSampler, dgl
-from stoker.graph import Graph, NeighborLoader
+from stoker.graph import Graph, NeighborLoader, dgl_features
 from tests.graph.graphs import HUB, NODES, edge_list, make_graph
 from tests.support import run_script
 
@@ -108,7 +108,7 @@ def test_each_epoch_sees_the_graph_as_it_is_then():
 def test_a_subgraphs_features_are_copied_out_of_its_parent_once():
     graph = dgl_graph().subgraph(SEEDS[100:])
     loader = DataLoader(graph, range(50), NeighborSampler([2], prob="w"), batch_size=50)
-    before = stoker.dgl._tensors(graph)
+    before = dgl_features.tensors_of(graph)
     inputs, _, (block,) = next(iter(loader))
     assert torch.equal(block.srcdata["x"], dgl_graph().ndata["x"][SEEDS[100:][inputs]])
     assert before["inputs"]["x"] is graph.ndata["x"] and before["edges"]["w"] is graph.edata["w"]

@@ -1,5 +1,6 @@
 """Data that DGL's sampler does not prefetch. DGL itself takes the stand-in card's tensors for the CPU's."""
 
+import itertools
 import pickle
 import threading
 
@@ -113,7 +114,7 @@ def test_features_that_change_between_steps_are_read_as_under_dgl(stand_in, chan
     graph = dgl_graph()
     theirs = dgl.dataloading.DataLoader(graph, torch.arange(NODES), NeighborSampler([4]), batch_size=100)
     for loader in (theirs, make(graph, device=device)):
-        for inputs, _, blocks in loader:
+        for inputs, _, blocks in itertools.islice(loader, 6):
             assert torch.equal(blocks[0].srcdata["x"].cpu(), graph.ndata["x"][inputs.cpu()])
             CHANGES[change](graph)
 

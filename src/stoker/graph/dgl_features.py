@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ import numpy as np
 from stoker.common.torch_internals import version_of
 from stoker.device.transfer import Transfer
 from stoker.errors import warn
+from stoker.graph import dgl_internals
 from stoker.graph.arrays import Array, row_bytes
+from stoker.graph.block import Block
 from stoker.graph.dropin import as_rows, tensor_of
 from stoker.graph.recipe import Role
 from stoker.graph.sampler import gather
@@ -20,8 +23,8 @@ from stoker.transport.recycler import Recycler
 
 Key = tuple[int, Role, str]
 """A block's number, one of its frames, and a name in that."""
-Ids = Mapping[tuple[int, Role], Array]
 
+_IDS: dict[Role, str] = {"inputs": "src_nodes", "seeds": "dst_nodes", "edges": "edge_ids"}
 # torch does not count writes through ``.data`` or NumPy, so rows that went ahead are compared with the graph's too.
 _FULL_CHECKS = 8
 _ROWS_CHECKED_LATER = 64
@@ -46,36 +49,75 @@ class Snapshot(NamedTuple):
     rows: Array
 
 
+Ahead = dict[Key, tuple[Snapshot, Any]]
+"""A batch's rows that went ahead, and have not been read yet."""
+
+
+def tensors_of(graph: Any) -> dict[Role, dict[str, Any]]:
+    nodes, edges = (
+        {name: dgl_internals.stored(each) for name, each in data.items()} for data in dgl_internals.columns(graph)
+    )
+    return {"inputs": nodes, "seeds": nodes, "edges": edges}
+
+
 class Features:
     """One epoch's. ``gather_ahead`` runs on the thread that sends batches, and the rest on the trainer's."""
 
-    def __init__(self, history: History, move: Transfer | None) -> None:
+    def __init__(self, graph: Any, history: History, move: Transfer | None, *, goes_ahead: bool) -> None:
+        self._graph, self._structure = graph, dgl_internals.structure_of(graph)
+        self._tensors = tensors_of(graph)
+        self._selectors: dict[int, Any] = {}
+        """By the id of a tensor, which its selector keeps alive."""
         self._history = history
         self._move = move
+        self._goes_ahead = goes_ahead and move is not None
         self._memory = Recycler()
         self._wanted: list[tuple[Key, Any, int, Array]] = []
+        self._expect()
 
-    def expect(self, tensors: Mapping[Role, Mapping[str, Any]]) -> None:
+    def _expect(self) -> None:
         """Take what has been read of late as what will be read next."""
         wanted = []
-        for key in sorted(self._history.read - self._history.changing):
-            tensor = tensors[key[1]].get(key[2])
+        for key in sorted(self._history.read - self._history.changing) if self._goes_ahead else ():
+            tensor = self._tensors[key[1]].get(key[2])
             if (rows := as_rows(tensor)) is not None and not tensor.is_inference():  # Those have no version.
                 wanted.append((key, tensor, version_of(tensor), rows))
         self._wanted = wanted
 
-    def gather_ahead(self, ids: Ids, room: int) -> tuple[dict[Key, Snapshot], dict[Key, Any]]:
+    def gather_ahead(self, blocks: list[Block], room: int) -> tuple[dict[Key, Snapshot], dict[Key, Any]]:
         snapshots, gathered = {}, {}
         for key, tensor, version, source in self._wanted:
-            if key[:2] in ids and (size := len(ids[key[:2]]) * row_bytes(source)) <= room:
-                rows, room = self._gather(source, ids[key[:2]]), room - size
+            ids = getattr(blocks[key[0]], _IDS[key[1]]) if key[0] < len(blocks) else None  # The fanouts may change.
+            if ids is not None and (size := len(ids) * row_bytes(source)) <= room:
+                rows, room = self._gather(source, ids), room - size
                 is_new = self._history.checks.get(key, 0) < _FULL_CHECKS
                 step = 1 if is_new else len(rows) // _ROWS_CHECKED_LATER + 1
                 snapshots[key] = Snapshot(tensor, version, step, np.ascontiguousarray(rows[::step]))
                 gathered[key] = tensor_of(rows)
         return snapshots, gathered
 
-    def read(self, key: Key, tensor: Any, ids: Array, ahead: dict[Key, tuple[Snapshot, Any]]) -> Any:
+    def deliver(self, device: Any, blocks: list[Block], ahead: Ahead) -> Callable[[int, Role, Any], dict[str, Any]]:
+        """Call it for each batch, with its blocks on the host. The result makes the columns of one of its frames."""
+        if dgl_internals.structure_of(self._graph) is self._structure:  # Or this epoch's ids would not fit the data.
+            self._tensors = tensors_of(self._graph)
+        self._expect()
+        self._history.read.clear()
+        self._selectors = {
+            id(each): self._selectors.get(id(each)) or dgl_internals.selector(each, device)
+            for data in self._tensors.values()
+            for each in data.values()
+        }
+
+        def columns(at: int, role: Role, ids: Any) -> dict[str, Any]:
+            made, on_host = {}, getattr(blocks[at], _IDS[role])
+            for name, tensor in self._tensors[role].items():
+                read = functools.partial(self._read, (at, role, name), tensor, on_host, ahead)
+                made[name] = self._selectors[id(tensor)](ids, read)
+            return made
+
+        return columns
+
+    def _read(self, key: Key, tensor: Any, ids: Array, ahead: Ahead) -> Any:
         """The rows that a host tensor has now, where batches go. Each reader gets its own, which it may write to."""
         self._history.read.add(key)
         source, (snapshot, rows) = as_rows(tensor), ahead.pop(key, (None, None))

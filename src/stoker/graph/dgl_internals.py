@@ -34,7 +34,7 @@ def block(csc: tuple[Any, Any, Any], src: Any, dst: Any, edges: Any, ntype: str 
 
 
 def frame(rows: int, data: dict[str, Any], ids: Any) -> Any:
-    """``data`` has tensors, or columns from ``selection``."""
+    """``data`` has tensors, or columns from ``selector``."""
     made = _Frame(num_rows=rows)
     for name, value in (data if ids is None else {**data, dgl.NID: ids}).items():
         made._columns[name] = value if isinstance(value, _Column) else _Column(value)
@@ -92,9 +92,17 @@ class _Selection(_Column):  # type: ignore[misc,valid-type]
         return column
 
 
-def selection(tensor: Any, ids: Any, gather: Callable[[], Any]) -> Any:
-    """A column that will have those rows of ``tensor``, where ``ids`` are. ``gather`` gives them from a host tensor."""
-    column = _Selection(tensor, None, ids, None if tensor.device == ids.device else (ids.device, {}))
-    if tensor.is_cpu:
-        column.gather = gather
-    return column
+def selector(tensor: Any, device: Any) -> Callable[[Any, Callable[[], Any]], Any]:
+    """``select(ids, gather)`` is a column that will have those rows of ``tensor``, on ``device``.
+
+    Those of a host tensor come from ``gather``.
+    """
+    scheme, on_host = dgl.frame.infer_scheme(tensor), tensor.is_cpu
+    target: Any = None if tensor.device == device else (device, {})
+
+    def select(ids: Any, gather: Callable[[], Any]) -> Any:
+        column = _Selection(tensor, scheme, ids, target)
+        column.gather = gather if on_host else None
+        return column
+
+    return select

@@ -11,7 +11,7 @@ import torch
 
 from stoker.device.transfer import Transfer
 from stoker.errors import warn
-from stoker.graph import arrays, peers
+from stoker.graph import peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build, GraphLoader
 from stoker.graph.sampler import Sample
@@ -81,7 +81,7 @@ def as_rows(tensor: Any) -> Array | None:
     plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
     if not plain or tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return None
-    array = arrays.to_host(tensor.view(_WORDS[tensor.element_size()]))  # NumPy lacks some of torch's dtypes.
+    array: Array = tensor.view(_WORDS[tensor.element_size()]).numpy()  # NumPy lacks some of torch's dtypes.
     return array if array[:1].flags.c_contiguous else None
 
 
