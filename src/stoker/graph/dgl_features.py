@@ -79,7 +79,7 @@ class Features:
         """Take what has been read of late as what will be read next."""
         wanted = []
         for key in sorted(self._history.read - self._history.changing) if self._goes_ahead else ():
-            tensor = self._tensors[key[1]].get(key[2])
+            tensor: Any = self._tensors[key[1]].get(key[2])
             if (rows := as_rows(tensor)) is not None and not tensor.is_inference():  # Those have no version.
                 wanted.append((key, tensor, version_of(tensor), rows))
         self._wanted = wanted
