@@ -12,8 +12,8 @@ from benchmarks.__main__ import BLOCK, ROOT, rewrite
 from benchmarks.gpu.processes import run
 
 PAGE = ROOT / "docs" / "gpu.md"
-BUDGETS = {"tests": 230, "arrival": 65, "resnet": 90, "memory": 50, "share": 40, "auto": 95}
-"""Seconds. What a part leaves goes to the next, and the first pays for finding the card."""
+BUDGETS = {"memory": 60, "arrival": 65, "resnet": 90, "share": 40, "auto": 95, "tests": 220}
+"""Seconds. What a part leaves goes to the next, so the least certain is last. The first pays for finding the card."""
 REHEARSAL_SLACK = 3
 NEEDS = {"resnet": ("torchvision", "PIL")}
 PROBE = """

@@ -141,6 +141,9 @@ class OnCard(torch.Tensor):
     def cpu(self):
         return _to(self, "cpu")
 
+    def numpy(self):
+        raise TypeError("can't convert a cuda tensor to numpy")
+
     @classmethod
     def __torch_function__(cls, function, types, arguments=(), keywords=None):
         with _plainly():
@@ -204,7 +207,7 @@ class Card:
 
     @contextlib.contextmanager
     def stream(self, stream):
-        current = self.current_stream()
+        current = self.current_stream()  # torch sets it again at the end, which touches the current device.
         stream = stream or current
         before = self.current_stream(stream.device)
         setattr(self._thread, str(stream.device), stream)
@@ -269,6 +272,9 @@ class Card:
         """Run it on tensors without data first, to learn what it makes. If it needs the data, the host waits."""
         inputs = [each for each in tree_flatten(call)[0] if isinstance(each, OnCard)]
         device, shadows = inputs[0].device, {}
+        on_host = [each for each in tree_flatten(call)[0] if type(each) is torch.Tensor and each.dim()]
+        if on_host and function.__name__ not in ("__getitem__", "__setitem__"):
+            raise RuntimeError("Expected all tensors to be on the same device")
 
         def run(convert, kind=OnCard):
             arguments, keywords = tree_map_only(kind, convert, call)
@@ -359,7 +365,9 @@ def installed():
             "Event": Event,
             "is_available": lambda: True,
             "is_initialized": lambda: bool(card.touched),
-            "is_current_stream_capturing": lambda: card.current_stream().capturing,
+            "is_current_stream_capturing": lambda: (
+                card.current_device() in card.touched and card.current_stream().capturing
+            ),
         },
         torch.accelerator: {
             "is_available": lambda: True,
@@ -385,11 +393,20 @@ def stand_in():
         yield card
 
 
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["stand-in", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("trainer", "copies"))])
 def keep_busy(request):
-    """Runs the test on the stand-in and on a real card. Its value holds up the current stream for some milliseconds."""
-    if request.param == "real":
-        yield lambda: torch.cuda._sleep(20_000_000)
-    else:
+    """Runs the test on the stand-in and twice on a real card, where its value holds up a stream for some milliseconds.
+
+    A slow trainer shows a block that is reused too early, and slow copies show a missing wait.
+    """
+    if request.param == "stand-in":
         with installed():
             yield lambda: None
+        return
+    side = cuda.side_stream(torch.device("cuda", torch.cuda.current_device()), torch.cuda.Stream)
+
+    def hold_up():
+        with torch.cuda.stream(side if request.param == "copies" else None):
+            torch.cuda._sleep(20_000_000)
+
+    yield hold_up

@@ -1,6 +1,7 @@
 """``device=``."""
 
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
@@ -49,7 +50,30 @@ def test_the_device_travels_with_the_worker_count_which_is_all_that_accelerate_c
     assert [batch.is_meta for batch in torch.utils.data.DataLoader(range(2), 2, num_workers=loader.num_workers)] == [
         True
     ]
-    assert [batch.is_meta for batch in DataLoader(range(2), 2, num_workers=loader.num_workers)] == [False]
+    assert [batch.is_meta for batch in DataLoader(range(2), 2, num_workers=loader.num_workers)] == [True]
+
+
+def test_containers_that_know_how_to_move_arrive_whole():
+    tensordict = pytest.importorskip("tensordict")
+
+    @tensordict.tensorclass
+    class Rows:
+        x: torch.Tensor
+
+    @dataclasses.dataclass
+    class Derived:
+        x: torch.Tensor
+
+        def __post_init__(self):
+            self.twice = 2 * self.x
+
+        def to(self, device):
+            return Derived(self.x.to(device))
+
+    x = torch.ones(2, 3)
+    sample = (Rows(x, batch_size=[2]), tensordict.lazy_stack([tensordict.TensorDict(x=x)] * 2), Derived(x))
+    ((rows, lazy, derived),) = DataLoader([sample], None, collate_fn=tuple, device="meta")
+    assert [each.is_meta for each in (rows[0].x, lazy[1]["x"], derived.twice)] == [True] * 3
 
 
 def test_a_subclasss_own_device_attribute_moves_nothing():

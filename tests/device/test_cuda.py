@@ -122,6 +122,12 @@ def test_cuda_means_the_device_that_is_current_at_iter_and_no_other_is_touched(s
     assert stand_in.touched == {3}
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_device_that_is_named_is_the_only_one_touched(stand_in, workers):
+    assert {str(batch.device) for batch in DataLoader(range(4), device="cuda:3", num_workers=workers)} == {"cuda:3"}
+    assert stand_in.touched == {3}
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where starting CUDA fails")
 @pytest.mark.parametrize("kind", [stoker.Loader, DataLoader])
 def test_cuda_is_started_by_iter_and_not_by_the_constructor(kind):
@@ -174,6 +180,19 @@ def test_the_drop_in_moves_an_object_by_its_own_to_and_loader_leaves_it(keep_bus
     assert (boxes.corners.is_cuda, boxes.corners.tolist(), boxes.thread) == (True, [0, 1], threading.current_thread())
     (boxes,) = stoker.Loader(range(2), 2, collate=Boxes, workers=0, device="cuda")
     assert boxes.corners.is_cpu
+
+
+def test_with_pin_memory_an_object_is_pinned_ahead_and_moved_without_a_wait(stand_in):
+    class Pinnable(Boxes):
+        def pin_memory(self):
+            self.corners = self.corners.pin_memory()
+            return self
+
+        def to(self, device, non_blocking=False):
+            return self.corners.to(device, non_blocking=non_blocking)
+
+    (corners,) = DataLoader(range(2), 2, collate_fn=Pinnable, pin_memory=True, device="cuda")
+    assert (stand_in.waits.copy(), corners.is_cuda, corners.tolist()) == ([], True, [0, 1])
 
 
 def test_next_is_refused_during_a_capture_and_no_batch_is_lost(stand_in):

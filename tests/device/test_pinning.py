@@ -2,6 +2,7 @@ import ctypes
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -66,12 +67,14 @@ def on_the_pinning_thread(monkeypatch, function):
     return answer
 
 
-def test_pinning_uses_one_thread_and_the_trainer_keeps_its_own(stand_in, monkeypatch):
+def test_pinning_uses_one_thread_and_other_threads_keep_theirs(stand_in, monkeypatch):
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
         answer = on_the_pinning_thread(monkeypatch, lambda: (threading.current_thread().name, torch.get_num_threads()))
-        assert (*answer, torch.get_num_threads()) == ("StokerFinisher", 1, 3)
+        with ThreadPoolExecutor(1) as later:
+            counts = (torch.get_num_threads(), later.submit(torch.get_num_threads).result())
+        assert (*answer, *counts) == ("StokerFinisher", 1, 3, 3)
     finally:
         torch.set_num_threads(before)
 

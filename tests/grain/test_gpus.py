@@ -211,7 +211,7 @@ def test_nvml_lists_the_trainer_and_no_worker(tmp_path):
             assert [next(elements) for _ in range(8)] == list(range(1, 9))
             assert holders() == others + 1
         """
-    done = run_script(tmp_path, script, env={"JAX_PLATFORMS": "", "PYTHONPATH": str(ROOT)}, check=False)
+    done = run_script(tmp_path, script, env={"JAX_PLATFORMS": "", "PYTHONPATH": f"{ROOT}:{ROOT}/src"}, check=False)
     if done.returncode == 77:
         pytest.skip("needs JAX with CUDA")
     assert done.returncode == 0, done.stderr

@@ -188,7 +188,7 @@ def test_a_graph_that_says_it_was_moved_is_accepted_with_advice():
 
 
 @pytest.mark.gpu
-def test_a_graph_and_seeds_on_the_gpu_give_blocks_there():
+def test_a_graph_and_seeds_on_the_gpu_give_blocks_there(dgl_with_cuda):
     graph = dgl_graph().to("cuda")
     with pytest.warns(stoker.StokerWarning, match="the move can go"):
         loader = DataLoader(graph, SEEDS.cuda(), NeighborSampler([2, 2], prefetch_labels=["y"]), batch_size=100)

@@ -42,7 +42,7 @@ def read_x(batches):
     return [blocks[0].srcdata["x"] for *_, blocks in batches]
 
 
-def test_what_the_script_reads_goes_ahead_and_nothing_else_is_gathered(keep_busy, gathers):
+def test_what_the_script_reads_goes_ahead_and_nothing_else_is_gathered(dgl_with_cuda, keep_busy, gathers):
     graph, seen = dgl_graph(), []
     graph.ndata["unread"] = torch.zeros(NODES, 99)
     loader = make(graph)
@@ -64,7 +64,7 @@ def test_what_the_script_reads_goes_ahead_and_nothing_else_is_gathered(keep_busy
         assert weights.is_cuda and torch.equal(weights.cpu(), graph.edata["w"][edges.cpu()])
 
 
-def test_a_blocks_edges_keep_their_memory_when_nothing_else_of_the_batch_is_left(keep_busy):
+def test_a_blocks_edges_keep_their_memory_when_nothing_else_of_the_batch_is_left(dgl_with_cuda, keep_busy):
     def edges(device):
         kept = [
             dgl.DGLGraph(blocks[0]._graph, (["_N"], ["_N"]), ["_E"]) for *_, blocks in make(dgl_graph(), device=device)
@@ -130,6 +130,18 @@ def test_features_that_start_to_change_late_are_current_too(stand_in, gathers, c
     assert sum("use_prefetch_thread=False" in str(each.message) for each in recwarn) == (change == "unannounced")
     gathers.clear()
     assert len(read_x(loader)) == len(gathers)
+
+
+@pytest.mark.parametrize("begins", [0, 12])
+def test_unannounced_writes_to_a_batchs_own_seeds_never_give_stale_rows(stand_in, gathers, begins, recwarn):
+    nodes = torch.arange(2000)
+    graph = dgl.graph((nodes.roll(1), nodes))  # Each batch reads one seed of the one before.
+    history = graph.ndata["h"] = torch.zeros(len(nodes), 2)
+    loader = DataLoader(graph, nodes, NeighborSampler([1]), "cuda", batch_size=100, num_workers=1)
+    for step, (inputs, seeds, blocks) in enumerate(loader):
+        assert torch.equal(blocks[0].srcdata["h"].cpu(), history[inputs.cpu()])
+        if step >= begins:
+            history.data[seeds.cpu()] += 1
 
 
 def test_an_epoch_keeps_its_data_if_the_graphs_edges_change_under_it():

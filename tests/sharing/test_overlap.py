@@ -16,7 +16,7 @@ import torch
 
 import stoker
 from stoker.device import cuda
-from stoker.sharing import shared
+from stoker.sharing import overlap, shared
 from stoker.workers import services
 from tests.device import stand_in as simulated
 from tests.support import run_script, wait_until
@@ -104,6 +104,22 @@ def test_the_next_calls_are_copied_while_the_model_computes_and_then_run_in_orde
         assert [values(each.result(20)) for each in futures] == [[2], [4], [6]]
     assert real.sizes == [1, 2, 3]
     assert "StokerShare" not in stand_in.waits
+
+
+def test_a_result_with_attributes_beside_its_fields_is_read_before_the_next_call(stand_in):
+    @dataclasses.dataclass
+    class Result:
+        rows: torch.Tensor
+
+    result = Result(row(1).cuda())
+    assert overlap.pending([result]) is not None
+    result.first = result.rows[:, :2]
+    assert overlap.pending([result]) is None
+
+
+def test_a_packed_sequence_reaches_the_model_with_its_batch_sizes_on_the_cpu(keep_busy):
+    with calls_to(Model(lambda _, packed: [packed.data.is_cuda, packed.batch_sizes.is_cuda])) as call:
+        assert call(row(1), torch.nn.utils.rnn.pack_sequence([torch.ones(2)])).result(20) == [True, False]
 
 
 def test_the_next_call_overwrites_the_models_output_while_this_ones_result_is_on_its_way(stand_in, monkeypatch):

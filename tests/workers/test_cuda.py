@@ -87,6 +87,8 @@ with DataLoader(source, None, num_workers=2, multiprocessing_context="spawn", co
     facts["findings"] = [each.code for each in loader.report().findings]
     source.function = lambda _: (os.getpid(), torch.cuda.is_initialized(), nvml.has_context(os.getpid()))
     facts["idle"] = list(loader)
+    source.function = lambda _: os.environ.update(CUDA_VISIBLE_DEVICES="0") or str(torch.ones(1).cuda().device)
+    facts["own choice"] = list(map("".join, loader))
     source.function, loader.worker_gpus = rows.__getitem__, False
     facts["refused"] = error_of(lambda: list(loader))
 facts["importers"] = list(map(int, open("imports")))
@@ -145,6 +147,10 @@ def test_one_template_forks_every_worker_without_having_opened_the_job(facts):
 
 def test_workers_that_never_use_cuda_do_not_start_it(facts):
     assert [started for _, *started in facts["idle"]] == 4 * [[False, False]]
+
+
+def test_a_worker_that_chooses_a_card_itself_gets_it(facts):
+    assert facts["own choice"] == 4 * ["cuda:0"]
 
 
 def test_neither_the_trainer_nor_a_module_makes_jax_preallocate_in_a_worker(facts):

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -27,6 +28,7 @@ def test_workers_see_no_gpu_and_the_trainer_still_does(start, monkeypatch):
 
 def test_worker_gpus_shows_them_and_implies_a_clean_start(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(gpus, "exist", lambda: True)
     with loader_of(lambda _: os.environ["CUDA_VISIBLE_DEVICES"], start="clean") as loader:
         assert list(loader) == [""]
         loader.start, loader.worker_gpus = "auto", True
@@ -35,6 +37,25 @@ def test_worker_gpus_shows_them_and_implies_a_clean_start(monkeypatch):
         loader.source.part = Missing()
         with pytest.raises(stoker.WorkerCrashed, match=r"(?s)could not load the dataset.*no_such_module"):
             list(loader)
+
+
+class Opener:
+    """Unpickles as the pid of the process that does so."""
+
+    def __reduce__(self):
+        return os.getpid, ()
+
+
+@pytest.mark.skipif(gpus.exist(), reason="needs a machine without an accelerator")
+def test_without_an_accelerator_the_template_opens_the_job_once_for_all_workers():
+    opener = Opener()
+    assert in_worker(lambda: opener == os.getppid(), worker_gpus=True, start="auto")
+
+
+def test_left_out_worker_gpus_is_a_plain_false_outside_the_loader():
+    loader = pytest.importorskip("stoker.torch").DataLoader(range(2), num_workers=1)
+    assert loader.worker_gpus is False
+    assert b"stoker.engine" not in pickle.dumps(loader.num_workers)  # torch.load would need it allowed by name.
 
 
 def test_neither_template_nor_worker_keeps_the_trainers_device_files(monkeypatch):
@@ -94,7 +115,10 @@ def test_a_trainer_that_has_chosen_no_device_has_that_of_its_local_rank(tmp_path
 JAX_SCRIPT = """
 import json, os, sys
 import jax, jax.numpy as jnp
+from stoker.system import files
 from tests.workers.probes import loader_of
+
+files.GPU_DEVICES += ("/dev/zero",)  # As if the machine had a card.
 
 def look(_):
     from jaxlib import xla_client

@@ -34,8 +34,11 @@ def is_jax(device: Any) -> bool:
     return jax is not None and isinstance(device, (jax.Device, jax.sharding.Sharding))
 
 
-def transfer_to(device: Any, *, objects: bool = False) -> Transfer | None:
-    """``"cuda"`` is the calling thread's current device. With ``objects``, whatever has a ``to`` moves too."""
+def transfer_to(device: Any, *, objects: bool = False, pins: bool = False) -> Transfer | None:
+    """``"cuda"`` is the calling thread's current device. With ``objects``, whatever has a ``to`` moves too.
+
+    With ``pins``, such an object is first asked to pin itself, if it is going to a GPU.
+    """
     check(device)
     if device is None:
         return None
@@ -48,7 +51,7 @@ def transfer_to(device: Any, *, objects: bool = False) -> Transfer | None:
     if target.type == "cuda":
         from stoker.device import cuda
 
-        return cuda.transfer_to(target, objects=objects)
+        return cuda.transfer_to(target, objects=objects, pins=pins)
     other = functools.partial(leaves.move_object, device=target) if objects else None
     return Transfer(lambda batch: leaves.map_arrays(lambda array: dtypes.as_tensor(array).to(target), batch, other))
 

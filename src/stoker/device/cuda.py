@@ -39,7 +39,7 @@ def side_stream(device: torch.device, kind: Callable[..., torch.cuda.Stream]) ->
     return kind(device, priority=-1)
 
 
-def transfer_to(device: torch.device, *, objects: bool) -> Transfer:
+def transfer_to(device: torch.device, *, objects: bool, pins: bool) -> Transfer:
     """``device`` has an index."""
     side = side_stream(device, torch.cuda.Stream)
 
@@ -50,14 +50,18 @@ def transfer_to(device: torch.device, *, objects: bool) -> Transfer:
             left.append(leaf)
             return leaf
 
+        def pin(leaf: Any) -> Any:
+            return leave(leaf.pin_memory() if pins and hasattr(leaf, "pin_memory") else leaf)
+
         def start(array: Any) -> Any:
             if not _can_go_ahead(tensor := dtypes.as_tensor(array)):
                 return leave(tensor)
             tensors.append(pinning.pinned_copy(tensor).to(device, non_blocking=True))
             return tensors[-1]
 
-        with torch.cuda.stream(side):
-            batch = leaves.map_arrays(start, batch, leave if objects else None)
+        # Leaving the stream sets one on the current device, which makes a context there.
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            batch = leaves.map_arrays(start, batch, pin if objects else None)
             return _Sent(batch, tensors, side.record_event(), not left)
 
     def receive(sent: _Sent) -> Any:
@@ -65,7 +69,7 @@ def transfer_to(device: torch.device, *, objects: bool) -> Transfer:
         stream.wait_event(sent.copied)
         for tensor in sent.tensors:
             tensor.record_stream(stream)
-        move = functools.partial(leaves.move_object, device=device)
+        move = functools.partial(leaves.move_object, device=device, is_pinned=pins)
         return sent.batch if sent.is_whole else leaves.map_arrays(move, sent.batch, move if objects else None)
 
     return Transfer(send, receive, _refuse_capture, pinning.thread_setup(device))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,22 +15,40 @@ from stoker.transport.tensors import is_tensor
 
 
 def map_arrays(function: Callable[[Any], Any], batch: Any, other: Callable[[Any], Any] | None = None) -> Any:
-    """Call ``function`` on each tensor and array of numbers, and ``other`` on each object that has a ``to``."""
-    packed = getattr(sys.modules.get("torch.nn.utils.rnn"), "PackedSequence", ())
+    """Call ``function`` on each tensor and array of numbers, and ``other`` on each object that moves itself."""
+    is_collection = getattr(sys.modules.get("tensordict"), "is_tensor_collection", lambda _: False)
+
+    def opens(node: Any) -> bool:
+        if not trees.is_container(node) or is_packed(node) or is_collection(node):
+            return False
+        return other is None or isinstance(node, (dict, list, tuple, UserDict)) or not _moves_itself(node)
 
     def visit(leaf: Any) -> Any:
-        if isinstance(leaf, packed):  # Its batch_sizes must stay on the CPU.
-            return leaf._make(part if part is None or part is leaf.batch_sizes else function(part) for part in leaf)
         if _is_numeric(leaf):
             return function(leaf)
-        return other(leaf) if other is not None and callable(getattr(type(leaf), "to", None)) else leaf
+        if is_packed(leaf):
+            return leaf._make(part if part is None or part is leaf.batch_sizes else function(part) for part in leaf)
+        if is_collection(leaf):
+            return leaf.apply(function, device=None)
+        return other(leaf) if other is not None and _moves_itself(leaf) else leaf
 
-    return trees.map_leaves(visit, batch, lambda node: trees.is_container(node) and not isinstance(node, packed))
+    return trees.map_leaves(visit, batch, opens)
 
 
-def move_object(leaf: Any, device: Any) -> Any:
+def is_packed(node: Any) -> bool:
+    """A ``PackedSequence`` is a named tuple, but its ``batch_sizes`` must stay on the CPU."""
+    return isinstance(node, getattr(sys.modules.get("torch.nn.utils.rnn"), "PackedSequence", ()))
+
+
+def move_object(leaf: Any, device: Any, *, is_pinned: bool = False) -> Any:
     """Some move themselves in place, and return nothing."""
-    return leaf if (moved := leaf.to(device)) is None else moved
+    need_not_wait = is_pinned and inspect.ismethod(leaf.to) and "non_blocking" in inspect.signature(leaf.to).parameters
+    moved = leaf.to(device, non_blocking=True) if need_not_wait else leaf.to(device)
+    return leaf if moved is None else moved
+
+
+def _moves_itself(node: Any) -> bool:
+    return callable(getattr(type(node), "to", None))
 
 
 def _is_numeric(leaf: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 
 import torch
@@ -33,14 +34,16 @@ def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def thread_setup(device: torch.device) -> Callable[[], None]:
     """Call it on the consumer's thread, and its result on the thread that pins."""
-    # A thread takes the count that was set last, on any thread, when it first needs one. So both take theirs first.
-    torch.get_num_threads()
+    torch.get_num_threads()  # A thread takes the count that was set last, on any thread, when it first needs one.
     # DGL is built only for versions of torch from before torch.accelerator.
     set_device = torch.accelerator.set_device_index if hasattr(torch, "accelerator") else torch.cuda.set_device
 
     def set_up() -> None:
-        torch.get_num_threads()
+        # Threads that start later must not take this one's count, and only another thread can set theirs.
+        restorer = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),), name="StokerThreads")
         torch.set_num_threads(1)  # Or each copy would start a thread on every core, beside the workers.
+        restorer.start()
+        restorer.join()
         set_device(device.index)  # A new thread would otherwise make a context on device 0.
         cuda_driver.ignore_captures()
 

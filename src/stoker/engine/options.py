@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _LeftOut(enum.Enum):
-    """What ``worker_gpus`` is if it was not given. Pickled loaders name this class.
+    """What ``worker_gpus`` is if it was not given.
 
     Each is false or true, but equal to neither, or caches would confuse them with a value that was given.
     """

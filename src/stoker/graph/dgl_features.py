@@ -72,6 +72,8 @@ class Features:
         self._move = move
         self._goes_ahead = goes_ahead and move is not None
         self._memory = Recycler()
+        self._last: dict[Key, tuple[Array, Array]] = {}
+        """The ids and rows that were compared last. A script most often writes to those of the batch that it has."""
         self._wanted: list[tuple[Key, Any, int, Array]] = []
         self._expect()
 
@@ -132,7 +134,9 @@ class Features:
     def _is_current(self, key: Key, snapshot: Snapshot, tensor: Any, source: Array, ids: Array) -> bool:
         history = self._history
         if snapshot.tensor is tensor and snapshot.version == version_of(tensor) and key not in history.changing:
-            if np.array_equal(self._gather(source, ids[:: snapshot.step]), snapshot.rows):
+            compared = (ids[:: snapshot.step].copy(), snapshot.rows)
+            pairs, self._last[key] = [compared, self._last.get(key, compared)], compared
+            if all(np.array_equal(self._gather(source, some), rows) for some, rows in pairs):
                 history.checks[key] = history.checks.get(key, 0) + 1
                 return True
             if snapshot.step > 1:

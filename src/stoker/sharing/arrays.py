@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.common import trees
+from stoker.device.leaves import is_packed
 from stoker.transport.tensors import is_tensor
 
 
@@ -23,10 +24,11 @@ def is_container(node: Any) -> bool:
 
 
 map_leaves = functools.partial(trees.map_leaves, opens=is_container)
+map_arguments = functools.partial(trees.map_leaves, opens=lambda node: is_container(node) and not is_packed(node))
 
 
 def to_device(tree: Any, device: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.to(device) if callable(getattr(type(leaf), "to", None)) else leaf, tree)
+    return map_arguments(lambda leaf: leaf.to(device) if callable(getattr(type(leaf), "to", None)) else leaf, tree)
 
 
 def copied(tree: Any) -> Any:

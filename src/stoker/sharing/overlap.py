@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+from collections import UserDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,16 +23,17 @@ class SentArguments:
     def __init__(self, arguments: CallArguments, device: Any) -> None:
         self.device = device
         self._arguments = arguments
-        with sys.modules["torch"].cuda.device(device):  # Leaving the side stream would make a context on device 0.
-            transfer = copies.transfer_to(device)
-            assert transfer is not None
-            self._transfer: Transfer = transfer
-            self._sent = transfer.send(_tensors(arguments))
+        transfer = copies.transfer_to(device)
+        assert transfer is not None
+        self._transfer: Transfer = transfer
+        found: list[Any] = []
+        arrays.map_arguments(lambda leaf: found.append(leaf) or leaf, arguments)  # type: ignore[func-returns-value]
+        self._sent = transfer.send(list(filter(is_tensor, found)))
 
     def receive(self) -> Any:
         """On the thread that runs the model."""
         moved = iter(self._transfer.receive(self._sent))
-        return arrays.map_leaves(lambda leaf: next(moved) if is_tensor(leaf) else leaf, self._arguments)
+        return arrays.map_arguments(lambda leaf: next(moved) if is_tensor(leaf) else leaf, self._arguments)
 
 
 class PendingResult(NamedTuple):
@@ -57,9 +58,20 @@ def pending(result: Any) -> PendingResult | None:
         return None
     try:
         snapshot, computation = host.snapshot(tensors)
-        return PendingResult(_with_tensors(result, iter(snapshot)), computation)
+        tree = _with_tensors(result, iter(snapshot))
     except Exception:  # The device may have no room for a second copy. A kernel's error is raised again by any read.
         return None
+    return None if _has_other_attributes(tree) else PendingResult(tree, computation)
+
+
+def _has_other_attributes(node: Any) -> bool:
+    """What a container holds beside its children is still the model's."""
+    if not arrays.is_container(node):
+        return False
+    children = [child for _, child in trees.items(node)]
+    own = {id(each) for each in (*children, node.data if isinstance(node, UserDict) else None)}
+    others = [each for each in getattr(node, "__dict__", {}).values() if id(each) not in own]
+    return any(type(each) not in CONSTANTS for each in others) or any(map(_has_other_attributes, children))
 
 
 def _leaves(node: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from stoker.common.checks import check_count
-from stoker.engine.options import Count, Options
+from stoker.engine.options import UNSET, Count, Options
 from stoker.system.limits import usable_workers
 
 
@@ -27,7 +27,8 @@ class WorkerCount(int):
         return count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (dataclasses.asdict(self.options),), {"left_out": self.left_out, "device": self.device}
+        fields = {name: value for name, value in dataclasses.asdict(self.options).items() if value is not UNSET}
+        return _revive, (fields,), {"left_out": self.left_out, "device": self.device}
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
         return self.__reduce__()

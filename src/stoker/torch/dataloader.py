@@ -83,7 +83,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         may_stay = options.executor in ("auto", "process") and not (options.worker_gpus or for_workers)
         if left_to_us and may_stay and _is_bound_to_this_process(dataset):
             options, left_out = dataclasses.replace(options, workers=0), False
-        vars(self).update({name: getattr(options, name) for name in _OWN_OPTIONS})
+        vars(self).update(_attributes(options))
         timeout = 0 if timeout is None else timeout
         Options(timeout=timeout)
         for name, function in (("collate_fn", collate_fn), ("worker_init_fn", worker_init_fn)):
@@ -97,6 +97,8 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
                 raise TypeError(f"{name} must be an iterable of indices, not {order!r}.")
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be like torch.Generator().manual_seed(0), not {generator!r}.")
+        if device is None and isinstance(num_workers, WorkerCount):
+            device = num_workers.device  # Lightning rebuilds a subclass from torch's arguments alone.
         copies.check(device)
         if device is not None:
             vars(self).update(device=device, _stoker_has_device=True)
@@ -132,7 +134,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         device = (value if name == "device" else self.device) if "_stoker_has_device" in vars(self) else None
         if name == "num_workers":
             value = WorkerCount(_carried_by(value, current), _is_left_out(value), device)
-            vars(self).update({each: getattr(value.options, each) for each in _OWN_OPTIONS})
+            vars(self).update(_attributes(value.options))
         elif count is not None and ((asks := left_out and asks_for_workers(name, value)) or name in _OWN_OPTIONS):
             changes = ({name: value} if name in _OWN_OPTIONS else {}) | ({"workers": "auto"} if asks else {})
             options = dataclasses.replace(current, **changes)
@@ -182,6 +184,11 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
             SamplerOrder(self).take_over(saved)
             if trainer := saved.order.pop("trainer", None):
                 lightning.restore_generators(trainer, same_rank=saved.order["rank"][0] == ranks.current().rank)
+
+
+def _attributes(options: Options) -> dict[str, Any]:
+    """Only ``num_workers`` tells whether ``worker_gpus`` was given."""
+    return {name: getattr(options, name) for name in _OWN_OPTIONS} | {"worker_gpus": bool(options.worker_gpus)}
 
 
 def _check_dataset(dataset: Any, *, shuffled: bool) -> None:

@@ -9,12 +9,12 @@ import torch
 
 from stoker.device import copies, pinning
 from stoker.device.transfer import Transfer
-from stoker.torch.count import WorkerCount
 
 
 def transfer_for(loader: Any) -> Transfer | None:
-    if isinstance(loader.num_workers, WorkerCount) and (device := loader.num_workers.device) is not None:
-        return copies.transfer_to(device, objects=True)
+    # A WorkerCount carries it. A NumPy integer has a device too, in its class.
+    if (device := getattr(loader.num_workers, "__dict__", {}).get("device")) is not None:
+        return copies.transfer_to(device, objects=True, pins=loader.pin_memory)
     if not loader.pin_memory:
         return None
     if loader.pin_memory_device:

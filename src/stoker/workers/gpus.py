@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import re
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.common import torch_internals
@@ -83,6 +84,13 @@ def _keep_on_cpu(jax: Any) -> None:
     jax.config.update = lambda name, val: update(name, _JAX_ON_CPU.get(name, val))
 
 
+def exist() -> bool:
+    """False if the machine plainly has no accelerator, of any make."""
+    cuda = sys.modules.get("torch.cuda")
+    has_files = any(glob.glob(f"{prefix}*") for prefix in files.GPU_DEVICES)
+    return bool(has_files or nvml.visible_count() or (cuda is not None and cuda.is_initialized()))
+
+
 def rank_device() -> int:
     """The N of the ``cuda:N`` on which this process works, or is going to. Asking starts neither CUDA nor JAX."""
     rank = os.environ.get("LOCAL_RANK", "")
@@ -109,12 +117,25 @@ def _jax_device() -> int | None:
 def start_on(device: int) -> None:
     """Make it the device that torch and JAX take in this process, if and when they first use one."""
     _fix(_SHARING)
-    when_imported("jax", functools.partial(_keep_jax_on, device))
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    def unless_renumbered(choose: Callable[[Any, int], None], framework: Any) -> None:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == shown:  # Otherwise the user's code has chosen a card itself.
+            choose(framework, device)
+
+    def prepare(torch: Any) -> None:
+        torch_internals.when_cuda_starts(lambda: unless_renumbered(_put_torch_on, torch))
+
+    when_imported("jax", functools.partial(unless_renumbered, _keep_jax_on))
     if device:  # set_device makes a context, so it must wait. All cards stay visible, or cuda:N would change.
-        when_imported("torch", lambda torch: torch_internals.when_cuda_starts(lambda: torch.cuda.set_device(device)))
+        when_imported("torch", prepare)
 
 
-def _keep_jax_on(device: int, jax: Any) -> None:
+def _put_torch_on(torch: Any, device: int) -> None:
+    torch.cuda.set_device(device)
+
+
+def _keep_jax_on(jax: Any, device: int) -> None:
     """JAX makes a context on every card that it is shown."""
     for name in {"jax_cuda_visible_devices", "jax_rocm_visible_devices"} & jax.config.values.keys():
         jax.config.update(name, str(device))

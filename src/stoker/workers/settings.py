@@ -19,7 +19,7 @@ from stoker.system.imports import when_imported
 from stoker.workers import gpus
 
 _JAX_DEVICE_SETTINGS = ("platform", "visible_devices", "backend", "default_device", "mock_", "collectives")
-_PRELOADS = ("torch", "stoker.torch")
+_PRELOADS = ("torch", "torchvision", "stoker.torch")
 """Slow to import, and known not to start CUDA, as any module of the user's might."""
 _PLAIN = (bool, int, float, str, type(None), enum.Enum)
 
@@ -39,7 +39,7 @@ class Settings:
     flags: dict[str, bytes] | None
     main_flags: list[str]
     gpu: int | None
-    """The device on which workers start, or None if they see none."""
+    """The device on which workers start, or None if they see none or there is none."""
     preloads: list[str]
 
     @classmethod

@@ -91,7 +91,8 @@ class _Unloadable(Job):
     def start(self, worker: WorkerInfo) -> None:
         raise WorkerCrashed(
             f"A worker could not load the dataset:\n{self._reason}\n"
-            "Make sure that its modules can be imported, and that the GPU has room for a copy in each worker."
+            "Each worker that sees GPUs imports and unpickles it. If the GPU has no room for their copies, use fewer "
+            'workers or stoker.share. If it needs no GPU, pass worker_gpus=False and start="fork".'
         )
 
 

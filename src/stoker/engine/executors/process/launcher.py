@@ -63,7 +63,7 @@ class Launcher:
 
     def start_clean(self, job: Job, options: Options, thread_count: int, *, fork_failed: bool) -> Template:
         environment = clean_environment(thread_count, sees_gpus=options.worker_gpus)
-        settings = Settings.capture(environment, gpus.rank_device() if options.worker_gpus else None)
+        settings = Settings.capture(environment, gpus.rank_device() if options.worker_gpus and gpus.exist() else None)
         why = _FORK_FAILED if fork_failed else self._choose(options)[1]
         return self.load(
             loop.open_parcel,
