@@ -122,9 +122,9 @@ def test_cuda_means_the_device_that_is_current_at_iter_and_no_other_is_touched(s
     assert stand_in.touched == {3}
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_device_that_is_named_is_the_only_one_touched(stand_in, workers):
-    assert {str(batch.device) for batch in DataLoader(range(4), device="cuda:3", num_workers=workers)} == {"cuda:3"}
+@pytest.mark.parametrize(("device", "workers"), [("cuda:3", 0), (3, 1)])
+def test_a_device_that_is_named_is_the_only_one_touched(stand_in, device, workers):
+    assert {str(batch.device) for batch in DataLoader(range(4), device=device, num_workers=workers)} == {"cuda:3"}
     assert stand_in.touched == {3}
 
 

@@ -132,9 +132,9 @@ def test_features_that_start_to_change_late_are_current_too(stand_in, gathers, c
     assert len(read_x(loader)) == len(gathers)
 
 
-@pytest.mark.parametrize("begins", [0, 12])
+@pytest.mark.parametrize("begins", [0, 16])
 def test_unannounced_writes_to_a_batchs_own_seeds_never_give_stale_rows(stand_in, gathers, begins, recwarn):
-    nodes = torch.arange(2000)
+    nodes = torch.arange(2400)
     graph = dgl.graph((nodes.roll(1), nodes))  # Each batch reads one seed of the one before.
     history = graph.ndata["h"] = torch.zeros(len(nodes), 2)
     loader = DataLoader(graph, nodes, NeighborSampler([1]), "cuda", batch_size=100, num_workers=1)

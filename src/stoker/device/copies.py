@@ -17,12 +17,9 @@ def check(device: Any) -> None:
     """It starts no driver, so a process that has only made its loader can still fork ranks."""
     if device is None or is_jax(device):
         return
-    is_name = isinstance(device, str) or type(device) is int
-    torch = require("torch", "torch") if is_name else sys.modules.get("torch")
-    if torch is None or not (is_name or isinstance(device, torch.device)):
-        raise TypeError(
-            f"device must be a torch device, its name or its number, or a JAX device or sharding, not {device!r}."
-        )
+    torch = require("torch", "torch") if isinstance(device, str) else sys.modules.get("torch")
+    if torch is None or not isinstance(device, (str, torch.device)):
+        raise TypeError(f"device must be a torch device or its name, or a JAX device or sharding, not {device!r}.")
     try:
         torch.device(device)
     except RuntimeError as error:

@@ -99,6 +99,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
             raise TypeError(f"generator must be like torch.Generator().manual_seed(0), not {generator!r}.")
         if device is None and isinstance(num_workers, WorkerCount):
             device = num_workers.device  # Lightning rebuilds a subclass from torch's arguments alone.
+        device = torch.device(device) if type(device) is int else device
         copies.check(device)
         if device is not None:
             vars(self).update(device=device, _stoker_has_device=True)
