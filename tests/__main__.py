@@ -42,6 +42,7 @@ def run(name, paths):
 
 
 def main():
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins takes its core from another group.
     began, chosen = time.monotonic(), groups()
     with ThreadPoolExecutor(min(8, os.cpu_count() + 1)) as pool:  # Many tests mostly wait.
         passed = list(pool.map(run, chosen, chosen.values()))
