@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -63,6 +65,15 @@ def wait_until(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def compile_library(path, source):
+    """Make a shared library of C source. Once loaded, it answers to its file's name."""
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler")
+    command = ["cc", "-w", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-x", "c", "-", "-o", str(path)]
+    subprocess.run(command, input=source, text=True, check=True)
+    return str(path)
 
 
 def run_script(folder, source, *arguments, timeout=100, env=None, check=True):

@@ -1,6 +1,4 @@
 import ctypes
-import shutil
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +7,7 @@ import torch
 
 from stoker.system import cuda_driver
 from stoker.torch import DataLoader
+from tests.support import compile_library
 
 no_accelerator = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without an accelerator")
 
@@ -84,15 +83,13 @@ def test_pinning_touches_only_the_trainers_device(stand_in, monkeypatch):
     assert on_the_pinning_thread(monkeypatch, torch.cuda.current_device) == 2
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_only_the_pinning_thread_ignores_captures(stand_in, monkeypatch, tmp_path):
     source = """
         static __thread int mode;
         int cuThreadExchangeStreamCaptureMode(int *other) { int old = mode; mode = *other; *other = old; return 0; }
         int current(void) { return mode; }
     """
-    path = str(tmp_path / "driver.so")
-    subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", path], input=source, text=True, check=True)
+    path = compile_library(tmp_path / "driver.so", source)
     monkeypatch.setattr(cuda_driver, "LIBRARY", path)
     driver = ctypes.CDLL(path)
     assert (on_the_pinning_thread(monkeypatch, driver.current), driver.current()) == (2, 0)

@@ -1,13 +1,11 @@
 """What a driver would see. A stand-in libcuda, reached through a stand-in JAX plug-in, records who called it."""
 
 import json
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, run_script
+from tests.support import ROOT, compile_library, run_script
 
 DRIVER = r"""
 #include <stdio.h>
@@ -131,12 +129,10 @@ if __name__ == "__main__":
 
 
 def machine_with_a_driver(folder):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
+    compile_library(folder / "libcuda.so.1", DRIVER)
     (folder / "jax_plugins").mkdir()
-    for name, text in {"driver.c": DRIVER, "jax_plugins/standin.py": PLUG_IN, "library.py": LIBRARY}.items():
+    for name, text in {"jax_plugins/standin.py": PLUG_IN, "library.py": LIBRARY}.items():
         (folder / name).write_text(text)
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"], cwd=folder, check=True)
     return {"LD_LIBRARY_PATH": str(folder), "DRIVER_LOG": str(folder / "calls"), "PYTHONPATH": str(ROOT)}
 
 

@@ -5,11 +5,11 @@ in a fork of a process that has started it. It writes down each start, context a
 """
 
 import importlib.util
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
+
+from tests.support import compile_library
 
 SOURCE = r"""
 #include <stdio.h>
@@ -65,15 +65,9 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size) { memcpy(to, from, 
 def build(folder):
     """The environment of a process that is to find the cards."""
     torch = importlib.util.find_spec("torch")
-    if (
-        shutil.which("cc") is None
-        or torch is None
-        or not Path(torch.origin).parent.joinpath("lib/libc10_cuda.so").exists()
-    ):
-        pytest.skip("needs a C compiler, and a torch that was built for CUDA")
-    library = str(Path(folder, "libcuda.so.1"))
-    command = ["cc", "-w", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", library]
-    subprocess.run(command, input=SOURCE, text=True, check=True)
+    if torch is None or not Path(torch.origin).parent.joinpath("lib/libc10_cuda.so").exists():
+        pytest.skip("needs a torch that was built for CUDA")
+    library = compile_library(Path(folder, "libcuda.so.1"), SOURCE)
     return {"LD_PRELOAD": library, "CUDA_STAND_IN": str(Path(folder, "cuda.txt")), "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
 
 

@@ -1,11 +1,9 @@
 """A small ``libnvidia-ml.so.1`` for the real nvidia-ml-py to load. It answers from a file that a test rewrites."""
 
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
-import pytest
+from tests.support import compile_library
 
 UNKNOWN = 2**64 - 1
 SOURCE = r"""
@@ -57,10 +55,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *size, str
 
 def build(folder):
     """The environment of a process that is to see the GPUs given to ``describe``. Until then it finds no driver."""
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler")
-    command = ["cc", "-w", "-shared", "-fPIC", "-x", "c", "-", "-o", str(Path(folder, "libnvidia-ml.so.1"))]
-    subprocess.run(command, input=SOURCE, text=True, check=True)
+    compile_library(Path(folder, "libnvidia-ml.so.1"), SOURCE)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
     return {"LD_LIBRARY_PATH": path, "NVML_STAND_IN": str(Path(folder, "gpus.txt"))}
 

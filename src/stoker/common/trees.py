@@ -40,6 +40,12 @@ def is_tensordict(node: Any) -> bool:
     return type(node) is getattr(sys.modules.get("tensordict"), "TensorDict", None)
 
 
+def is_tensor_collection(node: Any) -> bool:
+    """A ``TensorDict`` or one of its kin, such as a lazy stack or a tensorclass."""
+    check = getattr(sys.modules.get("tensordict"), "is_tensor_collection", None)
+    return check is not None and bool(check(node))
+
+
 def items(node: Any) -> Iterable[tuple[Any, Any]]:
     """A container's keys and children. A leaf has none."""
     if isinstance(node, (list, tuple)):

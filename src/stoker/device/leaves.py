@@ -16,21 +16,20 @@ from stoker.transport.tensors import is_tensor
 
 def map_arrays(function: Callable[[Any], Any], batch: Any, other: Callable[[Any], Any] | None = None) -> Any:
     """Call ``function`` on each tensor and array of numbers, and ``other`` on each object that moves itself."""
-    is_collection = getattr(sys.modules.get("tensordict"), "is_tensor_collection", lambda _: False)
 
     def opens(node: Any) -> bool:
-        if not trees.is_container(node) or is_packed(node) or is_collection(node):
+        if not trees.is_container(node) or is_packed(node) or trees.is_tensor_collection(node):
             return False
-        return other is None or isinstance(node, (dict, list, tuple, UserDict)) or not _moves_itself(node)
+        return other is None or isinstance(node, (dict, list, tuple, UserDict)) or not moves_itself(node)
 
     def visit(leaf: Any) -> Any:
         if _is_numeric(leaf):
             return function(leaf)
         if is_packed(leaf):
             return leaf._make(part if part is None or part is leaf.batch_sizes else function(part) for part in leaf)
-        if is_collection(leaf):
+        if trees.is_tensor_collection(leaf):
             return leaf.apply(function, device=None)
-        return other(leaf) if other is not None and _moves_itself(leaf) else leaf
+        return other(leaf) if other is not None and moves_itself(leaf) else leaf
 
     return trees.map_leaves(visit, batch, opens)
 
@@ -47,7 +46,7 @@ def move_object(leaf: Any, device: Any, *, is_pinned: bool = False) -> Any:
     return leaf if moved is None else moved
 
 
-def _moves_itself(node: Any) -> bool:
+def moves_itself(node: Any) -> bool:
     return callable(getattr(type(node), "to", None))
 
 

@@ -135,7 +135,8 @@ class Features:
         history = self._history
         if snapshot.tensor is tensor and snapshot.version == version_of(tensor) and key not in history.changing:
             compared = (ids[:: snapshot.step].copy(), snapshot.rows)
-            pairs, self._last[key] = [compared, self._last.get(key, compared)], compared
+            pairs = [compared, self._last[key]] if key in self._last else [compared]
+            self._last[key] = compared
             if all(np.array_equal(self._gather(source, some), rows) for some, rows in pairs):
                 history.checks[key] = history.checks.get(key, 0) + 1
                 return True

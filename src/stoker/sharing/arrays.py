@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.common import trees
-from stoker.device.leaves import is_packed
+from stoker.device import leaves
 from stoker.transport.tensors import is_tensor
 
 
@@ -23,16 +23,20 @@ def is_container(node: Any) -> bool:
     return trees.is_container(node)
 
 
-map_leaves = functools.partial(trees.map_leaves, opens=is_container)
-map_arguments = functools.partial(trees.map_leaves, opens=lambda node: is_container(node) and not is_packed(node))
+def opens_as_argument(node: Any) -> bool:
+    return is_container(node) and not leaves.is_packed(node)
+
+
+_map_leaves = functools.partial(trees.map_leaves, opens=is_container)
+map_arguments = functools.partial(trees.map_leaves, opens=opens_as_argument)
 
 
 def to_device(tree: Any, device: Any) -> Any:
-    return map_arguments(lambda leaf: leaf.to(device) if callable(getattr(type(leaf), "to", None)) else leaf, tree)
+    return map_arguments(lambda leaf: leaf.to(device) if leaves.moves_itself(leaf) else leaf, tree)
 
 
 def copied(tree: Any) -> Any:
-    return map_leaves(_copied_leaf, tree)
+    return _map_leaves(_copied_leaf, tree)
 
 
 def _copied_leaf(leaf: Any) -> Any:
@@ -42,7 +46,7 @@ def _copied_leaf(leaf: Any) -> Any:
 
 
 def to_host(tree: Any) -> Any:
-    return map_leaves(leaf_to_host, tree)
+    return _map_leaves(leaf_to_host, tree)
 
 
 def leaf_to_host(leaf: Any) -> Any:

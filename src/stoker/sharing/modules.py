@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.sharing.merging import CallArguments
+from stoker.workers import gpus
 
 AttributePath = tuple[str, ...]
 """Attribute names that lead from the model to what is called."""
@@ -78,17 +79,12 @@ def part_of(model: Any, result: Any) -> ModelPart | None:
     return None
 
 
-def cuda_has_started() -> bool:
-    cuda = sys.modules.get("torch.cuda")
-    return cuda is not None and bool(cuda.is_initialized())
-
-
 def is_cuda(device: Any) -> bool:
     return device is not None and device.type == "cuda"
 
 
 def current_gpu() -> int | None:
-    return sys.modules["torch.cuda"].current_device() if cuda_has_started() else None
+    return sys.modules["torch.cuda"].current_device() if gpus.cuda_has_started() else None
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.common import trees
@@ -26,9 +26,7 @@ class SentArguments:
         transfer = copies.transfer_to(device)
         assert transfer is not None
         self._transfer: Transfer = transfer
-        found: list[Any] = []
-        arrays.map_arguments(lambda leaf: found.append(leaf) or leaf, arguments)  # type: ignore[func-returns-value]
-        self._sent = transfer.send(list(filter(is_tensor, found)))
+        self._sent = transfer.send(list(filter(is_tensor, _leaves(arguments, arrays.opens_as_argument))))
 
     def receive(self) -> Any:
         """On the thread that runs the model."""
@@ -44,7 +42,8 @@ class PendingResult(NamedTuple):
 
     def fetch(self) -> Any:
         """Wait for it. Its tensors are then in pinned memory."""
-        return _with_tensors(self.tree, iter(self.computation.fetch(_tensors(self.tree))))
+        tensors = list(filter(is_tensor, _leaves(self.tree)))
+        return _with_tensors(self.tree, iter(self.computation.fetch(tensors)))
 
 
 def pending(result: Any) -> PendingResult | None:
@@ -74,12 +73,8 @@ def _has_other_attributes(node: Any) -> bool:
     return any(type(each) not in CONSTANTS for each in others) or any(map(_has_other_attributes, children))
 
 
-def _leaves(node: Any) -> list[Any]:
-    return [leaf for _, child in trees.items(node) for leaf in _leaves(child)] if arrays.is_container(node) else [node]
-
-
-def _tensors(tree: Any) -> list[Any]:
-    return list(filter(is_tensor, _leaves(tree)))
+def _leaves(node: Any, opens: Callable[[Any], bool] = arrays.is_container) -> list[Any]:
+    return [leaf for _, child in trees.items(node) for leaf in _leaves(child, opens)] if opens(node) else [node]
 
 
 def _with_tensors(node: Any, tensors: Iterator[Any]) -> Any:

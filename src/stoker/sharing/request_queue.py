@@ -14,6 +14,7 @@ from stoker.sharing import arrays, merging, modules, overlap
 from stoker.sharing.merging import CallArguments
 from stoker.sharing.modules import AttributePath, ModelPart
 from stoker.sharing.overlap import PendingResult, SentArguments
+from stoker.workers import gpus
 
 if TYPE_CHECKING:
     from stoker.device.host import Computation
@@ -70,7 +71,7 @@ class RequestQueue:
 
     def send_ahead(self, request: ModelRequest) -> None:
         """Start to copy a waiting call's tensors. If that fails, it is tried again in the call's turn."""
-        if request.arguments is not None and modules.cuda_has_started():
+        if request.arguments is not None and gpus.cuda_has_started():
             with contextlib.suppress(Exception):
                 if modules.is_cuda(device := self._device_for(self.find(request.path))):
                     request.sent = SentArguments(request.arguments, device)
@@ -188,7 +189,7 @@ class RequestQueue:
             result = target(*arguments[0], **arguments[1])
         if result is self.model or (holder is not None and result is holder):
             answer = ModelPart(() if result is self.model else path[:-1])  # As from eval() or to().
-        elif modules.cuda_has_started() and (answer := overlap.pending(result)) is not None:
+        elif gpus.cuda_has_started() and (answer := overlap.pending(result)) is not None:
             self._computation = answer.computation
         else:
             answer = modules.part_of(self.model, result) or arrays.to_host(result)

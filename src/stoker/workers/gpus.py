@@ -84,11 +84,15 @@ def _keep_on_cpu(jax: Any) -> None:
     jax.config.update = lambda name, val: update(name, _JAX_ON_CPU.get(name, val))
 
 
+def cuda_has_started() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and bool(cuda.is_initialized())
+
+
 def exist() -> bool:
     """False if the machine plainly has no accelerator, of any make."""
-    cuda = sys.modules.get("torch.cuda")
     has_files = any(glob.glob(f"{prefix}*") for prefix in files.GPU_DEVICES)
-    return bool(has_files or nvml.visible_count() or (cuda is not None and cuda.is_initialized()))
+    return bool(has_files or nvml.visible_count() or cuda_has_started())
 
 
 def rank_device() -> int:
@@ -96,8 +100,8 @@ def rank_device() -> int:
     rank = os.environ.get("LOCAL_RANK", "")
     # A launcher may show each rank one card, or put several ranks on each.
     by_rank = int(rank) % max(1, nvml.visible_count()) if rank.isdecimal() and int(rank) else 0
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is not None and cuda.is_initialized():
+    if cuda_has_started():
+        cuda = sys.modules["torch.cuda"]
         current: int = cuda.current_device()
         # Many scripts move their model to cuda:LOCAL_RANK, and leave the current device at 0.
         moved = by_rank and not current and not cuda.memory_reserved(0) and cuda.memory_reserved(by_rank)

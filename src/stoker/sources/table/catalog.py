@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.common import dtypes, exact
+from stoker.common.trees import is_tensor_collection
 from stoker.sources.table.columns import Column, DenseColumn, MaskedColumn, ObjectColumn
 from stoker.transport.tensors import is_tensor
 
@@ -48,22 +49,18 @@ def choose(keys: Iterable[Key], wanted: Iterable[Any] | None) -> list[Key]:
 
 def leaves_of(data: Any, shapes: BatchShapes, prefix: Key = ()) -> dict[Key, Any]:
     """The arrays, tensors and lists in a nested dict or a TensorDict. Its batch sizes are added to ``shapes``."""
-    if _is_tensordict(data):
+    if is_tensor_collection(data):
         shapes[prefix] = tuple(data.batch_size[1:])
     leaves: dict[Key, Any] = {}
     for name, value in data.items():
-        if _is_tensordict(value) and sys.modules["tensordict"].utils.is_non_tensor(value):
+        if is_tensor_collection(value) and sys.modules["tensordict"].utils.is_non_tensor(value):
             value = value.tolist()
         leaves.update(leaves_of(value, shapes, (*prefix, name)) if is_group(value) else {(*prefix, name): value})
     return leaves
 
 
 def is_group(value: Any) -> bool:
-    return isinstance(value, Mapping) or _is_tensordict(value)
-
-
-def _is_tensordict(value: Any) -> bool:
-    return "tensordict" in sys.modules and bool(sys.modules["tensordict"].is_tensor_collection(value))
+    return isinstance(value, Mapping) or is_tensor_collection(value)
 
 
 def column_of(key: Key, value: Any) -> Column:
