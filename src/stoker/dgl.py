@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,34 @@ from stoker.common.units import format_bytes, parse_size
 from stoker.device import copies
 from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
-from stoker.graph import Graph, arrays, block, dgl_internals, peers
+from stoker.graph import Graph, arrays, dgl_internals, dgl_links, fanouts, peers
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build, is_host
+from stoker.graph.dgl_batches import Builder
 from stoker.graph.dgl_features import Features, History, tensors_of
 from stoker.graph.dgl_internals import dgl
-from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages, tensor_of
-from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
-from stoker.graph.sampler import Sample
+from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages
+from stoker.graph.graph import structure
+from stoker.graph.links import LinkSeeds
+from stoker.graph.loader import check_named
+from stoker.graph.recipe import Column, Recipe, Role
+from stoker.graph.sampler import Sampler
+from stoker.graph.seeds import NodeSeeds, Seeds
 from stoker.torch import transfers
 
-__all__ = ["DataLoader", "MultiLayerFullNeighborSampler", "NeighborSampler"]
+__all__ = [
+    "DataLoader",
+    "MultiLayerFullNeighborSampler",
+    "NeighborSampler",
+    "as_edge_prediction_sampler",
+    "negative_sampler",
+]
 
 NeighborSampler = dgl.dataloading.NeighborSampler
 MultiLayerFullNeighborSampler = dgl.dataloading.MultiLayerFullNeighborSampler
+as_edge_prediction_sampler = dgl.dataloading.as_edge_prediction_sampler
+negative_sampler = dgl.dataloading.negative_sampler
+_EdgeSampler = dgl.dataloading.EdgePredictionSampler
 
 _PREFETCH: dict[Role, str] = {
     "inputs": "prefetch_node_feats",
@@ -38,7 +51,7 @@ _MOST_AHEAD = 256_000_000
 
 
 class DataLoader(DropIn):
-    """DGL's loader for node batches, with ``max_batch_bytes``, ``plan()``, ``seed`` and the engine options.
+    """DGL's loader of nodes or edges, with ``max_batch_bytes``, ``plan()``, ``seed`` and the engine options.
 
     ``use_prefetch_thread=False`` keeps data that the sampler does not prefetch from going to ``device`` ahead of time.
     ``use_alternate_streams``, ``pin_prefetcher`` and ``gpu_cache`` have no effect: every batch is finished on the host,
@@ -73,9 +86,12 @@ class DataLoader(DropIn):
         self.indices = indices
         self.graph_sampler = graph_sampler
         self.use_ddp = use_ddp
+        self.ddp_seed = ddp_seed
         self.use_uva = use_uva
+        self.use_alternate_streams = use_alternate_streams
+        self.pin_prefetcher = pin_prefetcher
         self.use_prefetch_thread = use_prefetch_thread
-        _check_sampler(graph_sampler)
+        _block_sampler(graph_sampler)
         self._host_graph()
         if graph.device.type != "cpu":
             say_the_move_can_go("The graph", graph.device, f'pass device="{graph.device}"')
@@ -94,39 +110,70 @@ class DataLoader(DropIn):
             device=torch.device(device),
         )
 
-    @contextlib.contextmanager
-    def enable_cpu_affinity(self, *_: Any, **__: Any) -> Iterator[None]:
-        """Has no effect: there are no worker processes to keep apart from the trainer's threads."""
-        yield
+    @property
+    def dataset(self) -> Any:
+        """DGL's own view of ``indices`` in batches. The loader does not read it."""
+        return dgl_internals.batched_indices(self.indices, self.batch_size, self.drop_last, self.shuffle)
 
     def _draw_seed(self) -> int:
         return int(np.random.randint(1 << 62))
 
     def _host_graph(self) -> Graph:
-        graph, structure = self.graph, dgl_internals.structure_of(self.graph)
-        return self._cached("edges", lambda: Graph.from_edges(*peers.dgl_edges(graph), graph.num_nodes()), structure)
+        graph = self.graph
+        edges = dgl_internals.structure_of(graph)
+        return self._cached("graph", lambda: Graph(structure(peers.dgl_edges(graph), peers.dgl_counts(graph))), edges)
 
-    def _read_seeds(self) -> Array:
-        if isinstance(self.indices, Mapping):
-            raise peers.refusal("heterogeneous sampling (indices is a dict by node type)", "DGL's own loader")
-        return arrays.seed_ids(self.indices, self.graph.num_nodes(), "indices")
+    def _read_seeds(self, recipe: Recipe) -> Seeds:
+        sampler = self.graph_sampler
+        if not isinstance(sampler, _EdgeSampler):
+            return NodeSeeds(recipe, recipe.schema.numbered(self.indices, "indices"), "indices")
+        if self.max_batch_bytes is not None and dgl_links.runs_user_code(sampler):
+            raise ValueError(
+                "max_batch_bytes cannot bound batches that depend on a negative sampler or an exclude function of "
+                "your own. Leave it out, or use one of DGL's negative samplers and a named exclude."
+            )
+        labels = self._columns(sampler.prefetch_labels, "edges", "prefetch_labels")
+        return self._translator(recipe).seeds(self.indices, labels, self.batch_size or 1)
+
+    def _translator(self, recipe: Recipe) -> dgl_links.Translator:
+        edges = self._host_graph()._adjacency("in")
+        return dgl_links.Translator(self.graph_sampler, edges, self._edge_lists(edges), recipe)
+
+    def _asker(self, sampler: Sampler) -> Callable[[Array, int], Any] | None:
+        if not isinstance(sampler.seeds, LinkSeeds) or not dgl_links.runs_user_code(self.graph_sampler):
+            return None
+        by_type = isinstance(self.indices, Mapping)
+        return self._translator(sampler.recipe).asker(self.graph, sampler.seeds, by_type=by_type)
 
     def _read_recipe(self) -> Recipe:
-        sampler, tensors = _check_sampler(self.graph_sampler), tensors_of(self.graph)
-        edges = self._host_graph()._adjacency(sampler.edge_dir)
+        sampler, graph = _block_sampler(self.graph_sampler), self._host_graph()
+        edges = graph._adjacency(sampler.edge_dir)
         if sampler.prob is not None:
-            weights = _named(tensors["edges"], sampler.prob, "prob or mask")
-            edges = self._weighted(edges, weights, f"edata[{sampler.prob!r}]")
-        columns = []
-        for role, argument in _PREFETCH.items():
-            # Where the sampler names none, the script may read any. Each is then counted, and gathered when read.
-            names = _names(getattr(sampler, argument))
-            for name in names or tensors[role]:
-                tensor = _named(tensors[role], name, argument)
-                columns.append(Column(name, role, arrays.row_bytes(tensor), as_rows(tensor) if names else None))
-        fanouts = checked_fanouts(sampler.fanouts, "fanouts")[::-1]
+            check_named(tables := tensors_of(self.graph)["edges"], sampler.prob, "The sampler's prob or mask")
+            edges = self._weighted(edges, [each.get(sampler.prob) for each in tables], f"edata[{sampler.prob!r}]")
+        columns = [
+            each for role, name in _PREFETCH.items() for each in self._columns(getattr(sampler, name), role, name)
+        ]
+        layers = fanouts.checked(sampler.fanouts, graph._schema, "fanouts")[::-1]
         dtype = np.dtype(np.int32 if self.graph.idtype == torch.int32 else np.int64)
-        return Recipe(edges, fanouts, dtype, bool(sampler.replace), True, tuple(columns), numbers_edges=True)
+        return Recipe(edges, layers, dtype, bool(sampler.replace), True, tuple(columns), numbers_edges=True)
+
+    def _columns(self, prefetch: Any, role: Role, argument: str) -> list[Column]:
+        """Where the sampler names none, the script may read any. Each is then counted, and gathered when read."""
+        tables, what = tensors_of(self.graph)[role], f"The sampler's {argument}"
+        if isinstance(prefetch, Mapping):
+            by_type = self._host_graph()._schema.numbered(prefetch, what, edges=role == "edges")
+            wanted = [(name, [at]) for at, names in by_type.items() for name in names]
+        else:
+            wanted = [(name, list(range(len(tables)))) for name in prefetch]
+        for name, types in wanted:
+            check_named([tables[at] for at in types], name, what)
+        return [
+            Column(name, role, arrays.row_bytes(tables[at][name]), as_rows(tables[at][name]) if wanted else None, at)
+            for name, types in wanted or [(name, [at]) for at, table in enumerate(tables) for name in table]
+            for at in types
+            if name in tables[at]
+        ]
 
     def _also_sent(self) -> str:
         if is_host(self.device) or self.use_prefetch_thread is False:
@@ -134,68 +181,34 @@ class DataLoader(DropIn):
         room = f"up to {format_bytes(_MOST_AHEAD)} a batch" if self.max_batch_bytes is None else "within the limit"
         return f" Once the script reads data that the sampler does not prefetch, that goes ahead too, {room}."
 
-    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
+    def _stages(self, sampler: Sampler) -> tuple[Transfer | None, Build]:
         move = transfers.transfer_for(self) if is_host(self.device) else copies.transfer_to(self.device)
-        graph, cut, limit = self.graph, block.cutter(recipe), parse_size(self.max_batch_bytes, "max_batch_bytes")
-        tensors, types = tensors_of(graph), (graph.ntypes[0], graph.etypes[0])
-        history = self._cached("history", History)
-        features = Features(graph, history, move, goes_ahead=self.use_prefetch_thread is not False)
-
-        def prepare(sample: Sample) -> tuple[Any, Any]:
-            on_host = cut(sample._replace(arrays=sample.arrays[:2]))[2]  # Only the ids.
-            snapshots, rows = features.gather_ahead(on_host, _MOST_AHEAD if limit is None else limit - sample.nbytes)
-            return (on_host, snapshots), rows
-
-        def build(sample: Sample, kept: Any = None, rows: Any = None) -> Any:
-            (_, seeds, cuts), numbers = cut(sample), sample.arrays[-1]
-            on_host, snapshots = kept or (cuts, {})
-            nodes = [*(tensor_of(each.src_nodes) for each in cuts), tensor_of(seeds)]
-            ahead = {key: (snapshot, rows[key]) for key, snapshot in snapshots.items()}
-            columns = features.deliver(nodes[0].device, on_host, ahead)
-
-            def frame(at: int, role: Role, ids: Any, gathered: dict[str, Any]) -> Any:
-                data = columns(at, role, ids)
-                for name, each in gathered.items():
-                    data[name] = tensor_of(each, tensors[role][name].dtype)
-                return dgl_internals.frame(ids.shape[0], data, ids)
-
-            blocks = [
-                dgl_internals.block(
-                    (tensor_of(each.indptr), tensor_of(each.indices), tensor_of(numbers[: len(each.indices)])),
-                    frame(at, "inputs", nodes[at], each.srcdata),
-                    frame(at, "seeds", nodes[at + 1], each.dstdata),
-                    frame(at, "edges", tensor_of(each.edge_ids), each.edata),
-                    *types,
-                )
-                for at, each in enumerate(cuts)
-            ]
-            return nodes[0], nodes[-1], blocks
-
-        return stages(move, prepare, build)
-
-
-def _check_sampler(sampler: Any) -> Any:
-    kind = type(sampler)
-    if isinstance(sampler, dgl.dataloading.EdgePredictionSampler):
-        raise peers.refusal("link sampling (as_edge_prediction_sampler)", "DGL's own loader")
-    if not isinstance(sampler, NeighborSampler) or any(
-        getattr(kind, name) is not getattr(NeighborSampler, name) for name in ("sample", "sample_blocks")
-    ):
-        what = "temporal sampling" if "temporal" in kind.__name__.lower() else "this sampler"
-        raise peers.refusal(
-            f"{what} ({kind.__name__}), only NeighborSampler and MultiLayerFullNeighborSampler", "DGL's own loader"
+        history, limit = self._cached("reads", History), parse_size(self.max_batch_bytes, "max_batch_bytes")
+        builder = Builder(
+            self.graph,
+            sampler,
+            Features(self.graph, history, move, goes_ahead=self.use_prefetch_thread is not False),
+            room=lambda sample: _MOST_AHEAD if limit is None else limit - sample.nbytes,
+            names_seeds=isinstance(self.indices, Mapping),
+            has_negatives=getattr(self.graph_sampler, "negative_sampler", None) is not None,
         )
-    if isinstance(sampler.fanouts, (list, tuple)) and any(isinstance(each, Mapping) for each in sampler.fanouts):
-        raise peers.refusal("heterogeneous sampling (fanouts by edge type)", "DGL's own loader")
+        return stages(move, builder.prepare, builder.build)
+
+
+def _block_sampler(sampler: Any) -> Any:
+    """The sampler, or the one inside a sampler for edges."""
+
+    def is_plain(kind: type, *methods: str) -> bool:
+        return isinstance(sampler, kind) and all(
+            getattr(type(sampler), name) is getattr(kind, name) for name in methods
+        )
+
+    if is_plain(_EdgeSampler, "sample"):
+        sampler = sampler.sampler
+    if not is_plain(NeighborSampler, "sample", "sample_blocks"):
+        name = type(sampler).__name__
+        what = "temporal sampling" if "temporal" in name.lower() else "this sampler"
+        raise peers.refusal(
+            f"{what} ({name}), only NeighborSampler and MultiLayerFullNeighborSampler", "DGL's own loader"
+        )
     return sampler
-
-
-def _names(prefetch: Any) -> list[str]:
-    """A graph with one type may still list them by type."""
-    return [name for names in prefetch.values() for name in names] if isinstance(prefetch, Mapping) else list(prefetch)
-
-
-def _named(tensors: dict[str, Any], name: str, argument: str) -> Any:
-    if name not in tensors:
-        raise ValueError(f"The sampler's {argument} names {name!r}, but the graph has only {list(tensors)}.")
-    return tensors[name]

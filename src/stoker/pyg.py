@@ -1,40 +1,39 @@
-"""The drop-in for ``torch_geometric.loader.NeighborLoader``. It needs neither pyg-lib nor torch-sparse."""
+"""The drop-ins for PyG's ``NeighborLoader`` and ``LinkNeighborLoader``. They need neither pyg-lib nor torch-sparse."""
 
 from __future__ import annotations
 
-import copy
-import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
-import numpy as np
 import torch
-from torch_geometric.data import Data
-from torch_geometric.loader.utils import index_select
-from torch_geometric.sampler import SamplerOutput
+from torch_geometric.loader.utils import get_edge_label_index, get_input_nodes
+from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
 
-from stoker.common.checks import check_flag
-from stoker.common.torch_internals import parts_of
-from stoker.device import copies
 from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
-from stoker.graph import Graph, arrays, peers
-from stoker.graph.arrays import Array
-from stoker.graph.base import Build, is_host
-from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages, tensor_of
-from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
-from stoker.graph.sampler import Sample
-from stoker.loader.order import Steps
+from stoker.graph import arrays, exclusion, links, negatives, peers
+from stoker.graph.links import LinkSeeds
+from stoker.graph.negatives import Ends, Negatives
+from stoker.graph.pyg_base import PygLoader, row_width
+from stoker.graph.pyg_batches import LinkFields, NodeFields
+from stoker.graph.recipe import Column, Recipe
+from stoker.graph.sampler import Sampler
+from stoker.graph.schema import Schema
+from stoker.graph.seeds import NodeSeeds
 from stoker.torch import transfers
-from stoker.transport.tensors import is_tensor
 
-__all__ = ["NeighborLoader"]
-
-_SUBGRAPHS = ("directional", "bidirectional", "induced")
+__all__ = ["LinkNeighborLoader", "NeighborLoader"]
 
 
-class NeighborLoader(DropIn):
+class _Loader(PygLoader):
+    def _pinner(self) -> Transfer | None:
+        return transfers.transfer_for(self)
+
+
+class NeighborLoader(_Loader):
     """PyG's loader, with ``max_batch_bytes``, ``plan()``, ``device``, ``seed``, ``shard`` and the engine options."""
+
+    input_time = None
 
     @takes(AllOptions)
     def __init__(
@@ -71,227 +70,173 @@ class NeighborLoader(DropIn):
         if input_time is not None or time_attr is not None:
             raise peers.refusal("temporal sampling (time_attr, input_time)", "PyG's own loader")
         if "edge_label_index" in kwargs or "neg_sampling" in kwargs:
-            raise peers.refusal("link sampling (edge_label_index, neg_sampling)", "PyG's LinkNeighborLoader")
-        if neighbor_sampler is not None:
-            raise peers.refusal("a sampler object (neighbor_sampler)", "PyG's own loader")
-        if sampler is not None and shuffle:
-            raise ValueError("sampler decides the order, so it cannot be combined with shuffle=True.")
-        self.data = data
-        self.num_neighbors = num_neighbors
+            raise peers.refusal("link sampling (edge_label_index, neg_sampling) here", "stoker.pyg.LinkNeighborLoader")
         self.input_nodes = input_nodes
-        self.input_id = input_id
-        self.replace = replace
-        self.subgraph_type = getattr(subgraph_type, "value", subgraph_type) if directed else "induced"
-        self.disjoint = disjoint
-        self.weight_attr = weight_attr
-        self.transform_sampler_output = transform_sampler_output
-        self.sampler = sampler
-        self.generator = generator
-        home = getattr(peers.pyg_edges(data)[0], "device", torch.device("cpu"))
-        if home.type != "cpu":
-            say_the_move_can_go("The graph", home, f'pass device="{home}"')
-        self._moves_all = device is not None
-        super().__init__(
-            "PyG",
-            batch_size,
-            max_batch_bytes,
-            kwargs,
-            shuffle=False if shuffle is None else shuffle,
-            seed=0 if seed is None and shard not in (None, False) else seed,  # Ranks must agree on the order.
-            drop_last=drop_last,
-            transform=transform,
-            shard=shard,
-            device=home if device is None else torch.device(device),
-        )
+        super().__init__(locals())
 
     @property
-    def _graph(self) -> Graph:
-        """As in PyG, the edges are those that ``data`` had when the loader got it."""
-        data = self.data
-        return self._cached("edges", lambda: Graph.from_edges(*peers.pyg_edges(data), data.num_nodes or 0), data)
+    def node_sampler(self) -> Any:
+        return self._settings()
 
-    def _draw_seed(self) -> int:
-        return int(torch.randint(1 << 62, (), generator=self.generator, device="cpu"))
+    @property
+    def input_data(self) -> Any:
+        kind, nodes, input_id = get_input_nodes(self.data, self.input_nodes, self.input_id)
+        return NodeSamplerInput(input_id, nodes, input_type=kind)
 
-    def _rows(self, key: int) -> Array:
-        if self.sampler is None:
-            return super()._rows(key)
-        with torch.random.fork_rng([]):  # So that a resumed epoch draws the same order.
-            torch.default_generator.manual_seed(key)
-            rows = [int(row) if isinstance(row, torch.Tensor) else row for row in self.sampler]
-        return arrays.seed_ids(rows, len(self.source), "sampler, which gives places in input_nodes,")
+    def _input_nodes(self) -> tuple[str | None, Any]:
+        nodes, is_typed = self.input_nodes, self._edges.schema.is_typed
+        nodes = (nodes, None) if isinstance(nodes, str) else nodes
+        names_type = isinstance(nodes, (tuple, list)) and len(nodes) == 2 and isinstance(nodes[0], str)
+        if names_type != is_typed:
+            form = "a node type, or (node type, ids)" if is_typed else "ids or a mask, since a Data has no node types"
+            raise ValueError(f"input_nodes must be {form}.")
+        return (nodes[0], nodes[1]) if is_typed else (None, nodes)
 
-    def _steps(self) -> Steps:
-        return self._steps_over(len(self.source if self.sampler is None else self.sampler))
+    def _read_seeds(self, recipe: Recipe) -> NodeSeeds:
+        name, nodes = self._input_nodes()
+        kind = 0 if name is None else recipe.schema.node_type(name, "input_nodes")
+        tags_rows = self.input_id is not None or nodes is None or not arrays.is_mask(nodes)
+        given = {kind: range(recipe.schema.node_counts[kind]) if nodes is None else nodes}
+        found = NodeSeeds(recipe, given, "input_nodes", tags_rows=tags_rows)
+        self._checked_input_id(len(found.source), "input nodes")
+        return found
 
-    def _read_seeds(self) -> Array:
-        nodes, count = self.input_nodes, self._graph.num_nodes
-        if isinstance(nodes, str) or (isinstance(nodes, (tuple, list)) and nodes and isinstance(nodes[0], str)):
-            raise peers.refusal("heterogeneous sampling (input_nodes names a node type)", "PyG's own loader")
-        seeds = arrays.seed_ids(range(count) if nodes is None else nodes, count, "input_nodes")
-        if self.input_id is not None and len(self.input_id) != len(seeds):
-            raise ValueError(f"input_id has {len(self.input_id)} entries, but there are {len(seeds)} input nodes.")
-        return seeds
+    def _seed_fields(self, sampler: Sampler) -> NodeFields:
+        return NodeFields(self._input_nodes()[0], self._checked_input_id(len(self.source), "input nodes"))
 
-    def _read_recipe(self) -> Recipe:
-        if isinstance(self.num_neighbors, Mapping):
-            raise peers.refusal("heterogeneous sampling (num_neighbors by edge type)", "PyG's own loader")
-        check_flag("replace", self.replace)
-        check_flag("disjoint", self.disjoint)
-        if self.subgraph_type not in _SUBGRAPHS or (self.disjoint and self.subgraph_type == "induced"):
+
+class LinkNeighborLoader(_Loader):
+    """PyG's loader, with what ``NeighborLoader`` adds and with ``stoker.graph.LinkLoader``'s ``exclude``."""
+
+    @takes(AllOptions)
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        edge_label_index: Any = None,
+        edge_label: Any = None,
+        edge_label_time: Any = None,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        neg_sampling: Any = None,
+        neg_sampling_ratio: float | None = None,
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: Any = None,
+        directed: bool = True,
+        *,
+        batch_size: int = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        drop_last: bool = False,
+        generator: Any = None,
+        input_id: Any = None,
+        max_batch_bytes: int | str | None = None,
+        device: Any = None,
+        seed: int | None = None,
+        shard: Any = None,
+        exclude: Literal["self", "reverse"] | None = None,
+        reverse_types: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        if edge_label_time is not None or time_attr is not None:
+            raise peers.refusal("temporal sampling (time_attr, edge_label_time)", "PyG's own loader")
+        self.edge_label_index = edge_label_index
+        self.edge_label = edge_label
+        self.neg_sampling = NegativeSampling.cast(
+            ("binary", neg_sampling_ratio) if neg_sampling_ratio else neg_sampling
+        )
+        self.exclude = exclude
+        self.reverse_types = reverse_types
+        super().__init__(locals())
+
+    @property
+    def link_sampler(self) -> Any:
+        return self._settings()
+
+    @property
+    def input_data(self) -> Any:
+        kind, pairs = self._pairs()
+        return EdgeSamplerInput(self.input_id, pairs[0], pairs[1], self._labels(len(pairs[0])), input_type=kind)
+
+    @property
+    def _mode(self) -> Any:
+        return self.neg_sampling and NegativeSampling.cast(self.neg_sampling).mode.value
+
+    def _pairs(self) -> tuple[Any, Any]:
+        given, schema = self.edge_label_index, self._edges.schema
+        if not schema.is_typed:
+            return None, peers.pyg_edges(self.data)[None, None, None] if given is None else given
+        try:
+            is_type = isinstance(given[0], str)
+            name = get_edge_label_index(self.data, (given if is_type else given[0], ()))[0]
+            pairs = None if is_type else given[1]
+        except (TypeError, IndexError, KeyError, AssertionError, ValueError):
+            name = pairs = None
+        if not isinstance(name, tuple) or len(name) != 3:
             raise ValueError(
-                f"subgraph_type must be one of {_SUBGRAPHS[: 3 - self.disjoint]}"
-                f"{' with disjoint=True' * self.disjoint}, not {self.subgraph_type!r}."
+                f"edge_label_index must be an edge type, or (edge type, pairs); it has {list(schema.edges)}."
             )
-        edges = every_edge = self._graph._adjacency("in")
-        if self.weight_attr is not None:
-            if self.weight_attr not in self.data:
-                raise ValueError(f"weight_attr names {self.weight_attr!r}, but the data has only {self.data.keys()}.")
-            edges = self._weighted(edges, self.data[self.weight_attr], f"data.{self.weight_attr}")
-        on_nodes, on_edges = peers.pyg_attributes(self.data)
-        return Recipe(
-            edges,
-            checked_fanouts(self.num_neighbors, "num_neighbors", may_be_empty=True),
-            np.dtype(np.int64),
-            bool(self.replace),
-            edge_ids=True,
-            columns=(*self._columns(on_nodes, "inputs"), *self._columns(on_edges, "edges")),
-            merged=True,
-            disjoint=bool(self.disjoint),
-            induced_by=every_edge if self.subgraph_type == "induced" else None,
-            edge_copies=1 + (self.subgraph_type == "bidirectional"),
-            tags_rows=self.input_id is not None or self.input_nodes is None or not arrays.is_mask(self.input_nodes),
+        if pairs is None:
+            schema.edge_type(name, "edge_label_index")
+        return name, peers.pyg_edges(self.data)[name] if pairs is None else pairs
+
+    def _labels(self, count: int) -> Any:
+        if self.edge_label is None:
+            return None
+        if self._mode == "triplet":
+            raise ValueError("edge_label cannot be combined with triplets. Use dst_pos_index and dst_neg_index.")
+        labels = torch.as_tensor(self.edge_label)
+        if labels.shape[:1] != (count,):
+            raise ValueError(f"edge_label has shape {tuple(labels.shape)}, but there are {count} links.")
+        # As in PyG, 0 is kept for the negatives.
+        return labels + 1 if self._mode == "binary" and labels.numel() and labels.min() == 0 else labels
+
+    def _is_replaced(self, store: Any, name: str) -> bool:
+        if name not in ("edge_label_index", "edge_label_time", "edge_label"):
+            return False
+        own = self._pairs()[0]
+        is_own = own is None or (own in self.data.edge_types and store is self.data[own])
+        return is_own and (name != "edge_label" or self._mode != "triplet")
+
+    def _read_seeds(self, recipe: Recipe) -> LinkSeeds:
+        (name, pairs), schema = self._pairs(), recipe.schema
+        own = links.pair_list(schema, name or (None, None, None), pairs, "edge_label_index")
+        self._checked_input_id(own.length, "links")
+        labels = self._labels(own.length)
+        width = torch.ones(1).nbytes * (self._mode == "binary") if labels is None else row_width(labels, own.length)
+        own = own._replace(
+            negatives=self._negatives(schema, own.ends),
+            columns=(Column("edge_label", "links", width),),
+            negative_width=width,
+        )
+        if self.exclude == "self" and self.subgraph_type == "bidirectional":
+            raise ValueError(
+                'A bidirectional subgraph would turn reverse edges into the links. Pass exclude="reverse".'
+            )
+        return LinkSeeds(
+            recipe, [own], exclusion.by_pair(schema, [own.name], self.exclude, self.reverse_types), self.exclude
         )
 
-    def _columns(self, names: list[str], role: Role) -> list[Column]:
-        columns, count = [], self._graph.num_edges if role == "edges" else self._graph.num_nodes
-        # A subgraph that changes after sampling cannot have its data gathered ahead.
-        is_final = self.subgraph_type != "bidirectional" and self.transform_sampler_output is None
-        for name in names:
-            value = self.data[name]
-            plain = is_final and self.data.__cat_dim__(name, value) == 0 and len(value) == count
-            columns.append(Column(name, role, _width(value, count), as_rows(value) if plain else None))
-        return columns
+    def _negatives(self, schema: Schema, ends: tuple[int, int]) -> Negatives | None:
+        if (theirs := NegativeSampling.cast(self.neg_sampling)) is None:
+            return None
+        if type(theirs).sample is not NegativeSampling.sample:
+            raise peers.refusal(f"a negative sampler of your own ({type(theirs).__name__})", "PyG's own loader")
+        amount = negatives.checked_amount(theirs.amount, self._mode, "neg_sampling's amount", self.batch_size or 1)
+        src, dst = (
+            Ends.weighted(schema.node_counts[kind], getattr(theirs, name), name, schema.unit(kind))
+            for kind, name in zip(ends, ("src_weight", "dst_weight"), strict=True)
+        )
+        return Negatives(self._mode, amount, src, dst)
 
-    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
-        pin = transfers.transfer_for(self) if is_host(self.device) else None
-        move = None if is_host(self.device) else copies.transfer_to(self.device)
-        model = copy.copy(self.data)
-        gathered = [(each.name, model[each.name].dtype) for each in recipe.columns if each.array is not None]
-        late = [each for each in recipe.columns if each.array is None]
-        counts_nodes, has_node_ids, has_edge_ids = (name in model for name in ("num_nodes", "n_id", "e_id"))
-        edges_into, transform, device = _edge_setter(model, move), self.transform, torch.device(self.device)
-        both_ways, hook = self.subgraph_type == "bidirectional", self.transform_sampler_output
-        homes = {value.device.type for _, value in model if torch.is_tensor(value)}
-        moves = (self._moves_all or device.type not in homes) and homes | {device.type} != {"cpu"}
-        input_id = None if self.input_id is None else torch.as_tensor(self.input_id).cpu()
-
-        def prepare(sample: Sample) -> tuple[Any, Any]:
-            edge_index, fields = _cut(sample, recipe)
-            if input_id is not None:
-                fields["input_id"] = input_id[fields["input_id"]]
-            return (edge_index, fields), {} if input_id is None else {"input_id": fields["input_id"]}
-
-        def build(sample: Sample, kept: Any = None, more: Any = None) -> Any:
-            edge_index, on_host = kept or prepare(sample)[0]
-            fields, place = on_host, device if move is None else sample.arrays[0].device
-            if both_ways or hook is not None:
-                edge_index = _reshape(edge_index, on_host, both_ways, hook)
-                edge_index, fields = (edge_index, fields) if move is None else move((edge_index, fields))
-            elif kept:
-                edge_index, fields = _cut(sample, recipe)
-                fields.update(more)
-            out, nodes, edges = copy.copy(model), (on_host["n_id"], fields["n_id"]), (on_host["e_id"], fields["e_id"])
-            for (name, dtype), rows in zip(gathered, sample.arrays[2:], strict=False):
-                out[name] = tensor_of(rows, dtype)
-            for name, role, *_ in late:
-                out[name] = _selected(model, name, edges if role == "edges" else nodes)
-            edges_into(out, edge_index, fields["n_id"], edges)
-            if counts_nodes:
-                out.num_nodes = fields["n_id"].shape[0]
-            for name, value in fields.items():  # As in PyG, ids that the data has of its own win.
-                if not ((name == "n_id" and has_node_ids) or (name == "e_id" and has_edge_ids)):
-                    out[name] = value
-            out = out.apply(lambda value: _moved(value, place, move)) if moves else out
-            out = out if transform is None else transform(out)
-            if pin is not None and isinstance(out, Data):  # What was pinned ahead is not copied again.
-                return out.apply(lambda value: value if getattr(value, "is_cuda", None) is True else value.pin_memory())
-            return out if pin is None else pin(out)
-
-        return stages(move or pin, prepare, build)
-
-
-def _moved(value: Any, device: Any, move: Transfer | None) -> Any:
-    return move(value) if move is not None and torch.is_tensor(value) and value.is_cpu else value.to(device=device)
-
-
-def _beside(value: Any, ids: tuple[Any, Any]) -> Any:
-    """Of the ids on the host and those that were delivered, the ones that can index ``value``."""
-    return ids[1].to(value.device) if torch.is_tensor(value) and not value.is_cpu else ids[0].cpu()
-
-
-def _reshape(edge_index: Any, fields: dict[str, Any], both_ways: bool, hook: Callable[[Any], Any] | None) -> Any:
-    """Pass a subgraph through PyG's own steps. It updates ``fields``, and returns the new edges."""
-    counts = {name: fields[name] for name in ("batch", "num_sampled_nodes", "num_sampled_edges")}
-    out = SamplerOutput(fields["n_id"], *edge_index, fields["e_id"], metadata=(fields["input_id"], None), **counts)
-    out = out.to_bidirectional() if both_ways else out
-    out = out if hook is None else hook(out)
-    fields.update({name: getattr(out, name) for name in counts}, n_id=out.node, e_id=out.edge)
-    fields.update(input_id=out.metadata[0], batch_size=len(out.metadata[0]))
-    return torch.stack([out.row, out.col])
-
-
-def _width(value: Any, count: int) -> int:
-    """The bytes of a row. Of a sparse tensor, those of its fullest."""
-    if not is_tensor(value) or value.layout is torch.strided:
-        return int(getattr(value, "nbytes", 0)) // max(1, count)
-    coo = value if value.is_sparse else value.to_sparse_coo()
-    values, places = parts_of(coo)  # Entries that are not coalesced stay apart in a batch too.
-    return int((places.nbytes + values.nbytes) // len(values) * places[0].bincount().max()) if len(values) else 0
-
-
-def _cut(sample: Sample, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
-    words, sizes = sample.arrays[0], sample.sizes
-    nodes, edges = sizes[-1]
-    by_hop = None if recipe.induced_by else list(itertools.pairwise([(0, 0), *sizes]))
-    return tensor_of(words[nodes : nodes + 2 * edges].reshape(2, edges)), {
-        "n_id": tensor_of(words[:nodes]),
-        "e_id": tensor_of(words[nodes + 2 * edges :]),
-        "batch": tensor_of(sample.arrays[-1]) if recipe.disjoint else None,
-        "num_sampled_nodes": by_hop and [after[0] - before[0] for before, after in by_hop],
-        "num_sampled_edges": by_hop and [after[1] - before[1] for before, after in by_hop[1:]],
-        "input_id": tensor_of(sample.arrays[1]),
-        "batch_size": sizes[0][0],
-    }
-
-
-def _selected(data: Any, name: str, ids: tuple[Any, Any]) -> Any:
-    """What the kernels cannot gather: lists, tensors on a GPU or with gradients, other axes."""
-    value = data[name]
-    if ids[0] is None:
-        return None
-    if isinstance(value, (list, tuple)):
-        return [value[at] for at in ids[0].tolist()]
-    return index_select(value, _beside(value, ids), data.__cat_dim__(name, value))
-
-
-def _edge_setter(model: Any, move: Transfer | None) -> Callable[[Any, Any, Any, Any], None]:
-    """A batch has its edges in the form that the data has them."""
-    name = peers.matrix_name(model)
-    has_list = name is None or "edge_index" in model
-    values: Any = name and peers.entries(model[name])[2]
-
-    def set_edges(out: Any, edge_index: Any, nodes: Any, edges: Any) -> None:
-        if has_list:
-            out["edge_index"] = edge_index
-        if name is None:
-            return
-        entries, shape = edge_index.flip(0) if name == "adj_t" else edge_index, (len(nodes), len(nodes))
-        own: Any = None if values is None else _moved(values[_beside(values, edges)], entries.device, move)
-        if torch.is_tensor(model[name]):
-            matrix = torch.sparse_coo_tensor(entries, own, shape + own.shape[1:], check_invariants=False)
-            out[name] = matrix.coalesce().to_sparse(layout=model[name].layout)
-        else:
-            out[name] = type(model[name])(row=entries[0], col=entries[1], value=own, sparse_sizes=shape)
-
-    return set_edges
+    def _seed_fields(self, sampler: Sampler) -> LinkFields:
+        count, amount = len(self.source), self.neg_sampling and NegativeSampling.cast(self.neg_sampling).amount
+        input_id = self._checked_input_id(count, "links")
+        return LinkFields(self._pairs()[0], input_id, self._labels(count), self._mode, int(amount or 0))

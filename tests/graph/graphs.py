@@ -1,8 +1,11 @@
 """A small graph with everything awkward in it, and plain-Python answers to compare with."""
 
+import dataclasses
 import functools
+from collections import Counter
 
 import numpy as np
+from scipy import stats
 
 from stoker.graph import Graph
 
@@ -59,3 +62,76 @@ def nbytes(batch):
 
 def summary(batches):
     return [(seeds.tolist(), [rows_of(block) for block in blocks]) for _, seeds, blocks in batches]
+
+
+COUNTS = {"user": 40, "item": 30, "tag": 5, "nobody": 0, "alone": 3}
+BUYS, BOUGHT, FOLLOWS = ("user", "buys", "item"), ("item", "rev_buys", "user"), ("user", "follows", "user")
+TAGS, UNUSED, FROM_NOBODY = ("tag", "tags", "item"), ("item", "unused", "tag"), ("nobody", "likes", "item")
+
+
+@functools.cache
+def typed_edges():
+    """A bipartite type and its reverse, one whose edge ``e`` has the reverse ``e ^ 1``, and types with no edges."""
+    rng = np.random.default_rng(2)
+    buys = np.c_[rng.integers([[38], [28]], size=(2, 140)), [[1, 1], [2, 2]]]  # The last two are parallel.
+    follows = rng.integers(36, size=(45, 2))
+    tags, none = rng.integers([[5], [30]], size=(2, 25)), np.empty((2, 0), np.int64)
+    follows = np.stack([follows.reshape(-1), follows[:, ::-1].reshape(-1)])
+    return {BUYS: buys, BOUGHT: buys[::-1].copy(), FOLLOWS: follows, TAGS: tags, UNUSED: none, FROM_NOBODY: none}
+
+
+def typed_data():
+    rng = np.random.default_rng(3)
+    node_data = {
+        name: {"x": rng.random((COUNTS[name], width), np.float32)} for name, width in (("user", 4), ("item", 6))
+    }
+    node_data["item"]["y"] = rng.integers(9, size=COUNTS["item"])
+    return node_data, {name: {"w": rng.random(typed_edges()[name].shape[1])} for name in (BUYS, FOLLOWS)}
+
+
+def typed_graph():
+    return Graph.from_edge_types(typed_edges(), COUNTS, *typed_data())
+
+
+def contents(value):
+    """A form of a batch that == compares."""
+    if hasattr(value, "tolist"):
+        return (type(value), tuple(value.shape), value.tolist())
+    if hasattr(value, "canonical_etypes"):
+        edges = [value.edges(etype=name) for name in value.canonical_etypes]
+        return contents([edges, *(dict(each) for each in (*value._node_frames, *value._edge_frames))])
+    if dataclasses.is_dataclass(value):
+        return contents([getattr(value, each.name) for each in dataclasses.fields(value)])
+    if hasattr(value, "to_dict") or isinstance(value, dict):
+        items = (value if isinstance(value, dict) else value.to_dict()).items()
+        return [(name, contents(each)) for name, each in sorted(items, key=lambda item: str(item[0]))]
+    return list(map(contents, value)) if hasattr(value, "__iter__") and not isinstance(value, str) else value
+
+
+def fits(outcomes, chances):
+    seen = Counter(outcomes)
+    assert set(seen) <= set(chances)
+    expected = np.array(list(chances.values())) * len(outcomes)
+    return stats.chisquare([seen[each] for each in chances], expected).pvalue > 0.001
+
+
+def is_uniform(outcomes, possible):
+    possible = list(possible)
+    return fits(outcomes, dict.fromkeys(possible, 1 / len(possible)))
+
+
+def check_typed_rules(blocks, edges=None):
+    """As ``check_rules``, for each type."""
+    edges = edges or typed_edges()
+    for block, following in zip(blocks, [*blocks[1:], None], strict=True):
+        assert list(block.edges) == list(edges) and list(block.src_nodes) == list(COUNTS)
+        assert following is None or contents(block.dst_nodes) == contents(following.src_nodes)
+        reached = {name: set() for name in COUNTS}
+        for name, own in block.edges.items():
+            src, dst = edges[name][:, own.edge_ids]
+            assert np.array_equal(block.src_nodes[name[0]][own.indices], src)
+            assert np.array_equal(np.repeat(block.dst_nodes[name[2]], np.diff(own.indptr)), dst)
+            reached[name[0]].update(src.tolist())
+        for name, dst in block.dst_nodes.items():
+            assert np.array_equal(block.src_nodes[name][: len(dst)], dst)
+            assert sorted(block.src_nodes[name][len(dst) :]) == sorted(reached[name] - set(dst))

@@ -1,4 +1,4 @@
-"""What the three graph loaders do alike."""
+"""What the graph loaders do alike."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ pytest.importorskip("stoker.dgl", exc_type=ImportError)
 
 from stoker import dgl, pyg
 from stoker.graph import Graph, NeighborLoader
-from tests.graph.graphs import NODES, edge_list, make_graph
+from tests.graph.graphs import NODES, contents, edge_list, make_graph
 from tests.graph.test_dgl import dgl_graph
 from tests.graph.test_pyg import pyg_data
 
@@ -30,22 +30,12 @@ def for_pyg(**options):
     )
 
 
-def contents(value):
-    """A form of a batch that == compares."""
-    if hasattr(value, "tolist"):
-        return (type(value), tuple(value.shape), value.tolist())
-    if hasattr(value, "srcdata"):
-        edges = value.edges() if hasattr(value, "edges") else (value.indptr, value.indices, value.edge_ids)
-        return contents([edges, *(sorted(each.items()) for each in (value.srcdata, value.dstdata, value.edata))])
-    return list(map(contents, value)) if hasattr(value, "__iter__") and not isinstance(value, str) else value
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("limit", [None, 3000])
 @pytest.mark.parametrize("make", [native, for_dgl, for_pyg])
 def test_a_batch_whose_build_raises_comes_again_after_a_resume(make, limit, workers, monkeypatch):
-    def failing_stages(recipe):
-        (transfer, build), built = stages(recipe), []
+    def failing_stages(sampler):
+        (transfer, build), built = stages(sampler), []
 
         def fail_at_the_third(sample):
             if len(built) == 2:

@@ -111,7 +111,7 @@ def test_a_subgraphs_features_are_copied_out_of_its_parent_once():
     before = dgl_features.tensors_of(graph)
     inputs, _, (block,) = next(iter(loader))
     assert torch.equal(block.srcdata["x"], dgl_graph().ndata["x"][SEEDS[100:][inputs]])
-    assert before["inputs"]["x"] is graph.ndata["x"] and before["edges"]["w"] is graph.edata["w"]
+    assert before["inputs"][0]["x"] is graph.ndata["x"] and before["edges"][0]["w"] is graph.edata["w"]
 
 
 def test_the_limit_counts_what_a_script_may_read_and_the_plan_says_so(capsys):
@@ -160,10 +160,10 @@ class Custom(NeighborSampler):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"graph": dgl.heterograph({("a", "to", "b"): ([0], [0])})}, "heterogeneous graphs"),
-        ({"indices": {"_N": SEEDS}}, "heterogeneous sampling"),
-        ({"graph_sampler": NeighborSampler([{"_E": 2}])}, "heterogeneous sampling"),
-        ({"graph_sampler": dgl.dataloading.as_edge_prediction_sampler(NeighborSampler([2]))}, "link sampling"),
+        ({"graph": dgl.create_block(([0], [0]))}, "from a block"),
+        ({"indices": {"user": SEEDS}}, "node type 'user'"),
+        ({"graph_sampler": NeighborSampler([{"buys": 2}])}, "edge type 'buys'"),
+        ({"graph_sampler": dgl.dataloading.as_edge_prediction_sampler(Custom([2]))}, "Custom"),
         ({"graph_sampler": dgl.dataloading.ShaDowKHopSampler([2])}, "ShaDowKHopSampler"),
         ({"graph_sampler": Custom([2])}, "Custom"),
         ({"graph_sampler": NeighborSampler([2], prefetch_labels=["label"])}, "prefetch_labels names 'label'"),

@@ -111,9 +111,9 @@ def test_a_later_format_a_cut_file_and_a_wrong_folder_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match=f"damaged: {path.name}"):
         Graph.load(tmp_path)
-    (tmp_path / store.MANIFEST).write_text('{"stoker_graph": 2}')
+    (tmp_path / store.MANIFEST).write_text('{"stoker_graph": 3}')
     for use in (Graph.load, make_graph().save):
-        with pytest.raises(stoker.StokerError, match="format version 2"):
+        with pytest.raises(stoker.StokerError, match="format version 3"):
             use(tmp_path)
     (tmp_path / store.MANIFEST).write_text("[")
     with pytest.raises(ValueError, match="damaged"):

@@ -178,9 +178,8 @@ def test_native_blocks_from_pyg_data_convert_back():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"data": HeteroData()}, "heterogeneous graphs"),
-        ({"input_nodes": ("paper", None)}, "heterogeneous sampling"),
-        ({"num_neighbors": {("a", "to", "b"): [2]}}, "heterogeneous sampling"),
+        ({"data": HeteroData()}, "any node type"),
+        ({"input_nodes": ("paper", None)}, "a Data has no node types"),
         ({"time_attr": "y"}, "temporal sampling"),
         ({"edge_label_index": torch.zeros(2, 1)}, "link sampling"),
         ({"data": (None, None)}, "FeatureStore"),

@@ -1,12 +1,21 @@
 import itertools
-from collections import Counter
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from stoker.graph import Graph, NeighborLoader, arrays, sampler
-from tests.graph.graphs import HUB, ISOLATED, NODES, check_rules, edge_list, edges_into, make_graph, rows_of, summary
+from tests.graph.graphs import (
+    HUB,
+    ISOLATED,
+    NODES,
+    check_rules,
+    edge_list,
+    edges_into,
+    fits,
+    make_graph,
+    rows_of,
+    summary,
+)
 
 
 def load(seeds, fanouts, batch_size=32, graph=None, **options):
@@ -58,13 +67,6 @@ def stars(count, degree):
 def draws(degree, fanout, count=20_000, **options):
     (batch,) = load(range(count), [fanout], count, stars(count, degree), **options)
     return batch[2][0].edge_ids.reshape(count, fanout) % degree
-
-
-def fits(outcomes, chances):
-    seen = Counter(outcomes)
-    assert set(seen) <= set(chances)
-    expected = np.array(list(chances.values())) * len(outcomes)
-    return stats.chisquare([seen[each] for each in chances], expected).pvalue > 0.001
 
 
 @pytest.mark.parametrize(("degree", "fanout"), [(7, 3), (5, 4), (40, 1)])

@@ -6,7 +6,7 @@ import importlib
 import math
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ def integers(values: Any, what: str) -> Array:
     array = to_host(values)
     if array.ndim != 1:
         got = f"an array of shape {array.shape}" if array.ndim else f"{values!r}"[:80]
-        raise TypeError(f"{what} must be a one-dimensional array or list of node ids, not {got}.")
+        raise TypeError(f"{what} must be a one-dimensional array or list of ids, not {got}.")
     if not array.size:
         return np.empty(0, np.int64)
     if array.dtype.kind in "iu":
@@ -71,30 +71,48 @@ def integers(values: Any, what: str) -> Array:
     raise TypeError(f"{what} must be integers, but holds {odd!r}. Convert it to an integer type.")
 
 
-def in_range(ids: Array, num_nodes: int, what: str, dtype: Any) -> Array:
+def in_range(ids: Array, count: int, what: str, dtype: Any, unit: str = "node") -> Array:
     low, high = (int(ids.min()), int(ids.max())) if ids.size else (0, -1)
-    if low < 0 or high >= num_nodes:
+    if low < 0 or high >= count:
         raise ValueError(
-            f"{what} holds {low if low < 0 else high}, which is no node: the graph has {num_nodes} nodes, "
+            f"{what} holds {low if low < 0 else high}, which is no {unit}: the graph has {count} {unit}s, "
             "numbered from 0."
         )
     return ids.astype(dtype, copy=False)
+
+
+def joined(parts: Sequence[Array], dtype: np.dtype[Any], starts: Sequence[int] = ()) -> Array:
+    """The parts end to end, each with its start added. A part that is alone and needs no change is not copied."""
+    if len(parts) == 1 and not any(starts[:1]):
+        return parts[0].astype(dtype, copy=False)
+    shifted = [np.add(part, start, dtype=dtype) for part, start in zip(parts, starts, strict=False)]
+    return np.concatenate([np.empty(0, dtype), *(shifted if starts else parts)], dtype=dtype)
 
 
 def is_mask(values: Any) -> bool:
     return str(getattr(values, "dtype", None) or np.asarray(values).dtype) in ("bool", "torch.bool")
 
 
-def seed_ids(values: Any, num_nodes: int, what: str) -> Array:
-    """A private int64 copy of ids or of a boolean mask's nodes."""
+def seed_ids(values: Any, count: int, what: str, unit: str = "node") -> Array:
+    """A private int64 copy of ids, or of those that a boolean mask selects."""
     if isinstance(values, range):
         values = np.arange(values.start, values.stop, values.step)
     if is_mask(values):
         mask = to_host(values)
-        if mask.shape != (num_nodes,):
-            raise ValueError(f"{what} is a mask of shape {mask.shape}, but the graph has {num_nodes} nodes.")
+        if mask.shape != (count,):
+            raise ValueError(f"{what} is a mask of shape {mask.shape}, but the graph has {count} {unit}s.")
         return np.flatnonzero(mask)
-    return in_range(np.array(integers(values, what)), num_nodes, what, np.int64)
+    return in_range(np.array(integers(values, what)), count, what, np.int64, unit)
+
+
+def weights(values: Any, count: int, what: str, unit: str) -> Array:
+    given = rows(values, count, what, f"{unit}s")
+    if given.size != len(given) or (given.dtype.kind not in "biuf" and given.dtype.name != "bfloat16"):
+        raise ValueError(f"{what} must hold one number for each {unit}, but is {given.dtype} of shape {given.shape}.")
+    found = given.reshape(-1).astype(np.float64)
+    if (bad := np.flatnonzero(~(np.isfinite(found) & (found >= 0)))).size:
+        raise ValueError(f"{what} must be finite and not negative, but {unit} {bad[0]} has {found[bad[0]]}.")
+    return found
 
 
 def rows(value: Any, count: int, what: str, unit: str) -> Array:

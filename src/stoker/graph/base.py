@@ -1,11 +1,10 @@
-"""What the three graph loaders share: each is a ``Loader`` over its seeds, whose batches come from a sampler."""
+"""What the graph loaders share: each is a ``Loader`` over its seeds, whose batches come from a sampler."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,12 +21,13 @@ from stoker.engine.random import seeds
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import NothingLeft, Step
 from stoker.errors import warn
-from stoker.graph import adjacency, order, plan
+from stoker.graph import adjacency, fanouts, order, plan
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
-from stoker.graph.order import SampleTask, SeedWalk, Splitter
+from stoker.graph.order import SeedWalk, Splitter
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample, Sampler, Workspace
+from stoker.graph.seeds import SampleTask, Seeds
 from stoker.loader import ranks
 from stoker.loader.batches import Batches
 from stoker.loader.loader import Loader
@@ -41,23 +41,23 @@ T = TypeVar("T")
 class SampleJob(Job):
     description = Description(Code.NATIVE)
 
-    def __init__(self, sampler: Sampler, seeds: Array, limit: int | None) -> None:
+    def __init__(self, sampler: Sampler, limit: int | None) -> None:
         self._sampler = sampler
-        self._seeds = seeds
         self._limit = limit
 
     def run(self, part: SampleTask, step: Step) -> Sample:
-        rows = self._those_that_fit(part, step) if part.too_large else part.rows
-        step.samples += len(rows)
-        return self._sampler.sample(self._seeds[rows], rows, part.key)
+        if part.too_large:
+            part = part._replace(rows=self._those_that_fit(part, step))
+        step.samples += len(part.rows)
+        return self._sampler.sample(part)
 
     def _those_that_fit(self, part: SampleTask, step: Step) -> Array:
         """All ranks raise, so that none is left waiting for another."""
         assert self._limit is not None
         for row in part.too_large:
             if row in part.rows or not step.skipping:
-                seed = int(self._seeds[row])
-                step.fail_sample(seed, ValueError(plan.too_large(self._sampler, seed, part.key, self._limit)))
+                error = ValueError(plan.too_large(self._sampler, row, part.key, self._limit))
+                step.fail_sample(self._sampler.seeds.name(row), error)
         rows: Array = part.rows[~np.isin(part.rows, part.too_large)]
         if not len(rows) and not part.may_be_empty:
             raise NothingLeft
@@ -65,7 +65,7 @@ class SampleJob(Job):
 
 
 class GraphLoader(Loader):
-    """``source`` is the checked seeds. A subclass says what to sample, and what to make of each sample."""
+    """``source`` has an entry for each seed. A subclass says what to sample, and what to make of each sample."""
 
     _draws_seed = False
     """True if each epoch's seed comes from ``_draw_seed``."""
@@ -78,8 +78,12 @@ class GraphLoader(Loader):
         super().__init__(np.empty(0, np.int64), batch_size, **order, **with_defaults(type(self).__name__, options))
         self._prepare()
 
-    def _read_seeds(self) -> Array:
+    def _read_seeds(self, recipe: Recipe) -> Seeds:
         raise NotImplementedError
+
+    def _asker(self, sampler: Sampler) -> Callable[[Array, int], Any] | None:
+        """What runs the user's code for each task, if there is any."""
+        return None
 
     def _read_recipe(self) -> Recipe:
         raise NotImplementedError
@@ -88,7 +92,7 @@ class GraphLoader(Loader):
         """From the generator that decides the peer's order."""
         raise NotImplementedError
 
-    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
+    def _stages(self, sampler: Sampler) -> tuple[Transfer | None, Build]:
         """What a sample goes through ahead of the consumer, on a thread, and what then makes the batch in ``next``."""
         raise NotImplementedError
 
@@ -99,33 +103,37 @@ class GraphLoader(Loader):
     def _rows(self, key: int) -> Array:
         return order.shuffled(len(self.source), key) if self.shuffle else np.arange(len(self.source))
 
-    def _cached(self, name: str, make: Callable[[], T], *inputs: Any, version: int = 0) -> T:
-        """What ``make`` returned last time, if ``inputs`` are still the same objects."""
+    def _cached(self, name: str, make: Callable[[], T], *inputs: Any, version: Any = 0) -> T:
+        """What ``make`` returned last time, if ``inputs`` are still the same objects and ``version`` is equal."""
         cache = vars(self).setdefault("_cache", {})
         if name not in cache or cache[name][1] != version or not all(map(operator.is_, cache[name][2], inputs)):
             cache[name] = (make(), version, inputs)
         result: T = cache[name][0]
         return result
 
-    def _weighted(self, edges: Adjacency, weights: Any, what: str) -> Adjacency:
-        changes = version_of(weights) if is_tensor(weights) else 0
+    def _weighted(self, edges: Adjacency, weights: Sequence[Any], what: str) -> Adjacency:
+        """By each edge type's weights, or None."""
+        changes = [version_of(each) if is_tensor(each) else 0 for each in weights]
         return self._cached(
-            "weights", lambda: adjacency.weighted(edges, weights, what), edges, weights, version=changes
+            "weights", lambda: adjacency.weighted(edges, weights, what), edges, *weights, version=changes
         )
+
+    def _edge_lists(self, edges: Adjacency) -> list[tuple[Array, Array]]:
+        return self._cached("edge lists", lambda: adjacency.edge_lists(edges), edges)
 
     def _prepare(self) -> tuple[Sampler, int | None]:
         """Read the attributes afresh. The limit is None if no batch can reach it."""
         check_count("batch_size", self.batch_size, 1)
         recipe, limit = self._read_recipe(), parse_size(self.max_batch_bytes, "max_batch_bytes")
-        self.source = self._read_seeds()
-        if limit is not None and recipe.ceiling(self.batch_size or 1, recipe.fanouts) <= limit:
-            limit = None
-        return Sampler(recipe, self._cached("workspace", lambda: Workspace(recipe.edges), recipe.edges)), limit
+        found = self._read_seeds(recipe)
+        self.source = found.source
+        sampler = Sampler(recipe, found, self._cached("workspace", lambda: Workspace(recipe.edges), recipe.edges))
+        return sampler, None if limit is None or sampler.ceiling(self.batch_size or 1) <= limit else limit
 
-    def _walk(self) -> SeedWalk:
+    def _walk(self, sampler: Sampler) -> SeedWalk:
         key = seeds.digest("graph", int(self.seed), self._next_epoch)
         rows = self._rows(key)
-        return SeedWalk(self.source, rows, self._steps_over(len(rows)), key)
+        return SeedWalk(rows, self._steps_over(len(rows)), key, self._asker(sampler))
 
     def _steps_over(self, length: int) -> Steps:
         return Steps(length, int(self.batch_size or 1), ranks.resolve(self.shard), self.drop_last, self.pad)
@@ -136,12 +144,12 @@ class GraphLoader(Loader):
         if self._draws_seed and (saved is None or saved.finished):
             self.seed = self._draw_seed()
         # Kernels are compiled here: once for all workers, and where that cannot pass for a stall.
-        sampler.sample(self.source[:0], self.source[:0], 0)
-        walk, recipe = self._walk(), sampler.recipe
+        sampler.sample(SampleTask(np.empty(0, np.int64), 0))
+        walk = self._walk(sampler)
         splitter = None if limit is None else Splitter(walk, sampler, limit)
         steps = order.GraphOrder(walk, int(self.seed), saved, splitter, inline=options.workers == 0)
-        job, batches = SampleJob(sampler, self.source, limit), Batches()
-        transfer, batches.build = self._stages(recipe)
+        job, batches = SampleJob(sampler, limit), Batches()
+        transfer, batches.build = self._stages(sampler)
         session.engine.announce(job, options)
         session.open(batches, job, steps, options, RunKey(number, walk.key), Delivery(transfer=transfer))
         self._next_epoch = number + 1
@@ -158,20 +166,24 @@ class GraphLoader(Loader):
         return self._steps().count()
 
     def _identity(self) -> dict[str, Any]:
-        recipe = self._prepare()[0].recipe
+        sampler = self._prepare()[0]
+        recipe, schema = sampler.recipe, sampler.recipe.schema
+        shown = fanouts.shown(recipe.fanouts, schema, merged=recipe.merged)
         return {
             **super()._identity(),
             "loader type": "a graph loader with " + ("subgraphs" if recipe.merged else "blocks"),
-            "seeds' checksum": zlib.crc32(self.source.data),
+            "seeds' checksum": sampler.seeds.checksum(),
             "graph's node count": recipe.edges.num_nodes,
-            "fanouts": list(recipe.fanouts if recipe.merged else recipe.fanouts[::-1]),
+            "fanouts": shown if schema.is_homogeneous else str(shown),
+            **({} if schema.is_homogeneous else {"graph's types": f"{schema.nodes} and {list(schema.edges)}"}),
+            **sampler.seeds.identity(),
         }
 
     def plan(self) -> plan.Plan:
         """Print and return what the next epoch's batches will take, and where. It makes no batch."""
         self._checked_options()
-        (sampler, limit), walk = self._prepare(), self._walk()
-        made = plan.make(sampler, walk, limit, self.device)
+        sampler, limit = self._prepare()
+        made = plan.make(sampler, self._walk(sampler), limit, self.device)
         given = parse_size(self.max_batch_bytes, "max_batch_bytes")
         made = dataclasses.replace(made, max_batch_bytes=given, device=made.device + self._also_sent())
         print(made)

@@ -1,16 +1,17 @@
-"""``Block``: one layer's edges, as a few arrays."""
+"""``Block`` and ``HeteroBlock``: one layer's edges, as a few arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.common.dtypes import as_tensor
 from stoker.device import copies
 from stoker.errors import require
+from stoker.graph import layers
 from stoker.graph.recipe import Recipe
 from stoker.graph.sampler import Sample
+from stoker.graph.schema import EdgeType
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -32,34 +33,28 @@ class Block:
     @property
     def nbytes(self) -> int:
         """Of all its arrays, data included."""
-        ids = (self.src_nodes, self.dst_nodes, self.indptr, self.indices, self.edge_ids)
-        data = (*self.srcdata.values(), *self.dstdata.values(), *self.edata.values())
-        return sum(int(array.nbytes) for array in (*ids, *data) if array is not None)
+        return _nbytes(self.src_nodes, self.dst_nodes, *self.srcdata.values(), *self.dstdata.values(), *self._own())
+
+    def _own(self) -> tuple[Any, ...]:
+        """The arrays that concern its edges alone."""
+        return self.indptr, self.indices, self.edge_ids, *self.edata.values()
 
     def to_dgl(self) -> Any:
         """A ``DGLBlock`` with the same data, and the global ids under ``dgl.NID`` and ``dgl.EID``."""
-        from stoker.graph import dgl_internals
-
-        frames = (
-            dgl_internals.frame(count, {name: _tensor(each) for name, each in data.items()}, _tensor(ids))
-            for count, data, ids in (
-                (len(self.src_nodes), self.srcdata, self.src_nodes),
-                (len(self.dst_nodes), self.dstdata, self.dst_nodes),
-                (len(self.indices), self.edata, self.edge_ids),
-            )
+        src, dst, srcdata, dstdata = (
+            {"_N": each} for each in (self.src_nodes, self.dst_nodes, self.srcdata, self.dstdata)
         )
-        indices = _tensor(self.indices)
-        numbers = require("torch", "torch").arange(len(indices), dtype=indices.dtype, device=indices.device)
-        return dgl_internals.block((_tensor(self.indptr), indices, numbers), *frames)
+        return HeteroBlock(src, dst, srcdata, dstdata, {("_N", "_E", "_N"): self}).to_dgl()
 
     def to_pyg(self) -> Any:
         """A ``Data`` over the source nodes, of which the first ``batch_size`` are the destinations."""
         from torch_geometric.data import Data
 
-        data = {name: _tensor(each) for name, each in {**self.dstdata, **self.srcdata, **self.edata}.items()}
-        data.update(edge_index=self._edge_index(), n_id=_tensor(self.src_nodes).long())
-        if self.edge_ids is not None:
-            data["e_id"] = _tensor(self.edge_ids).long()
+        data = {
+            **_tensors({**self.dstdata, **self.srcdata}),
+            **self._pyg_edges(),
+            "n_id": _tensor(self.src_nodes).long(),
+        }
         return Data.from_dict({**data, "num_nodes": len(self.src_nodes), "batch_size": len(self.dst_nodes)})
 
     def to_torch_sparse(self, values: Any = None) -> Any:
@@ -75,6 +70,10 @@ class Block:
         matrix = torch.sparse_coo_tensor(entries, values, shape, check_invariants=False)
         return matrix.coalesce().to_sparse_csr()
 
+    def _pyg_edges(self) -> dict[str, Any]:
+        ids = {} if self.edge_ids is None else {"e_id": _tensor(self.edge_ids).long()}
+        return {**_tensors(self.edata), "edge_index": self._edge_index(), **ids}
+
     def _edge_index(self) -> Any:
         torch = require("torch", "torch")
         targets = torch.repeat_interleave(_tensor(self.indptr).long().diff(), output_size=len(self.indices))
@@ -87,33 +86,95 @@ class Block:
         )
 
 
+@dataclass(eq=False, repr=False, slots=True)
+class HeteroBlock:
+    """A block of a heterogeneous graph. The nodes' fields are those of ``Block``, in dicts with every node type."""
+
+    src_nodes: dict[str, Any]
+    dst_nodes: dict[str, Any]
+    srcdata: dict[str, dict[str, Any]]
+    dstdata: dict[str, dict[str, Any]]
+    edges: dict[EdgeType, Block]
+    """For every edge type, a block from its source type's ``src_nodes`` to its destination type's ``dst_nodes``."""
+
+    @property
+    def nbytes(self) -> int:
+        """Of all its arrays, data included."""
+        tables = (self.src_nodes, self.dst_nodes, *self.srcdata.values(), *self.dstdata.values())
+        own = [array for table in tables for array in table.values()]
+        return _nbytes(*own) + sum(_nbytes(*block._own()) for block in self.edges.values())
+
+    def to_dgl(self) -> Any:
+        """A ``DGLBlock`` with the same data, and the global ids under ``dgl.NID`` and ``dgl.EID``."""
+        from stoker.graph import dgl_internals
+
+        def frame(count: int, data: dict[str, Any], ids: Any) -> Any:
+            return dgl_internals.frame(count, _tensors(data), _tensor(ids))
+
+        def csc(block: Block) -> tuple[Any, Any, Any]:
+            indices = _tensor(block.indices)
+            numbers = require("torch", "torch").arange(len(indices), dtype=indices.dtype, device=indices.device)
+            return _tensor(block.indptr), indices, numbers
+
+        ntypes, etypes = sorted(self.src_nodes), sorted(self.edges)  # As in every graph that DGL makes.
+        blocks = [self.edges[name] for name in etypes]
+        src, dst = (
+            [frame(len(nodes[name]), data[name], nodes[name]) for name in ntypes]
+            for nodes, data in ((self.src_nodes, self.srcdata), (self.dst_nodes, self.dstdata))
+        )
+        edges = [frame(len(each.indices), each.edata, each.edge_ids) for each in blocks]
+        return dgl_internals.Maker(ntypes, etypes, blocks=True).block(list(map(csc, blocks)), src, dst, edges)
+
+    def to_pyg(self) -> Any:
+        """A ``HeteroData`` over the source nodes. The first ``batch_size`` of each type are its destinations."""
+        from torch_geometric.data import HeteroData
+
+        out = HeteroData()
+        for name, nodes in self.src_nodes.items():
+            out[name].update(_tensors({**self.dstdata[name], **self.srcdata[name]}), n_id=_tensor(nodes).long())
+            out[name].update(num_nodes=len(nodes), batch_size=len(self.dst_nodes[name]))
+        for edge_type, block in self.edges.items():
+            out[edge_type].update(block._pyg_edges())
+        return out
+
+    def __repr__(self) -> str:
+        nodes = ", ".join(f"{len(own)} -> {len(self.dst_nodes[name])} {name}" for name, own in self.src_nodes.items())
+        return f"HeteroBlock({nodes}; {sum(len(each.indices) for each in self.edges.values())} edges)"
+
+
+def _nbytes(*arrays: Any) -> int:
+    return sum(int(array.nbytes) for array in arrays if array is not None)
+
+
 def _tensor(array: Any) -> Any:
     return None if array is None else as_tensor(array)
 
 
-def cutter(recipe: Recipe) -> Callable[[Sample], tuple[Any, Any, list[Block]]]:
-    """A function that cuts a sample's arrays into views, as ``(input_nodes, output_nodes, blocks)``."""
-    gathered = [(column.name, column.role) for column in recipe.columns if column.array is not None]
+def _tensors(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: _tensor(each) for name, each in data.items()}
 
-    def cut(sample: Sample) -> tuple[Any, Any, list[Block]]:
-        (words, seeds, *columns), sizes = sample.arrays, sample.sizes
-        (count, first), (row, edges), blocks = sizes[0], sizes[-1], []
-        ids = len(words) - edges
-        sources, dst = ids - edges * recipe.edge_ids, words[:count]
-        for nodes, last in sizes[1:]:
-            src, edge_ids = words[:nodes], words[ids + first : ids + last] if recipe.edge_ids else None
-            blocks.append(
-                Block(src, dst, words[row : row + count + 1], words[sources + first : sources + last], edge_ids)
+
+def blocks_of(recipe: Recipe, sample: Sample) -> list[Any]:
+    """Views of the sample's arrays, with the first layer's block first."""
+    data, schema, blocks = layers.gathered(recipe, sample), recipe.schema, list[Any]()
+    for at, layer in enumerate(layers.cut(recipe, sample)):
+        srcdata = [data.get((at, "inputs", kind), {}) for kind in range(recipe.kinds)]
+        dstdata = [data.get((at, "seeds", kind), {}) for kind in range(recipe.kinds)]
+        edges = [
+            Block(
+                layer.src[src],
+                layer.dst[dst],
+                layer.indptr[kind],
+                layer.indices[kind],
+                layer.edge_ids[kind],
+                edata=data.get((at, "edges", kind), {}),
             )
-            row, count, first, dst = row + count + 1, nodes, last, src
-        for (name, role), column in zip(gathered, columns, strict=False):
-            if role == "inputs":
-                blocks[-1].srcdata[name] = column
-            elif role == "seeds":
-                blocks[0].dstdata[name] = column
-            else:
-                for hop, block in enumerate(blocks):
-                    block.edata[name] = column[sizes[hop][1] : sizes[hop + 1][1]]
-        return dst, seeds, blocks[::-1]
-
-    return cut
+            for kind, (src, dst) in enumerate(schema.ends)
+        ]
+        if schema.is_typed:
+            fields = [*map(schema.named, (layer.src, layer.dst, srcdata, dstdata)), schema.named(edges, edges=True)]
+            blocks.append(HeteroBlock(*fields))
+        else:
+            edges[0].srcdata, edges[0].dstdata = srcdata[0], dstdata[0]
+            blocks.append(edges[0])
+    return blocks

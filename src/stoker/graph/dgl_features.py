@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,17 +14,16 @@ from stoker.device.transfer import Transfer
 from stoker.errors import warn
 from stoker.graph import dgl_internals
 from stoker.graph.arrays import Array, row_bytes
-from stoker.graph.block import Block
 from stoker.graph.dropin import as_rows, tensor_of
+from stoker.graph.layers import Frame
 from stoker.graph.recipe import Role
 from stoker.graph.sampler import gather
 from stoker.transport import arena
 from stoker.transport.recycler import Recycler
 
-Key = tuple[int, Role, str]
-"""A block's number, one of its frames, and a name in that."""
+Key = tuple[Frame, str]
+"""One of a batch's frames, and a name in that."""
 
-_IDS: dict[Role, str] = {"inputs": "src_nodes", "seeds": "dst_nodes", "edges": "edge_ids"}
 # torch does not count writes through ``.data`` or NumPy, so rows that went ahead are compared with the graph's too.
 _FULL_CHECKS = 8
 _ROWS_CHECKED_LATER = 64
@@ -53,9 +52,11 @@ Ahead = dict[Key, tuple[Snapshot, Any]]
 """A batch's rows that went ahead, and have not been read yet."""
 
 
-def tensors_of(graph: Any) -> dict[Role, dict[str, Any]]:
+def tensors_of(graph: Any) -> dict[Role, list[dict[str, Any]]]:
+    """For each type."""
     nodes, edges = (
-        {name: dgl_internals.stored(each) for name, each in data.items()} for data in dgl_internals.columns(graph)
+        [{name: dgl_internals.stored(each) for name, each in own.items()} for own in data]
+        for data in dgl_internals.columns(graph)
     )
     return {"inputs": nodes, "seeds": nodes, "edges": edges}
 
@@ -81,15 +82,16 @@ class Features:
         """Take what has been read of late as what will be read next."""
         wanted = []
         for key in sorted(self._history.read - self._history.changing) if self._goes_ahead else ():
-            tensor: Any = self._tensors[key[1]].get(key[2])
+            (_, role, kind), name = key
+            tensor: Any = self._tensors[role][kind].get(name) if kind < len(self._tensors[role]) else None
             if (rows := as_rows(tensor)) is not None and not tensor.is_inference():  # Those have no version.
                 wanted.append((key, tensor, version_of(tensor), rows))
         self._wanted = wanted
 
-    def gather_ahead(self, blocks: list[Block], room: int) -> tuple[dict[Key, Snapshot], dict[Key, Any]]:
+    def gather_ahead(self, on_host: Mapping[Frame, Array], room: int) -> tuple[dict[Key, Snapshot], dict[Key, Any]]:
         snapshots, gathered = {}, {}
         for key, tensor, version, source in self._wanted:
-            ids = getattr(blocks[key[0]], _IDS[key[1]]) if key[0] < len(blocks) else None  # The fanouts may change.
+            ids = on_host.get(key[0])  # The fanouts may change.
             if ids is not None and (size := len(ids) * row_bytes(source)) <= room:
                 rows, room = self._gather(source, ids), room - size
                 is_new = self._history.checks.get(key, 0) < _FULL_CHECKS
@@ -98,23 +100,29 @@ class Features:
                 gathered[key] = tensor_of(rows)
         return snapshots, gathered
 
-    def deliver(self, device: Any, blocks: list[Block], ahead: Ahead) -> Callable[[int, Role, Any], dict[str, Any]]:
-        """Call it for each batch, with its blocks on the host. The result makes the columns of one of its frames."""
+    def deliver(
+        self, device: Any, on_host: Mapping[Frame, Array], ahead: Ahead
+    ) -> Callable[[Frame, Any, Container[str]], dict[str, Any]]:
+        """Call it for each batch, with its ids on the host. The result makes a frame's columns, but for those named."""
         if dgl_internals.structure_of(self._graph) is self._structure:  # Or this epoch's ids would not fit the data.
             self._tensors = tensors_of(self._graph)
         self._expect()
         self._history.read.clear()
         self._selectors = {
             id(each): self._selectors.get(id(each)) or dgl_internals.selector(each, device)
-            for data in self._tensors.values()
+            for role in ("inputs", "edges")
+            for data in self._tensors[role]
             for each in data.values()
         }
 
-        def columns(at: int, role: Role, ids: Any) -> dict[str, Any]:
-            made, on_host = {}, getattr(blocks[at], _IDS[role])
-            for name, tensor in self._tensors[role].items():
-                read = functools.partial(self._read, (at, role, name), tensor, on_host, ahead)
-                made[name] = self._selectors[id(tensor)](ids, read)
+        def columns(frame: Frame, ids: Any, gathered: Container[str]) -> dict[str, Any]:
+            made: dict[str, Any] = {}
+            for name, tensor in self._tensors[frame[1]][frame[2]].items():
+                if name in gathered:
+                    made[name] = None  # It keeps its place.
+                else:
+                    read = functools.partial(self._read, (frame, name), tensor, on_host[frame], ahead)
+                    made[name] = self._selectors[id(tensor)](ids, read)
             return made
 
         return columns
@@ -142,7 +150,7 @@ class Features:
                 return True
             if snapshot.step > 1:
                 warn(
-                    f"The graph's {key[2]!r} was changed through .data or NumPy, so earlier batches may have had rows "
+                    f"The graph's {key[1]!r} was changed through .data or NumPy, so earlier batches may have had rows "
                     "from before such a change. Pass use_prefetch_thread=False, or write to the tensor itself."
                 )
         history.changing.add(key)

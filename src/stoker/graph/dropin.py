@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,7 @@ from stoker.graph.arrays import Array
 from stoker.graph.base import Build, GraphLoader
 from stoker.graph.sampler import Sample
 
-_WITHOUT_EFFECT = (
-    "prefetch_factor",
-    "persistent_workers",
-    "multiprocessing_context",
-    "worker_init_fn",
-    "in_order",
-)
+_WITHOUT_EFFECT = {"prefetch_factor": None, "multiprocessing_context": None, "worker_init_fn": None, "in_order": True}
 """They set up torch's worker processes, and here no code of the user's runs in a worker."""
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -34,8 +29,8 @@ class DropIn(GraphLoader):
         for name in ("sampler", "batch_sampler", "collate_fn"):
             if given.pop(name, None) is not None:
                 raise peers.refusal(f"{name}= in this loader", f"{peer}'s own loader")
-        for name in _WITHOUT_EFFECT:
-            given.pop(name, None)
+        vars(self).update({name: given.pop(name, default) for name, default in _WITHOUT_EFFECT.items()})
+        given.pop("persistent_workers", None)
         self.pin_memory = given.pop("pin_memory", False)
         self.pin_memory_device = given.pop("pin_memory_device", "")
         # 0 is torch's default and the only value that the peers allow on a GPU, so it is seldom a choice.
@@ -44,6 +39,11 @@ class DropIn(GraphLoader):
         self._draws_seed = own["seed"] is None
         own["seed"] = 0 if self._draws_seed else own["seed"]
         super().__init__(batch_size, max_batch_bytes, given, **own)
+
+    @contextlib.contextmanager
+    def enable_cpu_affinity(self, *_: Any, **__: Any) -> Iterator[None]:
+        """Has no effect: there are no worker processes to keep apart from the trainer's threads."""
+        yield
 
 
 def stages(

@@ -11,6 +11,7 @@ from stoker.common.checks import check_count
 from stoker.graph import adjacency, arrays, ogb, peers, store
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
+from stoker.graph.schema import EdgeType, Schema
 from stoker.system import limits
 
 
@@ -19,14 +20,17 @@ class Graph:
 
     The edges into node ``n`` come from ``indices[indptr[n]:indptr[n + 1]]``. ``edge_ids`` gives each one's place in
     the list that the graph was made from, which is also its row in ``edge_data``. Data is shared, not copied.
+
+    In a heterogeneous graph, ``node_data`` and ``edge_data`` have a dict for each type, and the three arrays hold one
+    edge type after the other.
     """
 
     def __init__(self, edges: Adjacency, node_data: Any = None, edge_data: Any = None) -> None:
         if not isinstance(edges, Adjacency):
             raise TypeError("Make a graph with Graph.from_edges(src, dst), another from_ method, or Graph.load.")
         self._edges = {"in": edges}
-        self.node_data = arrays.table(node_data, self.num_nodes, "node_data", "nodes")
-        self.edge_data = arrays.table(edge_data, self.num_edges, "edge_data", "edges")
+        self.node_data: dict[Any, Any] = edges.schema.named(_tables(edges.schema, node_data, "node_data"))
+        self.edge_data: dict[Any, Any] = edges.schema.named(_tables(edges.schema, edge_data, "edge_data"), edges=True)
 
     @classmethod
     def from_edges(
@@ -39,18 +43,35 @@ class Graph:
     ) -> Graph:
         """Edge ``i`` goes from ``src[i]`` to ``dst[i]``. The node count defaults to the rows of ``node_data``, or
         without that to the largest id plus one."""
-        src, dst = arrays.integers(src, "src"), arrays.integers(dst, "dst")
-        if len(src) != len(dst):
-            raise ValueError(f"src has {len(src)} ids and dst {len(dst)}, but each edge needs one of both.")
-        if num_nodes is None:
-            num_nodes = _rows_of(node_data) or 1 + max(int(src.max(initial=0)), int(dst.max(initial=0))) - (
-                not len(src)
-            )
-        check_count("num_nodes", num_nodes, 0)
-        _check_size(int(num_nodes))
-        dtype = arrays.id_dtype(num_nodes)
-        src, dst = arrays.in_range(src, num_nodes, "src", dtype), arrays.in_range(dst, num_nodes, "dst", dtype)
-        return cls(adjacency.from_edges(src, dst, int(num_nodes)), node_data, edge_data)
+        edges = structure(
+            {(None, None, None): (src, dst)}, {None: _rows_of(node_data) if num_nodes is None else num_nodes}
+        )
+        return cls(edges, node_data, edge_data)
+
+    @classmethod
+    def from_edge_types(
+        cls,
+        edges: Mapping[EdgeType, Any],
+        num_nodes: Mapping[str, int] | None = None,
+        node_data: Mapping[str, Mapping[str, Any]] | None = None,
+        edge_data: Mapping[Any, Mapping[str, Any]] | None = None,
+    ) -> Graph:
+        """A heterogeneous graph. ``edges`` maps each ``(source type, name, destination type)`` to ``(src, dst)``.
+
+        Each node type is numbered from 0. The other arguments are those of ``from_edges``, in dicts by type.
+        """
+        for what, given in (("edges", edges), ("num_nodes", num_nodes or {}), ("node_data", node_data or {})):
+            if not isinstance(given, Mapping):
+                raise TypeError(f"{what} must be a dict by type, not a {type(given).__name__}.")
+        for name in edges:
+            if not isinstance(name, tuple) or len(name) != 3 or not all(isinstance(each, str) for each in name):
+                raise TypeError(f'An edge type must be three strings, as in ("user", "buys", "item"), not {name!r}.')
+        counts: dict[Any, Any] = dict.fromkeys(name for src, _, dst in edges for name in (src, dst))
+        counts.update({name: _rows_of(data) for name, data in (node_data or {}).items()})
+        counts.update(num_nodes or {})
+        if not counts or not all(isinstance(name, str) for name in counts):
+            raise TypeError(f"A graph needs at least one node type, and each must be a string; got {list(counts)}.")
+        return cls(structure(edges, counts), node_data, edge_data)
 
     @classmethod
     def from_scipy(cls, matrix: Any, node_data: Mapping[str, Any] | None = None) -> Graph:
@@ -65,15 +86,20 @@ class Graph:
     @classmethod
     def from_dgl(cls, graph: Any) -> Graph:
         """With its ``ndata`` and ``edata``. A graph on a GPU is copied to the host."""
-        src, dst = peers.dgl_edges(graph)
-        host = graph.cpu()
-        return cls.from_edges(src, dst, graph.num_nodes(), dict(host.ndata), dict(host.edata))
+        edges, host = peers.dgl_edges(graph), graph.cpu()
+        if len(graph.ntypes) == len(graph.etypes) == 1:
+            src, dst = edges[graph.canonical_etypes[0]]
+            return cls.from_edges(src, dst, graph.num_nodes(), dict(host.ndata), dict(host.edata))
+        node_data = {name: dict(host.nodes[name].data) for name in graph.ntypes}
+        edge_data = {name: dict(host.edges[name].data) for name in edges}
+        return cls(structure(edges, peers.dgl_counts(graph)), node_data, edge_data)
 
     @classmethod
     def from_pyg(cls, data: Any) -> Graph:
-        """With its node and edge attributes that are arrays."""
-        src, dst = peers.pyg_edges(data)
-        return cls.from_edges(src, dst, data.num_nodes, *peers.pyg_arrays(data))
+        """From a ``Data`` or a ``HeteroData``, with its node and edge attributes that are arrays."""
+        edges = structure(peers.pyg_edges(data), peers.pyg_counts(data))
+        node_data, edge_data = peers.pyg_arrays(data)
+        return cls(edges, edges.schema.named(node_data), edges.schema.named(edge_data, edges=True))
 
     @classmethod
     def from_ogb(cls, folder: str | os.PathLike[str], undirected: bool | None = None) -> Graph:
@@ -85,14 +111,29 @@ class Graph:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """An interrupted save leaves the graph that was there before."""
-        node_data = arrays.table(self.node_data, self.num_nodes, "node_data", "nodes")
-        edge_data = arrays.table(self.edge_data, self.num_edges, "edge_data", "edges")
-        store.save(Path(folder).expanduser(), self._edges["in"], node_data, edge_data)
+        store.save(Path(folder).expanduser(), self._edges["in"], self._tables("node_data"), self._tables("edge_data"))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Graph:
         """Every array is memory-mapped, read-only."""
-        return cls(*store.load(Path(folder).expanduser()))
+        edges, node_data, edge_data = store.load(Path(folder).expanduser())
+        return cls(edges, edges.schema.named(node_data), edges.schema.named(edge_data, edges=True))
+
+    def edges(self, edge_type: EdgeType | str | None = None) -> tuple[Array, Array]:
+        """The sources and destinations of one type's edges, in the order of their ids."""
+        schema = self._schema
+        number = 0 if edge_type is None and len(schema.edges) == 1 else schema.edge_type(edge_type, "edge_type")
+        return adjacency.edge_lists(self._edges["in"])[number]
+
+    @property
+    def node_types(self) -> dict[str, int]:
+        """Each with its number of nodes. Empty for a homogeneous graph."""
+        return dict(self._schema.nodes) if self._schema.is_typed else {}
+
+    @property
+    def edge_types(self) -> dict[EdgeType, int]:
+        """Each with its number of edges. Empty for a homogeneous graph."""
+        return dict(self._schema.edges) if self._schema.is_typed else {}
 
     @property
     def indptr(self) -> Array:
@@ -108,11 +149,18 @@ class Graph:
 
     @property
     def num_nodes(self) -> int:
-        return len(self.indptr) - 1
+        return self._edges["in"].num_nodes
 
     @property
     def num_edges(self) -> int:
         return len(self.indices)
+
+    @property
+    def _schema(self) -> Schema:
+        return self._edges["in"].schema
+
+    def _tables(self, name: str) -> store.Tables:
+        return _tables(self._schema, getattr(self, name), name)
 
     def _adjacency(self, edge_dir: str) -> Adjacency:
         if edge_dir not in ("in", "out"):
@@ -122,16 +170,57 @@ class Graph:
         return self._edges[edge_dir]
 
     def __repr__(self) -> str:
+        if self._schema.is_typed:
+            return f"Graph(node_types={self.node_types}, edge_types={self.edge_types})"
         return (
             f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
             f"node_data={list(self.node_data)}, edge_data={list(self.edge_data)})"
         )
 
 
-def _rows_of(node_data: Any) -> int:
+def structure(edges: Mapping[Any, Any], counts: Mapping[Any, int | None]) -> Adjacency:
+    """From each edge type's sources and destinations. A node count that is None is the largest id plus one."""
+    lists, largest = {}, dict.fromkeys(counts, -1)
+    for name, pair in edges.items():
+        of_type = f" of {name}" * (len(edges) > 1)
+        if not hasattr(pair, "__len__") or len(pair) != 2:
+            raise ValueError(f"The edges{of_type} must be (src, dst), or an array of shape (2, edges).")
+        src, dst = lists[name] = arrays.integers(pair[0], f"src{of_type}"), arrays.integers(pair[1], f"dst{of_type}")
+        if len(src) != len(dst):
+            raise ValueError(f"src{of_type} has {len(src)} ids and dst {len(dst)}, but each edge needs one of both.")
+        for kind, ids in ((name[0], src), (name[2], dst)):
+            if counts[kind] is None and len(ids):
+                largest[kind] = max(largest[kind], int(ids.max()), 0)
+    for kind, count in counts.items():
+        check_count("num_nodes" + f"[{kind!r}]" * (kind is not None), 0 if count is None else count, 0)
+    nodes = {kind: largest[kind] + 1 if count is None else int(count) for kind, count in counts.items()}
+    _check_size(max(nodes.values()))
+    schema = Schema(nodes, {name: len(src) for name, (src, _) in lists.items()})
+    dtype = arrays.id_dtype(max(nodes.values()))
+
+    def checked(name: Any, end: int, kind: int) -> Array:
+        what = ("src", "dst")[end] + f" of {name}" * (len(edges) > 1)
+        return arrays.in_range(lists[name][end], schema.node_counts[kind], what, dtype, schema.unit(kind))
+
+    pairs = zip(lists, schema.ends, strict=True)
+    return adjacency.from_edges([(checked(name, 0, src), checked(name, 1, dst)) for name, (src, dst) in pairs], schema)
+
+
+def _tables(schema: Schema, data: Any, what: str) -> store.Tables:
+    on_edges = what == "edge_data"
+    given = {} if data is None else schema.numbered(data, what, edges=on_edges)
+    return [
+        arrays.table(
+            given.get(at), count, what + f"[{name!r}]" * schema.is_typed, f"{schema.unit(at, edges=on_edges)}s"
+        )
+        for at, (name, count) in enumerate((schema.edges if on_edges else schema.nodes).items())
+    ]
+
+
+def _rows_of(node_data: Any) -> int | None:
     values = node_data.values() if isinstance(node_data, Mapping) else ()
     shapes = [each.shape if hasattr(each, "shape") else (len(each),) for each in values if hasattr(each, "__len__")]
-    return next((int(shape[0]) for shape in shapes if len(shape)), 0)
+    return next((int(shape[0]) for shape in shapes if len(shape)), 0) or None
 
 
 def _check_size(num_nodes: int) -> None:

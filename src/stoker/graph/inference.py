@@ -43,6 +43,8 @@ def layerwise(
     nodes, torch = range(checked_graph(graph).num_nodes), sys.modules.get("torch")
     if not nodes or not (layers := list(layers)):
         raise ValueError("layerwise needs at least one layer, and a graph with at least one node.")
+    if graph.node_types:
+        raise NotImplementedError("layerwise needs a homogeneous graph. Use a NeighborLoader with fanouts [-1] here.")
     if options.get("on_error") == "skip":
         raise ValueError('layerwise cannot use on_error="skip": the next layer needs a row for every node.')
     fixed = {"shard": None, "drop_last": False, "device": device, "max_batch_bytes": max_batch_bytes}

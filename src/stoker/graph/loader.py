@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -11,16 +11,17 @@ from stoker.common.checks import check_flag
 from stoker.device import copies
 from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
-from stoker.graph import arrays, block
-from stoker.graph.arrays import Array
+from stoker.graph import arrays, block, fanouts
 from stoker.graph.base import Build, GraphLoader, is_host
 from stoker.graph.graph import Graph
-from stoker.graph.recipe import Column, Recipe, Role, checked_fanouts
+from stoker.graph.recipe import Column, Recipe, Role
+from stoker.graph.sampler import Sample, Sampler
+from stoker.graph.seeds import NodeSeeds, Seeds
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Names = str | Sequence[str] | Mapping[str, Any]
+Names = str | Sequence[str] | Mapping[Any, Any]
 
 
 class NeighborLoader(GraphLoader):
@@ -39,6 +40,10 @@ class NeighborLoader(GraphLoader):
         weights: A name in ``graph.edge_data``, or an array. An edge of weight 0 is never taken.
         edge_dir: ``"out"`` samples the graph with its edges reversed.
 
+    For a heterogeneous graph, ``seeds`` and both lists of nodes in a batch are dicts by node type, and the blocks are
+    ``HeteroBlock``s. A layer's fanout is for each edge type, or is a dict by edge type. A name of data means every
+    type that has it, and a dict by type chooses for each.
+
     The other arguments, and the engine options, are those of ``stoker.Loader``.
     """
 
@@ -47,7 +52,7 @@ class NeighborLoader(GraphLoader):
         self,
         graph: Graph,
         seeds: Any,
-        fanouts: Sequence[int],
+        fanouts: Sequence[Any] | Mapping[Any, Sequence[int]],
         batch_size: int = 1,
         shuffle: bool = False,
         seed: int = 0,
@@ -79,38 +84,73 @@ class NeighborLoader(GraphLoader):
         order = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last, "shard": shard, "pad": pad}
         super().__init__(batch_size, max_batch_bytes, options, device=device, **order)
 
-    def _read_seeds(self) -> Array:
-        return arrays.seed_ids(self.seeds, self.graph.num_nodes, "seeds")
+    def _read_seeds(self, recipe: Recipe) -> Seeds:
+        return NodeSeeds(recipe, recipe.schema.numbered(self.seeds, "seeds"), "seeds")
 
     def _read_recipe(self) -> Recipe:
         graph = checked_graph(self.graph)
         check_flag("edge_ids", self.edge_ids)
         check_flag("replace", self.replace)
-        edges, weights = graph._adjacency(self.edge_dir), self.weights
-        if weights is not None:
-            weights = _named(graph.edge_data, weights, "weights") if isinstance(weights, str) else weights
-            edges = self._weighted(edges, weights, "weights")
+        edges = graph._adjacency(self.edge_dir)
+        if self.weights is not None:
+            edges = self._weighted(edges, self._weights(), "weights")
         on_edges = self._columns("edge_features", "edges")
         columns = (*self._columns("features", "inputs"), *self._columns("labels", "seeds"), *on_edges)
         edge_ids = bool(self.edge_ids or on_edges)
-        dtype = np.promote_types(edges.indices.dtype, edges.edge_ids.dtype if edge_ids else np.int32)
-        fanouts = checked_fanouts(self.fanouts, "fanouts")[::-1]
-        return Recipe(edges, fanouts, dtype, bool(self.replace), edge_ids, columns)
+        dtype = np.promote_types(edges.indices.dtype, edges.edge_ids.dtype if self._has_ids(edge_ids) else np.int32)
+        layers = fanouts.checked(self.fanouts, graph._schema, "fanouts")[::-1]
+        return Recipe(edges, layers, dtype, bool(self.replace), edge_ids, columns)
+
+    def _has_ids(self, in_blocks: bool) -> bool:
+        """Whether a batch holds ids of edges."""
+        return in_blocks
+
+    def _weights(self) -> list[Any]:
+        """The graph's own objects, so that an array that stays the same is read once."""
+        schema = self.graph._schema
+        tables = schema.numbered(self.graph.edge_data, "edge_data", edges=True)
+        if isinstance(self.weights, str):
+            check_named(list(tables.values()), self.weights, "weights")
+            return [tables.get(at, {}).get(self.weights) for at in range(len(schema.edges))]
+        given = schema.numbered(self.weights, "weights", edges=True)
+        for at, own in given.items():
+            if isinstance(own, str):
+                check_named([tables.get(at, {})], own, "weights")
+                given[at] = tables[at][own]
+        return [given.get(at) for at in range(len(schema.edges))]
 
     def _columns(self, argument: str, role: Role) -> list[Column]:
-        graph, wanted = self.graph, getattr(self, argument)
-        data, count, unit = (
-            (graph.edge_data, graph.num_edges, "edges")
-            if role == "edges"
-            else (graph.node_data, graph.num_nodes, "nodes")
-        )
-        if isinstance(wanted, (str, list, tuple)):
-            wanted = {name: _named(data, name, argument) for name in ([wanted] if isinstance(wanted, str) else wanted)}
-        found = arrays.table(data if wanted is None else wanted, count, argument, unit)
-        return [Column(name, role, arrays.row_bytes(array), array) for name, array in found.items()]
+        schema, wanted, on_edges = self.graph._schema, getattr(self, argument), role == "edges"
+        tables, columns = self.graph._tables("edge_data" if on_edges else "node_data"), []
+        if wanted is None:
+            by_type: dict[int, Any] = dict(enumerate(tables))
+        elif isinstance(wanted, (str, list, tuple)):
+            names = _names(tables, wanted, argument)
+            by_type = {at: [name for name in names if name in table] for at, table in enumerate(tables)}
+        else:
+            by_type = schema.numbered(wanted, argument, edges=on_edges)
+        for at, own in by_type.items():
+            if isinstance(own, (str, list, tuple)):
+                own = {name: tables[at][name] for name in _names([tables[at]], own, argument)}
+            count, unit = (schema.edge_counts if on_edges else schema.node_counts)[at], schema.unit(at, edges=on_edges)
+            for name, array in arrays.table(own, count, argument, f"{unit}s").items():
+                columns.append(Column(name, role, arrays.row_bytes(array), array, at))
+        return columns
 
-    def _stages(self, recipe: Recipe) -> tuple[Transfer | None, Build]:
-        move, cut = copies.transfer_to(self.device), block.cutter(recipe)
+    def _seed_cutter(self, sampler: Sampler) -> Callable[[Sample], Any]:
+        seeds, names = sampler.seeds, list(sampler.recipe.schema.nodes)
+        assert isinstance(seeds, NodeSeeds)
+        if not sampler.recipe.schema.is_typed:
+            return lambda sample: sample.arrays[1]
+        return lambda sample: {names[kind]: own for kind, own in zip(seeds.types, sample.seeds, strict=True)}
+
+    def _stages(self, sampler: Sampler) -> tuple[Transfer | None, Build]:
+        move, seeds_of = copies.transfer_to(self.device), self._seed_cutter(sampler)
+
+        def cut(sample: Sample) -> tuple[Any, Any, list[Any]]:
+            blocks = block.blocks_of(sampler.recipe, sample)
+            return blocks[0].src_nodes, seeds_of(sample), blocks
+
         if move is None:
             return None, cut
         if copies.is_jax(self.device):  # JAX would compile a slice for each new shape.
@@ -122,12 +162,19 @@ def checked_graph(graph: Any) -> Graph:
     if not isinstance(graph, Graph):
         raise TypeError(
             f"graph must be a stoker.graph.Graph, not a {type(graph).__name__}. "
-            "Make one with Graph.from_edges, from_scipy, from_dgl or from_pyg."
+            "Make one with Graph.from_edges, from_edge_types, from_scipy, from_dgl or from_pyg."
         )
     return graph
 
 
-def _named(data: dict[str, Array], name: Any, argument: str) -> Array:
-    if not isinstance(name, str) or name not in data:
-        raise ValueError(f"{argument} names {name!r}, but the graph's data for it has only {list(data)}.")
-    return data[name]
+def check_named(tables: Sequence[Mapping[str, Any]], name: Any, argument: str) -> None:
+    if not isinstance(name, str) or not any(name in table for table in tables):
+        known = list(dict.fromkeys(each for table in tables for each in table))
+        raise ValueError(f"{argument} names {name!r}, but the graph's data for it has only {known}.")
+
+
+def _names(tables: Sequence[Mapping[str, Any]], wanted: str | Sequence[str], argument: str) -> Sequence[str]:
+    names = [wanted] if isinstance(wanted, str) else wanted
+    for name in names:
+        check_named(tables, name, argument)
+    return names

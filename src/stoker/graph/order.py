@@ -21,6 +21,7 @@ from stoker.engine.task import Draw
 from stoker.engine.worker.step import Step
 from stoker.graph.arrays import Array, id_dtype
 from stoker.graph.sampler import Sampler
+from stoker.graph.seeds import SampleTask
 from stoker.loader.order import Steps
 from stoker.loader.ranks import Shard
 from stoker.loader.state import State
@@ -38,22 +39,6 @@ class Stretch(NamedTuple):
     """Positions of the seeds that do not fit even alone."""
 
 
-class SampleTask(NamedTuple):
-    """One rank's task."""
-
-    rows: Array
-    """Places in the list of seeds."""
-    key: int
-    too_large: tuple[int, ...] = ()
-    """The places of the seeds, on any rank, that do not fit even alone."""
-    may_be_empty: bool = False
-    """True if other ranks have a batch, so that this one needs one too."""
-
-    def tolist(self) -> Any:
-        """How the engine names it in messages."""
-        return self.rows.tolist()
-
-
 def shuffled(length: int, key: int) -> Array:
     """The seeds are in memory anyway, and listing an order takes a twentieth of the time of computing it by index."""
     rows = np.arange(length, dtype=id_dtype(length))
@@ -65,10 +50,11 @@ def shuffled(length: int, key: int) -> Array:
 class SeedWalk:
     """One epoch's way through the seeds."""
 
-    seeds: Array
     rows: Array
     steps: Steps
     key: int
+    ask: Callable[[Array, int], Any] | None = None
+    """Runs the user's code for a task's rows and key."""
 
     def stretches(self, done: int, ends: tuple[int, ...] = ()) -> Iterator[Stretch]:
         """``ends`` are those of the parts that are left of a step that was split."""
@@ -95,7 +81,8 @@ class SeedWalk:
         if not len(rows) and stretch.whole and not stretch.too_large:
             rows = self.share(stretch, Shard(shard.rank % size, shard.world))
         too_large = tuple([int(self.rows[each]) for each in stretch.too_large])
-        part = SampleTask(rows, self.key_of(stretch), too_large, pad and len(too_large) < size)
+        key = self.key_of(stretch)
+        part = SampleTask(rows, key, too_large, pad and len(too_large) < size, self.ask and self.ask(rows, key))
         return Draw(part, (stretch.ends[0], stretch.ends[1:]))
 
 
@@ -128,11 +115,9 @@ class Splitter(Job):
             yield from self.split(Stretch(middle, ends, whole=False), check)
 
     def _fits(self, stretch: Stretch, shard: Shard) -> bool:
-        walk = self._walk
+        task = SampleTask(self._walk.share(stretch, shard), self._walk.key_of(stretch))
         try:
-            return bool(
-                self._sampler.measure(walk.seeds[walk.share(stretch, shard)], walk.key_of(stretch), self._limit)
-            )
+            return self._sampler.measure(task, self._limit) is not None
         except ValueError:
             return True  # The batch's own task will fail in the same way, and the epoch can go on after it.
 

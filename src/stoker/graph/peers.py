@@ -21,44 +21,61 @@ def _is(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def dgl_edges(graph: Any) -> tuple[Any, Any]:
-    """Sources and destinations, in the order of the edges' ids."""
+def dgl_edges(graph: Any) -> dict[Any, tuple[Any, Any]]:
+    """Each edge type's sources and destinations, in the order of the edges' ids."""
     if type(graph).__name__ == "DistGraph":
         raise refusal("distributed graphs (DistGraph)", "DGL's own loader")
     if not _is(graph, "dgl", "DGLGraph"):
         raise TypeError(f"Expected a DGLGraph, not a {type(graph).__name__}.")
-    if len(graph.ntypes) != 1 or len(graph.etypes) != 1:
-        raise refusal(
-            f"heterogeneous graphs (this one has node types {graph.ntypes} and edge types {graph.etypes})",
-            "dgl.to_homogeneous or DGL's own loader",
-        )
-    src, dst = graph.edges(order="eid")
-    return src, dst
+    if graph.is_block:
+        raise refusal("sampling from a block", "dgl.block_to_graph")
+    return {name: graph.edges(order="eid", etype=name) for name in graph.canonical_etypes}
 
 
-def pyg_edges(data: Any) -> tuple[Any, Any]:
-    kinds = {kind.__name__ for kind in type(data).__mro__}
-    if "HeteroData" in kinds:
-        raise refusal("heterogeneous graphs (HeteroData)", "to_homogeneous() or PyG's own loader")
-    if "TemporalData" in kinds:
+def dgl_counts(graph: Any) -> dict[str, int]:
+    return {name: graph.num_nodes(name) for name in graph.ntypes}
+
+
+def is_hetero(data: Any) -> bool:
+    return _is(data, "torch_geometric.data", "HeteroData")
+
+
+def pyg_edges(data: Any) -> dict[Any, tuple[Any, Any]]:
+    if _is(data, "torch_geometric.data", "TemporalData"):
         raise refusal("temporal graphs (TemporalData)", "PyG's own loader")
     if isinstance(data, tuple):
         raise refusal("remote backends (a FeatureStore and a GraphStore)", "PyG's own loader")
-    if not _is(data, "torch_geometric.data", "Data"):
-        raise TypeError(f"Expected a torch_geometric.data.Data, not a {type(data).__name__}.")
-    if (name := matrix_name(data)) is not None:
-        rows, columns, _ = entries(data[name])
+    if not _is(data, "torch_geometric.data", "Data") and not is_hetero(data):
+        raise TypeError(f"Expected a torch_geometric.data.Data or HeteroData, not a {type(data).__name__}.")
+    names = data.edge_types if is_hetero(data) else [(None, None, None)]
+    return dict(zip(names, map(_edges_of, data.edge_stores), strict=True))
+
+
+def _edges_of(store: Any) -> tuple[Any, Any]:
+    if (name := matrix_name(store)) is not None:
+        rows, columns, _ = entries(store[name])
         return (columns, rows) if name == "adj_t" else (rows, columns)
-    if data.edge_index is None:
+    if (edge_index := store.get("edge_index")) is None:
         return [], []
-    if tuple(data.edge_index.shape[:-1]) != (2,):
-        raise ValueError(f"edge_index must have shape (2, edges), not {tuple(data.edge_index.shape)}.")
-    return data.edge_index[0], data.edge_index[1]
+    if tuple(edge_index.shape[:-1]) != (2,):
+        raise ValueError(f"edge_index must have shape (2, edges), not {tuple(edge_index.shape)}.")
+    return edge_index[0], edge_index[1]
 
 
-def matrix_name(data: Any) -> str | None:
+def pyg_counts(data: Any) -> dict[Any, int]:
+    if not is_hetero(data):
+        return {None: data.num_nodes or 0}
+    counts = dict.fromkeys([*data.node_types, *(end for src, _, dst in data.edge_types for end in (src, dst))])
+    found = {name: store.num_nodes for name, store in data.node_items()}
+    if not counts or (unknown := [name for name in counts if found.get(name) is None]):
+        which = f"how many {unknown[0]!r} nodes it has" if counts else "any node type"
+        raise ValueError(f"The HeteroData does not tell {which}. Set data[node_type].num_nodes.")
+    return found
+
+
+def matrix_name(store: Any) -> str | None:
     """The sparse matrix that holds the edges, which PyG prefers to ``edge_index``."""
-    return next((name for name in ("adj", "adj_t") if name in data), None)
+    return next((name for name in ("adj", "adj_t") if name in store), None)
 
 
 def entries(matrix: Any) -> tuple[Any, Any, Any]:
@@ -69,21 +86,23 @@ def entries(matrix: Any) -> tuple[Any, Any, Any]:
     return coo.indices()[0], coo.indices()[1], coo.values()
 
 
-def pyg_attributes(data: Any) -> tuple[list[str], list[str]]:
-    names = [name for name in data.to_dict() if name not in STRUCTURE]
-    return list(filter(data.is_node_attr, names)), list(filter(data.is_edge_attr, names))
-
-
-def pyg_arrays(data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    node_data, edge_data = (
-        {name: _rows_first(data, name) for name in names if is_tensor(data[name]) or type(data[name]) is np.ndarray}
-        for names in pyg_attributes(data)
+def pyg_attributes(data: Any) -> tuple[list[list[str]], list[list[str]]]:
+    """The names in each node store that follow the nodes, and those in each edge store that follow the edges."""
+    return (
+        [[name for name in store if name not in STRUCTURE and store.is_node_attr(name)] for store in data.node_stores],
+        [[name for name in store if name not in STRUCTURE and store.is_edge_attr(name)] for store in data.edge_stores],
     )
-    if (name := matrix_name(data)) is not None and (values := entries(data[name])[2]) is not None:
-        edge_data.setdefault("weight", values)
+
+
+def pyg_arrays(data: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    def table(store: Any, names: list[str]) -> dict[str, Any]:
+        arrays = {name: store[name] for name in names if is_tensor(store[name]) or type(store[name]) is np.ndarray}
+        axes = {name: data.__cat_dim__(name, array, store) for name, array in arrays.items()}
+        return {name: array.swapaxes(0, axes[name]) if axes[name] else array for name, array in arrays.items()}
+
+    on_nodes, on_edges = pyg_attributes(data)
+    node_data, edge_data = list(map(table, data.node_stores, on_nodes)), list(map(table, data.edge_stores, on_edges))
+    for store, own in zip(data.edge_stores, edge_data, strict=True):
+        if (name := matrix_name(store)) is not None and (values := entries(store[name])[2]) is not None:
+            own.setdefault("weight", values)
     return node_data, edge_data
-
-
-def _rows_first(data: Any, name: str) -> Any:
-    axis = data.__cat_dim__(name, data[name])
-    return data[name].swapaxes(0, axis) if axis else data[name]

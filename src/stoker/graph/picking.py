@@ -1,10 +1,17 @@
 """The kernels that choose a batch's nodes and edges.
 
-Each hop makes four passes: count, pick, load, relabel. Apart, each is a simple loop whose cache misses overlap.
-Subscripts are cast with ``u`` because numba tests every signed one for wrapping around.
+Each hop makes four passes for each edge type: count, pick, load, relabel. Apart, each is a simple loop whose cache
+misses overlap. Subscripts are cast with ``u`` because numba tests every signed one for wrapping around.
 
-A node's neighbours are a function of the key, the hop and the node, whatever else is in the batch. Splitting a batch
-therefore redraws nothing, and cannot favour small samples. Saved states depend on every bit of this.
+A node's neighbours are a function of the key, the hop, the edge type and the node, whatever else is in the batch.
+Splitting a batch therefore redraws nothing, and cannot favour small samples. Saved states depend on every bit of this.
+
+``node_starts``: Where each node type starts among the seeds' ids and in ``local``, and where the last ends.
+``edge_types[type]``: Its source type, destination type, first row and first edge id.
+``nodes[type]``: The nodes that were reached.
+``sizes[level]``: How many nodes of each type were reached so far, and then how many edges of each type.
+``starts[hop, type]``: Where that edge type's part of ``offsets`` starts, and its part of ``positions``.
+``excluded``: The three fields of an ``Excluded``.
 """
 
 from __future__ import annotations
@@ -17,6 +24,7 @@ from stoker.system.native import below, kernel, part, prefetch
 
 OVER, GROW, DAMAGED = -1, -2, -3
 REPLACE, MERGED, DISJOINT = 1, 2, 4
+SRC, DST, FIRST_ROW, FIRST_EDGE = range(4)
 SLACK = 256
 """Room past the end of each list, for reading ahead and for runs."""
 _RUN = 16
@@ -26,6 +34,7 @@ u: Any = np.uint64
 _wide: Any = np.int64
 """Also for constants: numba would compile a part again for each literal that it is called with."""
 _STEP, _BY_NODE, _BY_COPY = u(0x9E3779B97F4A7C15), u(0xD1B54A32D192ED03), u(0x8CB92BA72F3D8DD7)
+_BY_TYPE = u(0xABC98388FB8FAC03)
 _FIRST, _SECOND, _MULTIPLIER = u(0xBF58476D1CE4E5B9), u(0x94D049BB133111EB), u(0xD1342543DE82EF95)
 _NODES_AHEAD, _LABELS_AHEAD, _EDGES_AHEAD = 8, 48, 192
 
@@ -125,6 +134,39 @@ def _pick(
 
 
 @part
+def _has(keys: Any, key: int) -> bool:
+    low, high = 0, len(keys) - 1
+    while low < high:
+        middle = (low + high) >> 1
+        if keys[u(middle)] < key:
+            low = middle + 1
+        else:
+            high = middle
+    return bool(keys[u(low)] == key)
+
+
+@part
+def _drop(indices: Any, edge_ids: Any, excluded: Any, first_row: int, nodes: Any, offsets: Any, positions: Any) -> int:
+    """Take the excluded edges out of those picked for these nodes, and count the rest."""
+    keys, flags, stride = excluded
+    start = dropped = 0
+    for at in range(len(nodes)):
+        row, stop = first_row + nodes[at], offsets[u(at + 1)]
+        if flags[u(row & len(flags) - 1)]:
+            for edge in range(start, stop):
+                position = u(positions[u(edge)])
+                if _has(keys, row * stride + indices[position] if stride else _wide(edge_ids[position])):
+                    positions[u(edge)] = -1
+                    dropped += 1
+        offsets[u(at + 1)], start = stop - dropped, stop
+    kept = 0
+    for edge in range(start if dropped else 0):
+        positions[u(kept)] = found = positions[edge]
+        kept += found >= 0
+    return start - dropped
+
+
+@part
 def _load(indices: Any, positions: Any, sources: Any, num_nodes: int) -> bool:
     """False if an id is out of range, as it can be in a damaged file: opening one does not read it."""
     highest = u(0)
@@ -158,29 +200,59 @@ def _label(local: Any, nodes: Any, start: int, stop: int, keep: int) -> None:
 
 
 @part
-def _relabel_trees(sources: Any, offsets: Any, local: Any, nodes: Any, count: int, trees: Any, hop: int) -> int:
-    """Each seed has labels of its own. ``trees[level, seed]`` is where its nodes of that level start."""
-    first = trees[hop, 0]
-    trees[hop + 1, 0] = count
-    for tree in range(trees.shape[1] - 1):
+def _label_all(node_starts: Any, local: Any, nodes: Any, counts: Any, keep: int) -> None:
+    for kind in range(len(nodes)):
+        _label(local[node_starts[kind] :], nodes[kind], _wide(0), counts[kind], keep)
+
+
+@part
+def _plant(node_starts: Any, seeds: Any, nodes: Any, counts: Any, trees: Any) -> None:
+    """Sort the seeds by type. Where they get trees of their own, those keep the seeds' order."""
+    for column in range(len(counts)):
+        counts[column] = 0
+    for at in range(len(seeds)):
+        kind = 0
+        while seeds[at] >= node_starts[u(kind + 1)]:
+            kind += 1
+        nodes[kind, counts[kind]] = seeds[at] - node_starts[kind]
+        counts[kind] += 1
+        for each in range(len(trees)):
+            trees[each, 0, at + 1] = counts[each]
+
+
+@part
+def _relabel_trees(
+    edge_types: Any, kind: int, starts: Any, offsets: Any, sources: Any, local: Any, nodes: Any, trees: Any, hop: int
+) -> int:
+    """Each seed has labels of its own. ``trees[type, level, seed]`` is where its nodes of that level start."""
+    own = trees[kind]
+    own[hop + 1, 0] = count = own[hop, -1]
+    for tree in range(own.shape[1] - 1):
         for level in range(hop + 1):
-            _label(local, nodes, trees[level, tree], trees[level, tree + 1], _wide(1))
-        own = sources[offsets[trees[hop, tree] - first] : offsets[trees[hop, tree + 1] - first]]
-        trees[hop + 1, tree + 1] = count = _relabel(own, local, nodes, count)
+            _label(local, nodes, own[level, tree], own[level, tree + 1], _wide(1))
+        for each in range(len(edge_types)):
+            if edge_types[each, SRC] == kind:
+                grown, rows = trees[edge_types[each, DST], hop], offsets[starts[each, 0] :]
+                found = sources[starts[each, 1] :][rows[grown[tree] - grown[0]] : rows[grown[tree + 1] - grown[0]]]
+                count = _relabel(found, local, nodes, count)
+        own[hop + 1, tree + 1] = count
         for level in range(hop + 2):
-            _label(local, nodes, trees[level, tree], trees[level, tree + 1], _wide(0))
-    return count
+            _label(local, nodes, own[level, tree], own[level, tree + 1], _wide(0))
+    return int(count)
 
 
 @kernel
 def sample(
     indptr: Any,
     indices: Any,
+    edge_ids: Any,
+    node_starts: Any,
+    edge_types: Any,
     cumulative: Any,
     fanouts: Any,
     mode: int,
     node_costs: Any,
-    edge_cost: int,
+    edge_costs: Any,
     local: Any,
     marks: Any,
     nodes: Any,
@@ -188,63 +260,112 @@ def sample(
     positions: Any,
     sources: Any,
     sizes: Any,
+    starts: Any,
     trees: Any,
     seeds: Any,
+    excluded: Any,
     key: int,
     limit: int,
 ) -> int:
-    """The batch's bytes, or why it stopped. ``sizes[level]`` gets the nodes and edges so far, or the room needed."""
-    count, spent = len(seeds), len(seeds) * node_costs[0]
-    first = edges = rows = status = _wide(0)
-    for at in range(count):
-        nodes[at] = seeds[at]
-    _label(local, nodes, _wide(0), count, _wide(not mode & DISJOINT))
-    sizes[0, 0], sizes[0, 1] = count, 0
+    """The batch's bytes, or why it stopped. If that is ``GROW``, ``sizes[0, 0]`` is the room needed."""
+    kinds, excludes = len(nodes), len(excluded[0]) > 0
+    edges = rows = status = spent = room = level = _wide(0)
+    _plant(node_starts, seeds, nodes, sizes[0], trees)
+    _label_all(node_starts, local, nodes, sizes[0], _wide(not mode & DISJOINT))
+    for kind in range(kinds):
+        spent += sizes[0, kind] * node_costs[0, kind]
     for hop in range(len(fanouts)):
-        frontier, own = nodes[first:count], offsets[rows:]
-        replace = mode & REPLACE != 0 and fanouts[hop] >= 0
-        found = _count(indptr, frontier, fanouts[hop], replace, own)
-        spent += found * edge_cost
-        rows += len(frontier) + 1
-        room = max(rows + count, edges) + found + SLACK
-        if spent > limit or room > len(nodes):
-            status, sizes[0, 0] = OVER if spent > limit else GROW, room
+        before, after = sizes[hop], sizes[hop + 1]
+        for each in range(len(edge_types)):
+            src, dst, first_row = edge_types[each, SRC], edge_types[each, DST], edge_types[each, FIRST_ROW]
+            first, fanout = sizes[hop - 1, dst] if hop and mode & MERGED else 0, fanouts[hop, each]
+            frontier, own, picked = nodes[dst][first : before[dst]], offsets[rows:], positions[edges:]
+            starts[hop, each, 0], starts[hop, each, 1] = rows, edges
+            rows, replace = rows + len(frontier) + 1, mode & REPLACE != 0 and fanout >= 0
+            found = _count(indptr[first_row:], frontier, fanout, replace, own) if rows <= len(offsets) else 0
+            room = max(rows, len(seeds) + edges + found) + SLACK
+            over = spent + (0 if excludes else found * edge_costs[each]) > limit
+            if over or room > len(offsets):
+                status = OVER if over else GROW
+                break
+            repeats = before[dst] if mode & DISJOINT else sizes[0, dst]
+            state, labels = _mix(u(key) + u(hop) * _STEP + u(each) * _BY_TYPE), local[node_starts[dst] :]
+            _pick(indptr[first_row:], cumulative, frontier, first, repeats, replace, state, labels, marks, own, picked)
+            if excludes:
+                found = _drop(indices, edge_ids, excluded, first_row, frontier, own, picked)
+            if not _load(indices, picked, sources[edges : edges + found], node_starts[src + 1] - node_starts[src]):
+                status = DAMAGED
+                break
+            after[kinds + each] = before[kinds + each] + found
+            edges, spent = edges + found, spent + found * edge_costs[each]
+        if status:
             break
-        picked, loaded, before = positions[edges:], sources[edges : edges + found], count
-        repeats, own_key = count if mode & DISJOINT else len(seeds), _mix(u(key) + u(hop) * _STEP)
-        _pick(indptr, cumulative, frontier, first, repeats, replace, own_key, local, marks, own, picked)
-        if not _load(indices, picked, loaded, len(local)):
-            status = DAMAGED
-            break
-        if mode & DISJOINT:
-            count = _relabel_trees(loaded, own, local, nodes, count, trees, hop)
-        else:
-            count = _relabel(loaded, local, nodes, count)
-        first, edges = before if mode & MERGED else 0, edges + found
-        spent += (count - before) * node_costs[hop + 1]
-        sizes[hop + 1, 0], sizes[hop + 1, 1] = count, edges
-    _label(local, nodes, _wide(0), count, _wide(0))
+        for kind in range(kinds):
+            count, labels, reached = before[kind], local[node_starts[kind] :], nodes[kind]
+            if mode & DISJOINT:
+                count = _relabel_trees(edge_types, kind, starts[hop], offsets, sources, labels, reached, trees, hop)
+            for each in range(0 if mode & DISJOINT else len(edge_types)):
+                if edge_types[each, SRC] == kind:
+                    loaded = sources[starts[hop, each, 1] :][: after[kinds + each] - before[kinds + each]]
+                    count = _relabel(loaded, labels, reached, count)
+            after[kind] = count
+            spent += (count - before[kind]) * node_costs[hop + 1, kind]
+        level += 1
+    _label_all(node_starts, local, nodes, sizes[level], _wide(0))
+    if status == GROW:
+        sizes[0, 0] = room
     result: int = status or (OVER if spent > limit else spent)
     return result
 
 
 @kernel
-def induce(indptr: Any, indices: Any, local: Any, nodes: Any, offsets: Any, positions: Any, sources: Any) -> int:
-    """The number of edges among ``nodes``, or why it stopped."""
-    _label(local, nodes, _wide(0), len(nodes), _wide(1))
-    edges = offsets[0] = status = 0
-    for at in range(len(nodes)):
-        start, stop = indptr[nodes[at]], indptr[nodes[at] + 1]
-        if edges + stop - start >= len(sources):
+def induce(
+    indptr: Any,
+    indices: Any,
+    edge_ids: Any,
+    node_starts: Any,
+    edge_types: Any,
+    local: Any,
+    nodes: Any,
+    offsets: Any,
+    positions: Any,
+    sources: Any,
+    sizes: Any,
+    starts: Any,
+    excluded: Any,
+) -> int:
+    """Find all edges among the nodes that ``sizes`` counts, as one hop. 0, or why it stopped."""
+    _label_all(node_starts, local, nodes, sizes, _wide(1))
+    edges = rows = status = 0
+    for each in range(len(edge_types)):
+        src, dst, first_row = edge_types[each, SRC], edge_types[each, DST], edge_types[each, FIRST_ROW]
+        labels, targets = local[node_starts[src] : node_starts[src + 1]], nodes[dst][: sizes[dst]]
+        own, picked, found = offsets[rows:], positions[edges:], 0
+        starts[each, 0], starts[each, 1] = rows, edges
+        rows += len(targets) + 1
+        if rows > len(offsets):
             status = GROW
             break
-        for position in range(start, stop):
-            if not 0 <= indices[position] < len(local):
-                status = DAMAGED
-                continue
-            label = local[indices[position]]
-            positions[edges], sources[edges] = position, label - 1
-            edges += label != 0
-        offsets[at + 1] = edges
-    _label(local, nodes, _wide(0), len(nodes), _wide(0))
-    return status or edges
+        own[0] = 0
+        for at in range(len(targets)):
+            start, stop = indptr[first_row + targets[at]], indptr[first_row + targets[at] + 1]
+            if found + stop - start >= len(picked):
+                status = GROW
+                break
+            for position in range(start, stop):
+                if not 0 <= indices[position] < len(labels):
+                    status = DAMAGED
+                    continue
+                picked[found] = position
+                found += labels[indices[position]] != 0
+            own[at + 1] = found
+        if status:
+            break
+        if len(excluded[0]):
+            found = _drop(indices, edge_ids, excluded, first_row, targets, own, picked)
+        for edge in range(found):
+            sources[edges + edge] = labels[indices[picked[edge]]] - 1
+        sizes[len(nodes) + each] = found
+        edges += found
+    _label_all(node_starts, local, nodes, sizes, _wide(0))
+    return status

@@ -12,10 +12,12 @@ import numpy as np
 
 from stoker.common.units import format_bytes
 from stoker.engine.scheduler import AHEAD
+from stoker.graph import fanouts
 from stoker.graph.arrays import Array
 from stoker.graph.order import SeedWalk, Splitter, Stretch, shuffled
-from stoker.graph.recipe import Recipe, Sizes
-from stoker.graph.sampler import Sampler
+from stoker.graph.recipe import Column, Recipe, Sizes, dot
+from stoker.graph.sampler import Measure, Sampler
+from stoker.graph.seeds import NodeSeeds, SampleTask
 
 _FIRST_LOOK = 64
 _MOST_STEPS = 1 << 14
@@ -44,12 +46,13 @@ class Hop(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The sizes of this rank's batches, after any split."""
+    """The sizes of this rank's batches, after any split. Counts are sums over all types."""
 
     batches: int
     """In an epoch. An estimate if some are split."""
     sampled: int
     seeds: Spread
+    """Nodes. With links, those at the ends of the links and their negatives."""
     hops: list[Hop]
     """From the seeds outwards."""
     features: Spread
@@ -63,9 +66,13 @@ class Plan:
     device: str
     warnings: list[str]
     max_batch_bytes: int | None = None
+    links: Spread | None = None
+    link_bytes: Spread | None = None
+    """Of the links, their negatives and their labels."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {each.name: _plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
+        names = [each.name for each in dataclasses.fields(self) if self.links or not each.name.startswith("link")]
+        return {name: _plain(getattr(self, name)) for name in names}
 
     def __repr__(self) -> str:
         return f"Plan(batches={self.batches}, bytes={self.bytes})"
@@ -73,6 +80,7 @@ class Plan:
     def __str__(self) -> str:
         rows = [
             ("median / worst", "nodes", "edges", "bytes"),
+            *([("links", "", _counts(self.links), _bytes(self.link_bytes))] if self.links and self.link_bytes else []),
             ("seeds", _counts(self.seeds), "", ""),
             *(
                 (f"hop {number}", _counts(hop.nodes), _counts(hop.edges), _bytes(hop.bytes))
@@ -118,8 +126,8 @@ class _Survey:
     sampler: Sampler
     walk: SeedWalk
     limit: int | None
-    steps: list[Sizes] = field(default_factory=list)
-    batches: list[Sizes] = field(default_factory=list)
+    steps: list[Measure] = field(default_factory=list)
+    batches: list[Measure] = field(default_factory=list)
     split: int = 0
     edges: int = 0
     refusal: str | None = None
@@ -133,14 +141,16 @@ class _Survey:
             if not part.too_large:
                 self.batches += whole if len(parts) == 1 else self._measure(part)
             elif self.refusal is None and self.limit is not None:
-                seed = int(self.walk.seeds[self.walk.rows[part.too_large[0]]])
-                self.refusal = too_large(self.sampler, seed, self.walk.key_of(part), self.limit)
+                row = int(self.walk.rows[part.too_large[0]])
+                self.refusal = too_large(self.sampler, row, self.walk.key_of(part), self.limit)
 
-    def _measure(self, stretch: Stretch) -> list[Sizes]:
+    def _measure(self, stretch: Stretch) -> list[Measure]:
         draw = self.walk.draw(stretch)
-        sizes = draw and self.sampler.measure(self.walk.seeds[draw.indices.rows], draw.indices.key)
-        self.edges += sizes[-1][1] * (1 if self.limit is None else 3 * self.walk.steps.shard.world) if sizes else 0
-        return [sizes] if sizes else []
+        if (found := draw and self.sampler.measure(draw.indices)) is None:
+            return []
+        passes = 1 if self.limit is None else 3 * self.walk.steps.shard.world
+        self.edges += _totals(self.sampler.recipe, found.sizes)[-1][1] * passes
+        return [found]
 
     def is_enough(self, steps: int) -> bool:
         """True once the epoch's median is near the sample's, by three standard errors of its rank."""
@@ -149,7 +159,7 @@ class _Survey:
         if steps < _FIRST_LOOK or steps & (steps - 1) or not self.batches:
             return False
         error = 1.5 / math.sqrt(steps)
-        sizes = [self.sampler.recipe.nbytes(each) for each in self.batches]
+        sizes = [each.nbytes for each in self.batches]
         low, median, high = np.quantile(sizes, [0.5 - error, 0.5, 0.5 + error])
         return bool(max(median - low, high - median) <= _TOLERANCE * median)
 
@@ -161,38 +171,51 @@ def make(sampler: Sampler, walk: SeedWalk, limit: int | None, device: Any) -> Pl
         survey.add(next(walk.stretches(start)))
         if survey.is_enough(seen):
             break
-    batches = survey.batches
-    total = Spread.of([recipe.nbytes(each) for each in batches])
-    widest = max(survey.steps, key=lambda sizes: sizes[-1][0], default=[(0, 0)])
+    batches, inputs, labels = survey.batches, recipe.widths("inputs"), recipe.widths("seeds")
+    total, has_links = Spread.of([each.nbytes for each in batches]), not isinstance(sampler.seeds, NodeSeeds)
+    widest = max(survey.steps, key=lambda each: _totals(recipe, each.sizes)[-1][0], default=Measure([[0]], 0, 0, 0))
     return Plan(
         batches=round(len(batches) * len(starts) / seen) if survey.split else walk.steps.count(),
         sampled=len(batches),
-        seeds=Spread.of([each[0][0] for each in batches]),
-        hops=[_hop(recipe, batches, hop) for hop in range(len(recipe.fanouts))],
-        features=Spread.of([each[-1][0] * recipe.width("inputs") for each in batches]),
-        labels=Spread.of([each[0][0] * recipe.width("seeds") for each in batches]),
+        seeds=Spread.of([sum(each.sizes[0]) for each in batches]),
+        hops=[_hop(recipe, [each.sizes for each in batches], hop) for hop in range(len(recipe.fanouts))],
+        features=Spread.of([dot(each.sizes[-1], inputs) for each in batches]),
+        labels=Spread.of([dot(each.sizes[0], labels) for each in batches]),
         bytes=total,
         split_share=survey.split / max(1, seen),
-        reach=min(1.0, widest[-1][0] / max(1, recipe.edges.num_nodes)),
+        reach=min(1.0, _totals(recipe, widest.sizes)[-1][0] / max(1, recipe.edges.num_nodes)),
         host=_on_the_host(recipe),
         device=_on_the_device(recipe, device, total.worst),
         warnings=[text for text in (_wide_reach(recipe, widest, limit), survey.refusal) if text],
+        links=Spread.of([each.seeds for each in batches]) if has_links else None,
+        link_bytes=Spread.of([each.seed_bytes for each in batches]) if has_links else None,
     )
 
 
+def _totals(recipe: Recipe, sizes: Sizes) -> list[tuple[int, int]]:
+    """The nodes and edges of all types, at each level."""
+    return [(sum(level[: recipe.kinds]), sum(level[recipe.kinds :])) for level in sizes]
+
+
 def _hop(recipe: Recipe, batches: list[Sizes], hop: int) -> Hop:
+    totals = [_totals(recipe, each) for each in batches]
     return Hop(
-        Spread.of([each[hop + 1][0] for each in batches]),
-        Spread.of([each[hop + 1][1] - each[hop][1] for each in batches]),
+        Spread.of([each[hop + 1][0] for each in totals]),
+        Spread.of([each[hop + 1][1] - each[hop][1] for each in totals]),
         Spread.of([recipe.hop_bytes(each, hop) for each in batches]),
     )
 
 
+def _title(recipe: Recipe, column: Column) -> str:
+    names = list(recipe.schema.edges if column.role == "edges" else recipe.schema.nodes)
+    return repr(column.name) + f" of {names[column.type]}" * (len(names) > 1)
+
+
 def _on_the_host(recipe: Recipe) -> str:
-    data = {(column.name, column.role == "edges"): column.array for column in recipe.columns}
+    data = {(_title(recipe, column), column.role == "edges"): column.array for column in recipe.columns}
     held = [_held("the edges", recipe.edges.indices, recipe.edges.nbytes)]
-    held += [_held(repr(name), array, array.nbytes) for (name, _), array in data.items() if array is not None]
-    others = sorted({repr(column.name) for column in recipe.columns if column.array is None})
+    held += [_held(name, array, array.nbytes) for (name, _), array in data.items() if array is not None]
+    others = sorted({_title(recipe, column) for column in recipe.columns if column.array is None})
     left = f"Left where the graph has them: {', '.join(others)}. " * bool(others)
     return (
         f"{', '.join(held)}, in one copy for all workers. {left}"
@@ -215,32 +238,31 @@ def _on_the_device(recipe: Recipe, device: Any, worst: int) -> str:
             f"each finished batch is copied to {device}, up to {AHEAD} ahead. With the one in use and the one before "
             f"it, that is {format_bytes((AHEAD + 2) * worst)} at worst. The graph is never copied."
         )
-    late = sorted({repr(column.name) for column in recipe.columns if column.array is None})
+    late = sorted({_title(recipe, column) for column in recipe.columns if column.array is None})
     return text + f" Counted, but gathered only as the batch is used: {', '.join(late)}." * bool(late)
 
 
-def _wide_reach(recipe: Recipe, sizes: Sizes, limit: int | None) -> str | None:
-    seeds, nodes, total = sizes[0][0], sizes[-1][0], recipe.edges.num_nodes
+def _wide_reach(recipe: Recipe, batch: Measure, limit: int | None) -> str | None:
+    seeds, nodes, total = sum(batch.sizes[0]), _totals(recipe, batch.sizes)[-1][0], recipe.edges.num_nodes
     if not nodes or recipe.disjoint or nodes < _LARGE_SHARE * total or seeds > _FEW_SEEDS * nodes:
         return None
     cure = "Lower the fanouts" + (", or set max_batch_bytes" if limit is None else "")
     return (
         f"{seeds:,} seed(s) reach {nodes:,} nodes, which is {min(1.0, nodes / total):.0%} of the graph, and take "
-        f"{format_bytes(recipe.nbytes(sizes))} before the model adds its own. A smaller batch_size will save little. "
+        f"{format_bytes(batch.nbytes)} before the model adds its own. A smaller batch_size will save little. "
         f"{cure}; for inference, use stoker.graph.layerwise."
     )
 
 
-def too_large(sampler: Sampler, seed: int, key: int, limit: int) -> str:
-    recipe, sizes = sampler.recipe, sampler.measure(np.array([seed], np.int64), key)
-    assert sizes is not None
-    needed, fanouts = recipe.nbytes(sizes), recipe.fanouts_within(limit)
+def too_large(sampler: Sampler, row: int, key: int, limit: int) -> str:
+    recipe, seeds, needed = sampler.recipe, sampler.seeds, sampler.measure(SampleTask(np.array([row]), key))
+    assert needed is not None
+    (nodes, edges), (most, nbytes) = _totals(recipe, needed.sizes)[-1], seeds.most(1)
     cure = "Raise the limit, or gather less data: not even a fanout of 1 is sure to fit."
-    if fanouts is not None:
-        cure = (
-            f"Raise the limit, or use fanouts {fanouts if recipe.merged else fanouts[::-1]}, with which any seed fits."
-        )
+    if (capped := recipe.fanouts_within(most, limit - nbytes)) is not None:
+        shown = fanouts.shown(capped, recipe.schema, merged=recipe.merged)
+        cure = f"Raise the limit, or use fanouts {shown}, with which any {seeds.noun.lower()} fits."
     return (
-        f"Seed {seed} alone needs {needed:,} bytes ({sizes[-1][0]:,} nodes, {sizes[-1][1]:,} edges), "
+        f"{seeds.noun} {seeds.name(row)} alone needs {needed.nbytes:,} bytes ({nodes:,} nodes, {edges:,} edges), "
         f"but max_batch_bytes is {limit:,}. {cure}"
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import numbers
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,27 +12,30 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stoker.graph.adjacency import Adjacency
-from stoker.graph.arrays import INT32_LIMIT, Array
+from stoker.graph.arrays import Array
+from stoker.graph.fanouts import Fanouts
+from stoker.graph.schema import Schema
 
-Role = Literal["inputs", "seeds", "edges"]
+Role = Literal["inputs", "seeds", "edges", "links"]
 Sizes = Sequence[Sequence[int]]
-"""The nodes and edges that a batch has reached: at its seeds, and after each hop."""
+"""What a batch has reached at its seeds, and after each hop: the nodes of each type, and then the edges of each."""
 
 
 class Column(NamedTuple):
-    """Data with a row for each of a batch's input nodes, seeds or edges."""
+    """Data with a row for each of a batch's input nodes, seed nodes, edges or links of one type."""
 
     name: str
     role: Role
     width: int
     array: Array | None = None
     """None if the drop-in gathers it later. Its bytes still count as part of the batch."""
+    type: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
     edges: Adjacency
-    fanouts: tuple[int, ...]
+    fanouts: Fanouts
     """From the seeds outwards."""
     dtype: np.dtype[Any]
     replace: bool = False
@@ -46,81 +49,120 @@ class Recipe:
     edge_copies: int = 1
     numbers_edges: bool = False
     """True to add an array of 0, 1, 2, ... as long as the largest block's edges, which a DGL block needs."""
-    tags_rows: bool = False
-    """True if a batch gives its seeds' places in the list of seeds in place of their ids."""
-
-    def width(self, role: Role) -> int:
-        return sum(column.width for column in self.columns if column.role == role)
 
     @cached_property
-    def edge_cost(self) -> int:
+    def schema(self) -> Schema:
+        return self.edges.schema
+
+    @cached_property
+    def kinds(self) -> int:
+        """The number of node types."""
+        return len(self.schema.nodes)
+
+    @cached_property
+    def gathered(self) -> list[Column]:
+        return [column for column in self.columns if column.array is not None]
+
+    def widths(self, role: Role) -> list[int]:
+        found = [0] * len(self.schema.edges if role == "edges" else self.schema.nodes)
+        for column in self.columns:
+            if column.role == role:
+                found[column.type] += column.width
+        return found
+
+    @cached_property
+    def edge_costs(self) -> list[int]:
         words = 1 + self.merged + self.edge_ids + self.numbers_edges
-        return (words * self.dtype.itemsize + self.width("edges")) * self.edge_copies
+        return [(words * self.dtype.itemsize + width) * self.edge_copies for width in self.widths("edges")]
 
     @cached_property
     def fixed_cost(self) -> int:
-        return 0 if self.merged else len(self.fanouts) * self.dtype.itemsize
+        return 0 if self.merged else len(self.fanouts) * len(self.schema.edges) * self.dtype.itemsize
 
     @cached_property
-    def node_costs(self) -> list[int]:
-        """The bytes that a node adds to a batch, by the level at which it is first reached."""
+    def _destination_words(self) -> list[int]:
+        """A block's destination has an id, and an offset for each edge type that leads to it."""
+        return [1 + sum(dst == kind for _, dst in self.schema.ends) for kind in range(self.kinds)]
+
+    @cached_property
+    def node_costs(self) -> list[list[int]]:
+        """The bytes that a node adds to a batch, by the level at which it is first reached and by its type."""
         hops, word = len(self.fanouts), self.dtype.itemsize
-        if self.merged:
-            words = [1 + self.disjoint + (level == 0) for level in range(hops + 1)]
-        else:  # One as a block's source; two as a destination, which has an offset too.
-            words = [hops - max(level - 1, 0) + 2 * (hops - level) for level in range(hops + 1)]
-        costs = [each * word + self.width("inputs") for each in words]
-        return [costs[0] + self.width("seeds"), *costs[1:]]
+
+        def words(level: int, as_destination: int) -> int:
+            return 1 + self.disjoint if self.merged else hops - max(level - 1, 0) + as_destination * (hops - level)
+
+        kinds = list(zip(self._destination_words, self.widths("inputs"), self.widths("seeds"), strict=True))
+        return [
+            [words(level, own) * word + inputs + seeds * (level == 0) for own, inputs, seeds in kinds]
+            for level in range(hops + 1)
+        ]
 
     def nbytes(self, sizes: Sizes) -> int:
-        total, before = self.fixed_cost + sizes[-1][1] * self.edge_cost, 0
-        for (nodes, _), cost in zip(sizes, self.node_costs, strict=True):
-            total, before = total + (nodes - before) * cost, nodes
+        """Without what the seeds or links themselves add."""
+        total, before = self.fixed_cost + dot(sizes[-1][self.kinds :], self.edge_costs), sizes[0]
+        for level, (reached, costs) in enumerate(zip(sizes, self.node_costs, strict=True)):
+            total, before = total + dot(reached, costs) - dot(before, costs) * bool(level), reached
         return total
 
     def hop_bytes(self, sizes: Sizes, hop: int) -> int:
         """Ids and edge data, without the nodes' data."""
-        (nodes_before, edges_before), (nodes, edges) = sizes[hop], sizes[hop + 1]
-        words = (nodes - nodes_before) * (1 + self.disjoint) if self.merged else nodes + 2 * nodes_before + 1
-        return words * self.dtype.itemsize + (edges - edges_before) * self.edge_cost
+        before, after = sizes[hop], sizes[hop + 1]
+        added = list(map(operator.sub, after, before))
+        if self.merged:
+            words = sum(added[: self.kinds]) * (1 + self.disjoint)
+        else:
+            words = sum(after[: self.kinds]) + dot(before, self._destination_words) + len(self.edge_costs)
+        return words * self.dtype.itemsize + dot(added[self.kinds :], self.edge_costs)
 
-    def ceiling(self, seeds: int, fanouts: Sequence[int]) -> int:
-        """Bytes that no batch of this many seeds exceeds."""
-        graph, sizes, frontier = self.edges, [(seeds, 0)], seeds
-        for fanout in fanouts:
-            nodes, edges = sizes[-1]
-            if self.replace and fanout >= 0:
-                found = frontier * fanout
-            else:
-                most = graph.max_degree if fanout < 0 else min(fanout, graph.max_degree)
-                found = frontier * most if self.disjoint else min(frontier * most, len(graph.indices) + seeds * most)
-            reached = nodes + found if self.disjoint else min(nodes + found, graph.num_nodes + seeds)
-            sizes.append((reached, edges + found))
-            frontier = min(found, reached) if self.merged else reached
+    def places(self, sizes: Sizes) -> list[int]:
+        """Where each node type and then each edge type starts in a batch's structure, and where the last ends."""
+        found, last, each_edge = [0], sizes[-1], 1 + self.merged + self.edge_ids
+        for nodes in last[: self.kinds]:
+            found.append(found[-1] + nodes)
+        for edges, (_, dst) in zip(last[self.kinds :], self.schema.ends, strict=True):
+            offsets = 0 if self.merged else sum([level[dst] + 1 for level in sizes[:-1]])
+            found.append(found[-1] + offsets + edges * each_edge)
+        return found
+
+    def ceiling(self, seeds: Sequence[int], fanouts: Fanouts) -> int:
+        """Bytes that no batch exceeds which has at most this many seed nodes of each type."""
+        schema, kinds, graph = self.schema, self.kinds, self.edges
+        sizes, frontier = [[*seeds, *[0] * len(schema.edges)]], list(seeds)
+        for layer in fanouts:
+            before, found = sizes[-1], [0] * kinds
+            after = list(before)
+            for each, ((src, dst), fanout, span) in enumerate(zip(schema.ends, layer, graph.spans(), strict=True)):
+                if self.replace and fanout >= 0:
+                    edges = frontier[dst] * fanout
+                else:
+                    most = min(graph.max_degree if fanout < 0 else fanout, graph.max_degree, span.stop - span.start)
+                    edges = frontier[dst] * most
+                    edges = edges if self.disjoint else min(edges, span.stop - span.start + seeds[dst] * most)
+                after[kinds + each] += edges
+                found[src] += edges
+            for kind, count in enumerate(schema.node_counts):
+                after[kind] += found[kind]
+                after[kind] = after[kind] if self.disjoint else min(after[kind], count + seeds[kind])
+            sizes.append(after)
+            frontier = list(map(min, found, after)) if self.merged else after
         if self.induced_by is not None:
-            nodes, most = sizes[-1][0], self.induced_by.max_degree
-            sizes[-1] = nodes, min(nodes * most, len(self.induced_by.indices) + seeds * most)
+            last, most = sizes[-1], self.induced_by.max_degree
+            for each, ((_, dst), count) in enumerate(zip(schema.ends, schema.edge_counts, strict=True)):
+                last[kinds + each] = min(last[dst] * most, count + seeds[dst] * most)
         return self.nbytes(sizes)
 
-    def fanouts_within(self, limit: int) -> list[int] | None:
-        """These fanouts, capped just enough that any seed fits whatever is drawn. None if a cap of 1 is too much."""
+    def fanouts_within(self, seeds: Sequence[int], limit: int) -> Fanouts | None:
+        """These fanouts, capped just enough that such seeds fit whatever is drawn. None if a cap of 1 is too much."""
 
-        def capped(cap: int) -> list[int]:
-            return [cap if fanout < 0 else min(fanout, cap) for fanout in self.fanouts]
+        def capped(cap: int) -> Fanouts:
+            return tuple(tuple(cap if fanout < 0 else min(fanout, cap) for fanout in layer) for layer in self.fanouts)
 
-        caps = range(1, max(self.edges.max_degree, *self.fanouts, 1) + 1)
-        cap = bisect.bisect_right(caps, limit, key=lambda cap: self.ceiling(1, capped(cap)))
+        caps = range(1, max(self.edges.max_degree, *(each for layer in self.fanouts for each in layer), 1) + 1)
+        cap = bisect.bisect_right(caps, limit, key=lambda cap: self.ceiling(seeds, capped(cap)))
         return capped(cap) if cap else None
 
 
-def checked_fanouts(fanouts: Any, name: str, *, may_be_empty: bool = False) -> tuple[int, ...]:
-    values = fanouts.tolist() if hasattr(fanouts, "tolist") else fanouts
-    expected = f"{name} must be a list with one integer for each layer, such as [15, 10, 5], in which -1 means all"
-    if not isinstance(values, (list, tuple)):
-        raise TypeError(f"{expected}; got {fanouts!r}.")
-    values = [each.item() if getattr(each, "shape", None) in ((), (1,)) else each for each in values]
-    if any(isinstance(each, bool) or not isinstance(each, numbers.Integral) for each in values):
-        raise TypeError(f"{expected}; got {fanouts!r}.")
-    if not (values or may_be_empty) or any(not -1 <= each < INT32_LIMIT for each in values):
-        raise ValueError(f"{expected}; got {fanouts!r}.")
-    return tuple(map(int, values))
+def dot(counts: Sequence[int], costs: Sequence[int]) -> int:
+    """Over as many entries as the shorter has."""
+    return sum(map(operator.mul, counts, costs))

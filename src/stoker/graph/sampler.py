@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -11,22 +12,42 @@ import numpy as np
 from stoker.graph import adjacency, copying, picking
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import INT32_LIMIT, Array, read_only
-from stoker.graph.recipe import Recipe, Sizes
+from stoker.graph.recipe import Recipe, Sizes, dot
+from stoker.graph.seeds import SampleTask, Seeds, Start
 from stoker.system.rows import gather_rows
 from stoker.system.shm import address_of
 from stoker.transport import arena
 
 NO_LIMIT = 2**62
 _FIRST_ROOM = 1 << 16
-_NO_TREES = np.empty((0, 0), np.int64)
+_NO_TREES = np.empty((0, 0, 0), np.int64)
 
 
 class Sample(NamedTuple):
     """A batch as it leaves the worker. Few arrays make few allocations, and few copies to a device."""
 
     arrays: list[Any]
-    """The structure, the seeds' tags, the gathered columns, and last any edge numbers or each node's tree."""
+    """The structure, the seeds' own, the gathered columns, and last any edge numbers or each type's tree numbers."""
+    first_column: int
     sizes: Sizes
+    places: list[int]
+    """Of each type in the structure."""
+    nbytes: int
+
+    @property
+    def seeds(self) -> list[Any]:
+        return self.arrays[1 : self.first_column]
+
+    @property
+    def columns(self) -> list[Any]:
+        return self.arrays[self.first_column :]
+
+
+class Measure(NamedTuple):
+    sizes: Sizes
+    seeds: int
+    """Or links."""
+    seed_bytes: int
     nbytes: int
 
 
@@ -37,7 +58,7 @@ class Scratch:
         self.local = np.zeros(edges.num_nodes, np.int32)
         self.marks = np.zeros(edges.max_degree, np.uint8)
         self.trees = _NO_TREES
-        self._dtypes = (edges.indices.dtype, np.int32, edges.indptr.dtype, edges.indices.dtype)
+        self._edges = edges
         self.grow(_FIRST_ROOM)
 
     def grow(self, room: int) -> None:
@@ -45,9 +66,10 @@ class Scratch:
             raise ValueError(
                 f"A batch would have over {INT32_LIMIT} nodes or edges. Set max_batch_bytes, or lower the fanouts."
             )
-        self.room = min(2 * room, INT32_LIMIT)
-        self.lists = [np.empty(self.room, dtype) for dtype in self._dtypes]
+        edges, self.room = self._edges, min(2 * room, INT32_LIMIT)
+        self.lists: list[Array] = [np.empty((len(edges.schema.nodes), self.room), edges.indices.dtype)]
         """The nodes, offsets, positions and sources."""
+        self.lists += [np.empty(self.room, dtype) for dtype in (np.int32, edges.indptr.dtype, edges.indices.dtype)]
 
 
 class Workspace:
@@ -67,100 +89,114 @@ class Workspace:
         return Workspace, (self.edges,)
 
 
+def _for_kernels(edges: Adjacency) -> tuple[Array, ...]:
+    schema = edges.schema
+    rows = zip(schema.ends, schema.row_starts, schema.edge_starts, strict=False)
+    edge_types = np.array([(*ends, row, edge) for ends, row, edge in rows], np.int64).reshape(-1, 4)
+    graph = map(read_only, (edges.indptr, edges.indices, edges.edge_ids))  # A pickle may have lost that.
+    return *graph, np.array(schema.node_starts, np.int64), edge_types
+
+
 class Sampler:
     """Samples batches for one recipe. Several threads may call it at once."""
 
-    def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, seeds: Seeds, workspace: Workspace) -> None:
+        self.recipe, self.seeds = recipe, seeds
         self._workspace = workspace
-        edges = recipe.edges
+        self._shape = hops, types = len(recipe.fanouts), len(recipe.schema.edges)
         mode = recipe.replace * picking.REPLACE | recipe.merged * picking.MERGED | recipe.disjoint * picking.DISJOINT
-        fanouts, costs = np.array(recipe.fanouts, np.int64), np.array(recipe.node_costs, np.int64)
-        edge_cost = recipe.edge_cost if recipe.induced_by is None else 0
-        graph = map(read_only, (edges.indptr, edges.indices, edges.cumulative))  # A pickle may have lost that.
-        self._arguments: tuple[Any, ...] = (*graph, fanouts, mode, costs, edge_cost)
-        self._edge_ids = read_only((recipe.induced_by or edges).edge_ids)
+        edge_costs = np.array(recipe.edge_costs, np.int64) * (recipe.induced_by is None)
+        self._arguments: tuple[Any, ...] = (
+            *_for_kernels(recipe.edges),
+            read_only(recipe.edges.cumulative),
+            np.array(recipe.fanouts, np.int64).reshape(hops, types),
+            mode,
+            np.array(recipe.node_costs, np.int64),
+            edge_costs,
+        )
+        self._written: tuple[Any, ...] = _for_kernels(recipe.induced_by or recipe.edges)
         self._nothing = np.empty(0, recipe.dtype)
         self._columns = [
-            (role, array.shape[1:], array.dtype, (address_of(array), array.strides[0], width, len(array)))
-            for _, role, width, array in recipe.columns
+            (role, kind, array.shape[1:], array.dtype, (address_of(array), array.strides[0], width, len(array)))
+            for _, role, width, array, kind in recipe.columns
             if array is not None
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sampler, (self.recipe, self._workspace)  # Addresses mean nothing in another process.
+        return Sampler, (self.recipe, self.seeds, self._workspace)  # Addresses mean nothing in another process.
 
-    def measure(self, seeds: Array, key: int, limit: int = NO_LIMIT) -> Sizes | None:
+    def ceiling(self, count: int) -> int:
+        """Bytes that no batch of this many seeds exceeds."""
+        nodes, nbytes = self.seeds.most(count)
+        return nbytes + self.recipe.ceiling(nodes, self.recipe.fanouts)
+
+    def measure(self, task: SampleTask, limit: int = NO_LIMIT) -> Measure | None:
         """None if the batch is over ``limit``, which is known before that much work is done."""
-        scratch = self._workspace.take()
-        sizes = self._pick(scratch, seeds, key, limit)
+        scratch, start = self._workspace.take(), self.seeds.start(task, gathers=False)
+        picked = self._pick(scratch, start, task.key, limit)
         self._workspace.idle.append(scratch)
-        return None if sizes is None else sizes.tolist()
+        return picked and Measure(picked[0].tolist(), len(task.rows), start.nbytes, picked[2])
 
-    def sample(self, seeds: Array, rows: Array, key: int) -> Sample:
-        recipe, scratch = self.recipe, self._workspace.take()
-        reached = self._pick(scratch, seeds, key, NO_LIMIT)
-        assert reached is not None
+    def sample(self, task: SampleTask) -> Sample:
+        recipe, scratch, start = self.recipe, self._workspace.take(), self.seeds.start(task)
+        picked = self._pick(scratch, start, task.key, NO_LIMIT)
+        assert picked is not None
+        (reached, starts, _), kinds = picked, recipe.kinds
         sizes = reached.tolist()
-        nodes, edges = sizes[-1]
-        offsets = 0 if recipe.merged else sum([level[0] + 1 for level in sizes[:-1]])
-        words = nodes + offsets + edges * (1 + recipe.merged + recipe.edge_ids)
-        arrays = [arena.empty((words,), recipe.dtype), (rows if recipe.tags_rows else seeds).astype(recipe.dtype)]
-        stretches, jobs = {"inputs": (0, nodes), "seeds": (0, len(seeds)), "edges": (words - edges, words)}, []
-        for role, shape, dtype, source in self._columns:
-            start, stop = stretches[role]
-            arrays.append(arena.empty((stop - start, *shape), dtype))
-            jobs += [start, stop, address_of(arrays[-1]), *source]
+        places, last = recipe.places(sizes), sizes[-1]
+        arrays, jobs = [arena.empty((places[-1],), recipe.dtype), *start.arrays], []
+        for role, kind, shape, dtype, source in self._columns:
+            count = last[kinds + kind] if role == "edges" else sizes[0][kind] if role == "seeds" else last[kind]
+            first = places[kinds + kind + 1] - count if role == "edges" else places[kind]
+            arrays.append(arena.empty((count, *shape), dtype))
+            jobs += [first, first + count, address_of(arrays[-1]), *source]
         if recipe.induced_by is not None:
-            reached = np.array([[nodes, 0], [nodes, edges]], np.int64)
+            reached = np.array([last[:kinds] + [0] * self._shape[1], last], np.int64)
         if recipe.numbers_edges:
-            arrays.append(arena.empty((max([b[1] - a[1] for a, b in itertools.pairwise(sizes)]),), recipe.dtype))
+            added = [max(map(operator.sub, b[kinds:], a[kinds:]), default=0) for a, b in itertools.pairwise(sizes)]
+            arrays.append(arena.empty((max(added),), recipe.dtype))
         numbers = arrays[-1] if recipe.numbers_edges else self._nothing
-        outputs: tuple[Any, ...] = (reached, arrays[0], numbers, np.array(jobs, np.int64))
-        if not copying.write(self._edge_ids, recipe.merged, *scratch.lists, *outputs):
+        inputs: tuple[Any, ...] = (self._written[2], self._written[4], recipe.merged, recipe.edge_ids, *scratch.lists)
+        outputs: tuple[Any, ...] = (reached, starts, arrays[0], numbers, np.array(jobs, np.int64))
+        if not copying.write(*inputs, *outputs):
             raise adjacency.damaged()
         if recipe.disjoint:
-            arrays.append(np.repeat(np.tile(np.arange(len(seeds)), len(sizes)), np.diff(scratch.trees).reshape(-1)))
+            trees = np.tile(np.arange(len(start.nodes)) if start.trees is None else start.trees, len(sizes))
+            arrays += [np.repeat(trees, np.diff(own).reshape(-1)) for own in scratch.trees]
         self._workspace.idle.append(scratch)
-        return Sample(arrays, sizes, sum([array.nbytes for array in arrays]))
+        return Sample(arrays, 1 + len(start.arrays), sizes, places, sum([array.nbytes for array in arrays]))
 
-    def _pick(self, scratch: Scratch, seeds: Array, key: int, limit: int) -> Array | None:
-        recipe = self.recipe
-        sizes = np.empty((len(recipe.fanouts) + 1, 2), np.int64)
-        if recipe.disjoint:
-            scratch.trees = np.tile(np.arange(len(seeds) + 1), (len(sizes), 1))
-        room, spent, budget = len(seeds) + picking.SLACK, picking.GROW, limit - recipe.fixed_cost
+    def _pick(self, scratch: Scratch, start: Start, key: int, limit: int) -> tuple[Array, Array, int] | None:
+        """The kernels' ``sizes`` and ``starts``, and the batch's bytes."""
+        recipe, (hops, types), fixed = self.recipe, self._shape, self.recipe.fixed_cost + start.nbytes
+        sizes, starts = np.empty((hops + 1, recipe.kinds + types), np.int64), np.empty((hops or 1, types, 2), np.int64)
+        shape = (recipe.kinds, hops + 1, len(start.nodes) + 1)
+        scratch.trees = np.zeros(shape, np.int64) if recipe.disjoint else _NO_TREES
+        room, spent = len(start.nodes) + picking.SLACK, picking.GROW
         while spent == picking.GROW:
             if room > scratch.room:
                 scratch.grow(room)
-            working: tuple[Any, ...] = (
-                scratch.local,
-                scratch.marks,
-                *scratch.lists,
-                sizes,
-                scratch.trees,
-                seeds,
-                key,
-                budget,
-            )
-            spent = picking.sample(*self._arguments, *working)
+            working: tuple[Any, ...] = (scratch.local, scratch.marks, *scratch.lists, sizes, starts, scratch.trees)
+            batch: tuple[Any, ...] = (start.nodes, start.excluded, key, limit - fixed)
+            spent = picking.sample(*self._arguments, *working, *batch)
             room = int(sizes[0, 0])
         if spent >= 0 and recipe.induced_by is not None:
-            sizes[:, 1] = 0
-            sizes[-1, 1] = edges = self._induce(scratch, recipe.induced_by, int(sizes[-1, 0]))
-            spent = edges if edges < 0 else picking.OVER if spent + edges * recipe.edge_cost > limit else spent
+            sizes[:, recipe.kinds :] = 0
+            status = self._induce(scratch, sizes[-1], starts[0], start)
+            spent += dot(sizes[-1, recipe.kinds :].tolist(), recipe.edge_costs)
+            spent = status or (picking.OVER if spent + fixed > limit else spent)
         if spent == picking.DAMAGED:
             raise adjacency.damaged()
-        return None if spent == picking.OVER else sizes
+        return None if spent == picking.OVER else (sizes, starts, spent + fixed)
 
-    def _induce(self, scratch: Scratch, graph: Adjacency, count: int) -> int:
-        nodes = scratch.lists[0][:count]
-        while (edges := picking.induce(graph.indptr, graph.indices, scratch.local, nodes, *scratch.lists[1:])) == (
-            picking.GROW
-        ):
+    def _induce(self, scratch: Scratch, sizes: Array, starts: Array, start: Start) -> int:
+        while True:
+            working: tuple[Any, ...] = (scratch.local, *scratch.lists, sizes, starts, start.excluded)
+            if (status := picking.induce(*self._written, *working)) != picking.GROW:
+                return status
+            nodes = scratch.lists[0][:, : sizes[: self.recipe.kinds].max()]
             scratch.grow(scratch.room)
-        scratch.lists[0][:count] = nodes
-        return edges
+            scratch.lists[0][:, : nodes.shape[1]] = nodes
 
 
 def gather(array: Array, ids: Array) -> Array:

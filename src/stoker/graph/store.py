@@ -22,21 +22,32 @@ from stoker.errors import StokerError
 from stoker.graph import adjacency, arrays
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
+from stoker.graph.schema import Schema
 from stoker.system import limits
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It adds ``types``, and starts the name of each array of data with its type's number and a slash. A graph without
+types is written as version 1, which every release reads."""
 MANIFEST = "stoker-graph.json"
 _VERSION_KEY = "stoker_graph"
 _GROUPS = ("structure", "node_data", "edge_data")
 _STRUCTURE = ("indptr", "indices", "edge_ids")
+Tables = list[dict[str, Array]]
+"""The data of each type."""
 _FILE = re.compile(r"[0-9a-f]{8}-\d+\.npy")
 
 
-def save(folder: Path, edges: Adjacency, node_data: dict[str, Array], edge_data: dict[str, Array]) -> None:
+def save(folder: Path, edges: Adjacency, node_data: Tables, edge_data: Tables) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     old = _files(_manifest(folder)) if (folder / MANIFEST).exists() else []
-    groups = ({name: getattr(edges, name) for name in _STRUCTURE}, node_data, edge_data)
-    manifest: dict[str, Any] = {_VERSION_KEY: FORMAT_VERSION, **{group: {} for group in _GROUPS}}
+    schema, groups = edges.schema, [{name: getattr(edges, name) for name in _STRUCTURE}]
+    for tables in (node_data, edge_data):
+        numbered = {f"{at}/{name}": array for at, table in enumerate(tables) for name, array in table.items()}
+        groups.append(numbered if schema.is_typed else tables[0])
+    manifest: dict[str, Any] = {_VERSION_KEY: 1, **{group: {} for group in _GROUPS}}
+    if schema.is_typed:
+        counts = {"nodes": list(schema.nodes.items()), "edges": list(schema.edges.items())}
+        manifest.update({_VERSION_KEY: FORMAT_VERSION, "types": counts})
     prefix, written = secrets.token_hex(4), list[Path]()
     with replacing(folder / MANIFEST) as draft:
         try:
@@ -63,7 +74,7 @@ def _write(path: Path, content: Array | bytes) -> None:
             np.lib.format.write_array(types.SimpleNamespace(write=file.write), content, allow_pickle=False)
 
 
-def load(folder: Path) -> tuple[Adjacency, dict[str, Array], dict[str, Array]]:
+def load(folder: Path) -> tuple[Adjacency, Tables, Tables]:
     while True:
         manifest = _manifest(folder)
         try:
@@ -73,7 +84,7 @@ def load(folder: Path) -> tuple[Adjacency, dict[str, Array], dict[str, Array]]:
                 raise
 
 
-def _open(folder: Path, manifest: dict[str, Any]) -> tuple[Adjacency, dict[str, Array], dict[str, Array]]:
+def _open(folder: Path, manifest: dict[str, Any]) -> tuple[Adjacency, Tables, Tables]:
     structure, node_data, edge_data = (
         {name: _map(folder, entry) for name, entry in manifest[group].items()} for group in _GROUPS
     )
@@ -81,9 +92,32 @@ def _open(folder: Path, manifest: dict[str, Any]) -> tuple[Adjacency, dict[str, 
     if any(each.ndim != 1 or each.dtype not in (np.int32, np.int64) for each in found) or not found[0].size:
         raise _damaged(folder, "its edges are not lists of integers")
     try:
-        return adjacency.of(*found), node_data, edge_data
-    except ValueError:
-        raise _damaged(folder, "its indptr does not match its edges") from None
+        schema = _schema(manifest["types"]) if manifest[_VERSION_KEY] > 1 else None
+        nodes = [node_data] if schema is None else _by_type(node_data, len(schema.nodes))
+        edges = [edge_data] if schema is None else _by_type(edge_data, len(schema.edges))
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(folder, f"the types in {MANIFEST} cannot be read") from None
+    with contextlib.suppress(ValueError):
+        graph = adjacency.of(found[0], found[1], found[2], schema)
+        if [span.stop - span.start for span in graph.spans()] == graph.schema.edge_counts:
+            return graph, nodes, edges
+    raise _damaged(folder, "its indptr does not match its edges")
+
+
+def _schema(counts: dict[str, Any]) -> Schema:
+    schema = Schema(dict(counts["nodes"]), {tuple(name): count for name, count in counts["edges"]})
+    is_sound = all(type(count) is int and count >= 0 for count in (*schema.node_counts, *schema.edge_counts))
+    if not (is_sound and schema.is_typed and schema.nodes and len(schema.ends) == len(counts["edges"])):
+        raise ValueError
+    return schema
+
+
+def _by_type(data: dict[str, Array], types: int) -> Tables:
+    tables: dict[str, dict[str, Array]] = {str(at): {} for at in range(types)}
+    for key, array in data.items():
+        number, name = key.split("/", 1)
+        tables[number][name] = array
+    return list(tables.values())
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
