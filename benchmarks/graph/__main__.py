@@ -9,16 +9,16 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.graph.cases import SPEEDS, Bench
+from benchmarks.graph.cases import LINKS_AND_TYPES, SPEEDS, Bench
 from benchmarks.harness import Row, write_json
 
 CHECKS = ("equality", "plan", "limit", "growth")
-GROUPS = ("directed", "bidirected", "checks")
+GROUPS = ("directed", "bidirected", "links-and-types", "checks")
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.graph", description=__doc__)
-    names = [*GROUPS, *(each.name for each in SPEEDS), *CHECKS]
+    names = [*GROUPS, *(each.name for each in SPEEDS + LINKS_AND_TYPES), *CHECKS]
     parser.add_argument(
         "--case", nargs="+", action="extend", choices=names, metavar="NAME", help=f"any of {', '.join(names)}"
     )
@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
 
 
 def speed_table(rows: list[Row]) -> list[str]:
-    """A ratio is to the faster peer for ``stoker.graph``, and to its own for a drop-in."""
+    """A ratio is to the faster peer, but for a drop-in's homogeneous nodes to its own."""
     lines = ["| batches/s | DGL | PyG | `stoker.graph` | `stoker.dgl` | `stoker.pyg` |", "|---" * 6 + "|"]
     for case, group in itertools.groupby(rows, lambda row: row.case):
         own, cells = list(group), []
@@ -62,7 +62,8 @@ def main() -> None:
     wanted, began = set(args.case or GROUPS), time.monotonic()
     with ExitStack() as cleanup:
         bench = Bench(cleanup, args.pythons, args.seconds, args.repeats, 0.02 if args.small else 1.0)
-        for workload in (each for each in SPEEDS if {each.name, each.name.split("-")[0]} & wanted):
+        groups = {each: each.name.split("-")[0] for each in SPEEDS} | dict.fromkeys(LINKS_AND_TYPES, "links-and-types")
+        for workload in (each for each, group in groups.items() if {each.name, group} & wanted):
             rows += bench.speed(workload)
             print(f"{time.monotonic() - began:.0f} s: {speed_table(rows)[-2]}", file=sys.stderr)
         for name in (each for each in CHECKS if {each, "checks"} & wanted):

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
-from benchmarks.graph.workloads import SHAPES, Workload
+from benchmarks.graph.workloads import LINK_SHAPES, SHAPES, TYPED_SHAPES, Workload
 from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave
 
 CLASSES = {"DGL": "Dgl", "PyG": "Pyg", "stoker.graph": "Native", "stoker.dgl": "StokerDgl", "stoker.pyg": "StokerPyg"}
 PEERS = {"stoker.dgl": "DGL", "stoker.pyg": "PyG"}
 SPEEDS = [Workload(both, shape, features) for both in (False, True) for features in (False, True) for shape in SHAPES]
+LINKS_AND_TYPES = [Workload(True, shape, True) for shape in LINK_SHAPES | TYPED_SHAPES]
 SWEEP_SHARE = 0.6
 LIMITS = {"directed-fanout": 8, "directed-full": 16, "bidirected-fanout": 32, "bidirected-full": 64}
 """In MB. A seed that is over its limit alone is skipped."""
@@ -64,7 +65,9 @@ class Bench:
         peers = [figures[name] for name in self.pythons]
         fastest = max(peers, key=lambda peer: peer.median).name if peers else "the faster peer"
         targets = {"stoker.graph": Target(fastest, at_least=3 if workload.features else 4)}
-        targets |= {ours: Target(peer, at_least=2) for ours, peer in PEERS.items() if peer in self.pythons}
+        for ours, peer in PEERS.items():
+            if peer in self.pythons:
+                targets[ours] = Target(peer, at_least=2) if workload.shape in SHAPES else Target(fastest, at_least=3)
         return [
             Row(workload.name, "batches/s", target, peers, [figures[ours]], sweeps) for ours, target in targets.items()
         ]

@@ -12,7 +12,7 @@ import time
 import warnings
 from pathlib import Path
 
-from benchmarks.graph.workloads import Workload
+from benchmarks.graph.workloads import WRITES, WRITTEN, Workload
 from benchmarks.harness import rate, read
 
 sys.path.append(str(Path(__file__).parents[2] / "src"))  # A peer's environment need not have stoker installed.
@@ -20,6 +20,12 @@ os.environ.setdefault("DGLBACKEND", "pytorch")
 warnings.simplefilter("ignore")
 
 COMPARED_BATCHES = 3
+
+
+def flat(value) -> list:
+    if isinstance(value, (dict, list, tuple)):
+        return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in flat(each)]
+    return [value]
 
 
 class Contender:
@@ -32,8 +38,9 @@ class Contender:
         self._graph: tuple[object, object] = (None, None)
 
     def graph(self, workload: Workload):
-        key = dataclasses.replace(workload, shape="")
+        key = (dataclasses.replace(workload, shape=""), workload.typed)
         if self._graph[0] != key:
+            self._graph = (None, None)
             self._graph = (key, self.build(workload))
         return self._graph[1]
 
@@ -71,25 +78,27 @@ class Native(Contender):
     def build(self, workload: Workload):
         from stoker.graph import Graph
 
+        if workload.typed:
+            edges, node_data = workload.typed_graph()
+            return Graph.from_edge_types(edges, node_data=node_data)
         return Graph.from_edges(*workload.edges(), workload.num_nodes, workload.node_data())
 
     def loader(self, workload: Workload, **options):
-        from stoker.graph import NeighborLoader
+        from stoker.graph import LinkLoader, NeighborLoader
 
-        names = {"features": "x", "labels": "y"} if workload.features else {}
-        return NeighborLoader(
-            self.graph(workload), workload.seeds(), workload.fanouts, workload.batch_size, **names, **options
-        )
+        kind, seeds = NeighborLoader, workload.seeds()
+        if workload.links:
+            kind, options = LinkLoader, {"negatives": 1, "exclude": "reverse", "features": "x", **options}
+        elif workload.features:
+            options = {"features": "x", "labels": "y", **options}
+        seeds = {WRITES if workload.links else "paper": seeds} if workload.typed else seeds
+        return kind(self.graph(workload), seeds, workload.fanouts, workload.batch_size, **options)
 
     def leaves(self, batch) -> list:
         inputs, seeds, blocks = batch
-        return [
-            inputs,
-            seeds,
-            *[each.indices for each in blocks],
-            *blocks[0].srcdata.values(),
-            *blocks[-1].dstdata.values(),
-        ]
+        edges = [own for each in blocks for own in (each.edges.values() if isinstance(inputs, dict) else [each])]
+        seeds = [(own.src, own.dst, own.negative_dst) if hasattr(own, "src") else own for own in flat(seeds)]
+        return flat([inputs, seeds, [each.indices for each in edges], blocks[0].srcdata, blocks[-1].dstdata])
 
     def nanoseconds_an_edge(self, seconds: float) -> float:
         self.measure(seconds / 4)
@@ -143,24 +152,41 @@ class Dgl(Contender):
     def build(self, workload: Workload):
         import torch
 
-        graph = self.dgl.graph(tuple(torch.from_numpy(workload.edges())), num_nodes=workload.num_nodes)
-        graph.ndata.update({name: torch.from_numpy(each) for name, each in workload.node_data().items()})
+        if workload.typed:
+            edges, node_data = workload.typed_graph()
+            edges = {name: tuple(torch.from_numpy(own)) for name, own in edges.items()}
+            graph = self.dgl.heterograph(edges, {name: len(own["x"]) for name, own in node_data.items()})
+        else:
+            graph = self.dgl.graph(tuple(torch.from_numpy(workload.edges())), num_nodes=workload.num_nodes)
+            node_data = {"_N": workload.node_data()}
+        for kind, own in node_data.items():
+            graph.nodes[kind].data.update({name: torch.from_numpy(each) for name, each in own.items()})
         return graph
 
     def loader(self, workload: Workload, kind=None, **options):
         import torch
 
-        names = {"prefetch_node_feats": ["x"], "prefetch_labels": ["y"]} if workload.features else {}
-        sampler, seeds = (
-            self.dgl.dataloading.NeighborSampler(workload.fanouts, **names),
-            torch.from_numpy(workload.seeds()),
-        )
-        self.features = workload.features
-        return (kind or self.kind())(self.graph(workload), seeds, sampler, batch_size=workload.batch_size, **options)
+        graph, seeds, loading = self.graph(workload), torch.from_numpy(workload.seeds()), self.dgl.dataloading
+        names = {"prefetch_node_feats": {name: ["x"] for name in graph.ntypes}} if workload.features else {}
+        if workload.features and not workload.links:
+            names["prefetch_labels"] = {"paper" if workload.typed else "_N": ["y"]}
+        sampler, self.workload = loading.NeighborSampler(workload.fanouts, **names), workload
+        if workload.links:
+            if workload.typed:
+                reverse = {"exclude": "reverse_types", "reverse_etypes": {WRITES: WRITTEN}}
+            else:
+                reverse = {"exclude": "reverse_id", "reverse_eids": torch.arange(graph.num_edges()).roll(len(seeds))}
+            negatives = loading.negative_sampler.Uniform(1)
+            sampler = loading.as_edge_prediction_sampler(sampler, negative_sampler=negatives, **reverse)
+        seeds = {WRITES if workload.links else "paper": seeds} if workload.typed else seeds
+        return (kind or self.kind())(graph, seeds, sampler, batch_size=workload.batch_size, **options)
 
     def leaves(self, batch) -> list:
-        inputs, seeds, blocks = batch
-        return [inputs, seeds, blocks[0].srcdata["x"], blocks[-1].dstdata["y"]] if self.features else [inputs, seeds]
+        (inputs, *seeds, blocks), workload = batch, self.workload
+        if workload.links:
+            pairs = [each.edges(etype=WRITES if workload.typed else None) for each in seeds]
+            return flat([inputs, pairs, blocks[0].srcdata["x"]])
+        return flat([inputs, seeds, [blocks[0].srcdata["x"], blocks[-1].dstdata["y"]] if workload.features else []])
 
     def contents(self, batch) -> list:
         found = [batch[1]]
@@ -178,27 +204,36 @@ class Pyg(Contender):
         return f"PyG {torch_geometric.__version__} with pyg-lib"
 
     def kind(self):
-        from torch_geometric.loader import NeighborLoader
+        import torch_geometric.loader
 
-        return NeighborLoader
+        return torch_geometric.loader
 
     def build(self, workload: Workload):
         import torch
-        from torch_geometric.data import Data
+        from torch_geometric.data import Data, HeteroData
 
+        if workload.typed:
+            (edges, node_data), data = workload.typed_graph(), HeteroData()
+            for kind, own in [*node_data.items(), *((name, {"edge_index": own}) for name, own in edges.items())]:
+                data[kind].update({name: torch.from_numpy(each) for name, each in own.items()})
+            return data
         tensors = {name: torch.from_numpy(each) for name, each in workload.node_data().items()}
         return Data(edge_index=torch.from_numpy(workload.edges()), num_nodes=workload.num_nodes, **tensors)
 
     def loader(self, workload: Workload, kind=None, **options):
         import torch
 
-        seeds, self.names = torch.from_numpy(workload.seeds()), ("n_id", "edge_index", *"xy" * workload.features)
-        return (kind or self.kind())(
-            self.graph(workload), workload.fanouts[::-1], seeds, batch_size=workload.batch_size, **options
-        )
+        data, seeds, module = self.graph(workload), torch.from_numpy(workload.seeds()), kind or self.kind()
+        kind, options = module.NeighborLoader, {"batch_size": workload.batch_size, **options}
+        if workload.links:
+            kind, options = module.LinkNeighborLoader, {"neg_sampling_ratio": 1.0, **options}
+            seeds = (data[WRITES] if workload.typed else data).edge_index[:, seeds]
+        seeds = (WRITES if workload.links else "paper", seeds) if workload.typed else seeds
+        return kind(data, workload.fanouts[::-1], seeds, **options)
 
     def leaves(self, batch) -> list:
-        return [batch[name] for name in self.names]
+        names = ("n_id", "edge_index", "x", "y", "edge_label_index", "edge_label")
+        return [store[name] for store in batch.stores for name in names if name in store]
 
     def contents(self, batch) -> list:
         import torch
@@ -227,6 +262,6 @@ class StokerDgl(DropIn, Dgl):
 
 class StokerPyg(DropIn, Pyg):
     def kind(self):
-        from stoker.pyg import NeighborLoader
+        import stoker.pyg
 
-        return NeighborLoader
+        return stoker.pyg

@@ -29,8 +29,10 @@ def hetero_data(counts, edges, node_data, edge_data):
 def cases(loaders, *graph):
     typed = hetero_data(*graph)
     plain = Data(x=typed["user"].x, edge_index=typed[FOLLOWS].edge_index, w=typed[FOLLOWS].w)
+    # Of several edges between two nodes, a bidirectional subgraph keeps any one.
+    one_way = plain.edge_subgraph(plain.edge_index[0] < plain.edge_index[1]).coalesce()
     nodes, links, items = loaders.NeighborLoader, loaders.LinkNeighborLoader, ("item", torch.arange(29, 3, -1))
-    some = {**dict.fromkeys(typed.edge_types, [0, -1]), BUYS: [-1, 0]}
+    some = {name: [-1, 0] if name == BUYS else [0, -1] for name in typed.edge_types}
     pairs, labels = torch.tensor([[39, 2, 2, 7, 0], [29, 1, 1, 4, 4]]), torch.tensor([0, 2, 1, 1, 0])
     exact = {
         "typed nodes": (nodes, typed, [-1] * 3, items, {}),
@@ -45,7 +47,7 @@ def cases(loaders, *graph):
         "labelled links": (links, plain, FULL, pairs, {"edge_label": labels, "input_id": labels + 7}),
         "disjoint links": (links, plain, FULL, pairs, {"disjoint": True}),
         "induced links": (links, plain, [-1], pairs, {"subgraph_type": "induced"}),
-        "bidirectional links": (links, plain, [-1], pairs, {"subgraph_type": "bidirectional"}),
+        "bidirectional links": (links, one_way, [-1], pairs, {"subgraph_type": "bidirectional"}),
         "bipartite links": (links, typed, FULL, BUYS, {}),
         "bipartite disjoint links": (
             links,

@@ -26,7 +26,7 @@ def dgl_typed(idtype=torch.int64, only=None):
 
 
 def full(layers=2, **options):
-    """DGL 1.1.3's fused sampler loses nodes and ignores some exclusions."""
+    """With int32 ids, DGL 1.1.3's fused sampler loses nodes after its first batch."""
     return NeighborSampler([-1] * layers, fused=False, **options)
 
 
@@ -174,7 +174,7 @@ def test_global_negatives_are_uniform_over_the_pairs_that_are_not_edges(loops, r
         drawn for _, drawn in negatives(graph, FOLLOWS, negative_sampler.GlobalUniform(2, not loops, replace), 900, 3)
     ]
     possible = [pair for pair in itertools.product(range(5), repeat=2) if pair not in edges]
-    assert is_uniform(sum(batches, []), [(src, dst) for src, dst in possible if loops or src != dst])
+    assert is_uniform([*itertools.chain(*batches)], [(src, dst) for src, dst in possible if loops or src != dst])
     assert all(len(set(each)) == 6 for each in batches) != replace
 
 

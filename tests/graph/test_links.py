@@ -105,7 +105,7 @@ def test_links_of_several_types_leave_out_their_own_reverses():
 def test_a_reverse_type_that_is_not_named_for_it_must_be_given():
     back = ("item", "sold to", "user")
     graph = Graph.from_edge_types({BUYS: ([0], [0]), back: ([0], [0])})
-    with pytest.raises(ValueError, match="Which of .*sold to.* is the reverse"):
+    with pytest.raises(ValueError, match=r"Which of .*sold to.* is the reverse"):
         loader({BUYS: [0]}, graph=graph, exclude="reverse")
     for reverse, left in (("sold to", 0), (None, 1)):
         ((*_, blocks),) = loader({BUYS: [0]}, graph=graph, exclude="reverse", reverse_types={"buys": reverse})
@@ -153,7 +153,7 @@ def test_a_link_that_cannot_fit_is_named_or_skipped():
 
 @pytest.mark.parametrize("change", [{"negatives": 2}, {"exclude": "self"}, {"links": range(1, 201)}])
 def test_a_state_is_refused_by_a_loader_of_other_links_or_negatives(change):
-    with pytest.raises((ValueError, stoker.StokerError), match="negatives|exclude|checksum"):
+    with pytest.raises((ValueError, stoker.StokerError), match=r"negatives|exclude|checksum"):
         loader(**change).load_state_dict(loader().state_dict())
 
 

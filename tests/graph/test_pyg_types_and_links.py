@@ -73,7 +73,7 @@ def test_a_typed_model_gives_its_full_graph_output(form):
 
 def test_fanouts_by_type_come_in_each_of_pygs_forms():
     data = pyg_typed()
-    whole = {**dict.fromkeys(data.edge_types, [1, 1]), BUYS: [3, 0]}
+    whole = {name: [3, 0] if name == BUYS else [1, 1] for name in data.edge_types}
     forms = (whole, {"__".join(name): own for name, own in whole.items()}, NumNeighbors({BUYS: [3, 0]}, [1, 1]))
     first, *others = (list(NeighborLoader(data, each, "item", batch_size=30, seed=0)) for each in forms)
     assert contents(others) == [contents(first)] * 2
