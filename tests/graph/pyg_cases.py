@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.utils import coalesce
 
 BUYS, FOLLOWS = ("user", "buys", "item"), ("user", "follows", "user")
 FULL = [-1, -1]
@@ -30,7 +31,7 @@ def cases(loaders, *graph):
     typed = hetero_data(*graph)
     plain = Data(x=typed["user"].x, edge_index=typed[FOLLOWS].edge_index, w=typed[FOLLOWS].w)
     # Of several edges between two nodes, a bidirectional subgraph keeps any one.
-    one_way = plain.edge_subgraph(plain.edge_index[0] < plain.edge_index[1]).coalesce()
+    one_way = Data(x=plain.x, edge_index=coalesce(plain.edge_index[:, plain.edge_index[0] < plain.edge_index[1]]))
     nodes, links, items = loaders.NeighborLoader, loaders.LinkNeighborLoader, ("item", torch.arange(29, 3, -1))
     some = {name: [-1, 0] if name == BUYS else [0, -1] for name in typed.edge_types}
     pairs, labels = torch.tensor([[39, 2, 2, 7, 0], [29, 1, 1, 4, 4]]), torch.tensor([0, 2, 1, 1, 0])

@@ -30,7 +30,7 @@ def read(folder: Path, undirected: bool | None) -> tuple[Array, Array, int, dict
     raw = (folder / "raw" if (folder / "raw").is_dir() else folder).resolve()
     files = _tables(raw)
     if "triplet-type-list" in files or "edge_index_dict" in files or (raw / "relations").is_dir():
-        raise peers.refusal(f"heterogeneous graphs (such as the one in {raw})", "OGB's and DGL's or PyG's own loaders")
+        raise peers.refusal(f"reading a heterogeneous dataset ({raw})", "OGB's loader and Graph.from_dgl or from_pyg")
     if "edge" not in files and "data" not in files:
         raise FileNotFoundError(f"{raw} has no edge.csv.gz or data.npz. Pass the folder of a downloaded OGB dataset.")
     found = _read_all(files)
