@@ -151,6 +151,21 @@ def test_a_link_that_cannot_fit_is_named_or_skipped():
     assert [links.ids.tolist() for _, links, _ in kept] == [[other]]
 
 
+def test_asking_for_the_length_at_each_step_does_not_read_the_links_again():
+    class Counted(list):
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return super().__iter__()
+
+    made = loader(pairs := Counted(edge_list()), [1], batch_size=500)
+    batches, reads = iter(made), pairs.reads
+    assert (len(made), bool(made.state_dict()), pairs.reads) == (3, True, reads)
+    made.batch_size = 600
+    assert (len(made), len(list(batches))) == (2, 3) and pairs.reads > reads
+
+
 @pytest.mark.parametrize("change", [{"negatives": 2}, {"exclude": "self"}, {"links": range(1, 201)}])
 def test_a_state_is_refused_by_a_loader_of_other_links_or_negatives(change):
     with pytest.raises((ValueError, stoker.StokerError), match=r"negatives|exclude|checksum"):

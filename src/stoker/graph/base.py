@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -64,11 +65,18 @@ class SampleJob(Job):
         return rows
 
 
+class _Epoch(Batches):
+    prepared: tuple[Sampler, int | None]
+    attributes: list[Any]
+    """The loader's, from which that was made."""
+
+
 class GraphLoader(Loader):
     """``source`` has an entry for each seed. A subclass says what to sample, and what to make of each sample."""
 
     _draws_seed = False
     """True if each epoch's seed comes from ``_draw_seed``."""
+    _epoch: weakref.ref[_Epoch] | None = None
 
     def __init__(
         self, batch_size: int, max_batch_bytes: int | str | None, options: Mapping[str, Any], **order: Any
@@ -130,6 +138,19 @@ class GraphLoader(Loader):
         sampler = Sampler(recipe, found, self._cached("workspace", lambda: Workspace(recipe.edges), recipe.edges))
         return sampler, None if limit is None or sampler.ceiling(self.batch_size or 1) <= limit else limit
 
+    def _current(self) -> tuple[Sampler, int | None]:
+        """The running epoch's, if no attribute was set since: a script may ask for a length at every step."""
+        epoch = self._epoch and self._epoch()
+        if epoch is None or epoch.cursor.finished or not all(map(operator.is_, epoch.attributes, self._attributes())):
+            return self._prepare()
+        return epoch.prepared
+
+    def _attributes(self) -> list[Any]:
+        return [value for name, value in vars(self).items() if not name.startswith("_") and name != "source"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_epoch": None}
+
     def _walk(self, sampler: Sampler) -> SeedWalk:
         key = seeds.digest("graph", int(self.seed), self._next_epoch)
         rows = self._rows(key)
@@ -148,17 +169,18 @@ class GraphLoader(Loader):
         walk = self._walk(sampler)
         splitter = None if limit is None else Splitter(walk, sampler, limit)
         steps = order.GraphOrder(walk, int(self.seed), saved, splitter, inline=options.workers == 0)
-        job, batches = SampleJob(sampler, limit), Batches()
+        job, batches = SampleJob(sampler, limit), _Epoch()
         transfer, batches.build = self._stages(sampler)
         session.engine.announce(job, options)
         session.open(batches, job, steps, options, RunKey(number, walk.key), Delivery(transfer=transfer))
-        self._next_epoch = number + 1
+        batches.prepared, batches.attributes = (sampler, limit), self._attributes()
+        self._next_epoch, self._epoch = number + 1, weakref.ref(batches)
         return batches
 
     def __len__(self) -> int:
         """This rank's batches in an epoch. A count that is too low would make a trainer drop seeds, so none is
         given if batches may be split."""
-        if self._prepare()[1] is not None:
+        if self._current()[1] is not None:
             raise TypeError(
                 "The loader has no length, because max_batch_bytes may split batches, differently in each epoch. "
                 "Count them in the loop, or take the estimate in loader.plan().batches."
@@ -166,7 +188,7 @@ class GraphLoader(Loader):
         return self._steps().count()
 
     def _identity(self) -> dict[str, Any]:
-        sampler = self._prepare()[0]
+        sampler = self._current()[0]
         recipe, schema = sampler.recipe, sampler.recipe.schema
         shown = fanouts.shown(recipe.fanouts, schema, merged=recipe.merged)
         return {

@@ -45,15 +45,12 @@ class Builder:
         return (on_host, snapshots), rows
 
     def build(self, sample: Sample, kept: Any = None, rows: Any = None) -> Any:
-        cuts, links, gathered = (
-            layers.cut(self._recipe, sample),
-            self._links(sample),
-            layers.gathered(self._recipe, sample),
-        )
+        cuts, links = layers.cut(self._recipe, sample), self._links(sample)
         ids, numbers = self._ids(cuts, links), tensor_of(sample.arrays[-1])
         on_host, snapshots = kept or (ids, {})
         ahead = {key: (snapshot, rows[key]) for key, snapshot in snapshots.items()}
         lazy = self._features.deliver(numbers.device, on_host, ahead)
+        gathered = layers.gathered(self._recipe, sample)
         gathered.update({(_PAIRS, "edges", kind): cut.data for kind, cut in links.items()})
 
         def frame(at: int, role: Role, kind: int, ids: Any) -> Any:
@@ -70,10 +67,7 @@ class Builder:
         output = self._output_nodes(sample, nodes[-1]) if isinstance(self._seeds, NodeSeeds) else None
         blocks = [
             self._blocks.block(
-                [
-                    (tensor_of(a), tensor_of(b), numbers[: len(b)])
-                    for a, b in zip(each.indptr, each.indices, strict=True)
-                ],
+                _cscs(each, numbers),
                 frames(at, "inputs", nodes[at]),
                 frames(at, "seeds", nodes[at + 1]),
                 frames(at, "edges", list(map(tensor_of, each.edge_ids))),
@@ -132,3 +126,8 @@ class Builder:
             for kind in self._edge_types.values():
                 ids[_PAIRS, "edges", kind] = links[kind].ids if kind in links else none
         return ids
+
+
+def _cscs(layer: Layer, numbers: Any) -> list[tuple[Any, Any, Any]]:
+    lists = zip(layer.indptr, layer.indices, strict=True)
+    return [(tensor_of(indptr), tensor_of(indices), numbers[: len(indices)]) for indptr, indices in lists]

@@ -73,7 +73,7 @@ class PygLoader(DropIn):
     @property
     def dataset(self) -> range:
         """As in PyG, the places in the list of seeds."""
-        return range(len(self._prepare()[0].seeds.source))
+        return range(len(self._current()[0].seeds.source))
 
     def __call__(self, index: Any) -> Any:
         """One batch of the seeds at these places, whatever its size."""
