@@ -3,12 +3,15 @@
 import dataclasses
 import itertools
 import random
+from pathlib import Path
 
 import grain
 import numpy as np
 
 from stoker.grain import DataLoader
 
+IMPORT_PATH = "{0}:{0}/src".format(Path(__file__).parents[2])
+"""For scripts that import this module."""
 SERIAL = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
 

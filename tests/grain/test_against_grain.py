@@ -8,8 +8,8 @@ import pytest
 
 from stoker.grain import DataLoader, internals, sampling
 from stoker.grain.batching import make_batch
-from tests.grain.pipelines import SERIAL, history, plain, random_arguments
-from tests.support import ROOT, run_script
+from tests.grain.pipelines import IMPORT_PATH, SERIAL, history, plain, random_arguments
+from tests.support import run_script
 
 
 def resumed(loader, state):
@@ -42,30 +42,57 @@ def test_one_stream_has_the_elements_and_states_of_grains_and_resumes_as_it_does
 
 def test_several_streams_have_the_elements_and_states_of_grains_workers_and_resume_as_they_do(tmp_path):
     script = """
+        import copy
         import random
         import grain
+        import stoker
         import tests.grain.quick_workers
-        from stoker.grain import DataLoader
+        from stoker.grain import DataLoader, mp_prefetch
+        from tests.grain.datasets import random_prefetch
         from tests.grain.pipelines import SERIAL, history, random_arguments
+        from tests.support import descendants
+
+        def check_inside_a_loader():
+            options = grain.MultiprocessingOptions(2)
+            dataset = grain.MapDataset.range(60).to_iter_dataset().batch(2).mp_prefetch(options)
+            first, second = (stoker.Loader(dataset, None, workers=1) for _ in range(2))
+            batches = iter(first)
+            head = [next(batches) for _ in range(3)]
+            second.load_state_dict(first.state_dict())
+            first.close()
+            assert not descendants()
+            assert [each.tolist() for each in (*head, *second)] == [each.tolist() for each in dataset]
+            assert not descendants()
+
+        def compare(theirs, ours, seed):
+            expected = history(iter(theirs))
+            assert history(iter(ours)) == expected, seed
+            assert iter(ours).get_state() == iter(theirs).get_state(), seed
+            state = random.Random(seed).choice([iter(ours).get_state(), *(each[1] for each in expected[:-1])])
+            iterators = iter(theirs), iter(ours)
+            for iterator in iterators:
+                iterator.set_state(copy.deepcopy(state))
+            assert history(iterators[1])[:-1] == history(iterators[0])[:-1], seed
+            return len(expected) - 1
+
+        def check_dataset(seed):
+            dataset, options, sequential = random_prefetch(seed)
+            ours = mp_prefetch(dataset, options, sequential_slice=sequential, start="fork")
+            return compare(dataset.mp_prefetch(options, sequential_slice=sequential), ours, seed)
 
         def check(seed):
             arguments = {**random_arguments(seed), "worker_count": 1 + seed % 3}
             theirs, ours = grain.DataLoader(**arguments, read_options=SERIAL), DataLoader(**arguments, start="fork")
-            expected = history(iter(theirs))
-            assert history(iter(ours)) == expected, seed
-            state = random.Random(seed).choice([iter(ours).get_state(), *(each[1] for each in expected[:-1])])
-            iterators = iter(theirs), iter(ours)
-            for iterator in iterators:
-                iterator.set_state(state)
-            assert history(iterators[1])[:-1] == history(iterators[0])[:-1], seed
-            return len(expected) - 1
+            return compare(theirs, ours, seed)
 
         if __name__ == "__main__":
             import sys
-            print(sum(map(check, range(int(sys.argv[1]), int(sys.argv[2])))))
+            check_inside_a_loader()
+            seeds = range(int(sys.argv[1]), int(sys.argv[2]))
+            print(sum(map(check, seeds)), sum(map(check_dataset, seeds)))
         """
-    done = run_script(tmp_path, script, 0, 12, env={"PYTHONPATH": str(ROOT)})
-    assert int(done.stdout) > 50
+    done = run_script(tmp_path, script, 0, 12, env={"PYTHONPATH": IMPORT_PATH})
+    assert min(map(int, done.stdout.split())) > 50
 
 
 @pytest.mark.parametrize("drop_remainder", [False, True])

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, compile_library, run_script
+from tests.grain.pipelines import IMPORT_PATH
+from tests.support import compile_library, run_script
 
 DRIVER = r"""
 #include <stdio.h>
@@ -133,7 +134,7 @@ def machine_with_a_driver(folder):
     (folder / "jax_plugins").mkdir()
     for name, text in {"jax_plugins/standin.py": PLUG_IN, "library.py": LIBRARY}.items():
         (folder / name).write_text(text)
-    return {"LD_LIBRARY_PATH": str(folder), "DRIVER_LOG": str(folder / "calls"), "PYTHONPATH": str(ROOT)}
+    return {"LD_LIBRARY_PATH": str(folder), "DRIVER_LOG": str(folder / "calls"), "PYTHONPATH": IMPORT_PATH}
 
 
 def contexts(calls):
@@ -207,7 +208,7 @@ def test_nvml_lists_the_trainer_and_no_worker(tmp_path):
             assert [next(elements) for _ in range(8)] == list(range(1, 9))
             assert holders() == others + 1
         """
-    done = run_script(tmp_path, script, env={"JAX_PLATFORMS": "", "PYTHONPATH": f"{ROOT}:{ROOT}/src"}, check=False)
+    done = run_script(tmp_path, script, env={"JAX_PLATFORMS": "", "PYTHONPATH": IMPORT_PATH}, check=False)
     if done.returncode == 77:
         pytest.skip("needs JAX with CUDA")
     assert done.returncode == 0, done.stderr

@@ -12,8 +12,8 @@ import pytest
 from grain.multiprocessing import SharedMemoryArray
 
 import stoker
-from tests.grain.pipelines import Apply, loader_of
-from tests.support import ROOT, run_script
+from tests.grain.pipelines import IMPORT_PATH, Apply, loader_of
+from tests.support import run_script
 from tests.workers.probes import mapping_of
 
 SIZE = 1 << 18
@@ -175,7 +175,7 @@ def test_grain_is_as_it_defined_itself_except_while_a_loader_runs(tmp_path):
                 wait_until(lambda: (gc.collect(), not changed())[1], 5)
                 print(ending)
         """
-    assert run_script(tmp_path, script, env={"PYTHONPATH": str(ROOT)}).stdout.count("\n") == 12
+    assert run_script(tmp_path, script, env={"PYTHONPATH": IMPORT_PATH}).stdout.count("\n") == 12
 
 
 def test_a_shared_memory_source_is_borrowed_by_a_clean_start_without_a_tracker_of_its_own():

@@ -11,8 +11,8 @@ import pytest
 
 import stoker
 from stoker.grain import DataLoader
-from tests.grain.pipelines import Apply, Fan, Pack, Rows, history, loader_of, plain, random_arguments
-from tests.support import ROOT, run_script, wait_until
+from tests.grain.pipelines import IMPORT_PATH, Apply, Fan, Pack, Rows, history, loader_of, plain, random_arguments
+from tests.support import run_script, wait_until
 
 
 @pytest.mark.filterwarnings("ignore:A callable in operations")
@@ -206,7 +206,7 @@ def test_orbax_checkpoints_go_both_ways_between_grain_and_stoker(tmp_path):
             v1.load_checkpointables(os.path.abspath(name + "_v1"), {"data": new})
             print(list(old), list(new))
         """
-    done = run_script(tmp_path, script, env={"PYTHONPATH": str(ROOT)})
+    done = run_script(tmp_path, script, env={"PYTHONPATH": IMPORT_PATH})
     assert done.stdout.splitlines() == ["[4, 5, 6, 7, 8] [4, 5, 6, 7, 8]"] * 2
 
 

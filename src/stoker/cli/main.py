@@ -19,7 +19,7 @@ COMMANDS = {
     "explain": "run an unchanged script and say which of its lines took which memory",
     "doctor": "check the machine, or watch a script's first batches and say what is wrong",
     "pack": "turn a folder of images into one LMDB",
-    "run": "run an unchanged script with stoker behind every torch DataLoader",
+    "run": "run an unchanged script with stoker behind torch's and Grain's loaders",
     "tune": "sweep worker and thread counts for a loader and print the best",
 }
 

@@ -1,4 +1,4 @@
-"""``stoker run``: become the user's program, with stoker behind every torch ``DataLoader``.
+"""``stoker run``: become the user's program, with stoker behind torch's and Grain's loaders.
 
 The options travel in the environment, so they also reach the processes that the program starts.
 """

@@ -20,6 +20,15 @@ def make_batch(values: Sequence[Any]) -> Any:
     return internals.map_structure(_stack, *values)
 
 
+def make_batch_or_explain(values: Sequence[Any]) -> Any:
+    """For a dataset. Grain's error lists the structure of each element."""
+    try:
+        return make_batch(values)
+    except ValueError:
+        pass
+    return internals.stock_batch(values)
+
+
 def _stack(*leaves: Any) -> Any:
     """``np.stack``, which costs a microsecond or two for each leaf however small."""
     first, types = leaves[0], set(map(type, leaves))

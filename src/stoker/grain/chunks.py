@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from stoker.engine.chunker import Chunker
 from stoker.engine.counters import Counters
 from stoker.grain import columns
-from stoker.grain.operations import Pipeline
 
 _SECONDS = 0.004
 """Some forty times what the engine spends on a task."""
@@ -54,9 +53,9 @@ class ChunkOutput(NamedTuple):
 class ChunkRequests:
     """Cuts a pass into requests, which the chunker sizes by the chunks that have come back."""
 
-    def __init__(self, pipeline: Pipeline, counters: Counters) -> None:
+    def __init__(self, key_at: Callable[[int], Any], counters: Counters) -> None:
         self.streams_ended = False
-        self._pipeline = pipeline
+        self._key_at = key_at
         self._counters = counters
         self._chunker = Chunker(most=_MOST, longest=_SECONDS, most_bytes=_BYTES)
         self._count = 1
@@ -65,11 +64,11 @@ class ChunkRequests:
     def of_streams(self, streams: int) -> Iterator[ChunkRequest]:
         """All streams get the same count in a round, so their chunks are used up in the order in which they come."""
         while not self.streams_ended:
-            yield from [ChunkRequest(self._count, None, self._pipeline.key_at)] * streams
+            yield from [ChunkRequest(self._count, None, self._key_at)] * streams
 
-    def of_ranges(self, start: int, records_per_element: int) -> Iterator[ChunkRequest]:
-        while positions := range(start, min(self._pipeline.length, start + self._count * records_per_element)):
-            yield ChunkRequest(self._count, positions, self._pipeline.key_at)
+    def of_ranges(self, start: int, stop: int, records_per_element: int) -> Iterator[ChunkRequest]:
+        while positions := range(start, min(stop, start + self._count * records_per_element)):
+            yield ChunkRequest(self._count, positions, self._key_at)
             start = positions.stop
 
     def items(self, chunks: Iterable[ChunkOutput], *, padded: bool) -> Iterator[Any]:

@@ -22,7 +22,7 @@ from stoker.loader.state import State, View
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_ENGINE_OPTIONS = tuple(OptionsButWorkers.__annotations__)
+ENGINE_OPTIONS = tuple(OptionsButWorkers.__annotations__)
 
 
 class DataLoader(BaseLoader, internals.CheckedArguments):
@@ -53,7 +53,7 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
     ) -> None:
         if "workers" in options:
             raise TypeError("DataLoader() got an unexpected keyword argument 'workers'. Pass worker_count instead.")
-        self.__dict__.update(with_defaults("DataLoader", options, _ENGINE_OPTIONS))
+        self.__dict__.update(with_defaults("DataLoader", options, ENGINE_OPTIONS))
         _check_kinds(data_source, sampler, shard_options, read_options)
         super().__init__(
             data_source=data_source,
@@ -85,7 +85,7 @@ class DataLoader(BaseLoader, internals.CheckedArguments):
     def _options(self) -> Options:
         check_count("worker_count", self.worker_count, 0, auto=True)
         check_count("worker_buffer_size", self.worker_buffer_size, 0)
-        options = Options(self.worker_count, **{name: getattr(self, name) for name in _ENGINE_OPTIONS})
+        options = Options(self.worker_count, **{name: getattr(self, name) for name in ENGINE_OPTIONS})
         if options.timeout and options.workers == 0:
             raise ValueError('timeout needs workers: pass worker_count="auto", which gives the same elements as 0.')
         return options

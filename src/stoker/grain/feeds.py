@@ -57,7 +57,11 @@ class LoaderPass(NamedTuple):
             return _Inline(self, start)
         if self.options.workers == "auto" and not generators.held_by(self.pipeline.readers()):
             return _Ranges(self, start)
-        return _Streams(self, start)
+        requests = ChunkRequests(self.pipeline.key_at, self.session.engine.counters)
+        job, starts = StreamJob(self.pipeline, len(start.marks)), deque(enumerate(start.marks))
+        starts.rotate(-start.turn)  # Worker 0 has the stream whose turn it is.
+        begin = functools.partial(self.run, job, start, extra=list(starts))
+        return Streams(begin, requests, start, opens_metadata=self.options.workers != "auto")
 
     def run(self, job: Job, start: Bookmark, requests: Iterator[ChunkRequest], extra: Any = None) -> Run:
         pipeline, options, buffer_size, number, session = self
@@ -69,21 +73,27 @@ class LoaderPass(NamedTuple):
         return session.engine.run(job, map(Draw, requests), options, origin, delivery)
 
 
-class _Streams:
+class Streams:
     """Grain's workers: each runs the whole pipeline on its own stream, and their elements are taken in turn."""
 
     survives_errors = False
 
-    def __init__(self, this_pass: LoaderPass, start: Bookmark) -> None:
+    def __init__(
+        self,
+        begin: Callable[[Iterator[ChunkRequest]], Run],
+        requests: ChunkRequests,
+        start: Bookmark,
+        *,
+        opens_metadata: bool,
+    ) -> None:
+        """``begin`` starts a run whose first task is for the stream whose turn it is."""
         self._patches = shared_arrays.patches()
         self._bookmark = start
-        self._opens_metadata = this_pass.options.workers != "auto"
+        self._opens_metadata = opens_metadata
         self._metadata_before = shared_arrays.metadata_seen
-        self._requests = ChunkRequests(this_pass.pipeline, this_pass.session.engine.counters)
-        job, starts = StreamJob(this_pass.pipeline, len(start.marks)), deque(enumerate(start.marks))
-        starts.rotate(-start.turn)  # Worker 0 has the stream whose turn it is.
-        self._run = this_pass.run(job, start, self._requests.of_streams(job.streams), list(starts))
-        self._items = [self._requests.items(self._run, padded=True) for _ in starts]
+        self._requests = requests
+        self._run = begin(requests.of_streams(len(start.marks)))
+        self._items = [requests.items(self._run, padded=True) for _ in start.marks]
         self.close = self._run.close
 
     def take(self) -> Any:
@@ -138,7 +148,7 @@ class _OneStream:
         return Bookmark((self._chain.mark(),))
 
 
-Feed = _Streams | _OneStream
+Feed = Streams | _OneStream
 
 
 class _Inline(_OneStream):
@@ -176,8 +186,9 @@ class _Ranges(_OneStream):
         this_pass.session.advice = _advice(steps, cut)
         prefix = dataclasses.replace(pipeline, operations=pipeline.operations[:cut])
         job = RangeJob(prefix, rest_reads_rng=operations.reads_rng(steps[cut:]))
-        requests = ChunkRequests(pipeline, self._counters)
-        run = this_pass.run(job, start, requests.of_ranges(mark[0], operations.records_per_element(steps[:cut])))
+        requests = ChunkRequests(pipeline.key_at, self._counters)
+        ranges = requests.of_ranges(mark[0], pipeline.length, operations.records_per_element(steps[:cut]))
+        run = this_pass.run(job, start, ranges)
         self.close = run.close
         results = _RangeResults(requests.items(run, padded=False), mark[0], pipeline.length, self._monitor)
         self._chain = chain = stages.Chain(results, mark)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 from grain._src.core import sharding, tree_lib
+from grain._src.python.dataset import base, dataset
+from grain._src.python.dataset.transformations import batch, filter, interleave, mix, packing, prefetch, source
 from grain._src.python.experimental.index_shuffle.python import index_shuffle_module
 
 map_structure: Callable[..., Any] = tree_lib.map_structure
@@ -15,7 +18,11 @@ shared_memory_array = sys.modules[grain.multiprocessing.SharedMemoryArray.__modu
 """It makes and opens every segment through its global ``shared_memory``."""
 SharedMemoryArrayMetadata: Any = shared_memory_array.SharedMemoryArrayMetadata
 """Not yet public in 0.2.13, the last release for Python 3.10."""
+ReadingDataset: Any = prefetch.PrefetchIterDataset
+"""What ``to_iter_dataset`` makes."""
 _SHUFFLE_ROUNDS = 4
+INTERLEAVES_WORKERS = hasattr(dataset, "set_slice") and hasattr(prefetch, "_MpContextIterDataset")
+"""False for the older releases, whose ``mp_prefetch`` has other states and lacks names that are used below."""
 
 
 class CheckedArguments(grain.DataLoader):  # type: ignore[misc]
@@ -34,6 +41,10 @@ def arguments_of(loader: Any) -> dict[str, Any]:
         "shard_options": loader._shard_options,
         "read_options": loader._read_options,
     }
+
+
+def builds_stock_pipeline(loader: Any) -> bool:
+    return getattr(type(loader), "_create_dataset", None) is getattr(grain.DataLoader, "_create_dataset", None)
 
 
 def is_stock(sampler: Any) -> bool:
@@ -63,3 +74,137 @@ def key_function(sampler: Any) -> Callable[[int], int]:
         return first + int(shuffle(place, size - 1, (seed + epoch) & 0xFFFFFFFF, _SHUFFLE_ROUNDS))
 
     return shuffled
+
+
+class SameSpecDataset(grain.IterDataset):  # type: ignore[misc]
+    """It has the elements of ``dataset``. As with Grain's ``mp_prefetch``, no seed or slice passes through it."""
+
+    dataset: Any
+
+    def __iter__(self) -> Any:
+        return iter(self.dataset)
+
+    @property
+    def _element_spec(self) -> Any:
+        return dataset.get_element_spec(self.dataset)
+
+
+class Iterator(grain.DatasetIterator):  # type: ignore[misc]
+    """What Grain asks of an iterator besides its public methods."""
+
+    next_index: int
+
+    @property
+    def dataset_options(self) -> Any:
+        """Those of the whole pipeline, later steps included."""
+        return self._ctx.dataset_options
+
+    def take_options_of(self, pipeline: Any) -> None:
+        self._ctx.dataset_options = prefetch.get_dataset_options(pipeline)
+
+    def check_open(self) -> None:
+        self._assert_not_closed()
+
+    def filter_check(self) -> Callable[[bool], None]:
+        """Told whether each element passed, it warns or raises if too few do."""
+        options = self.dataset_options
+        thresholds = options.filter_warn_threshold_ratio, options.filter_raise_threshold_ratio
+        check: Callable[[bool], None] = filter.FilterThresholdChecker(str(self), *thresholds).check
+        return check
+
+    def _get_next_index(self) -> int:
+        return self.next_index
+
+    def _set_next_index(self, index: int) -> None:
+        self.next_index = index
+
+
+def cut_to_slice(pipeline: Any, worker: int, workers: int, *, sequential: bool) -> None:
+    if workers > 1:
+        dataset.set_slice(pipeline, slice(worker, None, workers), sequential)
+
+
+def worker_iterator(pipeline: Any, worker: int, workers: int, options: Any) -> Any:
+    context = base.MultiprocessingContext(process_index=worker, process_count=workers)
+    return iter(dataset.WithOptionsIterDataset(prefetch._MpContextIterDataset(pipeline, context), options))
+
+
+def mend_interleave() -> None:
+    """For a worker's process. Once repeated, an interleave's state would say that its open datasets have ended."""
+    kind = interleave.InterleaveDatasetIterator
+    stock = kind.set_state
+
+    def set_state(iterator: Any, state: Any) -> None:
+        iterator._exhausted_iterator_state = [None] * len(iterator._exhausted_iterator_state)
+        stock(iterator, state)
+
+    kind.set_state = set_state
+
+
+def reading_of(node: Any) -> tuple[Any, bool] | None:
+    """The ``read_options`` and ``allow_nones`` of a node that ``to_iter_dataset`` has made."""
+    return (node._read_options, node._allow_nones) if type(node) is ReadingDataset else None
+
+
+def is_mix(node: Any) -> bool:
+    return type(node) is mix.MixedIterDataset
+
+
+def stop_weighing_records(node: Any) -> None:
+    """A source walks every record to count its bytes, for a metric that no worker reports."""
+    if type(node) is source.SourceMapDataset:
+        node._record_metrics = False
+
+
+def stock_batch(values: Any) -> Any:
+    return batch.make_batch(values)
+
+
+def replace_stock_batch(node: Any, function: Callable[[Any], Any]) -> bool:
+    """False unless the node batches with Grain's default. Grain's own ``mp_prefetch`` leaves that as a partial."""
+    if type(node) not in (batch.BatchIterDataset, batch.BatchMapDataset):
+        return False
+    own = node._batch_fn
+    if (own.func if type(own) is functools.partial else own) is not batch.make_batch:
+        return False
+    node._batch_fn = function
+    return True
+
+
+def wrap_packer(node: Any, wrapper: Callable[..., Any]) -> None:
+    """Have a first-fit or best-fit node make a ``wrapper`` of each packer, if its features are a flat dict."""
+    if type(node) not in (packing.FirstFitPackIterDataset, packing.BestFitPackIterDataset):
+        return
+    lengths, stock, best_fit = node._length_struct, node._packer_cls, type(node) is packing.BestFitPackIterDataset
+    if (
+        type(lengths) is not dict
+        or set(map(type, lengths.values())) != {int}
+        or set(node._meta_features) - set(lengths)
+    ):
+        return
+    names = tree_lib.flatten({name: name for name in lengths})
+    if set(names) != set(lengths):  # A key that is itself a tuple.
+        return
+
+    def make(*arguments: Any, **keywords: Any) -> Any:
+        packer = stock(*arguments, **keywords)
+        arrays = packer._flat_values, packer._flat_segment_ids, packer._flat_positions
+        places = packer._flat_first_free_cell_per_row, tree_lib.flatten(packer._pack_alignments)
+        features = list(map(Feature, names, packer._capacities.tolist(), *arrays, *places))
+        if len(places[1]) != len(names):
+            return packer
+        return wrapper(packer, features, packer._num_examples_per_row, packer._max_sequences_per_bin, best_fit=best_fit)
+
+    node._packer_cls = make
+
+
+class Feature(NamedTuple):
+    """A packer's own arrays for one feature, with a row for each bin."""
+
+    name: str
+    length: int
+    values: Any
+    segment_ids: Any
+    positions: Any
+    filled: Any
+    alignment: int

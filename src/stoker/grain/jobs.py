@@ -24,32 +24,20 @@ from stoker.grain.snapshot import snapshot
 from stoker.loader.streams import too_short
 
 
-class _PipelineJob(Job):
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
-        self._pickled = False
+class ChunkJob(Job):
+    """Each task makes several elements."""
+
+    _pickled = False
+    _ends_in_batch = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pickled": True}
 
-    def user_objects(self) -> dict[str, Any]:
-        functions = [each.function for each in operations.classify(self.pipeline.operations)]
-        return {**self.pipeline.readers(), "operations": functions}
-
     def start(self, worker: WorkerInfo) -> None:
         self._worker = worker.index
         self._remote = worker.kind == "process"
-        if self._remote and not self._pickled:
-            self._inherited = self.pipeline  # Its handles are the trainer's, and no finalizer may close them.
-            self.pipeline = dataclasses.replace(
-                self.pipeline,
-                operations=list(map(_as_if_pickled, self.pipeline.operations)),
-                **{name: _as_if_pickled(each) for name, each in self.pipeline.readers().items()},
-            )
-        self._operations = operations.classify(self.pipeline.operations)
+        self._forked = self._remote and not self._pickled
         self._monitor = Monitor()
-        changing = [each for each in self._operations if each.kind is not OpKind.FILTER]
-        self._ends_in_batch = bool(changing) and changing[-1].function is make_batch
         if self._remote:
             shared_arrays.enter_worker()
         else:
@@ -75,10 +63,32 @@ class _PipelineJob(Job):
         return not (self._ends_in_batch or (alone and self._remote))
 
 
-def _as_if_pickled(part: Any) -> Any:
+def as_if_pickled(part: Any) -> Any:
     """Grain always pickles, so its users drop connections in ``__getstate__``. Forks would share them instead."""
     hooks = (getattr(type(part), name, None) for name in ("__getstate__", "__setstate__"))
     return copy.copy(part) if any(map(inspect.isfunction, hooks)) else part
+
+
+class _PipelineJob(ChunkJob):
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+
+    def user_objects(self) -> dict[str, Any]:
+        functions = [each.function for each in operations.classify(self.pipeline.operations)]
+        return {**self.pipeline.readers(), "operations": functions}
+
+    def start(self, worker: WorkerInfo) -> None:
+        super().start(worker)
+        if self._forked:
+            self._inherited = self.pipeline  # Its handles are the trainer's, and no finalizer may close them.
+            self.pipeline = dataclasses.replace(
+                self.pipeline,
+                operations=list(map(as_if_pickled, self.pipeline.operations)),
+                **{name: as_if_pickled(each) for name, each in self.pipeline.readers().items()},
+            )
+        self._operations = operations.classify(self.pipeline.operations)
+        changing = [each for each in self._operations if each.kind is not OpKind.FILTER]
+        self._ends_in_batch = bool(changing) and changing[-1].function is make_batch
 
 
 class StreamJob(_PipelineJob):
@@ -131,7 +141,7 @@ class RangeJob(_PipelineJob):
         unchanged = operations.count(steps, OpKind.MAP, OpKind.FILTER) == len(steps)
         self._sends_index = self.rest_reads_rng and unchanged and internals.is_stock(pipeline.sampler)
         with_rng = operations.reads_rng(steps) or (self.rest_reads_rng and not self._sends_index)
-        self._records = Records(pipeline, pipeline.positions(0, 1), self._monitor, with_rng=with_rng)
+        self._records = Records.of(pipeline, pipeline.positions(0, 1), self._monitor, with_rng=with_rng)
         cuts = [at for at, step in enumerate(steps) if step.kind is OpKind.FLAT_MAP] + [len(steps)]
         self._chain = stages.Chain(self._records, (0,)).extend(steps[: cuts[0]], self._monitor)
         self._levels = [(steps[at], steps[at + 1 : stop]) for at, stop in itertools.pairwise(cuts)]

@@ -21,14 +21,16 @@ Record = tuple[Any, Any]
 Mark = tuple[int, ...]
 """Where a stream stands: the records read, then for each FlatMap how many of its latest splits were taken."""
 
+Fetch = Callable[[int], tuple[Any, Any, Exception | None, float]]
+"""From a position to its metadata, data, error and seconds. Threads hold this, and so don't keep ``Records``."""
+
 _SLOW_SECONDS = 0.0005
 """Handing a read to a thread costs about a tenth of this."""
 _SLOW_SCORE, _THREADED_SCORE, _TOP_SCORE = 8, 24, 64
 """A slow read adds the first, a quick one takes 1 away: three slow ones start threads, one in nine keeps them."""
 
 
-def _reader(pipeline: Pipeline, with_rng: bool) -> Callable[[int], tuple[Any, Any, Exception | None, float]]:
-    """From a position to its metadata, data, error and seconds. Threads hold this, and so don't keep ``Records``."""
+def _reader(pipeline: Pipeline, with_rng: bool) -> Fetch:
     source, lookup = pipeline.data_source, sampling.lookup(pipeline.sampler, with_rng=with_rng)
     first, stride = pipeline.index_at(0), int(pipeline.shard_options.shard_count)
     try:
@@ -52,19 +54,25 @@ def _reader(pipeline: Pipeline, with_rng: bool) -> Callable[[int], tuple[Any, An
 
 
 class Records(Iterator[Record]):
-    def __init__(self, pipeline: Pipeline, positions: range, monitor: Monitor, *, with_rng: bool) -> None:
+    def __init__(
+        self, fetch: Fetch, key_at: Callable[[int], Any], read_options: Any, positions: range, monitor: Monitor
+    ) -> None:
         self.count = 0
         self._stop = len(positions)
         self._positions = positions
         self._monitor = monitor
-        self._fetch = _reader(pipeline, with_rng)
-        self._key_at = pipeline.key_at
-        self._reach = int(pipeline.read_options.prefetch_buffer_size)
-        self._threads = min(self._reach, int(pipeline.read_options.num_threads))
+        self._fetch = fetch
+        self._key_at = key_at
+        self._reach = int(read_options.prefetch_buffer_size)
+        self._threads = min(self._reach, int(read_options.num_threads))
         self._ahead: deque[Future[Any]] = deque()
         self._score = 0
         self._pool = ThreadPoolExecutor(max(1, self._threads), "StokerReader", shared_arrays.enter_pipeline)
         self.close = weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, positions: range, monitor: Monitor, *, with_rng: bool) -> Records:
+        return cls(_reader(pipeline, with_rng), pipeline.key_at, pipeline.read_options, positions, monitor)
 
     def seek(self, count: int, stop: int | None = None) -> None:
         self.count, self._stop = count, len(self._positions) if stop is None else stop

@@ -38,7 +38,7 @@ class Chain:
     def of_stream(cls, pipeline: Pipeline, stream: int, streams: int, start: Mark, monitor: Monitor) -> Chain:
         """The whole pipeline over one of its streams."""
         operations = classify(pipeline.operations)
-        records = Records(pipeline, pipeline.positions(stream, streams), monitor, with_rng=reads_rng(operations))
+        records = Records.of(pipeline, pipeline.positions(stream, streams), monitor, with_rng=reads_rng(operations))
         records.seek(start[0])
         return cls(records, start).extend(operations, monitor)
 

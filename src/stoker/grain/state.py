@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +23,8 @@ __getattr__ = functools.partial(moved.find, __name__)
 class Bookmark(NamedTuple):
     """Where all of an iterator's streams stand."""
 
-    marks: tuple[Mark, ...]
-    """One for each stream."""
+    marks: tuple[Any, ...]
+    """One for each stream: a loader's ``Mark``, or the ``Place`` of a dataset's slice."""
     turn: int = 0
     """The stream whose element comes next."""
     ended: frozenset[int] = frozenset()
@@ -115,16 +117,7 @@ class StateFormat:
 
     def _nested(self, bookmark: Bookmark) -> dict[str, Any]:
         states = [_nest(mark) for mark in bookmark.marks]
-        if not self._worker_count:
-            return states[0]
-        return {
-            "next_index_in_cycle": bookmark.turn,
-            "next_index_in_datasets": self._streams,
-            "iterators_in_use_indices": list(range(self._streams)),
-            "iterators_in_use_states": states,
-            "exhausted": [int(stream in bookmark.ended) for stream in range(self._streams)],
-            "future_states": {},
-        }
+        return interleaved(bookmark, states) if self._worker_count else states[0]
 
     def _from_nested(self, fields: dict[str, Any]) -> Bookmark:
         if (saved := len(fields.get("iterators_in_use_states", ()))) != self._worker_count:
@@ -139,6 +132,44 @@ class StateFormat:
             f"Worker count in checkpoint does not match the loader's: it was saved with worker_count={saved}, and "
             f'this loader has {self._worker_count} ("auto" counts as 0). The count decides the elements, so keep it.'
         )
+
+
+def interleaved(bookmark: Bookmark, states: list[Any]) -> dict[str, Any]:
+    """The state of Grain's ``mp_prefetch``, given that of each worker."""
+    return {
+        "next_index_in_cycle": bookmark.turn,
+        "next_index_in_datasets": len(states),
+        "iterators_in_use_indices": list(range(len(states))),
+        "iterators_in_use_states": states,
+        "exhausted": [int(stream in bookmark.ended) for stream in range(len(states))],
+        "future_states": {},
+    }
+
+
+def from_interleaved(state: Any, workers: int) -> tuple[int, list[Any]]:
+    """Whose turn it is, and each worker's state.
+
+    ``exhausted`` is not read. Grain leaves it set in later epochs of a repeated dataset, and then loses the rest of
+    such an epoch. A worker that had ended finds that out again.
+    """
+    if not isinstance(state, Mapping):
+        raise TypeError(f"set_state takes the dict that get_state returned, not a {type(state).__name__}.")
+    turn, states = state.get("next_index_in_cycle"), state.get("iterators_in_use_states")
+    if not (isinstance(states, (list, tuple)) and isinstance(turn, Integral) and int(turn) in range(len(states))):
+        raise StateError(
+            "This state is damaged, or is not from mp_prefetch with workers. Pass what get_state() returned, to a "
+            "pipeline that is built as it was."
+        )
+    if len(states) != workers:
+        raise StateError(
+            f"This state was saved with num_workers={len(states)}, and this mp_prefetch has {workers}. "
+            "The count decides the elements, so keep it."
+        )
+    if state.get("next_index_in_datasets") != workers:
+        raise StateError(
+            "This state is from an InterleaveIterDataset, not from mp_prefetch. Build the pipeline as it was."
+        )
+    return int(turn), list(states)
 
 
 def _nest(mark: Mark) -> dict[str, Any]:

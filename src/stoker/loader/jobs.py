@@ -13,6 +13,7 @@ import numpy as np
 from stoker.engine.job import Code, Description, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
+from stoker.integrations import grain
 from stoker.loader import sources, streams
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
@@ -197,6 +198,8 @@ class StreamJob(_LoaderJob):
 
     def start(self, worker: WorkerInfo) -> None:
         super().start(worker)
+        if worker.kind == "process":
+            grain.refuse_its_workers(self.source)
         self._seeded = worker.seeded
         self._shares_draws = self.runs_user_steps and not worker.seeded and worker.kind != "thread"
 

@@ -154,12 +154,12 @@ class Loader(BaseLoader):
                 f"An iterable source is one stream with one reader, so workers={options.workers} has no effect. "
                 "Give it __len__ and __getitem__, or split it by get_worker_info() and use stoker.torch.DataLoader."
             )
-        if isinstance(self.source, Iterator) and not self._indexed and options.executor != "thread":
+        if not self._indexed and options.executor != "thread" and (kind := _kind_read_here(self.source)):
             if options.timeout:
                 raise ValueError(
-                    'timeout needs executor="thread" when the source is an iterator, which is read in this process.'
+                    f'timeout needs executor="thread" when the source is {kind}, which is read in this process.'
                 )
-            return dataclasses.replace(options, workers=0)  # A copy in a worker would never advance the original.
+            return dataclasses.replace(options, workers=0)
         if options.timeout and options.workers == 0:
             raise ValueError("timeout needs workers: a batch that is loaded inline cannot be interrupted.")
         if not self._indexed and options.workers not in ("auto", 0):
@@ -307,6 +307,13 @@ class Loader(BaseLoader):
 def _was_not_told(saved: State | None) -> bool:
     """Whether the state is from the middle of an epoch that the source knew nothing of, as it must go on."""
     return saved is not None and not saved.finished and not saved.order.get("sets_epoch")
+
+
+def _kind_read_here(source: Any) -> str:
+    """Empty unless a worker process is no place for this iterable."""
+    if isinstance(source, Iterator):
+        return "an iterator"  # A copy in a worker would never advance the original.
+    return "a pipeline with mp_prefetch" if grain.has_workers(source) else ""
 
 
 def _prefers_iteration(source: Any) -> bool:

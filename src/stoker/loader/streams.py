@@ -15,8 +15,9 @@ from stoker.engine.random import generators
 from stoker.engine.skips import WINDOW
 from stoker.engine.worker.step import Step
 from stoker.errors import StateError, add_note, warn
-from stoker.integrations import datasets
+from stoker.integrations import datasets, grain
 from stoker.loader.sources import has_state, indexed_state, load_indexed_state
+from stoker.transport import codec
 
 _ALL_DIGESTED = 64
 _LONGEST_GAP = 32
@@ -36,6 +37,7 @@ class Stream:
         """If so, its state is of use only between epochs."""
         self.stateful = has_state(source) and not (self.loses_rows and self.is_datasets)
         self.is_own_iterator = hasattr(type(source), "__next__")
+        self.has_grain_state = not self.stateful and grain.has_exact_state(source)
 
     def described(self, job: Description) -> Description:
         return dataclasses.replace(job, stateful=self.stateful, state_from_begin=self.is_own_iterator)
@@ -78,8 +80,11 @@ class Reader:
             for part in stream.parts if stream.loses_rows and not in_mid_epoch else ():
                 datasets.forget_loaded_state(part)
             self._iterator = iter(source)
+        self._first_grain_state = codec.dumps(self._grain_state())
         if state is not None and resuming:
-            if "iterator" in state:
+            if "iterator" in state and grain.is_iterator(self._iterator) and not has_state(self._iterator):
+                self._iterator.set_state(state["iterator"])
+            elif "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
             self.count, self.ended = state["count"], state["ended"]
 
@@ -147,7 +152,19 @@ class Reader:
         state = indexed_state(self._source) if self._stream.stateful else {}
         if self._iterator is not self._source and has_state(self._iterator):
             state["iterator"] = self._iterator.state_dict()
+        elif (place := self._grain_state()) is not None and not (self._is_replayable and self._is_first(place)):
+            state["iterator"] = place
         return {**state, "count": self.count, "ended": self.ended} if state else None
+
+    def _grain_state(self) -> Any:
+        if self._stream.has_grain_state and grain.is_iterator(self._iterator):
+            with contextlib.suppress(NotImplementedError):
+                return self._iterator.get_state()
+        return None
+
+    def _is_first(self, grain_state: Any) -> bool:
+        """A user's iterator may answer with a constant, which would start it again from the beginning."""
+        return codec.dumps(grain_state) == self._first_grain_state
 
 
 def _identity_of(sample: Any) -> Any:

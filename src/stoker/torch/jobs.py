@@ -25,7 +25,7 @@ from stoker.common import torch_internals as internals
 from stoker.engine.job import Code, Description, Job, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
-from stoker.integrations import datasets
+from stoker.integrations import datasets, grain
 from stoker.loader import ranks, sources, streams
 from stoker.loader.jobs import SourceJob, is_plain_data
 from stoker.sources.base import Source, makes_batches
@@ -191,6 +191,8 @@ class _StreamJob(_TorchJob):
         return streams.reseedable(self.user_objects(), held)
 
     def start(self, worker: WorkerInfo) -> None:
+        if worker.kind == "process":
+            grain.refuse_its_workers(self.dataset)
         super().start(worker)
         self._seeded = worker.seeded
 

@@ -1,12 +1,15 @@
 """Runs first in every interpreter below ``stoker run``, which puts this folder on ``PYTHONPATH``.
 
-It imports neither torch nor NumPy, since a script may set their variables before it does.
+It imports no framework, nor NumPy, since a script may set their variables before it does.
 """
 
 import importlib
 import importlib.util
 import os
 import sys
+from types import ModuleType
+
+_PEERS = ("torch", "grain")
 
 
 def _leave_the_path() -> None:
@@ -14,7 +17,7 @@ def _leave_the_path() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
 
 
-def _install_with_torch() -> None:
+def _install_with_the_peers() -> None:
     text = os.environ.get("STOKER_RUN_OPTIONS")
     if text is None or importlib.util.find_spec("stoker") is None:  # The script may start some other Python.
         return
@@ -23,14 +26,17 @@ def _install_with_torch() -> None:
     from stoker.cli.summary import start
     from stoker.system.imports import when_imported
 
-    # Two steps, because it may be stoker.torch, still half made, that imports torch.
-    when_imported("stoker.torch", lambda module: module.install(**json.loads(text)))
+    # Two steps, because it may be the drop-in, still half made, that imports its peer.
+    for peer in _PEERS:
+        when_imported(f"stoker.{peer}", lambda module: module.install(**json.loads(text)))
     start.arrange()
-    when_imported("torch", _import_the_drop_in)
+    for peer in _PEERS:
+        when_imported(peer, _import_the_drop_in)
 
 
-def _import_the_drop_in(_torch: object) -> None:
-    importlib.import_module("stoker.torch")
+def _import_the_drop_in(peer: ModuleType) -> None:
+    if peer.__name__ != "grain" or hasattr(peer, "MapDataset"):  # A script may have a grain.py of its own.
+        importlib.import_module(f"stoker.{peer.__name__}")
 
 
 def _run_the_hidden_one() -> None:
@@ -46,4 +52,4 @@ _leave_the_path()
 try:
     _run_the_hidden_one()
 finally:
-    _install_with_torch()
+    _install_with_the_peers()

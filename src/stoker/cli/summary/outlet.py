@@ -42,7 +42,7 @@ class Outlet:
         return path
 
     def deliver(self, entries: list[Entry]) -> None:
-        summary = Summary(entries, self._rank, has_torch="torch" in sys.modules)
+        summary = Summary(entries, self._rank, has_peer="torch" in sys.modules or "grain" in sys.modules)
         lines = [] if self._request.quiet else summary.lines()
         try:
             if self._path is not None:

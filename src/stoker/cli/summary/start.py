@@ -26,6 +26,11 @@ def arrange() -> None:
 
         watch_torch.loaders(request)
 
+    def watch_grain(_module: object) -> None:
+        from stoker.cli.summary import watch_grain
+
+        watch_grain.loaders(request)
+
     def finish() -> None:
         if request.is_first_process:  # A fork inherits this handler.
             from stoker.cli.summary import watch
@@ -34,6 +39,7 @@ def arrange() -> None:
 
     when_imported("stoker.explain.reporting", watch_engines)
     when_imported("stoker.torch", watch_torch)
+    when_imported("stoker.grain", watch_grain)
     if request.is_first_process:
         os.environ[VARIABLE] = json.dumps(request._replace(awaited=True))
         atexit.register(finish)  # Registered first, so it runs after multiprocessing has waited for its children.

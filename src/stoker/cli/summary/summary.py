@@ -17,7 +17,7 @@ _LOADERS_SHOWN = 6
 class Summary:
     entries: list[Entry]
     rank: int | None
-    has_torch: bool
+    has_peer: bool
 
     def lines(self) -> list[str]:
         """Of many loaders, those that were left or have findings are shown first, and then the busiest."""
@@ -30,7 +30,7 @@ class Summary:
         return lines or [self._nothing()]
 
     def _nothing(self) -> str:
-        return "no loader was iterated" + ("." if self.has_torch else ", and the program never imported torch.")
+        return "no loader was iterated" + ("." if self.has_peer else ", and the program never imported torch.")
 
     def to_dict(self) -> dict[str, Any]:
         loaders = [

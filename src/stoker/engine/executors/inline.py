@@ -76,4 +76,4 @@ class InlineExecutor:
         return outcome
 
     def close(self) -> None:
-        self._memory = None
+        self._memory = self._runner = None  # A stream's iterator may have processes of its own, which go with it.

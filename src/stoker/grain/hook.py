@@ -1,0 +1,75 @@
+"""The two patches of ``install``: ``IterDataset.mp_prefetch`` and ``DataLoader.__iter__`` go to the engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import grain
+
+from stoker.common.patches import Patches
+from stoker.engine.options import Options
+from stoker.grain import internals
+from stoker.grain.dataloader import ENGINE_OPTIONS, DataLoader
+from stoker.grain.prefetch import mp_prefetch
+
+_attached = False
+_installed: dict[str, Any] | None = None
+
+
+def install(**options: Any) -> None:
+    """Put the engine behind every Grain ``DataLoader`` of this process, and every ``mp_prefetch`` from now on.
+
+    The arguments are engine options. Worker counts decide the elements, and so are kept. ``workers="auto"`` only
+    takes the place of a ``DataLoader``'s ``worker_count=0``, which has the same elements.
+    """
+    global _attached, _installed
+    Options(**options)
+    _installed = options
+    if not _attached:
+        _attached = True
+        Patches().wrap(grain.DataLoader, "__iter__", _iterate)
+        if internals.INTERLEAVES_WORKERS:
+            Patches().wrap(grain.IterDataset, "mp_prefetch", _prefetch)
+
+
+def uninstall() -> None:
+    """Undo ``install``. Datasets that were built meanwhile keep the engine."""
+    global _installed
+    _installed = None
+
+
+def _engine_options() -> dict[str, Any]:
+    return {name: value for name, value in (_installed or {}).items() if name in ENGINE_OPTIONS}
+
+
+def _prefetch(stock: Any, dataset: Any, *arguments: Any, **keywords: Any) -> Any:
+    if _installed is None:
+        return stock(dataset, *arguments, **keywords)
+    return mp_prefetch(dataset, *arguments, **keywords, **_engine_options())
+
+
+def why_left(loader: Any) -> str:
+    """Empty if iterating this loader of Grain's reaches its stand-in."""
+    if _installed is None:
+        return "stoker.grain.install() is not in effect"
+    return "" if internals.builds_stock_pipeline(loader) else "its class builds a pipeline of its own"
+
+
+def stand_in_for(loader: Any) -> DataLoader:
+    """The loader keeps it, since it counts the passes and holds the report."""
+    made_for, stand_in = vars(loader).get("_stoker_stand_in", (None, None))
+    if stand_in is None or made_for != _installed:
+        theirs, options = loader.multiprocessing_options, _engine_options()
+        count = theirs.num_workers or ("auto" if (_installed or {}).get("workers") == "auto" else 0)
+        if count == 0:
+            options.pop("timeout", None)  # It is meant for the loaders that have workers.
+        arguments = internals.arguments_of(loader)
+        stand_in = DataLoader(
+            **arguments, worker_count=count, worker_buffer_size=theirs.per_worker_buffer_size, **options
+        )
+        vars(loader)["_stoker_stand_in"] = _installed, stand_in
+    return stand_in
+
+
+def _iterate(stock: Any, loader: Any) -> Any:
+    return stock(loader) if why_left(loader) else iter(stand_in_for(loader))

@@ -1,0 +1,91 @@
+"""A Grain IterDataset as the source of stoker.Loader, or inside a dataset of torch's."""
+
+import itertools
+
+import grain
+import pytest
+import torch
+from grain import experimental
+
+import stoker
+import stoker.torch
+from stoker.grain import mp_prefetch
+from tests.grain.datasets import Logged
+from tests.grain.test_prefetch import TWO, Forgetful, files, numbers
+from tests.support import descendants
+
+
+def head_and_state(loader, count):
+    with loader:
+        return [each.tolist() for each in itertools.islice(loader, count)], loader.state_dict()
+
+
+def rest(loader, state):
+    loader.load_state_dict(state)
+    return [each.tolist() for each in loader]
+
+
+def loader_of(source, workers=1):
+    return stoker.Loader(source, 10, workers=workers, start="fork")
+
+
+@pytest.mark.filterwarnings("error::stoker.StokerWarning")
+@pytest.mark.parametrize(("workers", "prefetched"), [(0, False), (1, False), ("auto", True)])
+def test_a_resume_reads_no_skipped_record_and_the_next_epoch_is_whole(workers, prefetched, tmp_path):
+    source = Logged(1000, tmp_path / "reads")
+    dataset = grain.MapDataset.source(source).to_iter_dataset(grain.ReadOptions(0, 0))
+    dataset = mp_prefetch(dataset, TWO, start="fork") if prefetched else dataset
+    head, state = head_and_state(loader_of(dataset, workers), 90)
+    assert not descendants()
+    source.forget()
+    second = loader_of(dataset, workers)
+    whole = head + rest(second, state)
+    assert sorted(source.reads()) == list(range(900, 1000))
+    assert whole == [each.tolist() for each in second] == [list(range(at, at + 10)) for at in range(0, 1000, 10)]
+
+
+def test_a_state_from_before_get_state_was_used_is_still_replayed(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("stoker.integrations.grain.has_exact_state", lambda _: False)
+        _, state = head_and_state(loader_of(numbers(40)), 3)
+    assert state["loader"]["latest"]["0"]["replay"] == 30
+    with pytest.warns(stoker.StokerWarning, match="reads its stream again"):
+        assert rest(loader_of(numbers(40)), state) == [list(range(30, 40))]
+
+
+@pytest.mark.parametrize("dataset", [Forgetful(), experimental.RepeatIterDataset(files(3, 3), 3)])
+def test_a_pipeline_whose_own_state_would_lose_elements_is_replayed(dataset):
+    head, state = head_and_state(loader_of(dataset, 0), 1)
+    with pytest.warns(stoker.StokerWarning, match="reads its stream again"):
+        assert [x for batch in head + rest(loader_of(dataset, 0), state) for x in batch] == list(dataset)
+
+
+class Holds(torch.utils.data.IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        yield from self.dataset
+
+
+class Builds(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield from numbers(4).mp_prefetch(TWO)
+
+
+@pytest.mark.parametrize("source", [Holds(numbers(4).mp_prefetch(TWO)), Builds()], ids=["holds", "builds"])
+def test_grains_workers_are_refused_inside_a_worker(source):
+    with pytest.raises(stoker.StokerError, match="num_workers=0"):
+        list(stoker.torch.DataLoader(source, num_workers=1, start="fork"))
+
+
+def test_stokers_workers_can_be_inside_a_worker():
+    source = Holds(mp_prefetch(numbers(400), TWO, start="fork"))
+    with stoker.torch.DataLoader(source, batch_size=3, num_workers=1, start="fork") as loader:
+        assert next(iter(loader)).tolist() == [0, 1, 2]
+        assert torch.cat(list(loader)).tolist() == list(range(400))
+
+
+def test_a_timeout_around_mp_prefetch_is_refused():
+    with pytest.raises(ValueError, match="pipeline with mp_prefetch"):
+        stoker.Loader(Holds(numbers(4).mp_prefetch(TWO)), timeout=5)
