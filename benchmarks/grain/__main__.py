@@ -1,4 +1,4 @@
-"""Measure stoker's Grain drop-in beside Grain: the start of 4 workers, and elements a second."""
+"""Measure stoker's Grain drop-ins beside Grain: the start of 4 workers, and elements a second."""
 
 import argparse
 import functools
@@ -23,6 +23,13 @@ from benchmarks.harness import (
 )
 
 RATES = {"small": "small elements, unbatched", "batches": "batches of 32 small elements", "large": "38 MB batches"}
+PREFETCH_RATES = {
+    "prefetch-packed": ("mp_prefetch, token batches packed by first fit", 2),
+    "prefetch-split": ("mp_prefetch, token batches packed by concatenating", 2),
+    "prefetch-large": ("mp_prefetch, 38 MB batches", 4),
+}
+"""Each with its target."""
+STARTS = {"start": "DataLoader", "prefetch-start": "mp_prefetch"}
 CONTENDER = "benchmarks.grain.contenders:Contender"
 
 
@@ -30,9 +37,9 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def one_start(library: str, backend: str) -> tuple[float, float]:
+def one_start(library: str, backend: str, door: str) -> tuple[float, float]:
     """Seconds to the first batch, and megabytes that the workers add."""
-    command = [sys.executable, str(Path(__file__).with_name("script.py")), library, backend]
+    command = [sys.executable, str(Path(__file__).with_name("script.py")), library, backend, door]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         command, env={**environment(), "JAX_PLATFORMS": "cpu"}, start_new_session=True, **pipes
@@ -51,15 +58,15 @@ def one_start(library: str, backend: str) -> tuple[float, float]:
     return seconds, added / 1e6
 
 
-def starts(backends: list[str], repeats: int) -> list[Row]:
+def starts(door: str, backends: list[str], repeats: int) -> list[Row]:
     """Grain spawns its workers whether or not a backend is running, so it is measured once for both."""
-    turns = {"Grain": functools.partial(one_start, "grain", "running")}
-    turns |= {backend: functools.partial(one_start, "stoker", backend) for backend in backends}
+    turns = {"Grain": functools.partial(one_start, "grain", "running", door)}
+    turns |= {backend: functools.partial(one_start, "stoker", backend, door) for backend in backends}
     samples = interleave(turns, repeats)
     labels = {"running": "JAX backend running", "idle": "JAX only imported"}
     return [
         Row(
-            f"4 workers: {name}",
+            "mp_prefetch, " * (door == "mp_prefetch") + f"4 workers: {name}",
             unit,
             Target("Grain", at_most=0.5),
             [Figure("Grain", "", [pair[at] for pair in samples["Grain"]])],
@@ -105,17 +112,38 @@ def rates(cases: list[str], seconds: float, repeats: int) -> list[Row]:
     return rows
 
 
+def prefetch_rates(cases: list[str], seconds: float, repeats: int) -> list[Row]:
+    """stoker has a worker for each core, and Grain's default ``ReadOptions``."""
+    rows = []
+    with Remote(CONTENDER, "grain") as theirs, Remote(CONTENDER, "stoker") as ours:
+        for case in cases:
+            workers, threads = best_of_grain(theirs, case, seconds)
+            theirs.call("begin", case, workers, threads)
+            ours.call("begin", case, cores(), True)
+            turns = {"Grain": theirs, "stoker": ours}
+            samples = interleave(
+                {name: functools.partial(each.call, "rate", seconds) for name, each in turns.items()}, repeats
+            )
+            peer = Figure("Grain", f"{workers} workers, {'16' if threads else 'no'} threads", samples["Grain"])
+            figure, (name, target) = Figure("stoker", f"{cores()} workers", samples["stoker"]), PREFETCH_RATES[case]
+            rows.append(Row(name, "elements/s", Target("Grain", at_least=target), [peer], [figure]))
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.grain", description=__doc__)
-    parser.add_argument("--case", nargs="+", action="extend", choices=["start", *RATES], help="default: all")
+    every_case = [*STARTS, *RATES, *PREFETCH_RATES]
+    parser.add_argument("--case", nargs="+", action="extend", choices=every_case, help="default: all")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of each timed window")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
-    cases = args.case or ["start", *RATES]
-    rows = starts(["idle", "running"], args.repeats) if "start" in cases else []
+    cases = args.case or every_case
+    rows = [row for case in STARTS if case in cases for row in starts(STARTS[case], ["idle", "running"], args.repeats)]
     if timed := [case for case in cases if case in RATES]:
         rows += rates(timed, args.seconds, args.repeats)
+    if timed := [case for case in cases if case in PREFETCH_RATES]:
+        rows += prefetch_rates(timed, args.seconds, args.repeats)
     print(markdown(rows))
     if args.json:
         write_json(args.json, rows, {"repeats": args.repeats, "seconds": args.seconds})

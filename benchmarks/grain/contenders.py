@@ -9,6 +9,7 @@ from absl import flags
 from benchmarks.harness import rate, read
 
 RECORDS = 1_000_000
+SEQUENCE = 2048
 
 
 class Rows:
@@ -43,21 +44,50 @@ def pipeline(case: str) -> dict[str, object]:
     return {"data_source": source, "sampler": sampler, "operations": operations}
 
 
+class Documents:
+    """Views of a table of tokens. Lengths are log-normal, with a mean of about 400."""
+
+    def __init__(self) -> None:
+        rng = np.random.default_rng(0)
+        self.tokens = rng.integers(0, 50_000, 1 << 20, np.int32)
+        self.lengths = rng.lognormal(5.5, 1.0, 4096).astype(int).clip(8, SEQUENCE).tolist()
+
+    def __len__(self) -> int:
+        return RECORDS
+
+    def __getitem__(self, key: int) -> np.ndarray:
+        return self.tokens[key : key + self.lengths[key % 4096] + 1]
+
+
+def dataset(case: str, reading: grain.ReadOptions | None) -> grain.IterDataset:
+    if case == "prefetch-large":
+        images = grain.MapDataset.source(Rows(256, (224, 224, 3), "u1")).shuffle(0).repeat().map(Name())
+        return images.to_iter_dataset(reading).batch(256)
+    documents = grain.MapDataset.source(Documents()).shuffle(0).repeat().map(Shift()).to_iter_dataset(reading)
+    lengths = {"inputs": SEQUENCE, "targets": SEQUENCE}
+    if case == "prefetch-split":
+        return grain.experimental.ConcatThenSplitIterDataset(documents, length_struct=lengths).batch(8)
+    return grain.experimental.FirstFitPackIterDataset(documents, length_struct=lengths, num_packing_bins=32).batch(8)
+
+
 class Contender:
     def __init__(self, library: str) -> None:
         flags.FLAGS.mark_as_parsed()  # Grain reads its flags as it starts workers.
         if library == "stoker":
-            from stoker.grain import DataLoader
+            from stoker.grain import DataLoader, mp_prefetch
         else:
-            DataLoader = grain.DataLoader
-        self._kind = DataLoader
+            DataLoader, mp_prefetch = grain.DataLoader, grain.IterDataset.mp_prefetch
+        self._kind, self._prefetch = DataLoader, mp_prefetch
         self._iterator = None
 
     def begin(self, case: str, workers: int | str, threads: bool) -> None:
         """Replace the loader, and run the new one until every worker has delivered and the tuner has settled."""
         self._iterator = None
         reading = None if threads else grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-        loader = self._kind(**pipeline(case), worker_count=workers, worker_buffer_size=2, read_options=reading)
+        if case.startswith("prefetch"):
+            loader = self._prefetch(dataset(case, reading), grain.MultiprocessingOptions(workers, 2))
+        else:
+            loader = self._kind(**pipeline(case), worker_count=workers, worker_buffer_size=2, read_options=reading)
         self._iterator, self._stride = iter(loader), max(1, workers) if isinstance(workers, int) else 1
         for _ in range(2 * self._stride):
             self._step()

@@ -29,23 +29,28 @@ def report(value):
     sys.stdin.readline()
 
 
-def main(library, backend):
+def main(library, backend, door):
     flags.FLAGS.mark_as_parsed()
     if backend == "running":
         jax.numpy.ones(8).block_until_ready()
     report(0)
     began = time.perf_counter()
     if library == "stoker":
-        from stoker.grain import DataLoader
+        from stoker.grain import DataLoader, mp_prefetch
     else:
-        DataLoader = grain.DataLoader
-    loader = DataLoader(
-        data_source=Tokens(),
-        sampler=grain.samplers.SequentialSampler(100_000),
-        operations=[Shift(), grain.transforms.Batch(32)],
-        worker_count=WORKERS,
-        read_options=grain.ReadOptions(num_threads=0, prefetch_buffer_size=0),
-    )
+        DataLoader, mp_prefetch = grain.DataLoader, grain.IterDataset.mp_prefetch
+    reading = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    if door == "mp_prefetch":
+        dataset = grain.MapDataset.source(Tokens()).map(Shift()).to_iter_dataset(reading).batch(32)
+        loader = mp_prefetch(dataset, grain.MultiprocessingOptions(WORKERS))
+    else:
+        loader = DataLoader(
+            data_source=Tokens(),
+            sampler=grain.samplers.SequentialSampler(100_000),
+            operations=[Shift(), grain.transforms.Batch(32)],
+            worker_count=WORKERS,
+            read_options=reading,
+        )
     batches = iter(loader)
     next(batches)["inputs"].sum()
     seconds = time.perf_counter() - began
