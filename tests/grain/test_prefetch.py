@@ -320,6 +320,10 @@ def test_the_nodes_that_are_sped_up_are_still_known(monkeypatch):
         assert internals.replace_stock_batch(batches, tuple)
         assert list(batches) == [(0, 1), (2, 3)]
     assert not internals.replace_stock_batch(source.batch(2, batch_fn=list), tuple)
-    internals.stop_weighing_records(source)
+    long = grain.MapDataset.source(range(50_000)).seed(1).shuffle().repeat(2)[3::9000].map(str).filter(bool)
+    long = long.random_map(lambda text, rng: text * rng.integers(3))
+    mixed = grain.MapDataset.mix([long, source.filter(bool).repeat(3, reseed_each_epoch=False)])
+    assert list(map(internals.lookup_of(mixed), range(40))) == [mixed[index] for index in range(40)]
+    expected = long[1]
     monkeypatch.setattr(internals.tree_lib, "estimate_byte_size", None)
-    assert source[1] == 1
+    assert internals.lookup_of(long)(1) == expected

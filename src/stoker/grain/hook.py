@@ -45,7 +45,8 @@ def _engine_options() -> dict[str, Any]:
 def _prefetch(stock: Any, dataset: Any, *arguments: Any, **keywords: Any) -> Any:
     if _installed is None:
         return stock(dataset, *arguments, **keywords)
-    return mp_prefetch(dataset, *arguments, **keywords, **_engine_options())
+    keywords |= _engine_options()
+    return mp_prefetch(dataset, *arguments, **keywords)
 
 
 def why_left(loader: Any) -> str:
@@ -57,10 +58,11 @@ def why_left(loader: Any) -> str:
 
 def stand_in_for(loader: Any) -> DataLoader:
     """The loader keeps it, since it counts the passes and holds the report."""
+    stand_in: DataLoader | None
     made_for, stand_in = vars(loader).get("_stoker_stand_in", (None, None))
     if stand_in is None or made_for != _installed:
         theirs, options = loader.multiprocessing_options, _engine_options()
-        count = theirs.num_workers or ("auto" if (_installed or {}).get("workers") == "auto" else 0)
+        count: Any = theirs.num_workers or ("auto" if (_installed or {}).get("workers") == "auto" else 0)
         if count == 0:
             options.pop("timeout", None)  # It is meant for the loaders that have workers.
         arguments = internals.arguments_of(loader)

@@ -5,12 +5,26 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import grain
+import numpy as np
 from grain._src.core import sharding, tree_lib
 from grain._src.python.dataset import base, dataset
-from grain._src.python.dataset.transformations import batch, filter, interleave, mix, packing, prefetch, source
+from grain._src.python.dataset.transformations import (
+    batch,
+    filter,
+    interleave,
+    mix,
+    packing,
+    prefetch,
+    repeat,
+    shuffle,
+    source,
+)
+from grain._src.python.dataset.transformations import map as mapping
+from grain._src.python.dataset.transformations import slice as slicing
 from grain._src.python.experimental.index_shuffle.python import index_shuffle_module
 
 map_structure: Callable[..., Any] = tree_lib.map_structure
@@ -129,8 +143,26 @@ def worker_iterator(pipeline: Any, worker: int, workers: int, options: Any) -> A
     return iter(dataset.WithOptionsIterDataset(prefetch._MpContextIterDataset(pipeline, context), options))
 
 
-def mend_interleave() -> None:
-    """For a worker's process. Once repeated, an interleave's state would say that its open datasets have ended."""
+def patch_worker() -> None:
+    """For a process that runs nothing but pipelines."""
+    _mend_interleave()
+    _describe_quickly()
+
+
+def _describe_quickly() -> None:
+    """``ConcatThenSplitIterDataset`` formats each dtype and shape of each element, and then looks only at the keys."""
+
+    def spec_like(element: Any) -> Any:
+        if type(element) is dict and set(map(type, element.values())) == {np.ndarray}:
+            return {name: (array.dtype, array.shape) for name, array in element.items()}
+        return tree_lib.spec_like(element)
+
+    module = sys.modules[grain.experimental.ConcatThenSplitIterDataset.__module__]
+    vars(module)["tree_lib"] = SimpleNamespace(**{**vars(tree_lib), "spec_like": spec_like})
+
+
+def _mend_interleave() -> None:
+    """Once it is repeated, an interleave's state would say that its open datasets have ended."""
     kind = interleave.InterleaveDatasetIterator
     stock = kind.set_state
 
@@ -150,10 +182,30 @@ def is_mix(node: Any) -> bool:
     return type(node) is mix.MixedIterDataset
 
 
-def stop_weighing_records(node: Any) -> None:
-    """A source walks every record to count its bytes, for a metric that no worker reports."""
-    if type(node) is source.SourceMapDataset:
-        node._record_metrics = False
+def lookup_of(node: Any) -> Callable[[int], Any]:
+    """``node[index]`` by the nodes' own steps, without their timers and byte counts, which no worker reports."""
+    kind = type(node)
+    if kind is source.SourceMapDataset:
+        records, wrapped = node._source, node._index_mod_len
+        return lambda index: records[wrapped(index)]
+    if kind is mix.MixedMapDataset:
+        parts, selection = list(map(lookup_of, node.parents)), node._selection_map
+        return lambda index: parts[(place := selection[index])[0]](place[1])
+    if kind in (slicing.SliceMapDataset, shuffle.ShuffleMapDataset):
+        parent = lookup_of(node._parent)
+        moved = node._sliced_index if kind is slicing.SliceMapDataset else node._shuffled_index
+        return lambda index: parent(moved(index))
+    if kind in (mapping.MapMapDataset, filter.FilterMapDataset):
+        parent = lookup_of(node._parent)
+        function = node._map_element if kind is mapping.MapMapDataset else node._filter_element
+        return lambda index: function(parent(index))
+    if hasattr(node, "_random_map_element") and kind.__module__.startswith("grain."):
+        parent, function = lookup_of(node._parent), node._random_map_element
+        return lambda index: function(parent(index), index)
+    if kind is dataset._WithSeedMapDataset or (kind is repeat.RepeatMapDataset and node._reseed_each_epoch):
+        return lookup_of(node._parent)
+    lookup: Callable[[int], Any] = node.__getitem__
+    return lookup
 
 
 def stock_batch(values: Any) -> Any:

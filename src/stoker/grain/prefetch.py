@@ -147,7 +147,7 @@ class PrefetchIterator(internals.Iterator):
         self._prefetch = prefetch
         self._session = prefetch.session
         self._feed: Streams | None = None
-        self._place = Bookmark(((None, 0),) * prefetch.workers)
+        self._place = self._reached = Bookmark(((None, 0),) * prefetch.workers)
         self._lock = threading.RLock()
         self.take_options_of(prefetch.dataset)
 
@@ -160,12 +160,13 @@ class PrefetchIterator(internals.Iterator):
                 element = feed.take()
             except BaseException as error:
                 if isinstance(error, StopIteration):
-                    self._place = feed.bookmark()
+                    self._place = self._reached = feed.bookmark()
                 self._stop_workers()  # The next call starts others where these left off, so nothing is lost.
                 raise
             self._session.elements += 1
-            self._place = feed.bookmark()
-            return element
+            self._reached = feed.bookmark()
+        self._place = self._reached  # Only now, so that a state from a signal handler leaves this element out.
+        return element
 
     def _open(self) -> Streams | None:
         self.check_open()
@@ -195,7 +196,7 @@ class PrefetchIterator(internals.Iterator):
         place = Bookmark(tuple((codec.dumps(each), 0) for each in states), turn)
         with self._lock:
             self._stop_workers()
-            self._place = place
+            self._place = self._reached = place
 
     @property
     def next_index(self) -> int:

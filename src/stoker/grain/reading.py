@@ -100,12 +100,12 @@ class _Reader(internals.Iterator):
 
 
 def _fetcher(dataset: Any, positions: range, numbering: Numbering) -> Fetch:
-    step = positions.step
+    lookup, step = internals.lookup_of(dataset), positions.step
 
     def fetch(position: int) -> tuple[Any, Any, Exception | None, float]:
         started = perf_counter()
         try:
-            return None, dataset[position // step], None, perf_counter() - started
+            return None, lookup(position // step), None, perf_counter() - started
         except Exception as error:
             return grain.RecordMetadata(position, numbering.index_at(position)), None, error, 0.0
 

@@ -40,6 +40,7 @@ class SliceJob(ChunkJob):
     """The key's ``extra`` has each worker's ``Place``."""
 
     description = Description(streaming=True)
+    _ended: bool
 
     def __init__(
         self, dataset: Any, workers: int, init: Callable[[int, int], None] | None, options: Any, *, sequential: bool
@@ -49,7 +50,9 @@ class SliceJob(ChunkJob):
         self.init = init
         self.dataset_options = options
         self.sequential = sequential
-        self.numbering = reading.Numbering(max(1, len(reading.readers_in(dataset))))
+        readers = len(reading.readers_in(dataset))
+        self.numbering = reading.Numbering(max(1, readers))
+        self._sees_records = readers > 0
 
     def user_objects(self) -> dict[str, Any]:
         return {"dataset": self.dataset}
@@ -57,7 +60,7 @@ class SliceJob(ChunkJob):
     def start(self, worker: WorkerInfo) -> None:
         super().start(worker)
         if self._remote:
-            internals.mend_interleave()
+            internals.patch_worker()
         else:
             self.dataset = copy.deepcopy(self.dataset)  # Slicing changes it.
         if self._forked:
@@ -79,7 +82,6 @@ class SliceJob(ChunkJob):
         dataset, numbering = self.dataset, self.numbering
         internals.cut_to_slice(dataset, self._worker, self.workers, sequential=self.sequential)
         for node in nodes_of(dataset):
-            internals.stop_weighing_records(node)
             internals.wrap_packer(node, QuickPacker)
             if internals.replace_stock_batch(node, make_batch_or_explain) and node is dataset:
                 self._ends_in_batch = True
@@ -105,6 +107,7 @@ class SliceJob(ChunkJob):
                 return
             state, (last, since) = self._state(), self._place
             self._place, self._ended = (state, since + 1 if state == last else 0), False
+            self._monitor.seen += not self._sees_records  # Tasks are sized by the bytes of what was seen.
             yield self._place, snapshot(element) if copies else element
 
 

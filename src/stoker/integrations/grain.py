@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,12 @@ def has_gaps(source: Any) -> bool:
 
 def is_iterator(value: Any) -> bool:
     return _is(value, "DatasetIterator")
+
+
+def start_prefetch(iterator: Any) -> None:
+    """Once it was asked for its state, Grain's ``mp_prefetch`` would start each worker only when its turn comes."""
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        iterator.start_prefetch()
 
 
 def _is_dataset(value: Any) -> bool:

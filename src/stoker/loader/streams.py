@@ -87,6 +87,8 @@ class Reader:
             elif "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
             self.count, self.ended = state["count"], state["ended"]
+        if stream.has_grain_state and not self.ended:
+            grain.start_prefetch(self._iterator)
 
     def catch_up(self, step: Step) -> int:
         """Pass what was delivered before a state that cannot be restored was saved. It returns that count."""
