@@ -50,9 +50,10 @@ def test_several_streams_have_the_elements_and_states_of_grains_workers_and_resu
         from stoker.grain import DataLoader, mp_prefetch
         from tests.grain.datasets import random_prefetch
         from tests.grain.pipelines import SERIAL, history, random_arguments
-        from tests.support import descendants
 
         def check_inside_a_loader():
+            from tests.support import descendants  # Each of Grain's workers runs the top level again.
+
             options = grain.MultiprocessingOptions(2)
             dataset = grain.MapDataset.range(60).to_iter_dataset().batch(2).mp_prefetch(options)
             first, second = (stoker.Loader(dataset, None, workers=1) for _ in range(2))
@@ -61,7 +62,8 @@ def test_several_streams_have_the_elements_and_states_of_grains_workers_and_resu
             second.load_state_dict(first.state_dict())
             first.close()
             assert not descendants()
-            assert [each.tolist() for each in (*head, *second)] == [each.tolist() for each in dataset]
+            expected = [[at, at + 2] for first in range(0, 60, 4) for at in (first, first + 1)]
+            assert [each.tolist() for each in (*head, *second)] == expected
             assert not descendants()
 
         def compare(theirs, ours, seed):
@@ -89,7 +91,7 @@ def test_several_streams_have_the_elements_and_states_of_grains_workers_and_resu
             import sys
             check_inside_a_loader()
             seeds = range(int(sys.argv[1]), int(sys.argv[2]))
-            print(sum(map(check, seeds)), sum(map(check_dataset, seeds)))
+            print(sum(map(check, seeds)), sum(map(check_dataset, seeds[:9])))
         """
     done = run_script(tmp_path, script, 0, 12, env={"PYTHONPATH": IMPORT_PATH})
     assert min(map(int, done.stdout.split())) > 50

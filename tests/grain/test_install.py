@@ -65,7 +65,7 @@ def test_stoker_run_takes_an_unchanged_script_and_sums_it_up(tmp_path):
             next(batches)
             manager.restore(1, args=grain.PyGrainCheckpointRestore(batches))
         print([each.tolist() for each in batches])
-        batches.close()
+        del batches  # Grain's thread prefetch prints an error if it lives until the exit.
         """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
     command = [sys.executable, "-m", "stoker", "run", "--workers", "auto", "train.py"]

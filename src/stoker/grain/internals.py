@@ -12,19 +12,7 @@ import grain
 import numpy as np
 from grain._src.core import sharding, tree_lib
 from grain._src.python.dataset import base, dataset
-from grain._src.python.dataset.transformations import (
-    batch,
-    filter,
-    interleave,
-    mix,
-    packing,
-    prefetch,
-    repeat,
-    shuffle,
-    source,
-)
-from grain._src.python.dataset.transformations import map as mapping
-from grain._src.python.dataset.transformations import slice as slicing
+from grain._src.python.dataset.transformations import batch, filter, interleave, prefetch
 from grain._src.python.experimental.index_shuffle.python import index_shuffle_module
 
 map_structure: Callable[..., Any] = tree_lib.map_structure
@@ -178,31 +166,36 @@ def reading_of(node: Any) -> tuple[Any, bool] | None:
     return (node._read_options, node._allow_nones) if type(node) is ReadingDataset else None
 
 
+def _stock_name(node: Any) -> str:
+    """Empty unless its class is Grain's own. Grain imports some of them only as they are used."""
+    return type(node).__name__ if type(node).__module__.startswith("grain._src.") else ""
+
+
 def is_mix(node: Any) -> bool:
-    return type(node) is mix.MixedIterDataset
+    return _stock_name(node) == "MixedIterDataset"
 
 
 def lookup_of(node: Any) -> Callable[[int], Any]:
     """``node[index]`` by the nodes' own steps, without their timers and byte counts, which no worker reports."""
-    kind = type(node)
-    if kind is source.SourceMapDataset:
+    kind = _stock_name(node)
+    if kind == "SourceMapDataset":
         records, wrapped = node._source, node._index_mod_len
         return lambda index: records[wrapped(index)]
-    if kind is mix.MixedMapDataset:
+    if kind in ("MixedMapDataset", "ConcatenateMapDataset"):
         parts, selection = list(map(lookup_of, node.parents)), node._selection_map
         return lambda index: parts[(place := selection[index])[0]](place[1])
-    if kind in (slicing.SliceMapDataset, shuffle.ShuffleMapDataset):
+    if kind in ("SliceMapDataset", "ShuffleMapDataset"):
         parent = lookup_of(node._parent)
-        moved = node._sliced_index if kind is slicing.SliceMapDataset else node._shuffled_index
+        moved = node._sliced_index if kind == "SliceMapDataset" else node._shuffled_index
         return lambda index: parent(moved(index))
-    if kind in (mapping.MapMapDataset, filter.FilterMapDataset):
+    if kind in ("MapMapDataset", "FilterMapDataset"):
         parent = lookup_of(node._parent)
-        function = node._map_element if kind is mapping.MapMapDataset else node._filter_element
+        function = node._map_element if kind == "MapMapDataset" else node._filter_element
         return lambda index: function(parent(index))
-    if hasattr(node, "_random_map_element") and kind.__module__.startswith("grain."):
+    if kind == "RandomMapMapDataset":
         parent, function = lookup_of(node._parent), node._random_map_element
         return lambda index: function(parent(index), index)
-    if kind is dataset._WithSeedMapDataset or (kind is repeat.RepeatMapDataset and node._reseed_each_epoch):
+    if kind == "_WithSeedMapDataset" or (kind == "RepeatMapDataset" and node._reseed_each_epoch):
         return lookup_of(node._parent)
     lookup: Callable[[int], Any] = node.__getitem__
     return lookup
@@ -214,7 +207,7 @@ def stock_batch(values: Any) -> Any:
 
 def replace_stock_batch(node: Any, function: Callable[[Any], Any]) -> bool:
     """False unless the node batches with Grain's default. Grain's own ``mp_prefetch`` leaves that as a partial."""
-    if type(node) not in (batch.BatchIterDataset, batch.BatchMapDataset):
+    if _stock_name(node) not in ("BatchIterDataset", "BatchMapDataset"):
         return False
     own = node._batch_fn
     if (own.func if type(own) is functools.partial else own) is not batch.make_batch:
@@ -225,9 +218,9 @@ def replace_stock_batch(node: Any, function: Callable[[Any], Any]) -> bool:
 
 def wrap_packer(node: Any, wrapper: Callable[..., Any]) -> None:
     """Have a first-fit or best-fit node make a ``wrapper`` of each packer, if its features are a flat dict."""
-    if type(node) not in (packing.FirstFitPackIterDataset, packing.BestFitPackIterDataset):
+    if (kind := _stock_name(node)) not in ("FirstFitPackIterDataset", "BestFitPackIterDataset"):
         return
-    lengths, stock, best_fit = node._length_struct, node._packer_cls, type(node) is packing.BestFitPackIterDataset
+    lengths, stock, best_fit = node._length_struct, node._packer_cls, kind == "BestFitPackIterDataset"
     if (
         type(lengths) is not dict
         or set(map(type, lengths.values())) != {int}
