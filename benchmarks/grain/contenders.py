@@ -91,7 +91,7 @@ class Contender:
         self._iterator, self._stride = iter(loader), max(1, workers) if isinstance(workers, int) else 1
         for _ in range(2 * self._stride):
             self._step()
-        settled = time.perf_counter() + (1.0 if workers == "auto" else 0.1)
+        settled = time.perf_counter() + (1.0 if workers == "auto" or case.startswith("prefetch") else 0.1)
         while time.perf_counter() < settled:
             self._step()
 
