@@ -10,6 +10,7 @@ from grain import experimental
 import stoker
 import stoker.torch
 from stoker.grain import mp_prefetch
+from stoker.loader import ranks
 from tests.grain.datasets import Logged
 from tests.grain.test_prefetch import TWO, Forgetful, files, numbers
 from tests.support import descendants
@@ -58,6 +59,15 @@ def test_a_pipeline_whose_own_state_would_lose_elements_is_replayed(dataset):
     head, state = head_and_state(loader_of(dataset, 0), 1)
     with pytest.warns(stoker.StokerWarning, match="reads its stream again"):
         assert [x for batch in head + rest(loader_of(dataset, 0), state) for x in batch] == list(dataset)
+
+
+def test_a_rank_with_a_pipeline_of_its_own_resumes_from_the_state_of_rank_0(monkeypatch):
+    def loader_of_rank(rank):
+        monkeypatch.setattr(ranks, "current", lambda: ranks.Shard(rank, 2))
+        return stoker.Loader(numbers(60).filter(lambda x: x % (2 + rank)), 10, shard=None, workers=0)
+
+    _, state = head_and_state(loader_of_rank(0), 2)
+    assert rest(loader_of_rank(1), state) == [each.tolist() for each in loader_of_rank(1)][2:]
 
 
 class Holds(torch.utils.data.IterableDataset):

@@ -14,7 +14,7 @@ from stoker.engine.job import Code, Description, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
 from stoker.integrations import grain
-from stoker.loader import sources, streams
+from stoker.loader import ranks, sources, streams
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
 from stoker.sources.base import Foreseen, Source, makes_batches
@@ -185,7 +185,7 @@ class StreamJob(_LoaderJob):
         self._shard = shard
         self._drop_last = drop_last
         self._pad = pad
-        self._stream = streams.Stream(self.source, batch_size or 1)
+        self._stream = streams.Stream(self.source, batch_size or 1, ranks.current().rank if shard.world == 1 else 0)
         self._reader: streams.Reader | None = None
         self._seeded = False
         self._shares_draws = False

@@ -29,8 +29,10 @@ _AUGMENTERS = ("albumentations", "imgaug", "monai")
 class Stream:
     """What is known of an iterable before it is read."""
 
-    def __init__(self, source: Any, batch_size: int) -> None:
+    def __init__(self, source: Any, batch_size: int, rank: int = 0) -> None:
+        """``rank`` tells whose stream it is, where ranks may have different ones."""
         self.source = source
+        self.rank = rank
         self.gap = min(_LONGEST_GAP, batch_size)
         self.parts = datasets.streams_in(source) if has_state(source) else []
         self.loses_rows = any(map(datasets.has_shuffle_buffer, self.parts))
@@ -64,6 +66,9 @@ class Reader:
         in_mid_epoch = state is not None and resuming and state["count"]
         if state is not None and stream.is_datasets and (stream.loses_rows or not in_mid_epoch):
             self._to_skip, state = state["count"] if resuming else 0, None
+        elif in_mid_epoch and state.get("rank", stream.rank) != stream.rank:
+            # Many programs give every rank the state of rank 0. Its count holds for all, but not Grain's state.
+            self._to_skip, state = state["count"], None
         elif stream.loses_rows and in_mid_epoch and not state["ended"]:
             warn("This state leaves out the rows that were in the stream's shuffle buffer, so this epoch lacks them.")
         self._is_replayable = state is None or not in_mid_epoch
@@ -155,7 +160,7 @@ class Reader:
         if self._iterator is not self._source and has_state(self._iterator):
             state["iterator"] = self._iterator.state_dict()
         elif (place := self._grain_state()) is not None and not (self._is_replayable and self._is_first(place)):
-            state["iterator"] = place
+            state.update(iterator=place, rank=self._stream.rank)
         return {**state, "count": self.count, "ended": self.ended} if state else None
 
     def _grain_state(self) -> Any:

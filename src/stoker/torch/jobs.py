@@ -177,7 +177,7 @@ class _StreamJob(_TorchJob):
         super().__init__(loader, init, with_workers=with_workers)
         self._batch_size = loader.batch_size or 1
         self._drop_last = loader.drop_last
-        self._stream = streams.Stream(self.dataset, self._batch_size)
+        self._stream = streams.Stream(self.dataset, self._batch_size, self._shard.rank)
         self._reader: streams.Reader | None = None
         self._seeded = False
         self._describe(Code.USER, streaming=True)
