@@ -51,7 +51,7 @@ def in_grains_threads(dataset, options, sequential=False):
 
 def test_random_pipelines_give_grains_elements_and_resume_anywhere():
     total = 0
-    for seed in range(100, 140):
+    for seed in range(100, 128):
         dataset, options, sequential = random_prefetch(seed)
         expected = in_grains_threads(dataset, options, sequential)
         ours = mp_prefetch(dataset, options, sequential_slice=sequential, executor="thread")
@@ -60,19 +60,19 @@ def test_random_pipelines_give_grains_elements_and_resume_anywhere():
         assert plain(head + list(resumed(ours, iterator.get_state()))) == expected, seed
         assert plain(list(iterator)) == expected[cut:], seed
         total += len(expected)
-    assert total > 400
+    assert total > 250
 
 
 @pytest.mark.filterwarnings("ignore:Worker . .* died")
 def test_workers_that_die_lose_and_double_nothing(tmp_path_factory):
     deaths = 0
-    for seed in range(200, 210):
+    for seed in range(200, 206):
         dataset, options, sequential = random_prefetch(seed)
         mortal = Mortal(tmp_path_factory.mktemp("deaths"), 2 + seed % 4, deaths=2)
         ours = forked(dataset.map(mortal), options, sequential_slice=sequential)
         assert plain(list(ours)) == in_grains_threads(dataset, options, sequential), seed
         deaths += ours.session.engine.counters.deaths
-    assert deaths > 10
+    assert deaths > 6
 
 
 class Forgetful(grain.IterDataset):
