@@ -16,8 +16,19 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
+def _has_children():
+    """One call, which reaps none of them, where psutil reads a file of every process on the machine."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def descendants(pid=None):
     """Live and zombie processes below ``pid``, without the helpers that multiprocessing keeps for good."""
+    if pid is None and not _has_children():
+        return []
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
