@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import itertools
+import mmap
 import os
 import pickle
 import random
@@ -15,6 +16,7 @@ import torch
 from datasets import Dataset
 
 import stoker
+from stoker.explain import processes
 from stoker.mapping import chunks, parts
 from tests.support import run_script, workers
 
@@ -290,3 +292,20 @@ def test_a_table_is_never_taken_for_a_sequence_of_its_columns(tmp_path):
         stoker.map(pa.table({"a": [1]}), str)
     with pytest.raises(TypeError, match="a dict with a str"):
         stoker.map([1, 2], lambda _: {"a": "xy"}, batched=True, num_proc=0)
+
+
+def test_maps_in_a_row_walk_the_trainers_page_tables_once_and_still_follow_its_memory(monkeypatch):
+    monkeypatch.setattr("stoker.explain.processes._latest_trainer", processes._TrainerReading())
+    monkeypatch.setattr("stoker.explain.processes._TRAINER_TIME_SHARE", 1e-9)
+
+    def trainer():
+        stoker.map([1], str, num_proc=0)
+        return stoker.map.report().processes[0]
+
+    first = trainer()
+    with mmap.mmap(-1, 64 << 20, flags=mmap.MAP_PRIVATE) as memory:
+        memory[::4096] = bytes(len(memory) // 4096)
+        second = trainer()
+    assert (first.estimated, second.estimated) == (False, True)
+    assert second.private_bytes - first.private_bytes == pytest.approx(64 << 20, rel=0.5)
+    assert not stoker.Loader([1], workers=0).report().processes[0].estimated

@@ -15,6 +15,7 @@ from stoker.explain.subject import Workers
 from stoker.system import load, nvml, proc
 
 _TIME_SHARE = 0.001
+_TRAINER_TIME_SHARE = 0.01
 _READ_AT_AN_END = 32
 
 
@@ -29,7 +30,7 @@ class Process:
     gpu_bytes: int | None
     """None if it holds no context, or NVML does not tell."""
     estimated: bool
-    """Whether the private bytes are estimated from another worker's."""
+    """Whether the private bytes are estimated from another worker's, or from an earlier reading."""
 
 
 @dataclass
@@ -41,6 +42,17 @@ class _Record:
     estimated: bool = True
 
 
+@dataclass(frozen=True)
+class _TrainerReading:
+    pid: int = 0
+    inherited: int = 0
+    """The anonymous bytes that were not private."""
+    good_until: float = 0.0
+
+
+_latest_trainer = _TrainerReading()
+
+
 class ProcessMonitor:
     def __init__(self, gauge: Gauge[Any]) -> None:
         self.gauge = gauge
@@ -48,6 +60,8 @@ class ProcessMonitor:
         """How many threads of a worker do real work; 0 if that is not known."""
         self.helper_threads = 0
         """How many of a worker's threads only pass its batches on, taking turns with it."""
+        self.may_estimate_trainer = False
+        """For a report that nobody has asked for yet. An exact reading walks all of the trainer's page tables."""
         self._records: dict[int, _Record] = {}
         self._on_gpu: dict[int, int] = {}
         self._turn = 0
@@ -105,8 +119,15 @@ class ProcessMonitor:
         ]
 
     def trainer(self) -> Process:
-        pid = os.getpid()
-        return self._process("trainer", pid, load.usage(pid).resident, proc.private_memory(pid), estimated=False)
+        global _latest_trainer
+        pid, latest = os.getpid(), _latest_trainer
+        resident, anonymous = load.usage(pid).resident, proc.anonymous_memory(pid)
+        if self.may_estimate_trainer and latest.pid == pid and time.monotonic() < latest.good_until:
+            return self._process("trainer", pid, resident, max(0, anonymous - latest.inherited), estimated=True)
+        began, private = time.monotonic(), proc.private_memory(pid)
+        good_until = began + (time.monotonic() - began) / _TRAINER_TIME_SHARE
+        _latest_trainer = _TrainerReading(pid, anonymous - private, good_until)
+        return self._process("trainer", pid, resident, private, estimated=False)
 
     def _process(self, name: str, pid: int, resident: int, private: int, *, estimated: bool) -> Process:
         return Process(name, pid, private, max(0, resident - private), self._on_gpu.get(pid), estimated)

@@ -58,6 +58,7 @@ class MapRunner:
         self.streams: Runtime | None = None
         """What reads the input, if that is a stream."""
         self._engine = ReportingEngine()
+        self._engine.observer.monitor.may_estimate_trainer = True  # Every map ends with a report.
         self._passes = 0
         self._tries = tries
         self._stays = False
