@@ -5,7 +5,7 @@ import json
 from tests.support import ROOT, run_script
 
 SCRIPT = """
-import json, os, sys
+import gc, json, os, sys
 import numpy as np, psutil, torch
 sys.path.insert(0, sys.argv[1])
 import cloudpickle, embed as example, stoker
@@ -15,6 +15,7 @@ cloudpickle.register_pickle_by_value(example)
 os.environ["TOKENIZERS_PARALLELISM"] = "true"
 torch.set_num_threads(2)
 dataset, embed = example.sentences(24), example.embedder(MODEL)
+gc.freeze()  # The collections at exit need not walk these imports.
 model = next(cell.cell_contents for cell in embed.__closure__ if isinstance(cell.cell_contents, torch.nn.Module))
 expected = np.concatenate([embed(batch)["embedding"] for batch in dataset.iter(4)])
 

@@ -13,6 +13,7 @@ from torch.utils import data
 import stoker, stoker.torch
 
 gc.freeze()  # Collections need not walk these imports at each of the many fits.
+sys.modules.update(adlfs=None, gcsfs=None, s3fs=None)  # Lightning would import them all to save a local file.
 logging.disable(logging.WARNING)
 warnings.simplefilter("error", stoker.StokerWarning)
 warnings.filterwarnings("ignore", "The dataset has no state_dict")

@@ -7,13 +7,15 @@ import pytest
 from tests.support import run_script
 
 COMMON = """
-import json, multiprocessing, os, random
+import gc, json, multiprocessing, os, random
 import numpy as np, torch
 from accelerate import Accelerator
 from torch.utils import data
 from transformers import Trainer, TrainingArguments
 import stoker.torch
 from stoker.torch import workers
+
+gc.freeze()  # Each training collects, and need not walk these imports.
 
 def sample(index):
     on_stoker = multiprocessing.current_process().name == "StokerWorker"
