@@ -22,8 +22,8 @@ def is_kept(row):
 
 def streams(folder):
     counted = stoker.stream(f"{folder}/parquet", columns="id").shuffle(1)
-    lines = stoker.stream(f"{folder}/jsonl", columns="id").shuffle(2)
-    return {"counted": counted, "finite": lines, "endless": lines.filter(is_kept).repeat()}
+    lines, more = (stoker.stream(f"{folder}/{name}", columns="id").shuffle(2) for name in ("jsonl", "more"))
+    return {"counted": counted, "finite": lines, "endless": more.filter(is_kept).repeat()}
 """
 
 COMMON = """
@@ -39,6 +39,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from stoker.torch import DataLoader, LightningCallback, TransformersCallback
 
 gc.freeze()
+sys.modules.update(adlfs=None, gcsfs=None, s3fs=None)  # Lightning would import them all to save a local file.
 logging.disable(logging.WARNING)
 WORLD, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 if WORLD > 1:
@@ -234,6 +235,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
     for kind in ("parquet", "jsonl"):
         write_corpus(folder / kind, kind)
+    # Each pass and block has a fixed cost. A run of ``endless`` still makes over twenty passes of these.
+    write_corpus(folder / "more", "jsonl", (200, 3, 355, 125, 316, 1))
     return folder
 
 
