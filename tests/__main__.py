@@ -4,6 +4,7 @@ One interpreter for all would import every peer, and each of the thousands of fo
 """
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -19,19 +20,42 @@ APART = [
     "torch/test_stream_trainers.py",
 ]
 """Files that are slow, or import much that their neighbours do not need."""
+DIVIDED = ["engine", "loader", "mapping", "streams"]
+"""Folders that fork much. A loader costs three times as much to start in a process that has imported torch."""
+TORCH = r"(import|from) (torch|stoker\.torch|tests\.loader\.resuming)"
+SLOW_FOR_THEIR_SIZE = ("test_", "released", "vision")
 NO_TESTS = 5
 
 
+def group_of(path):
+    name = path.relative_to(TESTS)
+    folder = name.parent.as_posix() if name.parts[0] == "streams" else name.parts[0]
+    if folder in DIVIDED and not re.search(f"^{TORCH}", path.read_text(), re.MULTILINE):
+        return f"{folder}, light"
+    return folder
+
+
+def mentions_of_torch(path):
+    """A test that imports it makes the forks of all later ones dear."""
+    return path.read_text().count("torch")
+
+
 def groups():
-    """Those with the most code come first, so that the last to start is short."""
+    """The slow ones come first, and then those with the most code, so that the last to start is short."""
     by_folder = {}
     for path in sorted(TESTS.rglob("test_*.py")):
-        name = path.relative_to(TESTS)
-        if name.as_posix() not in APART:
-            folder = name.parent.as_posix() if name.parts[0] == "streams" else name.parts[0]
-            by_folder.setdefault(folder, []).append(path)
-    ordered = sorted(by_folder.items(), key=lambda group: -sum(path.stat().st_size for path in group[1]))
-    return {**{name: [TESTS / name] for name in APART}, **dict(ordered)}
+        if path.relative_to(TESTS).as_posix() not in APART:
+            by_folder.setdefault(group_of(path), []).append(path)
+    for folder in DIVIDED:
+        by_folder[f"{folder}, light"].sort(key=mentions_of_torch)
+
+    def turn(name):
+        return not name.startswith(SLOW_FOR_THEIR_SIZE), -sum(path.stat().st_size for path in by_folder[name])
+
+    return {
+        **{name: [TESTS / name] for name in APART},
+        **{name: by_folder[name] for name in sorted(by_folder, key=turn)},
+    }
 
 
 def run(name, paths):
