@@ -1,4 +1,4 @@
-"""PyG's own loader needs pyg-lib or torch-sparse, so the benchmark compares with that. Here its utilities do."""
+"""PyG's own loader needs pyg-lib or torch-sparse, so ``pyg_cases`` compares with that. Here its utilities do."""
 
 import numpy as np
 import pytest
