@@ -13,18 +13,17 @@ from stoker.device import copies
 from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
 from stoker.graph import Graph, arrays, dgl_internals, dgl_links, fanouts, peers
-from stoker.graph.arrays import Array
 from stoker.graph.base import Build, is_host
-from stoker.graph.dgl_batches import Builder
+from stoker.graph.dgl_batches import BlockBuilder
 from stoker.graph.dgl_features import Features, History, tensors_of
 from stoker.graph.dgl_internals import dgl
 from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages
-from stoker.graph.graph import structure
+from stoker.graph.graph import adjacency_of
 from stoker.graph.links import LinkSeeds
 from stoker.graph.loader import check_named
 from stoker.graph.recipe import Column, Recipe, Role
 from stoker.graph.sampler import Sampler
-from stoker.graph.seeds import NodeSeeds, Seeds
+from stoker.graph.seeds import NodeSeeds, SampleTask, Seeds
 from stoker.torch import transfers
 
 __all__ = [
@@ -121,7 +120,9 @@ class DataLoader(DropIn):
     def _host_graph(self) -> Graph:
         graph = self.graph
         edges = dgl_internals.structure_of(graph)
-        return self._cached("graph", lambda: Graph(structure(peers.dgl_edges(graph), peers.dgl_counts(graph))), edges)
+        return self._cached(
+            "graph", lambda: Graph(adjacency_of(peers.dgl_edges(graph), peers.dgl_counts(graph))), edges
+        )
 
     def _read_seeds(self, recipe: Recipe) -> Seeds:
         sampler = self.graph_sampler
@@ -139,11 +140,11 @@ class DataLoader(DropIn):
         edges = self._host_graph()._adjacency("in")
         return dgl_links.Translator(self.graph_sampler, edges, self._edge_lists(edges), recipe)
 
-    def _asker(self, sampler: Sampler) -> Callable[[Array, int], Any] | None:
+    def _user_code(self, sampler: Sampler) -> Callable[[SampleTask], Any] | None:
         if not isinstance(sampler.seeds, LinkSeeds) or not dgl_links.runs_user_code(self.graph_sampler):
             return None
         by_type = isinstance(self.indices, Mapping)
-        return self._translator(sampler.recipe).asker(self.graph, sampler.seeds, by_type=by_type)
+        return self._translator(sampler.recipe).user_code(self.graph, sampler.seeds, by_type=by_type)
 
     def _read_recipe(self) -> Recipe:
         sampler, graph = _block_sampler(self.graph_sampler), self._host_graph()
@@ -184,7 +185,7 @@ class DataLoader(DropIn):
     def _stages(self, sampler: Sampler) -> tuple[Transfer | None, Build]:
         move = transfers.transfer_for(self) if is_host(self.device) else copies.transfer_to(self.device)
         history, limit = self._cached("reads", History), parse_size(self.max_batch_bytes, "max_batch_bytes")
-        builder = Builder(
+        builder = BlockBuilder(
             self.graph,
             sampler,
             Features(self.graph, history, move, goes_ahead=self.use_prefetch_thread is not False),

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch_geometric.loader.utils import get_edge_label_index, get_input_nodes
+from torch_geometric.loader.utils import get_input_nodes
 from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
 
 from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
 from stoker.graph import arrays, exclusion, links, negatives, peers
 from stoker.graph.links import LinkSeeds
-from stoker.graph.negatives import Ends, Negatives
-from stoker.graph.pyg_base import PygLoader, row_width
+from stoker.graph.negatives import Candidates, Negatives
+from stoker.graph.pyg_base import PygLoader, edge_type, row_width
 from stoker.graph.pyg_batches import LinkFields, NodeFields
 from stoker.graph.recipe import Column, Recipe
 from stoker.graph.sampler import Sampler
@@ -171,21 +171,16 @@ class LinkNeighborLoader(_Loader):
 
     def _pairs(self) -> tuple[Any, Any]:
         given, schema = self.edge_label_index, self._edges.schema
-        if not schema.is_typed:
-            return None, peers.pyg_edges(self.data)[None, None, None] if given is None else given
-        try:
-            is_type = isinstance(given[0], str)
-            name = get_edge_label_index(self.data, (given if is_type else given[0], ()))[0]
-            pairs = None if is_type else given[1]
-        except (TypeError, IndexError, KeyError, AssertionError, ValueError):
-            name = pairs = None
-        if not isinstance(name, tuple) or len(name) != 3:
-            raise ValueError(
-                f"edge_label_index must be an edge type, or (edge type, pairs); it has {list(schema.edges)}."
-            )
-        if pairs is None:
+        name, pairs = (given, None) if _is_type(given) else (None, given)
+        if isinstance(pairs, (tuple, list)) and len(pairs) == 2 and _is_type(pairs[0]):
+            name, pairs = pairs
+        if (name is not None) != schema.is_typed:
+            form = "an edge type, or (edge type, pairs)" if schema.is_typed else "pairs, since a Data has no edge types"
+            raise ValueError(f"edge_label_index must be {form}.")
+        name = name and edge_type(schema, name)
+        if pairs is None and name is not None:
             schema.edge_type(name, "edge_label_index")
-        return name, peers.pyg_edges(self.data)[name] if pairs is None else pairs
+        return name, peers.pyg_edges(self.data)[name or (None, None, None)] if pairs is None else pairs
 
     def _labels(self, count: int) -> Any:
         if self.edge_label is None:
@@ -198,12 +193,12 @@ class LinkNeighborLoader(_Loader):
         # As in PyG, 0 is kept for the negatives.
         return labels + 1 if self._mode == "binary" and labels.numel() and labels.min() == 0 else labels
 
-    def _is_replaced(self, store: Any, name: str) -> bool:
-        if name not in ("edge_label_index", "edge_label_time", "edge_label"):
+    def _is_replaced(self, column: Column) -> bool:
+        if column.name not in ("edge_label_index", "edge_label_time", "edge_label"):
             return False
-        own = self._pairs()[0]
-        is_own = own is None or (own in self.data.edge_types and store is self.data[own])
-        return is_own and (name != "edge_label" or self._mode != "triplet")
+        name = self._pairs()[0]
+        is_own = name is None or (column.role == "edges" and list(self._edges.schema.edges)[column.type] == name)
+        return is_own and (column.name != "edge_label" or self._mode != "triplet")
 
     def _read_seeds(self, recipe: Recipe) -> LinkSeeds:
         (name, pairs), schema = self._pairs(), recipe.schema
@@ -216,13 +211,11 @@ class LinkNeighborLoader(_Loader):
             columns=(Column("edge_label", "links", width),),
             negative_width=width,
         )
-        if self.exclude == "self" and self.subgraph_type == "bidirectional":
-            raise ValueError(
-                'A bidirectional subgraph would turn reverse edges into the links. Pass exclude="reverse".'
-            )
-        return LinkSeeds(
-            recipe, [own], exclusion.by_pair(schema, [own.name], self.exclude, self.reverse_types), self.exclude
-        )
+        excluded = exclusion.by_pair(schema, [own.name], self.exclude, self.reverse_types)
+        keeps_reverses = self.exclude == "self" or None in (self.reverse_types or {}).values()
+        if keeps_reverses and self.subgraph_type == "bidirectional":
+            raise ValueError('A bidirectional subgraph turns reverse edges into the links. Pass exclude="reverse".')
+        return LinkSeeds(recipe, [own], excluded, excluded and excluded.described)
 
     def _negatives(self, schema: Schema, ends: tuple[int, int]) -> Negatives | None:
         if (theirs := NegativeSampling.cast(self.neg_sampling)) is None:
@@ -231,7 +224,7 @@ class LinkNeighborLoader(_Loader):
             raise peers.refusal(f"a negative sampler of your own ({type(theirs).__name__})", "PyG's own loader")
         amount = negatives.checked_amount(theirs.amount, self._mode, "neg_sampling's amount", self.batch_size or 1)
         src, dst = (
-            Ends.weighted(schema.node_counts[kind], getattr(theirs, name), name, schema.unit(kind))
+            Candidates.weighted(schema.node_counts[kind], getattr(theirs, name), name, schema.unit(kind))
             for kind, name in zip(ends, ("src_weight", "dst_weight"), strict=True)
         )
         return Negatives(self._mode, amount, src, dst)
@@ -240,3 +233,8 @@ class LinkNeighborLoader(_Loader):
         count, amount = len(self.source), self.neg_sampling and NegativeSampling.cast(self.neg_sampling).amount
         input_id = self._checked_input_id(count, "links")
         return LinkFields(self._pairs()[0], input_id, self._labels(count), self._mode, int(amount or 0))
+
+
+def _is_type(value: Any) -> bool:
+    parts = value if isinstance(value, (tuple, list)) else [value]
+    return 1 <= len(parts) <= 3 and all(isinstance(each, str) for each in parts)

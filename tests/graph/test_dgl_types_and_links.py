@@ -122,6 +122,7 @@ class EveryThird:
         {},
         {"exclude": "self", "prefetch_labels": ["w"]},
         {"exclude": "reverse_id", "reverse_eids": torch.arange(1106).flip(0)},
+        {"exclude": "reverse_id", "reverse_eids": torch.where(torch.arange(991) % 11 == 0, torch.arange(991) + 1, -1)},
         {"exclude": torch.arange(0, 1106, 2)},
         {"exclude": lambda edges: edges + 5, "negative_sampler": EveryThird()},
     ],
@@ -224,6 +225,7 @@ def test_a_typed_model_scores_links_as_on_the_whole_graph():
         ({"exclude": "reverse_id"}, "needs reverse_eids"),
         ({"exclude": "reverse_id", "reverse_eids": REVERSE_IDS}, "a reverse for 0 edges"),
         ({"exclude": "reverse_types", "reverse_etypes": {"buys": "tags"}}, "a reverse for 25 edges"),
+        ({"exclude": "reverse_id", "reverse_eids": {BUYS: torch.full([142], 142)}}, "reverse_eids holds 142"),
         ({"exclude": {BUYS: torch.tensor([142])}}, "exclude holds 142"),
         ({"prefetch_labels": {BUYS: ["label"]}}, "prefetch_labels names 'label'"),
         ({"negative_sampler": negative_sampler.Uniform(0.5)}, "whole number"),
@@ -232,4 +234,4 @@ def test_a_typed_model_scores_links_as_on_the_whole_graph():
 )
 def test_bad_input_is_refused_with_its_cause(options, message):
     with pytest.raises(ValueError, match=message):
-        list(DataLoader(dgl_typed(), {BUYS: [0]}, as_edge_prediction_sampler(full(), **options)))
+        list(DataLoader(dgl_typed(), {BUYS: [30]}, as_edge_prediction_sampler(full(), **options)))

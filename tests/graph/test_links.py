@@ -112,6 +112,38 @@ def test_a_reverse_type_that_is_not_named_for_it_must_be_given():
         assert len(blocks[-1].edges[back].indices) == left
 
 
+def test_between_nodes_of_one_type_too_and_it_may_be_given_either_way_round():
+    back = ("user", "followed by", "user")
+    graph = Graph.from_edge_types({FOLLOWS: ([0], [1]), back: ([1], [0])})
+    with pytest.raises(ValueError, match="Which of"):
+        loader({FOLLOWS: [0]}, graph=graph, exclude="reverse")
+    for given in ({FOLLOWS: back}, {back: FOLLOWS}):
+        ((*_, blocks),) = made = loader({FOLLOWS: [0]}, graph=graph, exclude="reverse", reverse_types=given)
+        assert [len(each.indices) for each in blocks[-1].edges.values()] == [0, 0]
+    with pytest.raises(stoker.StateError, match="exclude"):
+        loader({FOLLOWS: [0]}, graph=graph, exclude="reverse", reverse_types={FOLLOWS: None}).load_state_dict(
+            made.state_dict()
+        )
+
+
+def test_links_of_new_types_may_name_their_reverses():
+    one, other, pair = ("user", "one", "item"), ("user", "other", "item"), ([1], [2])
+    options = {"graph": typed_graph(), "exclude": "reverse", "reverse_types": {one: BOUGHT, other: None}}
+    ((*_, blocks),) = loader({one: pair, other: pair}, **options)
+    assert 141 in blocks[-1].edges[BUYS].edge_ids and 141 not in blocks[-1].edges[BOUGHT].edge_ids
+
+
+def test_jax_gets_the_nodes_of_a_type_once_for_all_its_edge_types():
+    jax = pytest.importorskip("jax")
+    options = {"graph": typed_graph(), "negatives": 2, "negative_mode": "triplet", "batch_size": 9}
+    ((_, links, blocks),) = loader({BUYS: range(9)}, device=jax.devices("cpu")[0], **options)
+    ((_, expected, _),) = loader({BUYS: range(9)}, **options)
+    assert blocks[0].edges[BUYS].src_nodes is blocks[0].edges[FOLLOWS].src_nodes
+    assert isinstance(links[BUYS].src, jax.Array) and np.array_equal(
+        links[BUYS].negative_dst, expected[BUYS].negative_dst
+    )
+
+
 def negatives_of(batches, name=BUYS):
     for _, links, blocks in batches:
         nodes, own = blocks[-1].dst_nodes, links[name]
@@ -188,6 +220,7 @@ def test_a_state_is_refused_by_a_loader_of_other_links_or_negatives(change):
         ({"negative_mode": "hard"}, "negative_mode must be"),
         ({"exclude": "reverse_id"}, "exclude must be"),
         ({"reverse_types": {}}, "reverse_types is for"),
+        ({"graph": "typed", "links": {("user", "buy", "item"): ([0], [0])}, "exclude": "self"}, "nothing to leave out"),
         ({"graph": "typed"}, "dict by edge type"),
         ({"graph": "typed", "links": {BUYS: [0]}, "exclude": "reverse", "reverse_types": {BUYS: FOLLOWS}}, "cannot be"),
         ({"graph": "typed", "links": {BUYS: [0]}, "link_labels": {FOLLOWS: [1]}}, "link_labels names"),

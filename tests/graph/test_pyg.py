@@ -130,6 +130,15 @@ def test_input_id_is_the_place_in_the_list_or_the_node_of_a_mask():
     assert ids([50, 40, 30], sampler=[2, 0]) == [2, 0]
 
 
+def test_edges_may_be_a_property_of_a_subclass():
+    class Computed(Data):
+        @property
+        def edge_index(self):
+            return torch.tensor([[1, 2], [0, 0]])
+
+    assert next(iter(NeighborLoader(Computed(x=torch.ones(3, 1)), [-1]))).n_id.tolist() == [0, 1, 2]
+
+
 def test_a_sparse_adjacency_matrix_stays_one():
     data, conv = pyg_data(), SAGEConv(16, 4)
     sparse = Data(x=data.x, adj_t=to_torch_csr_tensor(data.edge_index.flip(0), size=NODES))

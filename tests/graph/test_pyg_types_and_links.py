@@ -99,8 +99,8 @@ def test_no_excluded_edge_appears_in_any_kind_of_subgraph(options):
 
 def test_negatives_are_uniform_or_follow_their_weights():
     def drawn(**options):
-        given = (("tag", "suits", "alone"), torch.zeros(2, 2000, dtype=torch.long))
-        (batch,) = LinkNeighborLoader(pyg_typed(), [0], given, batch_size=2000, seed=0, **options)
+        given = (("tag", "suits", "alone"), torch.zeros(2, 1, dtype=torch.long))  # One link, drawn many times.
+        (batch,) = LinkNeighborLoader(pyg_typed(), [0], given, sampler=[0] * 2000, batch_size=2000, seed=0, **options)
         src, dst = batch[given[0]].edge_label_index[:, batch[given[0]].edge_label == 0]
         return list(zip(batch["tag"].n_id[src].tolist(), batch["alone"].n_id[dst].tolist(), strict=True))
 
@@ -153,6 +153,20 @@ def test_the_attributes_that_pygs_examples_use_exist():
     assert links.neg_sampling.is_binary() and len(links.dataset) == len(links.input_data.row) == data.num_edges
 
 
+def test_types_that_were_only_looked_up_do_no_harm_and_short_names_will_do():
+    data = pyg_typed()
+    assert not data["genre"]
+    loaders = [
+        LinkNeighborLoader(data, [2], name, seed=0, batch_size=142) for name in (BUYS, ("user", "item"), ("buys", None))
+    ]
+    assert not data["studio"] and not data["user", "likes", "tag"]
+    first, *others = map(contents, loaders)
+    assert others == [first] * 2
+    data["studio"].num_nodes = 2
+    with pytest.raises(ValueError, match="types have changed"):
+        iter(loaders[0])
+
+
 def without_counts():
     return HeteroData({BUYS: {"edge_index": torch.zeros(2, 1, dtype=torch.long)}})
 
@@ -170,6 +184,7 @@ def without_counts():
         ({"neg_sampling": {"mode": "binary", "src_weight": torch.zeros(40)}}, "0 everywhere"),
         ({"num_neighbors": {BUYS: [2]}}, "no fanout for"),
         ({"exclude": "self", "subgraph_type": "bidirectional"}, 'exclude="reverse"'),
+        ({"data": pyg_data()}, "a Data has no edge types"),
         ({"data": without_counts()}, "how many 'user' nodes"),
     ],
 )

@@ -55,11 +55,13 @@ class SampleJob(Job):
     def _those_that_fit(self, part: SampleTask, step: Step) -> Array:
         """All ranks raise, so that none is left waiting for another."""
         assert self._limit is not None
-        for row in part.too_large:
+        for row, position in part.too_large:
             if row in part.rows or not step.skipping:
-                error = ValueError(plan.too_large(self._sampler, row, part.key, self._limit))
+                error = ValueError(
+                    plan.too_large(self._sampler, SampleTask(np.array([row]), part.key, position), self._limit)
+                )
                 step.fail_sample(self._sampler.seeds.name(row), error)
-        rows: Array = part.rows[~np.isin(part.rows, part.too_large)]
+        rows: Array = part.rows[~np.isin(part.rows, [row for row, _ in part.too_large])]
         if not len(rows) and not part.may_be_empty:
             raise NothingLeft
         return rows
@@ -89,7 +91,7 @@ class GraphLoader(Loader):
     def _read_seeds(self, recipe: Recipe) -> Seeds:
         raise NotImplementedError
 
-    def _asker(self, sampler: Sampler) -> Callable[[Array, int], Any] | None:
+    def _user_code(self, sampler: Sampler) -> Callable[[SampleTask], Any] | None:
         """What runs the user's code for each task, if there is any."""
         return None
 
@@ -140,7 +142,7 @@ class GraphLoader(Loader):
 
     def _current(self) -> tuple[Sampler, int | None]:
         """The running epoch's, if no attribute was set since: a script may ask for a length at every step."""
-        epoch = self._epoch and self._epoch()
+        epoch = None if self._epoch is None else self._epoch()
         if epoch is None or epoch.cursor.finished or not all(map(operator.is_, epoch.attributes, self._attributes())):
             return self._prepare()
         return epoch.prepared
@@ -154,7 +156,7 @@ class GraphLoader(Loader):
     def _walk(self, sampler: Sampler) -> SeedWalk:
         key = seeds.digest("graph", int(self.seed), self._next_epoch)
         rows = self._rows(key)
-        return SeedWalk(rows, self._steps_over(len(rows)), key, self._asker(sampler))
+        return SeedWalk(rows, self._steps_over(len(rows)), key, self._user_code(sampler))
 
     def _steps_over(self, length: int) -> Steps:
         return Steps(length, int(self.batch_size or 1), ranks.resolve(self.shard), self.drop_last, self.pad)

@@ -8,9 +8,8 @@ from typing import Any
 from stoker.common.dtypes import as_tensor
 from stoker.device import copies
 from stoker.errors import require
-from stoker.graph import layers
+from stoker.graph.layers import Frame, Layer
 from stoker.graph.recipe import Recipe
-from stoker.graph.sampler import Sample
 from stoker.graph.schema import EdgeType
 
 
@@ -95,7 +94,10 @@ class HeteroBlock:
     srcdata: dict[str, dict[str, Any]]
     dstdata: dict[str, dict[str, Any]]
     edges: dict[EdgeType, Block]
-    """For every edge type, a block from its source type's ``src_nodes`` to its destination type's ``dst_nodes``."""
+    """For every edge type, a block from its source type's ``src_nodes`` to its destination type's ``dst_nodes``.
+
+    Between two node types, its sources do not start with its destinations, so only this whole block converts to PyG.
+    """
 
     @property
     def nbytes(self) -> int:
@@ -123,7 +125,7 @@ class HeteroBlock:
             for nodes, data in ((self.src_nodes, self.srcdata), (self.dst_nodes, self.dstdata))
         )
         edges = [frame(len(each.indices), each.edata, each.edge_ids) for each in blocks]
-        return dgl_internals.Maker(ntypes, etypes, blocks=True).block(list(map(csc, blocks)), src, dst, edges)
+        return dgl_internals.GraphMaker(ntypes, etypes, blocks=True).block(list(map(csc, blocks)), src, dst, edges)
 
     def to_pyg(self) -> Any:
         """A ``HeteroData`` over the source nodes. The first ``batch_size`` of each type are its destinations."""
@@ -154,10 +156,9 @@ def _tensors(data: dict[str, Any]) -> dict[str, Any]:
     return {name: _tensor(each) for name, each in data.items()}
 
 
-def blocks_of(recipe: Recipe, sample: Sample) -> list[Any]:
-    """Views of the sample's arrays, with the first layer's block first."""
-    data, schema, blocks = layers.gathered(recipe, sample), recipe.schema, list[Any]()
-    for at, layer in enumerate(layers.cut(recipe, sample)):
+def blocks_of(recipe: Recipe, layers: list[Layer], data: dict[Frame, dict[str, Any]]) -> list[Any]:
+    schema, blocks = recipe.schema, list[Any]()
+    for at, layer in enumerate(layers):
         srcdata = [data.get((at, "inputs", kind), {}) for kind in range(recipe.kinds)]
         dstdata = [data.get((at, "seeds", kind), {}) for kind in range(recipe.kinds)]
         edges = [

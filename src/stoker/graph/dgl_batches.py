@@ -18,7 +18,7 @@ _PAIRS = -1
 """In place of a block's number, for the frames of the graph of pairs."""
 
 
-class Builder:
+class BlockBuilder:
     """``prepare`` runs on the thread that sends batches, if there is one, and ``build`` on the trainer's."""
 
     def __init__(
@@ -35,8 +35,8 @@ class Builder:
         self._recipe, self._seeds, self._features = sampler.recipe, sampler.seeds, features
         self._room, self._names_seeds, self._has_negatives = room, names_seeds, has_negatives
         self._tensors, self._schema = tensors_of(graph), sampler.recipe.schema
-        self._blocks = dgl_internals.Maker(list(self._schema.nodes), list(self._schema.edges), blocks=True)
-        self._pairs = dgl_internals.Maker(graph.ntypes, graph.canonical_etypes, blocks=False)
+        self._blocks = dgl_internals.GraphMaker(list(self._schema.nodes), list(self._schema.edges), blocks=True)
+        self._pairs = dgl_internals.GraphMaker(graph.ntypes, graph.canonical_etypes, blocks=False)
         self._edge_types = {name: number for number, name in enumerate(graph.canonical_etypes)}
 
     def prepare(self, sample: Sample) -> tuple[Any, Any]:

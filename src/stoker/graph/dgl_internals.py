@@ -18,7 +18,7 @@ _index, _FORMATS = dgl.heterograph_index, ["coo", "csr", "csc"]
 DGLBlock = importlib.import_module("dgl.heterograph").DGLBlock  # The package has a function of that name too.
 
 
-class Maker:
+class GraphMaker:
     """Makes blocks or graphs of these types, which share the frames and arrays that it is given."""
 
     def __init__(self, ntypes: Sequence[str], etypes: Sequence[tuple[str, str, str]], *, blocks: bool) -> None:

@@ -15,10 +15,11 @@ from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
 from stoker.graph.dgl_internals import dgl
 from stoker.graph.exclusion import ById, Excluded, Rule
-from stoker.graph.links import Given, LinkList, LinkSeeds
-from stoker.graph.negatives import Ends, Negatives
+from stoker.graph.links import LinkList, LinkSeeds, UserResults
+from stoker.graph.negatives import Candidates, Negatives
 from stoker.graph.recipe import Column, Recipe
 from stoker.graph.schema import Schema
+from stoker.graph.seeds import SampleTask
 
 _BUILT_IN = dgl.dataloading.negative_sampler
 _MODES: dict[Any, negatives.Mode] = {_BUILT_IN.PerSourceUniform: "per source", _BUILT_IN.GlobalUniform: "absent"}
@@ -51,14 +52,14 @@ class Translator:
             lists.append(own._replace(negatives=self._negatives(own, at, batch_size), columns=labels))
         exclude = self.sampler.exclude
         described = exclude if exclude is None or isinstance(exclude, str) else "given edges"
-        return LinkSeeds(self.recipe, lists, self._exclusion(list(given)), described)
+        return LinkSeeds(self.recipe, lists, self._exclusion(dict(zip(given, lists, strict=True))), described)
 
     def _negatives(self, own: LinkList, edge_type: int, batch_size: int) -> Negatives | None:
         theirs = self.sampler.negative_sampler
         if (mode := _MODES.get(type(theirs))) is None:
             return None
         amount = negatives.checked_amount(theirs.k, mode, "The negative sampler's k", batch_size)
-        src, dst = (Ends(self.edges.schema.node_counts[end]) for end in own.ends)
+        src, dst = (Candidates(self.edges.schema.node_counts[end]) for end in own.ends)
         if mode == "per source":
             return Negatives(mode, amount, src, dst)
         loops = own.ends[0] != own.ends[1] or not theirs.exclude_self_loops
@@ -68,7 +69,7 @@ class Translator:
         end = 0 if self.sampler.sampler.edge_dir == "out" else 1
         return ById(rules, self.recipe.schema, [pair[end] for pair in self.edge_lists])
 
-    def _exclusion(self, types: list[int]) -> Any:
+    def _exclusion(self, lists: dict[int, LinkList]) -> Any:
         exclude, schema = self.sampler.exclude, self.edges.schema
         if exclude is None or callable(exclude):
             return None
@@ -76,25 +77,28 @@ class Translator:
             return _Always(self._these(exclude, "exclude"))
         if exclude not in ("self", "reverse_id", "reverse_types"):
             raise ValueError(f'exclude must be "self", "reverse_id", "reverse_types" or edges, not {exclude!r}.')
-        reverses = {} if exclude == "self" else self._reverses(exclude, schema, types)
-        return self._by_id([[Rule(at), reverses[at]] if at in reverses else [Rule(at)] for at in types])
+        reverses = {} if exclude == "self" else self._reverses(exclude, schema, lists)
+        return self._by_id([[Rule(at), reverses[at]] if at in reverses else [Rule(at)] for at in lists])
 
-    def _reverses(self, exclude: str, schema: Schema, types: list[int]) -> dict[int, Rule]:
+    def _reverses(self, exclude: str, schema: Schema, lists: dict[int, LinkList]) -> dict[int, Rule]:
         what = "reverse_eids" if exclude == "reverse_id" else "reverse_etypes"
         if (given := getattr(self.sampler, what)) is None:
             raise ValueError(f'exclude="{exclude}" needs {what}.')
-        found, counts, names = {}, schema.edge_counts, list(schema.edges)
-        by_type = schema.numbered(given, what, edges=True)
-        for at in types:
+        found, by_type = {}, schema.numbered(given, what, edges=True)
+        for at, (name, _, _, _, ids, *_) in lists.items():
+            assert ids is not None
             if exclude == "reverse_id":
-                ids = arrays.integers(by_type.get(at, []), what)
-                ids = arrays.in_range(ids, counts[at], what, np.int64, schema.unit(at, edges=True))
-                found[at], size = Rule(at, ids=ids), len(ids)
+                table = arrays.integers(by_type.get(at, []), what)
+                found[at], size = Rule(at, ids=table), len(table)
             elif at in by_type:
                 found[at] = Rule(schema.edge_type(by_type[at], what))
-                size = counts[found[at].edge_type]
-            if at in found and size < counts[at]:
-                raise ValueError(f"{what} gives a reverse for {size} edges of {names[at]}, which has {counts[at]}.")
+                size = schema.edge_counts[found[at].edge_type]
+            else:
+                continue
+            if ids.max(initial=-1) >= size:
+                raise ValueError(f"{what} gives a reverse for {size} edges of {name}, but indices holds {ids.max()}.")
+            if exclude == "reverse_id":
+                arrays.in_range(found[at].ids_for(ids), schema.edge_counts[at], what, np.int64, "edge")
         return found
 
     def _these(self, given: Any, what: str) -> Excluded:
@@ -104,17 +108,17 @@ class Translator:
             for at, ids in ({} if given is None else schema.numbered(given, what, edges=True)).items()
         )
 
-    def asker(self, graph: Any, found: LinkSeeds, *, by_type: bool) -> Callable[[Array, int], Given]:
+    def user_code(self, graph: Any, found: LinkSeeds, *, by_type: bool) -> Callable[[SampleTask], UserResults]:
         """Calls a negative sampler or an ``exclude`` of the user's own, as DGL would."""
         schema, sampler = self.edges.schema, self.sampler
         numbers = {own.name: at for at, own in enumerate(found.lists)}
 
-        def ask(rows: Array, key: int) -> Given:
-            picked = zip(found.lists, found.picked(rows), strict=True)
-            ids = {own.name: torch.from_numpy(each.ids).to(graph.device, graph.idtype) for own, (_, each) in picked}
+        def run(task: SampleTask) -> UserResults:
+            picked = zip(found.lists, found.picked(task.rows), strict=True)
+            ids = {own.name: torch.from_numpy(each.ids).to(graph.device, graph.idtype) for own, each in picked}
             edges = {name: own for name, own in ids.items() if len(own)} if by_type else next(iter(ids.values()))
             with torch.random.fork_rng([]):  # So that a resumed epoch draws the same, and each rank its own.
-                torch.default_generator.manual_seed(seeds.digest(key, rows[:1].tolist()))
+                torch.default_generator.manual_seed(seeds.digest(task.key, task.position))
                 pairs = sampler.negative_sampler(graph, edges) if _is_own(sampler.negative_sampler) else None
                 excluded = (
                     self._these(sampler.exclude(edges), "exclude's result") if callable(sampler.exclude) else None
@@ -123,9 +127,9 @@ class Translator:
             for at, pair in ({} if pairs is None else schema.numbered(pairs, what, edges=True)).items():
                 own = links.pair_list(schema, names[at], pair, what)
                 drawn[numbers[own.name]] = own.src, own.dst
-            return Given(drawn, excluded)
+            return UserResults(drawn, excluded)
 
-        return ask
+        return run
 
 
 @dataclasses.dataclass

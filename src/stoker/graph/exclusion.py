@@ -36,7 +36,11 @@ class Rule(NamedTuple):
     reverse: bool = False
     """For pairs: it runs from the link's destination to its source."""
     ids: Array | None = None
-    """For ids: the edge's, by the link's. None if they are the same."""
+    """For ids: the edge's, by the link's. None if they are the same, and negative where there is no such edge."""
+
+    def ids_for(self, links: Array) -> Array:
+        found = links if self.ids is None else self.ids[links].astype(np.int64)
+        return np.asarray(found[found >= 0])
 
 
 class Picked(NamedTuple):
@@ -55,6 +59,12 @@ class ByPair:
     schema: Schema
     """Of the edges as they are sampled."""
     turned: bool = False
+
+    @property
+    def described(self) -> list[str]:
+        """For saved states."""
+        names = [name or "edges" for _, name, _ in self.schema.edges]
+        return [names[rule.edge_type] + " back" * rule.reverse for rules in self.rules for rule in rules]
 
     def __call__(self, picked: Sequence[Picked]) -> Excluded:
         rows, keys, stride = [], [], self.schema.node_starts[-1]
@@ -77,8 +87,8 @@ class ById:
 
     def __call__(self, picked: Sequence[Picked]) -> Excluded:
         return self.these(
-            (rule.edge_type, own.ids if rule.ids is None else rule.ids[own.ids])
-            for rules, own in zip(self.rules, picked, strict=True)
+            (rule.edge_type, rule.ids_for(links.ids))
+            for rules, links in zip(self.rules, picked, strict=True)
             for rule in rules
         )
 
@@ -101,34 +111,44 @@ def by_pair(
         raise ValueError('reverse_types is for exclude="reverse" on a heterogeneous graph. Leave it out.')
     if exclude is None:
         return None
-    names, rules = list(schema.edges), []
+    names, rules = list(schema.edges), list[list[Rule]]()
+    given = _reverse_types(schema, link_types, {} if reverse_types is None else reverse_types)
     for name in link_types:
-        own = [Rule(names.index(name))] if name in names else []
-        reverse = _reverse_type(schema, name, reverse_types or {}) if exclude == "reverse" else None
-        rules.append(own if reverse is None else [*own, Rule(reverse, reverse=True)])
+        rules.append([Rule(names.index(name))] if name in names else [])
+        if exclude == "reverse" and (reverse := given[name] if name in given else _default_reverse(names, name)):
+            rules[-1].append(Rule(names.index(reverse), reverse=True))
+    if not any(rules) and link_types:
+        raise ValueError(f"exclude has nothing to leave out: the graph has {names}, and the links {list(link_types)}.")
     return ByPair(rules, schema.turned() if turned else schema, turned)
 
 
-def _reverse_type(schema: Schema, link_type: Any, given: Any) -> int | None:
-    (src, name, dst), names = link_type, list(schema.edges)
+def _reverse_types(schema: Schema, link_types: Sequence[Any], given: Any) -> dict[Any, Any]:
+    """By whole names, and in both directions."""
     if not isinstance(given, Mapping):
         raise TypeError(f"reverse_types must be a dict from edge type to edge type, not {given!r}.")
+
+    def whole(name: Any) -> Any:
+        return (
+            name if name is None or name in link_types else list(schema.edges)[schema.edge_type(name, "reverse_types")]
+        )
+
+    found = {whole(name): whole(reverse) for name, reverse in given.items()}
+    for name, reverse in found.items():
+        if reverse is not None and (name[0], name[2]) != (reverse[2], reverse[0]):
+            raise ValueError(f"{reverse} cannot be the reverse of {name}: it must go from {name[2]} to {name[0]}.")
+    found = {reverse: name for name, reverse in found.items()} | found
+    return {name: reverse if reverse in schema.edges else None for name, reverse in found.items()}
+
+
+def _default_reverse(names: list[Any], link_type: Any) -> Any:
+    src, name, dst = link_type
     possible = [each for each in names if (each[0], each[2]) == (dst, src)]
-    for key in given.keys() - {link_type, name}:
-        schema.edge_type(key, "reverse_types")
-    for key in given.keys() & {link_type, name}:
-        if given[key] is None:
-            return None
-        if names[found := schema.edge_type(given[key], "reverse_types")] not in possible:
-            raise ValueError(f"{names[found]} cannot be the reverse of {link_type}: it must go from {dst} to {src}.")
-        return found
     # Both peers' transforms give a reverse type this prefix.
-    by_name = [each for each in possible if f"rev_{name}" == each[1] or name == f"rev_{each[1]}"]
-    if by_name or link_type in possible:
-        return names.index(by_name[0] if by_name else link_type)
-    if possible:
+    if by_name := [each for each in possible if f"rev_{name}" == each[1] or name == f"rev_{each[1]}"]:
+        return by_name[0]
+    if possible not in ([], [link_type]):
         raise ValueError(
             f"Which of {possible} is the reverse of {link_type}? Pass reverse_types={{{link_type}: that type}}, "
             "with None if there is none."
         )
-    return None
+    return link_type if possible else None

@@ -43,7 +43,7 @@ class Graph:
     ) -> Graph:
         """Edge ``i`` goes from ``src[i]`` to ``dst[i]``. The node count defaults to the rows of ``node_data``, or
         without that to the largest id plus one."""
-        edges = structure(
+        edges = adjacency_of(
             {(None, None, None): (src, dst)}, {None: _rows_of(node_data) if num_nodes is None else num_nodes}
         )
         return cls(edges, node_data, edge_data)
@@ -71,7 +71,7 @@ class Graph:
         counts.update(num_nodes or {})
         if not counts or not all(isinstance(name, str) for name in counts):
             raise TypeError(f"A graph needs at least one node type, and each must be a string; got {list(counts)}.")
-        return cls(structure(edges, counts), node_data, edge_data)
+        return cls(adjacency_of(edges, counts), node_data, edge_data)
 
     @classmethod
     def from_scipy(cls, matrix: Any, node_data: Mapping[str, Any] | None = None) -> Graph:
@@ -92,12 +92,12 @@ class Graph:
             return cls.from_edges(src, dst, graph.num_nodes(), dict(host.ndata), dict(host.edata))
         node_data = {name: dict(host.nodes[name].data) for name in graph.ntypes}
         edge_data = {name: dict(host.edges[name].data) for name in edges}
-        return cls(structure(edges, peers.dgl_counts(graph)), node_data, edge_data)
+        return cls(adjacency_of(edges, peers.dgl_counts(graph)), node_data, edge_data)
 
     @classmethod
     def from_pyg(cls, data: Any) -> Graph:
         """From a ``Data`` or a ``HeteroData``, with its node and edge attributes that are arrays."""
-        edges = structure(peers.pyg_edges(data), peers.pyg_counts(data))
+        edges = adjacency_of(peers.pyg_edges(data), peers.pyg_counts(data))
         node_data, edge_data = peers.pyg_arrays(data)
         return cls(edges, edges.schema.named(node_data), edges.schema.named(edge_data, edges=True))
 
@@ -122,7 +122,9 @@ class Graph:
     def edges(self, edge_type: EdgeType | str | None = None) -> tuple[Array, Array]:
         """The sources and destinations of one type's edges, in the order of their ids."""
         schema = self._schema
-        number = 0 if edge_type is None and len(schema.edges) == 1 else schema.edge_type(edge_type, "edge_type")
+        if edge_type is None and len(schema.edges) != 1:
+            raise TypeError(f"edges() needs one of the graph's edge types, which are {list(schema.edges)}.")
+        number = 0 if edge_type is None else schema.edge_type(edge_type, "edge_type")
         return adjacency.edge_lists(self._edges["in"])[number]
 
     @property
@@ -178,7 +180,7 @@ class Graph:
         )
 
 
-def structure(edges: Mapping[Any, Any], counts: Mapping[Any, int | None]) -> Adjacency:
+def adjacency_of(edges: Mapping[Any, Any], counts: Mapping[Any, int | None]) -> Adjacency:
     """From each edge type's sources and destinations. A node count that is None is the largest id plus one."""
     lists, largest = {}, dict.fromkeys(counts, -1)
     for name, pair in edges.items():

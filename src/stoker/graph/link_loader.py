@@ -12,7 +12,7 @@ from stoker.graph import arrays, exclusion, links, negatives
 from stoker.graph.graph import Graph
 from stoker.graph.links import LinkCut, LinkList, LinkSeeds
 from stoker.graph.loader import Names, NeighborLoader, check_named
-from stoker.graph.negatives import Ends, Negatives
+from stoker.graph.negatives import Candidates, Negatives
 from stoker.graph.recipe import Column, Recipe
 from stoker.graph.sampler import Sample, Sampler
 
@@ -47,10 +47,10 @@ class LinkLoader(NeighborLoader):
         negatives: How many for each link. Their nodes are drawn uniformly, so one may happen to be an edge.
         negative_mode: ``"binary"`` draws both ends, and rounds a batch's count up. ``"triplet"`` keeps the source.
         link_labels: An array with a row for each link, or for edge ids a name in ``graph.edge_data``.
-        exclude: ``"self"`` leaves every edge from a link's source to its destination out of that link's batch.
+        exclude: ``"self"`` leaves the edges of a link's type from its source to its destination out of its batch.
             ``"reverse"`` also leaves out those that go back.
         reverse_types: Maps a link's type to the type that goes back, or to None. The default is the type whose name
-            has ``rev_`` added or removed, else the link's own.
+            has ``rev_`` added or removed, else the link's own if no other could be meant.
 
     The other arguments are those of ``NeighborLoader``, but ``labels`` is none by default.
     """
@@ -103,27 +103,22 @@ class LinkLoader(NeighborLoader):
             raise ValueError(f"link_labels names {stray.pop()}, but links has only {list(given)}.")
         for name, value in given.items():
             own = self._list(name, value)
-            src, dst = (Ends(schema.node_counts[end]) for end in own.ends)
+            src, dst = (Candidates(schema.node_counts[end]) for end in own.ends)
             drawn = Negatives(self.negative_mode, amount, src, dst)
             lists.append(own._replace(negatives=drawn, columns=self._labels(own, labels.get(name))))
         excluded = exclusion.by_pair(
             schema, list(given), self.exclude, self.reverse_types, turned=self.edge_dir == "out"
         )
-        return LinkSeeds(recipe, lists, excluded, self.exclude)
+        return LinkSeeds(recipe, lists, excluded, excluded and excluded.described)
 
     def _by_type(self, given: Any, what: str) -> dict[Any, Any]:
         """By the whole name of an edge type, which the graph need not have."""
-        schema = self.graph._schema
-        names = list(schema.edges)
-        if not (schema.is_typed and isinstance(given, Mapping)):
-            return {names[at]: value for at, value in schema.numbered(given, what, edges=True).items()}
-        found = {
-            name if isinstance(name, tuple) and len(name) == 3 else names[schema.edge_type(name, what)]: value
-            for name, value in given.items()
-        }
-        if len(found) < len(given):
-            raise ValueError(f"{what} names one edge type twice, in {list(given)}.")
-        return found
+        schema, new = self.graph._schema, {}
+        if schema.is_typed and isinstance(given, Mapping):
+            is_whole = {name: isinstance(name, tuple) and len(name) == 3 for name in given}
+            new = {name: value for name, value in given.items() if is_whole[name] and name not in schema.edges}
+            given = {name: value for name, value in given.items() if name not in new}
+        return {list(schema.edges)[at]: value for at, value in schema.numbered(given, what, edges=True).items()} | new
 
     def _list(self, name: Any, value: Any) -> LinkList:
         edges = self.graph._adjacency("in")

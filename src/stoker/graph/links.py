@@ -49,8 +49,8 @@ class LinkList(NamedTuple):
         return links * each_link + negatives * ((2 - self.has_triplets) * word + self.negative_width)
 
 
-class Given(NamedTuple):
-    """A task's part that does not come from the rules."""
+class UserResults(NamedTuple):
+    """What a negative sampler or an exclusion function of the user's has returned for a task."""
 
     negatives: Mapping[int, tuple[Array, Array]]
     """By the number of their list."""
@@ -58,17 +58,17 @@ class Given(NamedTuple):
 
 
 class LinkCut(NamedTuple):
-    """A batch's links of one type. ``ends`` holds places among its seed nodes: the links' sources, any negatives'
+    """A batch's links of one type. ``places`` are among its seed nodes: the links' sources, any negatives'
     sources, the links' destinations, and the negatives'."""
 
     ids: Any
-    ends: Any
+    places: Any
     data: dict[str, Any]
 
     def parts(self, *, triplets: bool) -> tuple[Any, Any, Any, Any]:
-        count, ends = len(self.ids), self.ends
-        middle = count if triplets else len(ends) // 2
-        return ends[:count], ends[count:middle], ends[middle : middle + count], ends[middle + count :]
+        count, places = len(self.ids), self.places
+        middle = count if triplets else len(places) // 2
+        return places[:count], places[count:middle], places[middle : middle + count], places[middle + count :]
 
 
 class LinkSeeds(Seeds):
@@ -103,31 +103,33 @@ class LinkSeeds(Seeds):
             "exclude": self._described,
         }
 
-    def picked(self, rows: Array) -> list[tuple[Array, Picked]]:
-        """For each list: which of these rows are its own, and those links."""
+    def picked(self, rows: Array) -> list[Picked]:
+        """The links at these rows, for each list."""
         found = []
-        for own, own_rows, first in zip(self.lists, self.by_list(rows), self._starts, strict=False):
-            ids = own_rows.astype(np.int64) - first if own.ids is None else own.ids[own_rows - first]
-            found.append((own_rows, Picked(ids, own.src[ids].astype(np.int64), own.dst[ids].astype(np.int64))))
+        for links, own, first in zip(self.lists, self.by_list(rows), self._starts, strict=False):
+            ids = rows[own].astype(np.int64) - first if links.ids is None else links.ids[rows[own] - first]
+            found.append(Picked(ids, links.src[ids].astype(np.int64), links.dst[ids].astype(np.int64)))
         return found
 
     def start(self, task: SampleTask, *, gathers: bool = True) -> Start:
-        picked, given, firsts = self.picked(task.rows), task.given or Given({}), self._schema.node_starts
+        picked, given, firsts = self.picked(task.rows), task.given or UserResults({}), self._schema.node_starts
+        positions, subscripts = np.arange(len(task.rows)) + task.position, self.by_list(task.rows)
         sides, nbytes = [], 0
-        for at, (own, (rows, links)) in enumerate(zip(self.lists, picked, strict=True)):
-            src, dst = own.negatives.draw(rows, task.key, links.src) if own.negatives else _NO_PAIRS
-            src, dst = given.negatives.get(at, (src, dst))
+        for at, (own, links) in enumerate(zip(self.lists, picked, strict=True)):
+            drawn = own.negatives and own.negatives.draw(positions[subscripts[at]], task.key, links.src)
+            src, dst = given.negatives.get(at, drawn or _NO_PAIRS)
             sides.append(np.concatenate([links.src, src]) + firsts[own.ends[0]])
             sides.append(np.concatenate([links.dst, dst]) + firsts[own.ends[1]])
-            nbytes += own.nbytes(len(rows), len(dst), self._dtype.itemsize)
+            nbytes += own.nbytes(len(links.ids), len(dst), self._dtype.itemsize)
         nodes, places = self._places(sides)
         made = []
-        for own, (rows, links), first, ends in zip(self.lists, picked, self._starts, places, strict=False):
-            made += [links.ids.astype(self._dtype), ends]
+        for at, (own, links) in enumerate(zip(self.lists, picked, strict=True)):
+            made += [links.ids.astype(self._dtype), places[at]]
             for _, role, _, array, _ in own.columns if gathers else ():
                 if array is not None:
-                    made.append(gather(array, links.ids if role == "edges" else rows - first))
-        excluded = given.excluded or (self._exclude and self._exclude([links for _, links in picked]))
+                    rows = links.ids if role == "edges" else task.rows[subscripts[at]] - self._starts[at]
+                    made.append(gather(array, rows))
+        excluded = given.excluded or (self._exclude and self._exclude(picked))
         trees = self._trees(len(task.rows), len(nodes)) if self._disjoint else None
         return Start(nodes, made, nbytes, excluded or exclusion.NOTHING, trees)
 
@@ -174,7 +176,7 @@ class LinkSeeds(Seeds):
 
     def name(self, row: int) -> Any:
         at = self._list_of(row)
-        link = int(self.picked(np.array([row]))[at][1].ids[0])
+        link = int(self.picked(np.array([row]))[at].ids[0])
         return link if len(self._schema.edges) == 1 else (self.lists[at].name, link)
 
 

@@ -11,7 +11,7 @@ from stoker.common.checks import check_flag
 from stoker.device import copies
 from stoker.device.transfer import Transfer
 from stoker.engine.options import AllOptions, takes
-from stoker.graph import arrays, block, fanouts
+from stoker.graph import arrays, block, fanouts, layers
 from stoker.graph.base import Build, GraphLoader, is_host
 from stoker.graph.graph import Graph
 from stoker.graph.recipe import Column, Recipe, Role
@@ -98,8 +98,8 @@ class NeighborLoader(GraphLoader):
         columns = (*self._columns("features", "inputs"), *self._columns("labels", "seeds"), *on_edges)
         edge_ids = bool(self.edge_ids or on_edges)
         dtype = np.promote_types(edges.indices.dtype, edges.edge_ids.dtype if self._has_ids(edge_ids) else np.int32)
-        layers = fanouts.checked(self.fanouts, graph._schema, "fanouts")[::-1]
-        return Recipe(edges, layers, dtype, bool(self.replace), edge_ids, columns)
+        hops = fanouts.checked(self.fanouts, graph._schema, "fanouts")[::-1]
+        return Recipe(edges, hops, dtype, bool(self.replace), edge_ids, columns)
 
     def _has_ids(self, in_blocks: bool) -> bool:
         """Whether a batch holds ids of edges."""
@@ -145,17 +145,20 @@ class NeighborLoader(GraphLoader):
         return lambda sample: {names[kind]: own for kind, own in zip(seeds.types, sample.seeds, strict=True)}
 
     def _stages(self, sampler: Sampler) -> tuple[Transfer | None, Build]:
-        move, seeds_of = copies.transfer_to(self.device), self._seed_cutter(sampler)
+        recipe, move, seeds_of = sampler.recipe, copies.transfer_to(self.device), self._seed_cutter(sampler)
 
-        def cut(sample: Sample) -> tuple[Any, Any, list[Any]]:
-            blocks = block.blocks_of(sampler.recipe, sample)
-            return blocks[0].src_nodes, seeds_of(sample), blocks
+        def cut(sample: Sample) -> Any:
+            return layers.cut(recipe, sample), layers.gathered(recipe, sample), seeds_of(sample)
 
-        if move is None:
-            return None, cut
-        if copies.is_jax(self.device):  # JAX would compile a slice for each new shape.
-            return Transfer(lambda sample: move(cut(sample))), lambda batch: batch
-        return (None, lambda sample: move(cut(sample))) if is_host(self.device) else (move, cut)
+        def join(parts: Any) -> tuple[Any, Any, list[Any]]:
+            blocks = block.blocks_of(recipe, parts[0], parts[1])
+            return blocks[0].src_nodes, parts[2], blocks
+
+        if move is not None and copies.is_jax(self.device):  # JAX would compile a slice for each new shape.
+            return Transfer(lambda sample: move(cut(sample))), join
+        if move is not None and is_host(self.device):
+            return None, lambda sample: join(move(cut(sample)))
+        return move, lambda sample: join(cut(sample))
 
 
 def checked_graph(graph: Any) -> Graph:

@@ -1,4 +1,4 @@
-"""Negative pairs. A link's are a function of the key and its place in the list, so a split batch keeps them."""
+"""Negative pairs. A link's are a function of the key and its position in the epoch, so a split batch keeps them."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ Mode = Literal["binary", "triplet", "per source", "absent"]
 """Random pairs; destinations for each link's source; the same with that source repeated; pairs that are not edges."""
 
 _BY_LINK, _BY_DRAW = np.uint64(0xD1B54A32D192ED03), np.uint64(0x9E3779B97F4A7C15)
-_ATTEMPTS = 8
+_ATTEMPTS = 64
 """Rounds of drawing for pairs that are not edges. A nearly complete graph gives fewer than were asked for."""
 _NONE = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Ends:
+class Candidates:
     """The nodes that one end of a negative is drawn from."""
 
     count: int
     cumulative: Array | None = None
 
     @classmethod
-    def weighted(cls, count: int, weights: Any, what: str, unit: str) -> Ends:
+    def weighted(cls, count: int, weights: Any, what: str, unit: str) -> Candidates:
         if weights is None:
             return cls(count)
         found = arrays.weights(weights, count, what, unit)
@@ -40,9 +40,9 @@ class Ends:
             raise ValueError(f"{what} is 0 everywhere. Give at least one {unit} a positive weight.")
         return cls(count, np.cumsum(found / found.max()))
 
-    def draw(self, rows: Array, key: int, each: int) -> Array:
+    def draw(self, positions: Array, key: int, each: int) -> Array:
         """``each`` nodes for each link."""
-        starts = mix(rows.astype(np.uint64) * _BY_LINK + np.uint64(key))
+        starts = mix(positions.astype(np.uint64) * _BY_LINK + np.uint64(key))
         bits = mix(starts[:, None] + np.arange(1, each + 1, dtype=np.uint64) * _BY_DRAW)
         if self.cumulative is None:
             return np.asarray((bits % np.uint64(max(1, self.count))).view(np.int64))
@@ -57,8 +57,8 @@ class Negatives:
 
     mode: Mode
     amount: float
-    src: Ends
-    dst: Ends
+    src: Candidates
+    dst: Candidates
     edges: Adjacency | None = None
     """This and the rest are for ``"absent"``."""
     edge_type: int = 0
@@ -68,28 +68,30 @@ class Negatives:
     def count(self, links: int) -> int:
         return math.ceil(links * self.amount)
 
-    def draw(self, rows: Array, key: int, src: Array) -> tuple[Array, Array]:
+    def draw(self, positions: Array, key: int, src: Array) -> tuple[Array, Array]:
         """The sources, of which triplets have none, and the destinations."""
         if self.mode == "binary":
-            return self._pairs(rows, key, 0)
+            return self._pairs(positions, key, 0)
         if self.mode == "absent":
-            return self._absent(rows, key)
-        dst = self.dst.draw(rows, mix(key + 2), int(self.amount)).reshape(-1)
+            return self._absent(positions, key)
+        dst = self.dst.draw(positions, mix(key + 2), int(self.amount)).reshape(-1)
         return _NONE if self.mode == "triplet" else np.repeat(src, int(self.amount)), dst
 
-    def _pairs(self, rows: Array, key: int, attempt: int) -> tuple[Array, Array]:
+    def _pairs(self, positions: Array, key: int, attempt: int) -> tuple[Array, Array]:
         src, dst = (
-            ends.draw(rows, mix(key + 2 * attempt + end), math.ceil(self.amount)).T.reshape(-1)[: self.count(len(rows))]
-            for end, ends in enumerate((self.src, self.dst), 1)
+            nodes.draw(positions, mix(key + 2 * attempt + end), math.ceil(self.amount)).T.reshape(-1)[
+                : self.count(len(positions))
+            ]
+            for end, nodes in enumerate((self.src, self.dst), 1)
         )
         return src, dst
 
-    def _absent(self, rows: Array, key: int) -> tuple[Array, Array]:
+    def _absent(self, positions: Array, key: int) -> tuple[Array, Array]:
         assert self.edges is not None
         indptr = read_only(self.edges.indptr[self.edges.schema.row_starts[self.edge_type] :])
-        found, wanted, stride = _NONE, self.count(len(rows)), max(1, self.src.count)
+        found, wanted, stride = _NONE, self.count(len(positions)), max(1, self.src.count)
         for attempt in range(_ATTEMPTS):
-            src, dst = self._pairs(rows, key, attempt)
+            src, dst = self._pairs(positions, key, attempt)
             keep = np.ones(len(src), bool) if self.loops else src != dst
             _strike_edges(indptr, read_only(self.edges.indices), read_only(src), read_only(dst), keep)
             found = np.concatenate([found, (dst * stride + src)[keep]])

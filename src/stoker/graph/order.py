@@ -53,8 +53,7 @@ class SeedWalk:
     rows: Array
     steps: Steps
     key: int
-    ask: Callable[[Array, int], Any] | None = None
-    """Runs the user's code for a task's rows and key."""
+    run_user_code: Callable[[SampleTask], Any] | None = None
 
     def stretches(self, done: int, ends: tuple[int, ...] = ()) -> Iterator[Stretch]:
         """``ends`` are those of the parts that are left of a step that was split."""
@@ -69,21 +68,22 @@ class SeedWalk:
         """The same for all parts of a step, and on all ranks."""
         return int(seeds.mix(self.key + stretch.ends[-1])) >> 1
 
-    def share(self, stretch: Stretch, shard: Shard) -> Array:
+    def task(self, stretch: Stretch, shard: Shard) -> SampleTask:
         part = shard.part(stretch.ends[0] - stretch.start)
-        return self.rows[stretch.start + part.start : stretch.start + part.stop]
+        first = stretch.start + part.start
+        return SampleTask(self.rows[first : stretch.start + part.stop], self.key_of(stretch), first)
 
     def draw(self, stretch: Stretch) -> Draw | None:
         shard, pad, size = self.steps.shard, self.steps.pad, stretch.ends[0] - stretch.start
-        rows = self.share(stretch, shard)
-        if not len(rows) and not pad:
+        task = self.task(stretch, shard)
+        if not len(task.rows) and not pad:
             return None
-        if not len(rows) and stretch.whole and not stretch.too_large:
-            rows = self.share(stretch, Shard(shard.rank % size, shard.world))
-        too_large = tuple([int(self.rows[each]) for each in stretch.too_large])
-        key = self.key_of(stretch)
-        part = SampleTask(rows, key, too_large, pad and len(too_large) < size, self.ask and self.ask(rows, key))
-        return Draw(part, (stretch.ends[0], stretch.ends[1:]))
+        if not len(task.rows) and stretch.whole and not stretch.too_large:
+            task = self.task(stretch, Shard(shard.rank % size, shard.world))
+        too_large = tuple([(int(self.rows[each]), each) for each in stretch.too_large])
+        given = self.run_user_code and self.run_user_code(task)
+        task = SampleTask(task.rows, task.key, task.position, too_large, pad and len(too_large) < size, given)
+        return Draw(task, (stretch.ends[0], stretch.ends[1:]))
 
 
 class Splitter(Job):
@@ -115,9 +115,8 @@ class Splitter(Job):
             yield from self.split(Stretch(middle, ends, whole=False), check)
 
     def _fits(self, stretch: Stretch, shard: Shard) -> bool:
-        task = SampleTask(self._walk.share(stretch, shard), self._walk.key_of(stretch))
         try:
-            return self._sampler.measure(task, self._limit) is not None
+            return self._sampler.measure(self._walk.task(stretch, shard), self._limit) is not None
         except ValueError:
             return True  # The batch's own task will fail in the same way, and the epoch can go on after it.
 

@@ -47,15 +47,15 @@ def pyg_edges(data: Any) -> dict[Any, tuple[Any, Any]]:
         raise refusal("remote backends (a FeatureStore and a GraphStore)", "PyG's own loader")
     if not _is(data, "torch_geometric.data", "Data") and not is_hetero(data):
         raise TypeError(f"Expected a torch_geometric.data.Data or HeteroData, not a {type(data).__name__}.")
-    names = data.edge_types if is_hetero(data) else [(None, None, None)]
-    return dict(zip(names, map(_edges_of, data.edge_stores), strict=True))
+    stores = data.edge_items() if is_hetero(data) else [((None, None, None), data)]
+    return {name: _edges_of(store) for name, store in stores}
 
 
 def _edges_of(store: Any) -> tuple[Any, Any]:
     if (name := matrix_name(store)) is not None:
         rows, columns, _ = entries(store[name])
         return (columns, rows) if name == "adj_t" else (rows, columns)
-    if (edge_index := store.get("edge_index")) is None:
+    if (edge_index := getattr(store, "edge_index", None)) is None:
         return [], []
     if tuple(edge_index.shape[:-1]) != (2,):
         raise ValueError(f"edge_index must have shape (2, edges), not {tuple(edge_index.shape)}.")
@@ -65,10 +65,12 @@ def _edges_of(store: Any) -> tuple[Any, Any]:
 def pyg_counts(data: Any) -> dict[Any, int]:
     if not is_hetero(data):
         return {None: data.num_nodes or 0}
-    counts = dict.fromkeys([*data.node_types, *(end for src, _, dst in data.edge_types for end in (src, dst))])
-    found = {name: store.num_nodes for name, store in data.node_items()}
-    if not counts or (unknown := [name for name in counts if found.get(name) is None]):
-        which = f"how many {unknown[0]!r} nodes it has" if counts else "any node type"
+    linked = [end for src, _, dst in data.edge_types for end in (src, dst)]
+    # Merely looking up a type makes an empty store for it.
+    found = {name: store.num_nodes if len(store) or name in linked else 0 for name, store in data.node_items()}
+    unknown = [name for name in (*found, *linked) if found.get(name) is None]
+    if unknown or not found:
+        which = f"how many {unknown[0]!r} nodes it has" if unknown else "any node type"
         raise ValueError(f"The HeteroData does not tell {which}. Set data[node_type].num_nodes.")
     return found
 

@@ -141,8 +141,8 @@ class _Survey:
             if not part.too_large:
                 self.batches += whole if len(parts) == 1 else self._measure(part)
             elif self.refusal is None and self.limit is not None:
-                row = int(self.walk.rows[part.too_large[0]])
-                self.refusal = too_large(self.sampler, row, self.walk.key_of(part), self.limit)
+                alone = SampleTask(self.walk.rows[part.too_large[0] :][:1], self.walk.key_of(part), part.too_large[0])
+                self.refusal = too_large(self.sampler, alone, self.limit)
 
     def _measure(self, stretch: Stretch) -> list[Measure]:
         draw = self.walk.draw(stretch)
@@ -247,22 +247,24 @@ def _wide_reach(recipe: Recipe, batch: Measure, limit: int | None) -> str | None
     if not nodes or recipe.disjoint or nodes < _LARGE_SHARE * total or seeds > _FEW_SEEDS * nodes:
         return None
     cure = "Lower the fanouts" + (", or set max_batch_bytes" if limit is None else "")
+    cure += "; for inference, use stoker.graph.layerwise" * recipe.schema.is_homogeneous
     return (
         f"{seeds:,} seed(s) reach {nodes:,} nodes, which is {min(1.0, nodes / total):.0%} of the graph, and take "
         f"{format_bytes(batch.nbytes)} before the model adds its own. A smaller batch_size will save little. "
-        f"{cure}; for inference, use stoker.graph.layerwise."
+        f"{cure}."
     )
 
 
-def too_large(sampler: Sampler, row: int, key: int, limit: int) -> str:
-    recipe, seeds, needed = sampler.recipe, sampler.seeds, sampler.measure(SampleTask(np.array([row]), key))
+def too_large(sampler: Sampler, alone: SampleTask, limit: int) -> str:
+    recipe, seeds, needed = sampler.recipe, sampler.seeds, sampler.measure(alone)
     assert needed is not None
     (nodes, edges), (most, nbytes) = _totals(recipe, needed.sizes)[-1], seeds.most(1)
     cure = "Raise the limit, or gather less data: not even a fanout of 1 is sure to fit."
     if (capped := recipe.fanouts_within(most, limit - nbytes)) is not None:
         shown = fanouts.shown(capped, recipe.schema, merged=recipe.merged)
         cure = f"Raise the limit, or use fanouts {shown}, with which any {seeds.noun.lower()} fits."
+    name = seeds.name(int(alone.rows[0]))
     return (
-        f"{seeds.noun} {seeds.name(row)} alone needs {needed.nbytes:,} bytes ({nodes:,} nodes, {edges:,} edges), "
+        f"{seeds.noun} {name} alone needs {needed.nbytes:,} bytes ({nodes:,} nodes, {edges:,} edges), "
         f"but max_batch_bytes is {limit:,}. {cure}"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import types
 from typing import Any
 
@@ -18,10 +19,11 @@ from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build, is_host
 from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages
-from stoker.graph.graph import structure
-from stoker.graph.pyg_batches import Builder, SeedFields
+from stoker.graph.graph import adjacency_of
+from stoker.graph.pyg_batches import DataBuilder, SeedFields
 from stoker.graph.recipe import Column, Recipe, Role
 from stoker.graph.sampler import Sampler
+from stoker.graph.schema import Schema
 from stoker.graph.seeds import SampleTask
 from stoker.loader.order import Steps
 from stoker.transport.tensors import is_tensor
@@ -30,26 +32,22 @@ _SUBGRAPHS = ("directional", "bidirectional", "induced")
 
 
 class PygLoader(DropIn):
-    """The annotated attributes are arguments that are kept as they are."""
-
-    data: Any
-    num_neighbors: Any
-    input_id: Any
-    replace: bool
-    disjoint: bool
-    weight_attr: str | None
-    transform_sampler_output: Any
-    filter_per_worker: bool | None
-    sampler: Any
-    generator: Any
-
     def __init__(self, given: dict[str, Any]) -> None:
         """``given`` has the subclass's arguments by name."""
         if given["neighbor_sampler"] is not None:
             raise peers.refusal("a sampler object (neighbor_sampler)", "PyG's own loader")
         if given["sampler"] is not None and given["shuffle"]:
             raise ValueError("sampler decides the order, so it cannot be combined with shuffle=True.")
-        vars(self).update({name: given[name] for name in PygLoader.__annotations__})
+        self.data = given["data"]
+        self.num_neighbors = given["num_neighbors"]
+        self.input_id = given["input_id"]
+        self.replace = given["replace"]
+        self.disjoint = given["disjoint"]
+        self.weight_attr = given["weight_attr"]
+        self.transform_sampler_output = given["transform_sampler_output"]
+        self.filter_per_worker = given["filter_per_worker"]
+        self.sampler = given["sampler"]
+        self.generator = given["generator"]
         kind, device, seed = given["subgraph_type"], given["device"], given["seed"]
         self.subgraph_type = getattr(kind, "value", kind) if given["directed"] else "induced"
         homes = [getattr(src, "device", None) for src, _ in peers.pyg_edges(self.data).values()]
@@ -103,7 +101,18 @@ class PygLoader(DropIn):
     def _edges(self) -> Adjacency:
         """As in PyG, those that ``data`` had when the loader got it."""
         data = self.data
-        return self._cached("structure", lambda: structure(peers.pyg_edges(data), peers.pyg_counts(data)), data)
+        return self._cached("structure", lambda: adjacency_of(peers.pyg_edges(data), peers.pyg_counts(data)), data)
+
+    def _data(self) -> Any:
+        """A shallow copy, whose stores are those of the edges' types."""
+        data, schema = copy.copy(self.data), self._edges.schema
+        if schema.is_typed:
+            for name, store in (*data.node_items(), *data.edge_items()):
+                if not len(store) and name not in schema.nodes and name not in schema.edges:
+                    del data[name]  # Merely looking up a type makes an empty store for it.
+            if data.metadata() != (list(schema.nodes), list(schema.edges)):
+                raise ValueError(f"The data's types have changed to {data.metadata()}. Make a new loader for it.")
+        return data
 
     def _checked_input_id(self, count: int, unit: str) -> Any:
         if self.input_id is not None and len(self.input_id) != count:
@@ -133,9 +142,7 @@ class PygLoader(DropIn):
                 f"{' with disjoint=True' * self.disjoint}, not {self.subgraph_type!r}."
             )
         edges = every_edge = self._edges
-        data, schema = self.data, edges.schema
-        if schema.is_typed and data.metadata() != (list(schema.nodes), list(schema.edges)):
-            raise ValueError(f"The data's types have changed to {data.metadata()}. Make a new loader for it.")
+        data, schema = self._data(), edges.schema
         if self.weight_attr is not None:
             weights = [store.get(self.weight_attr) for store in data.edge_stores]
             if all(each is None for each in weights):
@@ -145,7 +152,7 @@ class PygLoader(DropIn):
         if isinstance(given, NumNeighbors):
             given = given.get_values(list(schema.edges) if schema.is_typed else None)
         elif schema.is_typed and isinstance(given, dict):
-            given = {_edge_type(name): own for name, own in given.items()}
+            given = {edge_type(schema, name): own for name, own in given.items()}
         on_nodes, on_edges = peers.pyg_attributes(data)
         return Recipe(
             edges,
@@ -163,7 +170,7 @@ class PygLoader(DropIn):
             edge_copies=1 + (self.subgraph_type == "bidirectional"),
         )
 
-    def _is_replaced(self, store: Any, name: str) -> bool:
+    def _is_replaced(self, column: Column) -> bool:
         """Whether a batch has a value of its own for this attribute of the data."""
         return False
 
@@ -175,14 +182,13 @@ class PygLoader(DropIn):
             for name in own:
                 value = store[name]
                 plain = is_final and self.data.__cat_dim__(name, value, store) == 0 and len(value) == count
-                if not self._is_replaced(store, name):
-                    columns.append(Column(name, role, row_width(value, count), as_rows(value) if plain else None, kind))
-        return columns
+                columns.append(Column(name, role, row_width(value, count), as_rows(value) if plain else None, kind))
+        return [column for column in columns if not self._is_replaced(column)]
 
     def _stages(self, sampler: Sampler) -> tuple[Transfer | None, Build]:
         pin, move = (self._pinner(), None) if is_host(self.device) else (None, copies.transfer_to(self.device))
-        builder = Builder(
-            self.data,
+        builder = DataBuilder(
+            self._data(),
             sampler.recipe,
             self._seed_fields(sampler),
             both_ways=self.subgraph_type == "bidirectional",
@@ -196,10 +202,13 @@ class PygLoader(DropIn):
         return stages(move or pin, builder.prepare, builder.build)
 
 
-def _edge_type(name: Any) -> Any:
-    """PyG also takes ``"source__name__target"``, and ``(source, target)`` for the name ``"to"``."""
-    parts = tuple(name.split("__")) if isinstance(name, str) and "__" in name else name
-    return (parts[0], "to", parts[1]) if isinstance(parts, tuple) and len(parts) == 2 else parts
+def edge_type(schema: Schema, name: Any) -> Any:
+    """The whole name. PyG also takes ``"source__name__target"``, the name alone, and ``(source, target)``."""
+    parts = tuple(name.split("__") if isinstance(name, str) else name)
+    if len(parts) == 2:
+        between = [each for each in schema.edges if each[::2] == parts]
+        return between[0] if len(between) == 1 else (parts[0], "to", parts[1])
+    return list(schema.edges)[schema.edge_type(parts[0], "An edge type")] if len(parts) == 1 else parts
 
 
 def row_width(value: Any, count: int) -> int:

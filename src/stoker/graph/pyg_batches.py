@@ -105,10 +105,11 @@ class LinkFields(NodeFields):
 
 
 @dataclass
-class Builder:
+class DataBuilder:
     """``prepare`` runs on the thread that sends batches, if there is one, and ``build`` on the trainer's."""
 
     data: Any
+    """A shallow copy that is this epoch's own."""
     recipe: Recipe
     seeds: SeedFields
     both_ways: bool
@@ -120,7 +121,7 @@ class Builder:
     pin: Transfer | None
 
     def __post_init__(self) -> None:
-        self.data = data = copy.copy(self.data)
+        data = self.data
         self._nodes, self._edges = data.node_stores, data.edge_stores
         self._gathered = [(each, self._store_of(each)[each.name].dtype) for each in self.recipe.gathered]
         self._late = [each for each in self.recipe.columns if each.array is None]

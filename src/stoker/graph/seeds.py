@@ -22,8 +22,10 @@ class SampleTask(NamedTuple):
     rows: Array
     """Places in the list of seeds."""
     key: int
-    too_large: tuple[int, ...] = ()
-    """The places of the seeds, on any rank, that do not fit even alone."""
+    position: int = 0
+    """Of the first row in the epoch's order."""
+    too_large: tuple[tuple[int, int], ...] = ()
+    """The row and the position of each seed, on any rank, that does not fit even alone."""
     may_be_empty: bool = False
     """True if other ranks have a batch, so that this one needs one too."""
     given: Any = None
@@ -73,10 +75,11 @@ class Seeds:
         """What a saved state must agree on, beside the checksum."""
         return {}
 
-    def by_list(self, rows: Array) -> list[Array]:
+    def by_list(self, rows: Array) -> Sequence[Any]:
+        """For each list, the subscript that selects its own of these rows."""
         if len(self._starts) == 2:
-            return [rows]
-        return [rows[(start <= rows) & (rows < stop)] for start, stop in itertools.pairwise(self._starts)]
+            return [slice(None)]
+        return [(start <= rows) & (rows < stop) for start, stop in itertools.pairwise(self._starts)]
 
     def _list_of(self, row: int) -> int:
         return int(np.searchsorted(self._starts, row, "right")) - 1
@@ -102,7 +105,7 @@ class NodeSeeds(Seeds):
             tags = [nodes.astype(self._dtype)]
         else:
             lists = zip(self.by_list(task.rows), self._firsts, strict=True)
-            tags = [(self.source[rows] - first).astype(self._dtype) for rows, first in lists]
+            tags = [(nodes[own] - first).astype(self._dtype) for own, first in lists]
         return Start(nodes, tags, len(nodes) * self._cost)
 
     def most(self, count: int) -> tuple[list[int], int]:
