@@ -12,7 +12,7 @@ import stoker.torch
 from stoker.grain import mp_prefetch
 from stoker.loader import ranks
 from tests.grain.datasets import Logged
-from tests.grain.test_prefetch import TWO, Forgetful, files, numbers
+from tests.grain.test_prefetch import TWO, Forgetful, ForgetfulIterator, files, numbers
 from tests.support import descendants
 
 
@@ -54,11 +54,58 @@ def test_a_state_from_before_get_state_was_used_is_still_replayed(monkeypatch):
         assert rest(loader_of(numbers(40)), state) == [list(range(30, 40))]
 
 
-@pytest.mark.parametrize("dataset", [Forgetful(), experimental.RepeatIterDataset(files(3, 3), 3)])
+class Refusing(Forgetful):
+    def __iter__(self):
+        return RefusingIterator()
+
+
+class RefusingIterator(ForgetfulIterator):
+    def get_state(self):
+        return {"count": self.count}
+
+    def set_state(self, state):
+        raise NotImplementedError
+
+
+class Failing(Forgetful):
+    def __iter__(self):
+        return FailingIterator()
+
+
+class FailingIterator(ForgetfulIterator):
+    def get_state(self):
+        return self.missing
+
+    def set_state(self, state):
+        self.count = state
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        Forgetful(),
+        Forgetful().map_with_index(max),
+        experimental.InterleaveIterDataset([Forgetful()], cycle_length=1),
+        Refusing(),
+        Failing(),
+        experimental.RepeatIterDataset(files(3, 3), 3),
+    ],
+)
 def test_a_pipeline_whose_own_state_would_lose_elements_is_replayed(dataset):
     head, state = head_and_state(loader_of(dataset, 0), 1)
     with pytest.warns(stoker.StokerWarning, match="reads its stream again"):
         assert [x for batch in head + rest(loader_of(dataset, 0), state) for x in batch] == list(dataset)
+
+
+def test_a_state_is_refused_by_another_pipeline():
+    def shuffled(seed, count=40):
+        return grain.MapDataset.range(count).seed(seed).shuffle().to_iter_dataset()
+
+    _, state = head_and_state(loader_of(shuffled(1), 0), 2)
+    assert rest(loader_of(shuffled(1).map(int), 0), state) == [each.tolist() for each in loader_of(shuffled(1), 0)][2:]
+    for other in (shuffled(2), shuffled(1, 41), grain.IterDataset.mix([shuffled(1)] * 2), Holds(range(40))):
+        with pytest.raises(stoker.StateError, match="Build the pipeline as it was"):
+            rest(loader_of(other, 0), state)
 
 
 def test_a_rank_with_a_pipeline_of_its_own_resumes_from_the_state_of_rank_0(monkeypatch):

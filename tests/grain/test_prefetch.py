@@ -98,7 +98,9 @@ class ForgetfulIterator(grain.DatasetIterator):
 
 @pytest.mark.filterwarnings("ignore:Worker . .* died")
 @pytest.mark.parametrize(
-    "dataset", [Forgetful(), experimental.RepeatIterDataset(files(2, 2), 4)], ids=["no state", "repeated interleave"]
+    "dataset",
+    [Forgetful(), Forgetful().map_with_index(max), experimental.RepeatIterDataset(files(2, 2), 4)],
+    ids=["no state", "part of a state", "repeated interleave"],
 )
 def test_a_death_loses_nothing_where_the_pipelines_own_state_would(dataset, tmp_path):
     def slowly(element):
@@ -108,6 +110,28 @@ def test_a_death_loses_nothing_where_the_pipelines_own_state_would(dataset, tmp_
     ours = forked(dataset.map(slowly).map(Mortal(tmp_path, 9, deaths=2)), grain.MultiprocessingOptions(1))
     assert list(ours) == list(dataset)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_resume_reads_again_what_an_iterator_without_a_state_has_given():
+    dataset = forked(Forgetful().map_with_index(lambda at, x: [at, x]), grain.MultiprocessingOptions(1))
+    first = iter(dataset)
+    head = list(itertools.islice(first, 7))
+    assert head + list(resumed(dataset, json.loads(json.dumps(first.get_state())))) == [
+        [at, at + 1] for at in range(30)
+    ]
+
+
+def test_a_repeated_interleave_has_all_its_files_in_every_epoch():
+    dataset = forked(experimental.RepeatIterDataset(files(4, 2), 4), grain.MultiprocessingOptions(1))
+    assert list(dataset) == list(files(4, 2)) * 4
+
+
+def test_the_workers_of_a_repeat_go_on_with_their_random_numbers():
+    dataset = forked(numbers(4, lambda _: np.random.rand()), worker_init_fn=lambda index, _: np.random.seed(index))
+    expected = np.stack([np.random.RandomState(index).rand(6) for index in range(2)], 1).flatten()
+    assert list(experimental.RepeatIterDataset(dataset, 3)) == expected.tolist()
+    ended = [iter(dataset) for _ in range(3)]
+    assert len({len(list(each)) + len(descendants()) for each in ended}) == 1
 
 
 def test_a_resume_reads_no_skipped_record(tmp_path):
@@ -221,6 +245,15 @@ def test_an_error_comes_in_its_place_and_the_next_call_tries_again(tmp_path):
     assert list(iterator) == [5, 6, 7, 8]
 
 
+def test_a_script_that_goes_on_after_a_lasting_error_gets_grains_elements_and_a_warning():
+    iterator = iter(forked(numbers(8, lambda x: x // (x != 2))))
+    assert [next(iterator), next(iterator)] == [0, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(iterator)
+    with pytest.warns(stoker.StokerWarning, match="rest of its slice is left out"):
+        assert list(iterator) == [3, 5, 7]
+
+
 @pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 def test_a_skipped_record_acts_as_if_filtered_but_not_where_it_would_shift_a_zip():
     def risky(number):
@@ -234,6 +267,10 @@ def test_a_skipped_record_acts_as_if_filtered_but_not_where_it_would_shift_a_zip
     assert plain(list(skipping)) == in_grains_threads(mixed(filtered), TWO)
     with pytest.raises(ZeroDivisionError):
         list(forked(experimental.ZipIterDataset([numbers(8, risky), numbers(8)]), on_error="skip"))
+    twice = numbers(8, risky)
+    both = grain.IterDataset.mix([twice, experimental.ZipIterDataset([twice, numbers(8)])])
+    with pytest.raises(ZeroDivisionError):
+        list(forked(both, grain.MultiprocessingOptions(1), on_error="skip"))
 
 
 @pytest.mark.filterwarnings("ignore:Worker . .* died")
@@ -285,7 +322,9 @@ def test_bad_arguments_and_states_are_refused_with_the_cure():
 
 
 @pytest.mark.parametrize("kind", [experimental.FirstFitPackIterDataset, experimental.BestFitPackIterDataset])
-def test_the_quick_packer_takes_plain_sequences_and_leaves_the_rest_to_grains(kind):
+def test_the_quick_packer_takes_plain_sequences_and_leaves_the_rest_to_grains(kind, monkeypatch):
+    monkeypatch.setattr(internals, "TAKES_SHORTCUTS", True)
+
     def packed(function):
         return kind(numbers(60, function), length_struct={"tokens": 9, "labels": 5}, num_packing_bins=3)
 
@@ -315,6 +354,11 @@ def test_the_quick_packer_takes_plain_sequences_and_leaves_the_rest_to_grains(ki
 def test_the_nodes_that_are_sped_up_are_still_known(monkeypatch):
     assert internals.INTERLEAVES_WORKERS
     source = grain.MapDataset.source(range(4))
+    monkeypatch.setattr(internals, "TAKES_SHORTCUTS", False)
+    assert internals.lookup_of(source) == source.__getitem__ and not internals.replace_stock_batch(
+        source.batch(2), list
+    )
+    monkeypatch.setattr(internals, "TAKES_SHORTCUTS", True)
     for batches in (source.batch(2), source.to_iter_dataset().batch(2)):
         batches.enable_shared_memory_output()
         assert internals.replace_stock_batch(batches, tuple)

@@ -92,14 +92,17 @@ class Streams:
         self._opens_metadata = opens_metadata
         self._metadata_before = shared_arrays.metadata_seen
         self._requests = requests
-        self._run = begin(requests.of_streams(len(start.marks)))
-        self._items = [requests.items(self._run, padded=True) for _ in start.marks]
-        self.close = self._run.close
+        self.run = begin(requests.of_streams(len(start.marks)))
+        self.stream = start.turn
+        """The one that was read last."""
+        self._items = [requests.items(self.run, padded=True) for _ in start.marks]
+        self.close = self.run.close
 
     def take(self) -> Any:
         marks, turn, ended = self._bookmark
         while len(ended) < len(marks):
             stream, turn = turn, (turn + 1) % len(marks)
+            self.stream = stream
             if (item := next(self._items[stream])) is None:
                 ended |= {stream}
                 continue
@@ -109,7 +112,7 @@ class Streams:
             self._bookmark = Bookmark((*marks[:stream], item[0], *marks[stream + 1 :]), turn, ended)
             return element
         self._bookmark, self._requests.streams_ended = Bookmark(marks, turn, ended), True
-        deque(self._run, 0)  # Only empty chunks are left, and the engine's verdict on a pass with many skips.
+        deque(self.run, 0)  # Only empty chunks are left, and the engine's verdict on a pass with many skips.
         raise StopIteration
 
     def bookmark(self) -> Bookmark:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -25,6 +26,8 @@ ReadingDataset: Any = prefetch.PrefetchIterDataset
 _SHUFFLE_ROUNDS = 4
 INTERLEAVES_WORKERS = hasattr(dataset, "set_slice") and hasattr(prefetch, "_MpContextIterDataset")
 """False for the older releases, whose ``mp_prefetch`` has other states and lacks names that are used below."""
+TAKES_SHORTCUTS = grain.__version__ == "0.2.19"
+"""They copy the logic of the release that they were compared with. Under any other, Grain's own code runs."""
 
 
 class CheckedArguments(grain.DataLoader):  # type: ignore[misc]
@@ -83,9 +86,6 @@ class SameSpecDataset(grain.IterDataset):  # type: ignore[misc]
 
     dataset: Any
 
-    def __iter__(self) -> Any:
-        return iter(self.dataset)
-
     @property
     def _element_spec(self) -> Any:
         return dataset.get_element_spec(self.dataset)
@@ -134,7 +134,8 @@ def worker_iterator(pipeline: Any, worker: int, workers: int, options: Any) -> A
 def patch_worker() -> None:
     """For a process that runs nothing but pipelines."""
     _mend_interleave()
-    _describe_quickly()
+    if TAKES_SHORTCUTS:
+        _describe_quickly()
 
 
 def _describe_quickly() -> None:
@@ -150,13 +151,14 @@ def _describe_quickly() -> None:
 
 
 def _mend_interleave() -> None:
-    """Once it is repeated, an interleave's state would say that its open datasets have ended."""
+    """Once it is repeated, an interleave's state would say that its open datasets have ended. And it would change
+    the state that it is given, so that later epochs lack some datasets."""
     kind = interleave.InterleaveDatasetIterator
     stock = kind.set_state
 
     def set_state(iterator: Any, state: Any) -> None:
         iterator._exhausted_iterator_state = [None] * len(iterator._exhausted_iterator_state)
-        stock(iterator, state)
+        stock(iterator, copy.deepcopy(state))
 
     kind.set_state = set_state
 
@@ -171,13 +173,17 @@ def _stock_name(node: Any) -> str:
     return type(node).__name__ if type(node).__module__.startswith("grain._src.") else ""
 
 
+def _shortcut_for(node: Any) -> str:
+    return _stock_name(node) if TAKES_SHORTCUTS else ""
+
+
 def is_mix(node: Any) -> bool:
     return _stock_name(node) == "MixedIterDataset"
 
 
 def lookup_of(node: Any) -> Callable[[int], Any]:
     """``node[index]`` by the nodes' own steps, without their timers and byte counts, which no worker reports."""
-    kind = _stock_name(node)
+    kind = _shortcut_for(node)
     if kind == "SourceMapDataset":
         records, wrapped = node._source, node._index_mod_len
         return lambda index: records[wrapped(index)]
@@ -207,7 +213,7 @@ def stock_batch(values: Any) -> Any:
 
 def replace_stock_batch(node: Any, function: Callable[[Any], Any]) -> bool:
     """False unless the node batches with Grain's default. Grain's own ``mp_prefetch`` leaves that as a partial."""
-    if _stock_name(node) not in ("BatchIterDataset", "BatchMapDataset"):
+    if _shortcut_for(node) not in ("BatchIterDataset", "BatchMapDataset"):
         return False
     own = node._batch_fn
     if (own.func if type(own) is functools.partial else own) is not batch.make_batch:
@@ -218,7 +224,7 @@ def replace_stock_batch(node: Any, function: Callable[[Any], Any]) -> bool:
 
 def wrap_packer(node: Any, wrapper: Callable[..., Any]) -> None:
     """Have a first-fit or best-fit node make a ``wrapper`` of each packer, if its features are a flat dict."""
-    if (kind := _stock_name(node)) not in ("FirstFitPackIterDataset", "BestFitPackIterDataset"):
+    if (kind := _shortcut_for(node)) not in ("FirstFitPackIterDataset", "BestFitPackIterDataset"):
         return
     lengths, stock, best_fit = node._length_struct, node._packer_cls, kind == "BestFitPackIterDataset"
     if (

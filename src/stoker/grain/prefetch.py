@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import json
 import pickle
 import secrets
 import threading
@@ -19,13 +21,13 @@ from stoker.engine.options import Options, OptionsButWorkers, takes, with_defaul
 from stoker.engine.position import Position
 from stoker.engine.run import Run
 from stoker.engine.task import Draw, RunKey
-from stoker.errors import StokerError
+from stoker.errors import StokerError, warn
 from stoker.explain.report import Report
 from stoker.grain import internals
 from stoker.grain.chunks import ChunkRequest, ChunkRequests
 from stoker.grain.dataloader import ENGINE_OPTIONS
 from stoker.grain.feeds import GrainSession, Streams
-from stoker.grain.slices import SliceJob, first_state
+from stoker.grain.slices import SliceJob
 from stoker.grain.state import Bookmark, from_interleaved, interleaved
 from stoker.integrations.grain import has_workers
 from stoker.loader.holder import session_of
@@ -50,7 +52,7 @@ def mp_prefetch(
     Args:
         dataset: A ``grain.IterDataset``. The result is one too, with Grain's states, ``report()`` and ``close()``.
         options: ``grain.MultiprocessingOptions``. As in Grain, ``num_workers`` decides the elements, None means 10
-            workers, and with 0 the result is ``dataset`` itself.
+            workers, and with 0 the result is ``dataset`` itself, on which engine options have no effect.
         worker_init_fn: Called in each worker with its index and the count.
         sequential_slice: Whether each worker takes one stretch of the source, in place of every n-th element.
         engine_options: The engine options but ``workers``.
@@ -116,17 +118,21 @@ class PrefetchDataset(internals.SameSpecDataset):
         self.session.iterators.add(iterator)
         return iterator
 
-    def open(self, start: Bookmark, dataset_options: Any) -> Streams:
+    def open(self, start: Bookmark, dataset_options: Any, after: Run | None) -> Streams:
+        """``after`` has ended, and its workers go on."""
         job = SliceJob(self.dataset, self.workers, self._init, dataset_options, sequential=self._sequential)
         requests = ChunkRequests(job.numbering.index_at, self.session.engine.counters)
-        return Streams(functools.partial(self._run, job, start), requests, start, opens_metadata=True)
+        return Streams(functools.partial(self._run, job, start, after), requests, start, opens_metadata=True)
 
-    def _run(self, job: SliceJob, start: Bookmark, requests: Iterator[ChunkRequest]) -> Run:
+    def _run(self, job: SliceJob, start: Bookmark, after: Run | None, requests: Iterator[ChunkRequest]) -> Run:
         # Grain's workers have unseeded global generators, and nothing else here differs between hosts and passes.
-        origin = Origin(RunKey(0, secrets.randbits(62), start.marks), Position(turn=start.turn))
-        engine, delivery = self.session.engine, Delivery(prefetch_factor=self._buffer_size + 1)
+        seed = secrets.randbits(62) if after is None or after.closed else after.pool.seed
+        slices = [(mark, worker in start.ended) for worker, mark in enumerate(start.marks)]
+        origin, engine = Origin(RunKey(0, seed, slices), Position(turn=start.turn)), self.session.engine
+        # In a repeat, new workers would be seeded as the first were, and draw the same numbers again.
+        delivery = Delivery(prefetch_factor=self._buffer_size + 1, keeps_workers=self._init is not None)
         engine.announce(job, self._options)
-        return engine.run(job, map(Draw, requests), self._options, origin, delivery)
+        return engine.run(job, map(Draw, requests), self._options, origin, delivery, after)
 
     def report(self) -> Report:
         return self.session.report()
@@ -147,33 +153,55 @@ class PrefetchIterator(internals.Iterator):
         self._prefetch = prefetch
         self._session = prefetch.session
         self._feed: Streams | None = None
-        self._place = self._reached = Bookmark(((None, 0),) * prefetch.workers)
+        self._ended: Run | None = None
+        """It may have kept its workers."""
+        self._bookmark = Bookmark(((None, 0),) * prefetch.workers)
+        self._has_failed = False
         self._lock = threading.RLock()
         self.take_options_of(prefetch.dataset)
 
     def __next__(self) -> Any:
         with self._lock:
-            feed = self._feed or self._open()
-            if feed is None:
-                raise StopIteration
-            try:
-                element = feed.take()
-            except BaseException as error:
-                if isinstance(error, StopIteration):
-                    self._place = self._reached = feed.bookmark()
-                self._stop_workers()  # The next call starts others where these left off, so nothing is lost.
-                raise
-            self._session.elements += 1
-            self._reached = feed.bookmark()
-        self._place = self._reached  # Only now, so that a state from a signal handler leaves this element out.
-        return element
+            while feed := self._feed or self._open():
+                try:
+                    element = feed.take()
+                except StopIteration:
+                    self._bookmark, self._ended, self._feed = feed.bookmark(), feed.run, None
+                    break
+                except BaseException as error:
+                    self._stop_workers()  # The next call starts others where these left off.
+                    if not self._gives_up(error, feed.stream):
+                        raise
+                else:
+                    self._session.elements += 1
+                    self._has_failed = False
+                    self._bookmark = feed.bookmark()  # Last, so that a state from a signal handler leaves it out.
+                    return element
+        raise StopIteration
+
+    def _gives_up(self, error: BaseException, worker: int) -> bool:
+        """A script that catches the pipeline's error and goes on must not meet it for ever."""
+        if isinstance(error, StokerError) or not isinstance(error, Exception):
+            return False
+        has_failed, self._has_failed = self._has_failed, not self._has_failed
+        if has_failed:
+            warn(
+                f"Worker {worker} of mp_prefetch failed again with {type(error).__name__}. As in Grain, the rest of "
+                'its slice is left out. Pass on_error="skip" to lose only the records that fail.'
+            )
+            marks, _, ended = self._bookmark
+            self._bookmark = Bookmark(marks, (worker + 1) % len(marks), ended | {worker})
+        return has_failed
 
     def _open(self) -> Streams | None:
         self.check_open()
         if self._session is not self._prefetch.session:
             raise StokerError("This iterator belongs to the process that made it. Call iter(dataset) here.")
-        if len(self._place.ended) < self._prefetch.workers:
-            self._feed = self._prefetch.open(self._place, self.dataset_options)
+        if len(self._bookmark.ended) < self._prefetch.workers:
+            after, self._ended = self._ended, None
+            for other in list(self._session.iterators):  # One that has ended may wait long for the collector.
+                other._stop_kept_workers()
+            self._feed = self._prefetch.open(self._bookmark, self.dataset_options, after)
         return self._feed
 
     def _stop_workers(self) -> None:
@@ -181,22 +209,30 @@ class PrefetchIterator(internals.Iterator):
         if feed is not None:
             feed.close()
 
+    def _stop_kept_workers(self) -> None:
+        if (ended := self._ended) is not None:
+            ended.close()
+
     @functools.cached_property
-    def _first_state(self) -> bytes:
-        return codec.dumps(first_state(self._prefetch.dataset))
+    def _first_state(self) -> Any:
+        """Of the whole dataset. As in Grain, it stands for that of a worker that has not delivered."""
+        with contextlib.closing(iter(self._prefetch.dataset)) as iterator:
+            return copy.deepcopy(iterator.get_state())
 
     def get_state(self) -> dict[str, Any]:
         """Grain's own format, counting the elements delivered."""
-        place = self._place
-        return interleaved(place, [pickle.loads(state or self._first_state) for state, _ in place.marks])
+        bookmark = self._bookmark
+        states = [pickle.loads(state) if state else copy.deepcopy(self._first_state) for state, _ in bookmark.marks]
+        return interleaved(bookmark, states, [since for _, since in bookmark.marks])
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Go on from a state of this class or of Grain's. Each worker checks its own part, as it starts."""
-        turn, states = from_interleaved(state, self._prefetch.workers)
-        place = Bookmark(tuple((codec.dumps(each), 0) for each in states), turn)
+        turn, states, replays = from_interleaved(state, self._prefetch.workers)
+        # The whole dataset's first state may not fit a slice.
+        pickled = [None if not each or _same(each, self._first_state) else codec.dumps(each) for each in states]
         with self._lock:
             self._stop_workers()
-            self._place = self._reached = place
+            self._bookmark, self._has_failed = Bookmark(tuple(zip(pickled, replays, strict=True)), turn), False
 
     @property
     def next_index(self) -> int:
@@ -224,9 +260,17 @@ class PrefetchIterator(internals.Iterator):
         """Stop the workers, for good. Elements stay valid."""
         super().close()
         self._stop_workers()
+        self._stop_kept_workers()
 
     def __str__(self) -> str:
         return f"iter({self._prefetch})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A dataset's iterator cannot be pickled. Save its get_state() instead.")
+
+
+def _same(state: Any, other: Any) -> bool:
+    """Orbax stores a state as JSON, which makes lists of its tuples."""
+    with contextlib.suppress(TypeError, ValueError):
+        return json.dumps(state, sort_keys=True) == json.dumps(other, sort_keys=True)
+    return codec.dumps(state) == codec.dumps(other)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import grain
 from stoker.grain import internals
 from stoker.grain.monitor import Monitor
 from stoker.grain.records import Fetch, Records
+from stoker.integrations.grain import nodes_of
 
 
 class Numbering(NamedTuple):
@@ -34,14 +35,22 @@ class Numbering(NamedTuple):
 def readers_in(pipeline: Any) -> list[Any]:
     """Those that are read on the worker's own thread, and from which an element may go missing, unlike in a zip."""
 
-    def below(node: Any) -> Iterator[Any]:
-        if internals.reading_of(node):
-            yield node
-        elif isinstance(node, grain.IterDataset) and not isinstance(node, grain.experimental.ThreadPrefetchIterDataset):
-            for parent in node.parents if len(node.parents) == 1 or internals.is_mix(node) else ():
-                yield from below(parent)
+    found, hidden = {}, set[int]()
 
-    return list({id(node): node for node in below(pipeline)}.values())
+    def visit(node: Any) -> None:
+        passes = isinstance(node, grain.IterDataset) and not isinstance(
+            node, grain.experimental.ThreadPrefetchIterDataset
+        )
+        if internals.reading_of(node):
+            found[id(node)] = node
+        elif passes and (len(node.parents) == 1 or internals.is_mix(node)):
+            for parent in node.parents:
+                visit(parent)
+        else:
+            hidden.update(map(id, nodes_of(node)))
+
+    visit(pipeline)
+    return [node for key, node in found.items() if key not in hidden]
 
 
 def take_over(pipeline: Any, numbering: Numbering, monitor: Monitor) -> None:

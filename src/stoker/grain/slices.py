@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import json
 import pickle
 import types
 from collections.abc import Callable, Iterator
@@ -18,29 +16,26 @@ from stoker.grain.chunks import ChunkRequest
 from stoker.grain.jobs import ChunkJob, as_if_pickled
 from stoker.grain.packing import QuickPacker
 from stoker.grain.snapshot import snapshot
-from stoker.integrations.grain import nodes_of
+from stoker.integrations.grain import forgets, nodes_of
 from stoker.transport import codec
 
 _END = object()
 
 
-Place = tuple[bytes | None, int]
-"""A worker's mark: its iterator's pickled state, or None at the beginning, and the elements since that last changed.
+SliceMark = tuple[bytes | None, int]
+"""A worker's iterator's pickled state, or None for the beginning, and the elements that it has given since.
 
-A user's iterator may answer with a constant, and must then be read again up to where it was.
+Those are read again. There are some only if a user's iterator keeps no true state.
 """
 
 
-def first_state(dataset: Any) -> Any:
-    with contextlib.closing(iter(dataset)) as iterator:
-        return copy.deepcopy(iterator.get_state())
-
-
 class SliceJob(ChunkJob):
-    """The key's ``extra`` has each worker's ``Place``."""
+    """The key's ``extra`` has each worker's ``SliceMark``, and whether it has ended."""
 
     description = Description(streaming=True)
     _ended: bool
+    _mark: SliceMark
+    _iterator: Any = None
 
     def __init__(
         self, dataset: Any, workers: int, init: Callable[[int, int], None] | None, options: Any, *, sequential: bool
@@ -69,16 +64,18 @@ class SliceJob(ChunkJob):
             self.init(worker.index, self.workers)
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
-        (pickled, self._to_discard), self._ended = state or (key.extra[self._worker], False)
-        saved = None if pickled is None else pickle.loads(pickled)
-        # Until a worker has delivered, its state is the first one of the whole dataset, which may not fit a slice.
-        restores = bool(saved) and not _same(saved, first_state(self.dataset))
-        self._iterator = self._open()
-        if restores:
-            self._iterator.set_state(saved)
-        self._place = (self._state(), self._to_discard)
+        self._mark, self._ended = state if resuming else key.extra[self._worker]
+        if self._iterator is None:
+            self._cut_out_slice()
+        else:
+            self._iterator.close()
+        self._iterator = internals.worker_iterator(self.dataset, self._worker, self.workers, self.dataset_options)
+        if self._mark[0] is not None:
+            self._iterator.set_state(pickle.loads(self._mark[0]))
+        self._to_discard, self._count, self._forgets = self._mark[1], 0, forgets(self._iterator)
+        self._last_state = self._state()
 
-    def _open(self) -> Any:
+    def _cut_out_slice(self) -> None:
         dataset, numbering = self.dataset, self.numbering
         internals.cut_to_slice(dataset, self._worker, self.workers, sequential=self.sequential)
         for node in nodes_of(dataset):
@@ -88,15 +85,22 @@ class SliceJob(ChunkJob):
         if not self.sequential:
             numbering = numbering._replace(first=self._worker, step=self.workers)
         reading.take_over(dataset, numbering, self._monitor)
-        return internals.worker_iterator(dataset, self._worker, self.workers, self.dataset_options)
 
     def _state(self) -> bytes:
         return codec.dumps(self._iterator.get_state())
 
-    def save(self) -> Any:
-        return self._place, self._ended
+    def _advance(self) -> None:
+        self._count += 1
+        if not self._count & self._count - 1:  # An interleave makes its iterators as it goes.
+            self._forgets = self._forgets or forgets(self._iterator)
+        state = self._last_state if self._forgets else self._state()
+        self._mark = (self._mark[0], self._mark[1] + 1) if state == self._last_state else (state, 0)
+        self._last_state = state
 
-    def _make(self, request: ChunkRequest) -> Iterator[tuple[Place, Any]]:
+    def save(self) -> Any:
+        return self._mark, self._ended
+
+    def _make(self, request: ChunkRequest) -> Iterator[tuple[SliceMark, Any]]:
         copies = self._must_copy(alone=request.count == 1)
         while self._to_discard:
             next(self._iterator, None)
@@ -105,17 +109,10 @@ class SliceJob(ChunkJob):
             self._ended = True  # Not every iterator goes on raising StopIteration, nor its error.
             if (element := next(self._iterator, _END)) is _END:
                 return
-            state, (last, since) = self._state(), self._place
-            self._place, self._ended = (state, since + 1 if state == last else 0), False
+            self._advance()
+            self._ended = False
             self._monitor.seen += not self._sees_records  # Tasks are sized by the bytes of what was seen.
-            yield self._place, snapshot(element) if copies else element
-
-
-def _same(state: Any, other: Any) -> bool:
-    """Orbax stores a state as JSON, which makes lists of its tuples."""
-    with contextlib.suppress(TypeError, ValueError):
-        return json.dumps(state, sort_keys=True) == json.dumps(other, sort_keys=True)
-    return False
+            yield self._mark, snapshot(element) if copies else element
 
 
 def _drop_connections(dataset: Any) -> list[Any]:

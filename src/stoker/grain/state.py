@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from stoker.grain.operations import OpKind, Pipeline
 from stoker.grain.records import Mark
 
 GRAIN_VERSION = 2
+_REPLAY = "stoker_replay"
 __getattr__ = functools.partial(moved.find, __name__)
 
 
@@ -24,7 +25,7 @@ class Bookmark(NamedTuple):
     """Where all of an iterator's streams stand."""
 
     marks: tuple[Any, ...]
-    """One for each stream: a loader's ``Mark``, or the ``Place`` of a dataset's slice."""
+    """One for each stream: a loader's ``Mark``, or a dataset's ``SliceMark``."""
     turn: int = 0
     """The stream whose element comes next."""
     ended: frozenset[int] = frozenset()
@@ -134,9 +135,10 @@ class StateFormat:
         )
 
 
-def interleaved(bookmark: Bookmark, states: list[Any]) -> dict[str, Any]:
-    """The state of Grain's ``mp_prefetch``, given that of each worker."""
+def interleaved(bookmark: Bookmark, states: list[Any], replays: Sequence[int] = ()) -> dict[str, Any]:
+    """The state of Grain's ``mp_prefetch``, given that of each worker and the elements that it leaves out."""
     return {
+        **({_REPLAY: {"version": 1, "elements": list(replays)}} if any(replays) else {}),
         "next_index_in_cycle": bookmark.turn,
         "next_index_in_datasets": len(states),
         "iterators_in_use_indices": list(range(len(states))),
@@ -146,8 +148,8 @@ def interleaved(bookmark: Bookmark, states: list[Any]) -> dict[str, Any]:
     }
 
 
-def from_interleaved(state: Any, workers: int) -> tuple[int, list[Any]]:
-    """Whose turn it is, and each worker's state.
+def from_interleaved(state: Any, workers: int) -> tuple[int, list[Any], list[int]]:
+    """Whose turn it is, each worker's state, and the elements that each must read again after that.
 
     ``exhausted`` is not read. Grain leaves it set in later epochs of a repeated dataset, and then loses the rest of
     such an epoch. A worker that had ended finds that out again.
@@ -169,7 +171,10 @@ def from_interleaved(state: Any, workers: int) -> tuple[int, list[Any]]:
         raise StateError(
             "This state is from an InterleaveIterDataset, not from mp_prefetch. Build the pipeline as it was."
         )
-    return int(turn), list(states)
+    replay = state.get(_REPLAY, {"version": 1, "elements": [0] * workers})
+    if replay["version"] > 1:
+        raise StateError(f"This state has format version {replay['version']}. Upgrade stoker to use it.")
+    return int(turn), list(states), list(map(int, replay["elements"]))
 
 
 def _nest(mark: Mark) -> dict[str, Any]:

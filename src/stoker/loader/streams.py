@@ -40,6 +40,7 @@ class Stream:
         self.stateful = has_state(source) and not (self.loses_rows and self.is_datasets)
         self.is_own_iterator = hasattr(type(source), "__next__")
         self.has_grain_state = not self.stateful and grain.has_exact_state(source)
+        self.grain_order = grain.order_of(source) if self.has_grain_state else None
 
     def described(self, job: Description) -> Description:
         return dataclasses.replace(job, stateful=self.stateful, state_from_begin=self.is_own_iterator)
@@ -87,8 +88,8 @@ class Reader:
             self._iterator = iter(source)
         self._first_grain_state = codec.dumps(self._grain_state())
         if state is not None and resuming:
-            if "iterator" in state and grain.is_iterator(self._iterator) and not has_state(self._iterator):
-                self._iterator.set_state(state["iterator"])
+            if "grain" in state:
+                grain.restore(source, self._iterator, state["grain"], state["order"])
             elif "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
             self.count, self.ended = state["count"], state["ended"]
@@ -160,12 +161,14 @@ class Reader:
         if self._iterator is not self._source and has_state(self._iterator):
             state["iterator"] = self._iterator.state_dict()
         elif (place := self._grain_state()) is not None and not (self._is_replayable and self._is_first(place)):
-            state.update(iterator=place, rank=self._stream.rank)
+            state.update(grain=place, order=self._stream.grain_order, rank=self._stream.rank)
         return {**state, "count": self.count, "ended": self.ended} if state else None
 
     def _grain_state(self) -> Any:
-        if self._stream.has_grain_state and grain.is_iterator(self._iterator):
-            with contextlib.suppress(NotImplementedError):
+        """None if it has to be replayed. One that was restored from such a state no longer can be."""
+        usable = self._stream.has_grain_state and grain.is_iterator(self._iterator)
+        if usable and not (self._is_replayable and grain.forgets(self._iterator)):
+            with contextlib.suppress(Exception) if self._is_replayable else contextlib.nullcontext():
                 return self._iterator.get_state()
         return None
 
