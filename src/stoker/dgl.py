@@ -155,7 +155,7 @@ class DataLoader(DropIn):
         columns = [
             each for role, name in _PREFETCH.items() for each in self._columns(getattr(sampler, name), role, name)
         ]
-        layers = fanouts.checked(sampler.fanouts, graph._schema, "fanouts")[::-1]
+        layers = fanouts.checked(sampler.fanouts, graph._types, "fanouts")[::-1]
         dtype = np.dtype(np.int32 if self.graph.idtype == torch.int32 else np.int64)
         return Recipe(edges, layers, dtype, bool(sampler.replace), True, tuple(columns), numbers_edges=True)
 
@@ -163,7 +163,7 @@ class DataLoader(DropIn):
         """Where the sampler names none, the script may read any. Each is then counted, and gathered when read."""
         tables, what = tensors_of(self.graph)[role], f"The sampler's {argument}"
         if isinstance(prefetch, Mapping):
-            by_type = self._host_graph()._schema.numbered(prefetch, what, edges=role == "edges")
+            by_type = self._host_graph()._types.numbered(prefetch, what, edges=role == "edges")
             wanted = [(name, [at]) for at, names in by_type.items() for name in names]
         else:
             wanted = [(name, list(range(len(tables)))) for name in prefetch]

@@ -121,7 +121,7 @@ class Graph:
 
     def edges(self, edge_type: EdgeType | str | None = None) -> tuple[Array, Array]:
         """The sources and destinations of one type's edges, in the order of their ids."""
-        schema = self._schema
+        schema = self._types
         if edge_type is None and len(schema.edges) != 1:
             raise TypeError(f"edges() needs one of the graph's edge types, which are {list(schema.edges)}.")
         number = 0 if edge_type is None else schema.edge_type(edge_type, "edge_type")
@@ -130,12 +130,12 @@ class Graph:
     @property
     def node_types(self) -> dict[str, int]:
         """Each with its number of nodes. Empty for a homogeneous graph."""
-        return dict(self._schema.nodes) if self._schema.is_typed else {}
+        return dict(self._types.nodes) if self._types.is_typed else {}
 
     @property
     def edge_types(self) -> dict[EdgeType, int]:
         """Each with its number of edges. Empty for a homogeneous graph."""
-        return dict(self._schema.edges) if self._schema.is_typed else {}
+        return dict(self._types.edges) if self._types.is_typed else {}
 
     @property
     def indptr(self) -> Array:
@@ -158,11 +158,11 @@ class Graph:
         return len(self.indices)
 
     @property
-    def _schema(self) -> Schema:
+    def _types(self) -> Schema:
         return self._edges["in"].schema
 
     def _tables(self, name: str) -> store.Tables:
-        return _tables(self._schema, getattr(self, name), name)
+        return _tables(self._types, getattr(self, name), name)
 
     def _adjacency(self, edge_dir: str) -> Adjacency:
         if edge_dir not in ("in", "out"):
@@ -172,7 +172,7 @@ class Graph:
         return self._edges[edge_dir]
 
     def __repr__(self) -> str:
-        if self._schema.is_typed:
+        if self._types.is_typed:
             return f"Graph(node_types={self.node_types}, edge_types={self.edge_types})"
         return (
             f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "

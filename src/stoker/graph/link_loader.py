@@ -95,7 +95,7 @@ class LinkLoader(NeighborLoader):
     def _read_seeds(self, recipe: Recipe) -> LinkSeeds:
         check_choice("negative_mode", self.negative_mode, ("binary", "triplet"))
         amount = negatives.checked_amount(self.negatives, self.negative_mode, "negatives", self.batch_size or 1)
-        schema, lists = self.graph._schema, []
+        schema, lists = self.graph._types, []
         given, labels = self._by_type(self.links, "links"), self.link_labels
         is_for_all = labels is None or isinstance(labels, str) or (len(given) == 1 and not isinstance(labels, Mapping))
         labels = dict.fromkeys(given, labels) if is_for_all else self._by_type(labels, "link_labels")
@@ -113,7 +113,7 @@ class LinkLoader(NeighborLoader):
 
     def _by_type(self, given: Any, what: str) -> dict[Any, Any]:
         """By the whole name of an edge type, which the graph need not have."""
-        schema, new = self.graph._schema, {}
+        schema, new = self.graph._types, {}
         if schema.is_typed and isinstance(given, Mapping):
             is_whole = {name: isinstance(name, tuple) and len(name) == 3 for name in given}
             new = {name: value for name, value in given.items() if is_whole[name] and name not in schema.edges}
@@ -136,7 +136,7 @@ class LinkLoader(NeighborLoader):
             return (Column("labels", "links", arrays.row_bytes(array), array),)
         if own.ids is None:
             raise ValueError(f"link_labels names {labels!r}, but pairs have no edge data. Pass an array, or edge ids.")
-        table = self.graph._tables("edge_data")[self.graph._schema.edge_type(own.name, "links")]
+        table = self.graph._tables("edge_data")[self.graph._types.edge_type(own.name, "links")]
         check_named([table], labels, "link_labels")
         return (Column("labels", "edges", arrays.row_bytes(table[labels]), table[labels]),)
 

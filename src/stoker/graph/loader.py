@@ -98,7 +98,7 @@ class NeighborLoader(GraphLoader):
         columns = (*self._columns("features", "inputs"), *self._columns("labels", "seeds"), *on_edges)
         edge_ids = bool(self.edge_ids or on_edges)
         dtype = np.promote_types(edges.indices.dtype, edges.edge_ids.dtype if self._has_ids(edge_ids) else np.int32)
-        hops = fanouts.checked(self.fanouts, graph._schema, "fanouts")[::-1]
+        hops = fanouts.checked(self.fanouts, graph._types, "fanouts")[::-1]
         return Recipe(edges, hops, dtype, bool(self.replace), edge_ids, columns)
 
     def _has_ids(self, in_blocks: bool) -> bool:
@@ -107,7 +107,7 @@ class NeighborLoader(GraphLoader):
 
     def _weights(self) -> list[Any]:
         """The graph's own objects, so that an array that stays the same is read once."""
-        schema = self.graph._schema
+        schema = self.graph._types
         tables = schema.numbered(self.graph.edge_data, "edge_data", edges=True)
         if isinstance(self.weights, str):
             check_named(list(tables.values()), self.weights, "weights")
@@ -120,7 +120,7 @@ class NeighborLoader(GraphLoader):
         return [given.get(at) for at in range(len(schema.edges))]
 
     def _columns(self, argument: str, role: Role) -> list[Column]:
-        schema, wanted, on_edges = self.graph._schema, getattr(self, argument), role == "edges"
+        schema, wanted, on_edges = self.graph._types, getattr(self, argument), role == "edges"
         tables, columns = self.graph._tables("edge_data" if on_edges else "node_data"), []
         if wanted is None:
             by_type: dict[int, Any] = dict(enumerate(tables))
