@@ -16,6 +16,8 @@ from grain._src.python.dataset import base, dataset
 from grain._src.python.dataset.transformations import batch, filter, interleave, prefetch
 from grain._src.python.experimental.index_shuffle.python import index_shuffle_module
 
+from stoker.grain.shuffle import Shuffler
+
 map_structure: Callable[..., Any] = tree_lib.map_structure
 shared_memory_array = sys.modules[grain.multiprocessing.SharedMemoryArray.__module__]
 """It makes and opens every segment through its global ``shared_memory``."""
@@ -23,7 +25,6 @@ SharedMemoryArrayMetadata: Any = shared_memory_array.SharedMemoryArrayMetadata
 """Not yet public in 0.2.13, the last release for Python 3.10."""
 ReadingDataset: Any = prefetch.PrefetchIterDataset
 """What ``to_iter_dataset`` makes."""
-_SHUFFLE_ROUNDS = 4
 INTERLEAVES_WORKERS = hasattr(dataset, "set_slice") and hasattr(prefetch, "_MpContextIterDataset")
 """False for the older releases, whose ``mp_prefetch`` has other states and lacks names that are used below."""
 TAKES_SHORTCUTS = grain.__version__ == "0.2.19"
@@ -64,7 +65,7 @@ def key_function(sampler: Any) -> Callable[[int], int]:
     """A stock sampler's record key for an index, without the layers of datasets that it goes through itself."""
     if type(sampler) is grain.samplers.SequentialSampler:
         return int
-    options, seed, shuffle = sampler._shard_options, sampler._seed, index_shuffle_module.index_shuffle
+    options, seed = sampler._shard_options, sampler._seed
     shards, size = int(options.shard_count), len(sampler._record_keys)
     # With drop_remainder, even_split would log a warning in every worker.
     first = (
@@ -74,9 +75,17 @@ def key_function(sampler: Any) -> Callable[[int], int]:
     if not sampler._shuffle:
         return lambda index: first + index // shards % size
 
+    shuffled = _shuffle_of(size, seed)
+    return lambda index: first + shuffled(index // shards) % size
+
+
+def _shuffle_of(length: int, seed: int) -> Callable[[int], int]:
+    """Each epoch's indices are shuffled among themselves."""
+    shuffler = Shuffler(index_shuffle_module.index_shuffle, length, looks_ahead=TAKES_SHORTCUTS)
+
     def shuffled(index: int) -> int:
-        epoch, place = divmod(index // shards, size)
-        return first + int(shuffle(place, size - 1, (seed + epoch) & 0xFFFFFFFF, _SHUFFLE_ROUNDS))
+        epoch, place = divmod(int(index), length)
+        return epoch * length + shuffler(place, (seed + epoch) & 0xFFFFFFFF)
 
     return shuffled
 
@@ -192,7 +201,7 @@ def lookup_of(node: Any) -> Callable[[int], Any]:
         return lambda index: parts[(place := selection[index])[0]](place[1])
     if kind in ("SliceMapDataset", "ShuffleMapDataset"):
         parent = lookup_of(node._parent)
-        moved = node._sliced_index if kind == "SliceMapDataset" else node._shuffled_index
+        moved = node._sliced_index if kind == "SliceMapDataset" else _shuffle_of(len(node), node._seed)
         return lambda index: parent(moved(index))
     if kind in ("MapMapDataset", "FilterMapDataset"):
         parent = lookup_of(node._parent)
