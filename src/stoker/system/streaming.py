@@ -50,9 +50,10 @@ def stack(target: int, sources: Iterable[int], row_bytes: int) -> None:
     for source in sources:
         head = -target % _LINE
         tail = (row_bytes - head) % _LINE
-        ctypes.memmove(target, source, head)
+        if head or tail:
+            ctypes.memmove(target, source, head)
+            ctypes.memmove(target + row_bytes - tail, source + row_bytes - tail, tail)
         loop(target + head, source + head, row_bytes - head - tail)
-        ctypes.memmove(target + row_bytes - tail, source + row_bytes - tail, tail)
         target += row_bytes
 
 
