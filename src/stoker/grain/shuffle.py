@@ -54,11 +54,11 @@ def shuffled(places: NDArray[np.uint64], last: int, seed: int) -> NDArray[np.uin
 
 def _encrypted(values: NDArray[np.uint64], width: int, keys: list[int]) -> NDArray[np.uint64]:
     mask = (1 << width) - 1
-    left, right = values >> width & mask, values & mask
+    left, right = (values >> width) & mask, values & mask
     for key in keys:
-        once, twice, far = (right << by | right >> width - by for by in (1, 2, 8))
-        left, right = right, (left ^ once & far ^ twice ^ key) & mask
-    return left << width | right
+        by_1, by_2, by_8 = ((right << by) | (right >> (width - by)) for by in (1, 2, 8))
+        left, right = right, (left ^ (by_1 & by_8) ^ by_2 ^ key) & mask
+    return np.asarray((left << width) | right, np.uint64)
 
 
 def _keys(seed: int) -> list[int]:
@@ -67,13 +67,13 @@ def _keys(seed: int) -> list[int]:
         at, after, far, is_first_pass = turn % ROUNDS, (turn + 1) % ROUNDS, (turn + 2) % ROUNDS, turn < ROUNDS
         if is_first_pass:
             mixed = keys[at] ^ keys[after] ^ keys[at - 1]
-            one = 1664525 * (mixed ^ mixed >> 27) & _WORD
-            other = one + (1 if turn == 0 else at + seed * (turn == 1)) & _WORD
-            keys[after], keys[far] = keys[after] + one & _WORD, keys[far] + other & _WORD
+            one = (1664525 * (mixed ^ (mixed >> 27))) & _WORD
+            other = (one + (1 if turn == 0 else at + seed * (turn == 1))) & _WORD
+            keys[after], keys[far] = (keys[after] + one) & _WORD, (keys[far] + other) & _WORD
         else:
-            mixed = keys[at] + keys[after] + keys[at - 1] & _WORD
-            one = 1566083941 * (mixed ^ mixed >> 27) & _WORD
-            other = one - at & _WORD
+            mixed = (keys[at] + keys[after] + keys[at - 1]) & _WORD
+            one = (1566083941 * (mixed ^ (mixed >> 27))) & _WORD
+            other = (one - at) & _WORD
             keys[after], keys[far] = keys[after] ^ one, keys[far] ^ other
         keys[at] = other
     return keys

@@ -9,8 +9,10 @@ from stoker.common.dtypes import as_tensor
 from stoker.device import copies
 from stoker.errors import require
 from stoker.graph.layers import Frame, Layer
-from stoker.graph.recipe import Recipe
+from stoker.graph.recipe import Recipe, Role
 from stoker.graph.schema import EdgeType
+
+_SIDES: tuple[Role, Role] = ("inputs", "seeds")
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -157,25 +159,17 @@ def _tensors(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def blocks_of(recipe: Recipe, layers: list[Layer], data: dict[Frame, dict[str, Any]]) -> list[Any]:
-    schema, blocks = recipe.schema, list[Any]()
-    for at, layer in enumerate(layers):
-        srcdata = [data.get((at, "inputs", kind), {}) for kind in range(recipe.kinds)]
-        dstdata = [data.get((at, "seeds", kind), {}) for kind in range(recipe.kinds)]
-        edges = [
-            Block(
-                layer.src[src],
-                layer.dst[dst],
-                layer.indptr[kind],
-                layer.indices[kind],
-                layer.edge_ids[kind],
-                edata=data.get((at, "edges", kind), {}),
-            )
-            for kind, (src, dst) in enumerate(schema.ends)
-        ]
-        if schema.is_typed:
-            fields = [*map(schema.named, (layer.src, layer.dst, srcdata, dstdata)), schema.named(edges, edges=True)]
-            blocks.append(HeteroBlock(*fields))
-        else:
-            edges[0].srcdata, edges[0].dstdata = srcdata[0], dstdata[0]
-            blocks.append(edges[0])
+    def block(at: int, layer: Layer, kind: int, src: int, dst: int) -> Block:
+        edges = layer.indptr[kind], layer.indices[kind], layer.edge_ids[kind]
+        return Block(layer.src[src], layer.dst[dst], *edges, {}, {}, data.get((at, "edges", kind), {}))
+
+    def typed(at: int, layer: Layer) -> HeteroBlock:
+        srcdata, dstdata = ([data.get((at, role, kind), {}) for kind in range(recipe.kinds)] for role in _SIDES)
+        edges = schema.named([block(at, layer, kind, *ends) for kind, ends in enumerate(schema.ends)], edges=True)
+        return HeteroBlock(*[*map(schema.named, (layer.src, layer.dst, srcdata, dstdata)), edges])
+
+    if (schema := recipe.schema).is_typed:
+        return [typed(at, layer) for at, layer in enumerate(layers)]
+    blocks = [block(at, layer, 0, 0, 0) for at, layer in enumerate(layers)]
+    blocks[0].srcdata, blocks[-1].dstdata = data.get((0, "inputs", 0), {}), data.get((len(blocks) - 1, "seeds", 0), {})
     return blocks

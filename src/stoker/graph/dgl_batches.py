@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stoker.graph import dgl_internals, layers
@@ -15,7 +16,7 @@ from stoker.graph.sampler import Sample, Sampler
 from stoker.graph.seeds import NodeSeeds
 
 _PAIRS = -1
-"""In place of a block's number, for the frames of the graph of pairs."""
+"""In place of a block's number, for the frames of the graph of pairs. Its nodes are the last block's."""
 
 
 class BlockBuilder:
@@ -40,44 +41,43 @@ class BlockBuilder:
         self._edge_types = {name: number for number, name in enumerate(graph.canonical_etypes)}
 
     def prepare(self, sample: Sample) -> tuple[Any, Any]:
-        on_host = self._ids(layers.cut(self._recipe, sample), self._links(sample))
-        snapshots, rows = self._features.gather_ahead(on_host, self._room(sample))
+        on_host = layers.cut(self._recipe, sample), self._links(sample)
+        snapshots, rows = self._features.gather_ahead(functools.partial(_ids, *on_host), self._room(sample))
         return (on_host, snapshots), rows
 
     def build(self, sample: Sample, kept: Any = None, rows: Any = None) -> Any:
-        cuts, links = layers.cut(self._recipe, sample), self._links(sample)
-        ids, numbers = self._ids(cuts, links), tensor_of(sample.arrays[-1])
-        on_host, snapshots = kept or (ids, {})
+        cuts, links, numbers = layers.cut(self._recipe, sample), self._links(sample), sample.arrays[-1]
+        nodes = [list(map(tensor_of, each)) for each in (*[layer.src for layer in cuts], cuts[-1].dst)]
+        on_host, snapshots = kept or ((cuts, links), {})
         ahead = {key: (snapshot, rows[key]) for key, snapshot in snapshots.items()}
-        lazy = self._features.deliver(numbers.device, on_host, ahead)
+        lazy = self._features.deliver(nodes[0][0].device, functools.partial(_ids, *on_host), ahead)
         gathered = layers.gathered(self._recipe, sample)
         gathered.update({(_PAIRS, "edges", kind): cut.data for kind, cut in links.items()})
 
-        def frame(at: int, role: Role, kind: int, ids: Any) -> Any:
-            tensors, own = self._tensors[role][kind], gathered.get((at, role, kind), {})
-            data = lazy((at, role, kind), ids, own)
-            for name, each in own.items():
-                data[name] = tensor_of(each, tensors[name].dtype)
-            return dgl_internals.frame(ids.shape[0], data, ids)
+        def frames(at: int, role: Role, lists: Iterable[Any]) -> list[Any]:
+            made = []
+            for kind, ids in enumerate(lists):
+                own = gathered.get((at, role, kind), {})
+                data = lazy((at, role, kind), ids, own)
+                for name, each in own.items():
+                    data[name] = tensor_of(each, self._tensors[role][kind][name].dtype)
+                made.append(dgl_internals.frame(ids.shape[0], data, ids))
+            return made
 
-        def frames(at: int, role: Role, ids: list[Any]) -> list[Any]:
-            return [frame(at, role, kind, own) for kind, own in enumerate(ids)]
-
-        nodes = [list(map(tensor_of, each)) for each in (*(layer.src for layer in cuts), cuts[-1].dst)]
         output = self._output_nodes(sample, nodes[-1]) if isinstance(self._seeds, NodeSeeds) else None
         blocks = [
             self._blocks.block(
                 _cscs(each, numbers),
                 frames(at, "inputs", nodes[at]),
                 frames(at, "seeds", nodes[at + 1]),
-                frames(at, "edges", list(map(tensor_of, each.edge_ids))),
+                frames(at, "edges", map(tensor_of, each.edge_ids)),
             )
             for at, each in enumerate(cuts)
         ]
         inputs = nodes[0][0] if len(nodes[0]) == 1 else self._schema.named(nodes[0])
         if output is not None:
             return inputs, output, blocks
-        link_ids = [tensor_of(ids[_PAIRS, "edges", kind]) for kind in self._edge_types.values()]
+        link_ids = [tensor_of(_ids(cuts, links, (_PAIRS, "edges", kind))) for kind in self._edge_types.values()]
         pair_frames = frames(_PAIRS, "seeds", nodes[-1]), frames(_PAIRS, "edges", link_ids)
         return inputs, *self._pair_graphs(links, nodes[-1], *pair_frames), blocks
 
@@ -113,21 +113,19 @@ class BlockBuilder:
         cuts = zip(self._seeds.lists, self._seeds.cut(sample.seeds), strict=True)
         return {self._edge_types[own.name]: cut for own, cut in cuts}
 
-    def _ids(self, cuts: list[Layer], links: Mapping[int, LinkCut]) -> dict[Frame, Any]:
-        ids: dict[Frame, Any] = {}
-        for at, layer in enumerate(cuts):
-            sides: dict[Role, list[Any]] = {"inputs": layer.src, "seeds": layer.dst, "edges": layer.edge_ids}
-            for role, lists in sides.items():
-                for kind, own in enumerate(lists):
-                    ids[at, role, kind] = own
-        if isinstance(self._seeds, LinkSeeds):
-            ids.update({(_PAIRS, "seeds", kind): own for kind, own in enumerate(cuts[-1].dst)})
-            none = cuts[-1].dst[0][:0]
-            for kind in self._edge_types.values():
-                ids[_PAIRS, "edges", kind] = links[kind].ids if kind in links else none
-        return ids
+
+def _ids(cuts: list[Layer], links: Mapping[int, LinkCut], frame: Frame) -> Any:
+    """Those of a frame's rows, or None if the batch has no such block."""
+    at, role, kind = frame
+    if at == _PAIRS and role == "edges":
+        return links[kind].ids if kind in links else cuts[-1].dst[0][:0]
+    if at >= len(cuts):
+        return None
+    return (cuts[at].src if role == "inputs" else cuts[at].dst if role == "seeds" else cuts[at].edge_ids)[kind]
 
 
 def _cscs(layer: Layer, numbers: Any) -> list[tuple[Any, Any, Any]]:
-    lists = zip(layer.indptr, layer.indices, strict=True)
-    return [(tensor_of(indptr), tensor_of(indices), numbers[: len(indices)]) for indptr, indices in lists]
+    return [
+        (tensor_of(layer.indptr[kind]), tensor_of(indices), tensor_of(numbers[: len(indices)]))
+        for kind, indices in enumerate(layer.indices)
+    ]

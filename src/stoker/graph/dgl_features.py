@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -88,10 +88,10 @@ class Features:
                 wanted.append((key, tensor, version_of(tensor), rows))
         self._wanted = wanted
 
-    def gather_ahead(self, on_host: Mapping[Frame, Array], room: int) -> tuple[dict[Key, Snapshot], dict[Key, Any]]:
+    def gather_ahead(self, on_host: Callable[[Frame], Array], room: int) -> tuple[dict[Key, Snapshot], dict[Key, Any]]:
         snapshots, gathered = {}, {}
         for key, tensor, version, source in self._wanted:
-            ids = on_host.get(key[0])  # The fanouts may change.
+            ids = on_host(key[0])  # The fanouts may change.
             if ids is not None and (size := len(ids) * row_bytes(source)) <= room:
                 rows, room = self._gather(source, ids), room - size
                 is_new = self._history.checks.get(key, 0) < _FULL_CHECKS
@@ -101,7 +101,7 @@ class Features:
         return snapshots, gathered
 
     def deliver(
-        self, device: Any, on_host: Mapping[Frame, Array], ahead: Ahead
+        self, device: Any, on_host: Callable[[Frame], Array], ahead: Ahead
     ) -> Callable[[Frame, Any, Container[str]], dict[str, Any]]:
         """Call it for each batch, with its ids on the host. The result makes a frame's columns, but for those named."""
         if dgl_internals.structure_of(self._graph) is self._structure:  # Or this epoch's ids would not fit the data.
@@ -121,7 +121,7 @@ class Features:
                 if name in gathered:
                     made[name] = None  # It keeps its place.
                 else:
-                    read = functools.partial(self._read, (frame, name), tensor, on_host[frame], ahead)
+                    read = functools.partial(self._read, (frame, name), tensor, on_host(frame), ahead)
                     made[name] = self._selectors[id(tensor)](ids, read)
             return made
 

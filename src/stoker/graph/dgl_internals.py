@@ -24,6 +24,7 @@ class GraphMaker:
     def __init__(self, ntypes: Sequence[str], etypes: Sequence[tuple[str, str, str]], *, blocks: bool) -> None:
         self._ends = [(ntypes.index(src), ntypes.index(dst) + len(ntypes) * blocks) for src, _, dst in etypes]
         self._metagraph = _metagraph(len(ntypes) * (1 + blocks), tuple(self._ends))
+        self._tells_counts = len({end for ends in self._ends for end in ends}) == len(ntypes) * (1 + blocks)
         self._kind = DGLBlock if blocks else dgl.DGLGraph
         self._names = (list(ntypes), list(ntypes)) if blocks else list(ntypes), [name for _, name, _ in etypes]
         self._shared: dict[str, Any] | None = None
@@ -49,8 +50,7 @@ class GraphMaker:
         return self._joined(relations, nodes, edges)
 
     def _joined(self, relations: list[Any], nodes: list[Any], edges: list[Any]) -> Any:
-        told = len({end for ends in self._ends for end in ends}) == len(nodes)  # The relations tell every count.
-        counts = None if told else dgl.utils.toindex([each.num_rows for each in nodes], "int64")
+        counts = None if self._tells_counts else dgl.utils.toindex([each.num_rows for each in nodes], "int64")
         whole = _index.create_heterograph_from_relations(self._metagraph, relations, counts)
         if self._shared is None:
             typed = vars(self._kind(whole, *self._names, nodes, edges))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from stoker.graph.recipe import Recipe, Role
 from stoker.graph.sampler import Sample
@@ -12,7 +12,8 @@ Frame = tuple[int, Role, int]
 """A block's number; its sources, its destinations or its edges; and a type of those."""
 
 
-class Layer(NamedTuple):
+@dataclass(slots=True)
+class Layer:
     """One block's arrays, in lists by node type and by edge type."""
 
     src: list[Any]
@@ -25,19 +26,23 @@ class Layer(NamedTuple):
 def cut(recipe: Recipe, sample: Sample) -> list[Layer]:
     """The first layer's comes first."""
     words, sizes, places, kinds = sample.arrays[0], sample.sizes, sample.places, recipe.kinds
-    firsts = places[:kinds]
-    nodes = [[words[first : first + count] for first, count in zip(firsts, level, strict=False)] for level in sizes]
-    layers = [Layer(src, dst, [], [], []) for dst, src in itertools.pairwise(nodes)]
-    for column, (_, dst) in enumerate(recipe.schema.ends, kinds):
-        row, edges = places[column], sizes[-1][column]
-        ids = places[column + 1] - edges
-        sources = ids - edges * recipe.edge_ids
-        for hop, layer in enumerate(layers):
-            first, last, end = sizes[hop][column], sizes[hop + 1][column], row + sizes[hop][dst] + 1
-            layer.indptr.append(words[row:end])
-            layer.indices.append(words[sources + first : sources + last])
-            layer.edge_ids.append(words[ids + first : ids + last] if recipe.edge_ids else None)
-            row = end
+    layers, has_ids, totals = [], recipe.edge_ids, sizes[-1]
+    rows, before, dst = places[kinds:], sizes[0], None
+    for after in sizes:  # Plain loops, since this runs on the trainer's thread and there is often one type.
+        src, indptr, indices, edge_ids = [], [], [], []
+        for kind in range(kinds):
+            src.append(words[places[kind] : places[kind] + after[kind]])
+        if dst is not None:
+            column = kinds
+            for _, target in recipe.schema.ends:
+                ids, row = places[column + 1] - totals[column], rows[column - kinds]
+                sources, rows[column - kinds] = ids - totals[column] * has_ids, row + before[target] + 1
+                indptr.append(words[row : rows[column - kinds]])
+                indices.append(words[sources + before[column] : sources + after[column]])
+                edge_ids.append(words[ids + before[column] : ids + after[column]] if has_ids else None)
+                column += 1
+            layers.append(Layer(src, dst, indptr, indices, edge_ids))
+        before, dst = after, src
     return layers[::-1]
 
 
@@ -45,7 +50,8 @@ def gathered(recipe: Recipe, sample: Sample) -> dict[Frame, dict[str, Any]]:
     """The data that the sample has brought along."""
     found: dict[Frame, dict[str, Any]] = {}
     sizes, last = sample.sizes, len(recipe.fanouts) - 1
-    for (name, role, _, _, kind), rows in zip(recipe.gathered, sample.columns, strict=False):
+    for at, (name, role, _, _, kind) in enumerate(recipe.gathered, sample.first_column):
+        rows = sample.arrays[at]
         if role != "edges":
             found.setdefault((0 if role == "inputs" else last, role, kind), {})[name] = rows
             continue

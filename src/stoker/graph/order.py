@@ -80,9 +80,11 @@ class SeedWalk:
             return None
         if not len(task.rows) and stretch.whole and not stretch.too_large:
             task = self.task(stretch, Shard(shard.rank % size, shard.world))
-        too_large = tuple([(int(self.rows[each]), each) for each in stretch.too_large])
-        given = self.run_user_code and self.run_user_code(task)
-        task = SampleTask(task.rows, task.key, task.position, too_large, pad and len(too_large) < size, given)
+        if stretch.too_large:
+            too_large = tuple([(int(self.rows[each]), each) for each in stretch.too_large])
+            task = task._replace(too_large=too_large, may_be_empty=pad and len(too_large) < size)
+        if self.run_user_code is not None:
+            task = task._replace(given=self.run_user_code(task))
         return Draw(task, (stretch.ends[0], stretch.ends[1:]))
 
 

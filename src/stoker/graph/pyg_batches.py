@@ -125,7 +125,11 @@ class DataBuilder:
         self._nodes, self._edges = data.node_stores, data.edge_stores
         self._gathered = [(each, self._store_of(each)[each.name].dtype) for each in self.recipe.gathered]
         self._late = [each for each in self.recipe.columns if each.array is None]
-        self._setters = [_edge_setter(store, self.move, isinstance(data, Data)) for store in self._edges]
+        self._node_names, self._edge_names = list(map(set, self._nodes)), list(map(set, self._edges))
+        self._setters = [
+            _edge_setter(self._edges[kind], kind, ends, self.move, always=isinstance(data, Data))
+            for kind, ends in enumerate(self.recipe.schema.ends)
+        ]
         homes = {value.device.type for store in data.stores for value in store.values() if torch.is_tensor(value)}
         self._moves = (self.moves_all or self.device.type not in homes) and homes | {self.device.type} != {"cpu"}
 
@@ -133,8 +137,9 @@ class DataBuilder:
         return (self._edges if column.role == "edges" else self._nodes)[column.type]
 
     def prepare(self, sample: Sample) -> tuple[Any, Any]:
-        found = self.seeds.look_up(list(map(tensor_of, sample.seeds)))
-        return self._cut(sample, found), found
+        seeds = list(map(tensor_of, sample.seeds))
+        found = self.seeds.look_up(seeds)
+        return self._cut(sample, self.seeds.metadata(seeds, found)), found
 
     def build(self, sample: Sample, kept: Subgraph | None = None, found: Any = None) -> Any:
         own = on_host = kept or self.prepare(sample)[0]
@@ -142,7 +147,7 @@ class DataBuilder:
             own = on_host = self._reshaped(on_host)
             own = own if self.move is None else self.move(own)
         elif kept:
-            own = self._cut(sample, found)
+            own = self._cut(sample, self.seeds.metadata(sample.seeds, found))
         out = copy.copy(self.data)
         nodes, edges = out.node_stores, out.edge_stores
         for (column, dtype), rows in zip(self._gathered, sample.columns, strict=False):
@@ -154,16 +159,13 @@ class DataBuilder:
             else:
                 ids = on_host.nodes[kind]["n_id"], own.nodes[kind]["n_id"]
                 nodes[kind][name] = self._selected(self._nodes[kind], name, ids)
-        for store, model, fields in zip(nodes, self._nodes, own.nodes, strict=True):
-            if "num_nodes" in model:
-                store["num_nodes"] = fields["n_id"].shape[0]
-            _fill(store, model, fields, "n_id")
-        for kind, (src, dst) in enumerate(self.recipe.schema.ends):
-            fields, shape = dict(own.edges[kind]), (own.nodes[src]["n_id"].shape[0], own.nodes[dst]["n_id"].shape[0])
-            self._setters[kind](
-                edges[kind], fields.pop("edge_index"), shape, (on_host.edges[kind]["e_id"], fields["e_id"])
-            )
-            _fill(edges[kind], self._edges[kind], fields, "e_id")
+        for kind, fields in enumerate(own.nodes):
+            if "num_nodes" in self._node_names[kind]:
+                nodes[kind]["num_nodes"] = fields["n_id"].shape[0]
+            _fill(nodes[kind], self._node_names[kind], fields, "n_id")
+        for kind, fields in enumerate(own.edges):
+            self._setters[kind](edges[kind], own, on_host)
+            _fill(edges[kind], self._edge_names[kind], fields, "e_id")
         self.seeds.assign(out, own.metadata)
         return self._finished(out, self.device if self.move is None else sample.arrays[0].device)
 
@@ -174,7 +176,7 @@ class DataBuilder:
             return out.apply(lambda value: value if getattr(value, "is_cuda", None) is True else value.pin_memory())
         return out if self.pin is None else self.pin(out)
 
-    def _cut(self, sample: Sample, found: dict[str, Any]) -> Subgraph:
+    def _cut(self, sample: Sample, metadata: tuple[Any, ...]) -> Subgraph:
         recipe, words, places = self.recipe, sample.arrays[0], sample.places
         nodes: list[dict[str, Any]] = []
         edges: list[dict[str, Any]] = []
@@ -193,7 +195,7 @@ class DataBuilder:
                         "num_sampled_edges": by_hop and by_hop[1:],
                     }
                 )
-        return Subgraph(nodes, edges, self.seeds.metadata(list(map(tensor_of, sample.seeds)), found))
+        return Subgraph(nodes, edges, metadata)
 
     def _reshaped(self, own: Subgraph) -> Subgraph:
         """Pass a subgraph through PyG's own steps."""
@@ -240,9 +242,10 @@ class DataBuilder:
         return index_select(value, _beside(value, ids), self.data.__cat_dim__(name, value, store))
 
 
-def _fill(store: Any, model: Any, fields: dict[str, Any], ids: str) -> None:
+def _fill(store: Any, had: set[str], fields: dict[str, Any], ids: str) -> None:
+    """As in PyG, ids that the data has of its own win, and None removes an attribute."""
     for name, value in fields.items():
-        if name != ids or name not in model:  # As in PyG, ids that the data has of its own win.
+        if name != "edge_index" and (name != ids if name in had else value is not None):
             store[name] = value
 
 
@@ -255,17 +258,22 @@ def _beside(value: Any, ids: tuple[Any, Any]) -> Any:
     return ids[1].to(value.device) if torch.is_tensor(value) and not value.is_cpu else ids[0].cpu()
 
 
-def _edge_setter(model: Any, move: Transfer | None, always: bool) -> Callable[[Any, Any, tuple[int, int], Any], None]:
+def _edge_setter(
+    model: Any, kind: int, ends: tuple[int, int], move: Transfer | None, *, always: bool
+) -> Callable[[Any, Subgraph, Subgraph], None]:
     """A batch has its edges in the form that the data has them. With ``always``, as a list if it has none."""
     name = peers.matrix_name(model)
     has_list = (name is None and always) or "edge_index" in model
     values: Any = name and peers.entries(model[name])[2]
 
-    def set_edges(out: Any, edge_index: Any, shape: tuple[int, int], edges: Any) -> None:
+    def set_edges(out: Any, delivered: Subgraph, on_host: Subgraph) -> None:
+        edge_index = delivered.edges[kind]["edge_index"]
         if has_list:
             out["edge_index"] = edge_index
         if name is None:
             return
+        shape = tuple(delivered.nodes[end]["n_id"].shape[0] for end in ends)
+        edges = on_host.edges[kind]["e_id"], delivered.edges[kind]["e_id"]
         entries, shape = (edge_index.flip(0), shape[::-1]) if name == "adj_t" else (edge_index, shape)
         own: Any = None if values is None else _moved(values[_beside(values, edges)], entries.device, move)
         if torch.is_tensor(model[name]):

@@ -117,12 +117,13 @@ class Recipe:
 
     def places(self, sizes: Sizes) -> list[int]:
         """Where each node type and then each edge type starts in a batch's structure, and where the last ends."""
-        found, last, each_edge = [0], sizes[-1], 1 + self.merged + self.edge_ids
-        for nodes in last[: self.kinds]:
-            found.append(found[-1] + nodes)
-        for edges, (_, dst) in zip(last[self.kinds :], self.schema.ends, strict=True):
-            offsets = 0 if self.merged else sum([level[dst] + 1 for level in sizes[:-1]])
-            found.append(found[-1] + offsets + edges * each_edge)
+        found, at, each_edge = [0], 0, 1 + self.merged + self.edge_ids
+        for column, count in enumerate(sizes[-1]):
+            if column >= self.kinds:
+                count, dst = count * each_edge, self.schema.ends[column - self.kinds][1]
+                for level in () if self.merged else sizes[:-1]:
+                    count += level[dst] + 1
+            found.append(at := at + count)
         return found
 
     def ceiling(self, seeds: Sequence[int], fanouts: Fanouts) -> int:

@@ -170,8 +170,8 @@ class Sampler:
         """The kernels' ``sizes`` and ``starts``, and the batch's bytes."""
         recipe, (hops, types), fixed = self.recipe, self._shape, self.recipe.fixed_cost + start.nbytes
         sizes, starts = np.empty((hops + 1, recipe.kinds + types), np.int64), np.empty((hops or 1, types, 2), np.int64)
-        shape = (recipe.kinds, hops + 1, len(start.nodes) + 1)
-        scratch.trees = np.zeros(shape, np.int64) if recipe.disjoint else _NO_TREES
+        shape = recipe.disjoint and (recipe.kinds, hops + 1, len(start.nodes) + 1)
+        scratch.trees = np.zeros(shape, np.int64) if shape else _NO_TREES
         room, spent = len(start.nodes) + picking.SLACK, picking.GROW
         while spent == picking.GROW:
             if room > scratch.room:

@@ -23,7 +23,7 @@ class Schema:
     def untyped(cls, nodes: int, edges: int) -> Schema:
         return cls({None: nodes}, {(None, None, None): edges})
 
-    @property
+    @cached_property
     def is_typed(self) -> bool:
         return None not in self.nodes
 

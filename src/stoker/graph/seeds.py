@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,8 @@ class SampleTask(NamedTuple):
         return self.rows.tolist()
 
 
-class Start(NamedTuple):
+@dataclass(slots=True)
+class Start:
     nodes: Array
     """Numbered on through all node types."""
     arrays: list[Array]
