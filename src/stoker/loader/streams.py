@@ -88,8 +88,8 @@ class Reader:
             self._iterator = iter(source)
         self._first_grain_state = codec.dumps(self._grain_state())
         if state is not None and resuming:
-            if "grain" in state:
-                grain.restore(source, self._iterator, state["grain"], state["order"])
+            if "grain_order" in state:
+                grain.restore(source, self._iterator, state["iterator"], state["grain_order"])
             elif "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
             self.count, self.ended = state["count"], state["ended"]
@@ -161,7 +161,7 @@ class Reader:
         if self._iterator is not self._source and has_state(self._iterator):
             state["iterator"] = self._iterator.state_dict()
         elif (place := self._grain_state()) is not None and not (self._is_replayable and self._is_first(place)):
-            state.update(grain=place, order=self._stream.grain_order, rank=self._stream.rank)
+            state.update(iterator=place, grain_order=self._stream.grain_order, rank=self._stream.rank)
         return {**state, "count": self.count, "ended": self.ended} if state else None
 
     def _grain_state(self) -> Any:
