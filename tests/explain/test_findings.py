@@ -360,7 +360,7 @@ def test_pillow_is_named_only_when_it_keeps_the_trainer_waiting():
     def decode(rows, index):
         return np.array(Image.open(io.BytesIO(jpeg.getvalue())))[0]
 
-    assert "decode" in found(stoker.Loader(Rows(96, decode), 4, workers=1), "pillow-decoding").numbers["function"]
+    assert "decode" in found(stoker.Loader(Rows(480, decode), 4, workers=1), "pillow-decoding").numbers["function"]
     assert not found(stoker.Loader(Rows(8, lambda *_: spin(0.003)), workers=1), "pillow-decoding")
 
     class FromArrays(Rows):

@@ -6,7 +6,7 @@ import grain
 import numpy as np
 import pytest
 
-from stoker.grain import DataLoader, internals, sampling
+from stoker.grain import DataLoader, sampling
 from stoker.grain.batching import make_batch
 from tests.grain.pipelines import IMPORT_PATH, SERIAL, history, plain, random_arguments
 from tests.support import run_script
@@ -111,7 +111,7 @@ def test_the_short_cut_through_a_stock_sampler_is_taken_and_is_equal(shuffle, dr
 
 
 def test_a_sampler_that_the_short_cut_would_get_wrong_is_asked_itself(monkeypatch):
-    monkeypatch.setattr(internals, "_SHUFFLE_ROUNDS", 6)
+    monkeypatch.setattr("stoker.grain.shuffle.ROUNDS", 6)
     sampler = grain.samplers.IndexSampler(5000, shuffle=True, num_epochs=1, seed=1)
     assert sampling.lookup(sampler, with_rng=True) == sampler.__getitem__
 

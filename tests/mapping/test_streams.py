@@ -252,7 +252,7 @@ def test_it_does_not_read_its_own_output(tmp_path):
 
 
 SCRIPT = """
-import os, signal, sys
+import os, signal, sys, time
 sys.modules["datasets"] = None
 import numpy as np
 import stoker
@@ -268,6 +268,9 @@ def keep(row):
 
 def embed(batch):
     if 1601 in batch["id"] and os.path.exists("kill"):
+        while sum(int(line) < 1500 for line in open("mapped")) < 1200:  # The other worker may lag with an early chunk.
+            time.sleep(0.01)
+        time.sleep(0.3)  # For that chunk to be saved.
         os.remove("kill")
         os.killpg(os.getsid(0), signal.SIGKILL)
     for each in batch["id"]:
