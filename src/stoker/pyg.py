@@ -17,7 +17,6 @@ from stoker.graph.negatives import Candidates, Negatives
 from stoker.graph.pyg_base import PygLoader, edge_type, row_width
 from stoker.graph.pyg_batches import LinkFields, NodeFields
 from stoker.graph.recipe import Column, Recipe
-from stoker.graph.sampler import Sampler
 from stoker.graph.schema import Schema
 from stoker.graph.seeds import NodeSeeds
 from stoker.torch import transfers
@@ -101,7 +100,7 @@ class NeighborLoader(_Loader):
         self._checked_input_id(len(found.source), "input nodes")
         return found
 
-    def _seed_fields(self, sampler: Sampler) -> NodeFields:
+    def _seed_fields(self) -> NodeFields:
         return NodeFields(self._input_nodes()[0], self._checked_input_id(len(self.source), "input nodes"))
 
 
@@ -229,7 +228,7 @@ class LinkNeighborLoader(_Loader):
         )
         return Negatives(self._mode, amount, src, dst)
 
-    def _seed_fields(self, sampler: Sampler) -> LinkFields:
+    def _seed_fields(self) -> LinkFields:
         count, amount = len(self.source), self.neg_sampling and NegativeSampling.cast(self.neg_sampling).amount
         input_id = self._checked_input_id(count, "links")
         return LinkFields(self._pairs()[0], input_id, self._labels(count), self._mode, int(amount or 0))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.common.checks import check_choice
 from stoker.graph.arrays import Array, joined
 from stoker.graph.schema import Schema
 
@@ -105,8 +106,7 @@ def by_pair(
     schema: Schema, link_types: Sequence[Any], exclude: Any, reverse_types: Any, *, turned: bool = False
 ) -> ByPair | None:
     """For the ``exclude`` and ``reverse_types`` of a loader, whose links need not have a type that the graph has."""
-    if exclude not in (None, "self", "reverse"):
-        raise ValueError(f'exclude must be None, "self" or "reverse", not {exclude!r}.')
+    check_choice("exclude", exclude, (None, "self", "reverse"))
     if reverse_types is not None and (exclude != "reverse" or not schema.is_typed):
         raise ValueError('reverse_types is for exclude="reverse" on a heterogeneous graph. Leave it out.')
     if exclude is None:

@@ -55,6 +55,8 @@ class LinkLoader(NeighborLoader):
     The other arguments are those of ``NeighborLoader``, but ``labels`` is none by default.
     """
 
+    _seeds_have_edge_ids = True
+
     @takes(AllOptions)
     def __init__(
         self,
@@ -139,9 +141,6 @@ class LinkLoader(NeighborLoader):
         table = self.graph._tables("edge_data")[self.graph._types.edge_type(own.name, "links")]
         check_named([table], labels, "link_labels")
         return (Column("labels", "edges", arrays.row_bytes(table[labels]), table[labels]),)
-
-    def _has_ids(self, in_blocks: bool) -> bool:
-        return True
 
     def _seed_cutter(self, sampler: Sampler) -> Callable[[Sample], Any]:
         seeds, is_typed = sampler.seeds, sampler.recipe.schema.is_typed

@@ -47,6 +47,8 @@ class NeighborLoader(GraphLoader):
     The other arguments, and the engine options, are those of ``stoker.Loader``.
     """
 
+    _seeds_have_edge_ids = False
+
     @takes(AllOptions)
     def __init__(
         self,
@@ -97,13 +99,11 @@ class NeighborLoader(GraphLoader):
         on_edges = self._columns("edge_features", "edges")
         columns = (*self._columns("features", "inputs"), *self._columns("labels", "seeds"), *on_edges)
         edge_ids = bool(self.edge_ids or on_edges)
-        dtype = np.promote_types(edges.indices.dtype, edges.edge_ids.dtype if self._has_ids(edge_ids) else np.int32)
+        dtype = np.promote_types(
+            edges.indices.dtype, edges.edge_ids.dtype if edge_ids or self._seeds_have_edge_ids else np.int32
+        )
         hops = fanouts.checked(self.fanouts, graph._types, "fanouts")[::-1]
         return Recipe(edges, hops, dtype, bool(self.replace), edge_ids, columns)
-
-    def _has_ids(self, in_blocks: bool) -> bool:
-        """Whether a batch holds ids of edges."""
-        return in_blocks
 
     def _weights(self) -> list[Any]:
         """The graph's own objects, so that an array that stays the same is read once."""

@@ -81,7 +81,7 @@ class PygLoader(DropIn):
         sample = sampler.sample(SampleTask(rows, self._draw_seed()))
         return build(sample if transfer is None else transfer(sample))
 
-    def _seed_fields(self, sampler: Sampler) -> SeedFields:
+    def _seed_fields(self) -> SeedFields:
         raise NotImplementedError
 
     def _pinner(self) -> Transfer | None:
@@ -190,7 +190,7 @@ class PygLoader(DropIn):
         builder = DataBuilder(
             self._data(),
             sampler.recipe,
-            self._seed_fields(sampler),
+            self._seed_fields(),
             both_ways=self.subgraph_type == "bidirectional",
             hook=self.transform_sampler_output,
             transform=self.transform,
