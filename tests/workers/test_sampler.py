@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import random
 import signal
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -94,3 +96,28 @@ def test_tasks_too_quick_for_a_look_are_hardly_ever_sampled():
             count += 1
             sampler.around(int)
     assert count < 100
+
+
+def test_threads_that_are_sampled_at_once_keep_no_local_of_a_bystander_alive(monkeypatch):
+    def train():
+        model = set()
+        threads = [threading.Thread(target=sampled, args=(lambda: time.sleep(0.02),)) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return weakref.ref(model)
+
+    def while_others_look(current_frames=sys._current_frames):
+        time.sleep(0.01)
+        frames = current_frames()
+        time.sleep(0.01)
+        return frames
+
+    monkeypatch.setattr(sys, "_current_frames", while_others_look)
+    gc.disable()
+    try:
+        models = [train() for _ in range(5)]
+        wait_until(lambda: not any(model() is not None for model in models), seconds=5)
+    finally:
+        gc.enable()

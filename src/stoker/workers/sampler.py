@@ -167,13 +167,15 @@ class _Watch:
             frames = sys._current_frames()
             del frames[_thread.get_ident()]
             stack = stack_of(frames.pop(self._target, None), self._root)
+            others = [(id(each), each.f_lasti) for each in frames.values()]
+            frames.clear()  # Two watches that held each other's frames would keep every thread's locals in a cycle.
         if stack is None:
             return False
         if self in _watches:
             stack += (ASLEEP,) * self._is_asleep(stack)
             self.seconds[stack] = self.seconds.get(stack, 0.0) + seconds
             self.looks += 1
-        before, self._others = self._others, [(id(each), each.f_lasti) for each in frames.values()]
+        before, self._others = self._others, others
         self._contested = 0 if before == self._others else self._contested + 1
         if self._contested >= _CONTESTED_LOOKS:
             self._restore_switches()  # Threads that compete for the GIL would pay for the quick switches.
