@@ -59,19 +59,22 @@ def groups():
 
 
 def run(name, paths):
+    """Return why the group failed, if it did, to be repeated at the end of the long output."""
     command = [sys.executable, "-m", "pytest", "-q", *sys.argv[1:], *paths]
     done = subprocess.run(command, cwd=TESTS.parent, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"===== {name} =====\n{done.stdout}", flush=True)
-    return done.returncode == 0 or (done.returncode == NO_TESTS and bool(sys.argv[1:]))
+    if done.returncode == 0 or (done.returncode == NO_TESTS and sys.argv[1:]):
+        return None
+    causes = re.findall(r"^(?:FAILED|ERROR) .*|Fatal Python error.*(?:\n.*){0,12}", done.stdout, re.MULTILINE)
+    return "\n".join([f"{name} ended with status {done.returncode}", *causes])
 
 
 def main():
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins takes its core from another group.
     began, chosen = time.monotonic(), groups()
     with ThreadPoolExecutor(min(8, os.cpu_count() + 1)) as pool:  # Many tests mostly wait.
-        passed = list(pool.map(run, chosen, chosen.values()))
-    failed = [name for name, fine in zip(chosen, passed, strict=True) if not fine]
-    print(f"Failed: {', '.join(failed)}" if failed else "Every group passed", f"({time.monotonic() - began:.0f} s)")
+        failed = list(filter(None, pool.map(run, chosen, chosen.values())))
+    print("\n".join(failed) or "Every group passed", f"({time.monotonic() - began:.0f} s)")
     return 1 if failed else 0
 
 
