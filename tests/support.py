@@ -78,6 +78,19 @@ def wait_until(condition, seconds=20):
     return result
 
 
+@contextlib.contextmanager
+def profiled(hook):
+    """Before Python 3.11.3, a collection can crash in a generator that runs under a profile hook and no trace hook."""
+    tracer = sys.gettrace()
+    sys.settrace(tracer or (lambda *_: None))
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        sys.settrace(tracer)
+
+
 def compile_library(path, source):
     """Make a shared library of C source. Once loaded, it answers to its file's name."""
     if shutil.which("cc") is None:

@@ -4,7 +4,6 @@ import os
 import pickle
 import random
 import signal
-import sys
 
 import grain
 import pytest
@@ -12,7 +11,7 @@ import pytest
 import stoker
 from stoker.grain import DataLoader
 from tests.grain.pipelines import IMPORT_PATH, Apply, Fan, Pack, Rows, history, loader_of, plain, random_arguments
-from tests.support import run_script, wait_until
+from tests.support import profiled, run_script, wait_until
 
 
 @pytest.mark.filterwarnings("ignore:A callable in operations")
@@ -102,21 +101,20 @@ def test_a_state_that_a_signal_handler_takes_leaves_out_the_batch_that_next_is_w
 @pytest.mark.parametrize("count", [0, 2, "auto"])
 def test_the_state_stands_still_at_every_call_that_next_makes(count):
     """A signal handler can run at any of them."""
-    elements, states = iter(loader_of(Rows(9), Fan(), worker_count=count)), set()
+    elements, states, inside = iter(loader_of(Rows(9), Fan(), worker_count=count)), set(), []
+
+    def look(frame, event, _):
+        if frame.f_code is type(elements).__next__.__code__ and frame.f_back.f_code.co_filename == __file__:
+            inside[:] = [True] * (event != "return")
+        if inside:
+            states.add(elements.get_state())
+
     for _ in range(6):
         before = elements.get_state()
-        sys.setprofile(lambda frame, event, _: is_inside_next(frame, event) and states.add(elements.get_state()))
-        try:
+        with profiled(look):
             next(elements)
-        finally:
-            sys.setprofile(None)
         assert states == {before} != {elements.get_state()}
         states.clear()
-
-
-def is_inside_next(frame, event):
-    returns = event == "return" and frame.f_back.f_code.co_filename == __file__
-    return frame.f_code.co_filename != __file__ and not returns
 
 
 @pytest.mark.parametrize("count", [0, 2, "auto"])

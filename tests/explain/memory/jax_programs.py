@@ -1,7 +1,6 @@
 """JAX programs, and programs beside a driver's and a framework's statistics."""
 
 import os
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import stoker
 from stoker.explain.memory import jax_arrays
 from stoker.system import nvml
 from tests.explain.memory.cases import same, steps
+from tests.support import profiled
 from tests.system.nvml_stand_in import describe
 
 MIB = 1 << 20
@@ -50,9 +50,8 @@ def case_numpy_arguments_of_a_compiled_function_are_counted_on_every_call():
     same([each.to_device for each in run.report().steps], [0, 4 * MIB])
     step(there, host)
     entered = []
-    sys.setprofile(lambda frame, *_: entered.append(frame.f_code.co_name))
-    step(there, host)
-    sys.setprofile(None)
+    with profiled(lambda frame, *_: entered.append(frame.f_code.co_name)):
+        step(there, host)
     same((float(total[0]), len(traces), "cache_miss" in entered), (2, 1, False))
 
 
