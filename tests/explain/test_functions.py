@@ -6,6 +6,7 @@ import json
 import time
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -97,6 +98,15 @@ def test_a_transform_goes_by_its_class_and_decoding_is_not_blamed_for_it(module)
     found = {each.code: each for each in report.findings}
     assert "pillow-decoding" not in found
     assert found["slow-step"].numbers["function"] == "ElasticTransform"
+
+
+def test_a_transform_of_albumentations_goes_by_its_class():
+    import albumentations
+
+    image = np.array(Image.open(io.BytesIO(jpeg((400, 400)))))
+    steps = albumentations.Compose([albumentations.HorizontalFlip(p=1), albumentations.MedianBlur((9, 9), p=1)])
+    first = report_of(Calls(16, lambda: steps(image=image)), workers=0).functions[0]
+    assert (first.name, first.where) == ("MedianBlur", "albumentations")
 
 
 def test_decoding_has_a_row_of_its_own_beneath_the_step_that_sets_it_off():

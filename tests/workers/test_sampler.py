@@ -121,3 +121,16 @@ def test_threads_that_are_sampled_at_once_keep_no_local_of_a_bystander_alive(mon
         wait_until(lambda: not any(model() is not None for model in models), seconds=5)
     finally:
         gc.enable()
+
+
+def test_a_transforms_variables_are_never_read_since_that_can_crash():
+    class Image:
+        def __del__(self):
+            freed_on.append(threading.get_ident())
+
+    source = "class Step:\n def forward(self):\n  image = Image(); sleep(0.05); del image; sleep(0.05)"
+    freed_on, module = [], {"__name__": "torchvision.steps", "Image": Image, "sleep": time.sleep}
+    exec(source, module)
+    _, profile = sampled(module["Step"]().forward)
+    assert freed_on == [threading.get_ident()]
+    assert profile.looks > 1

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import os
+import sys
 import sysconfig
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
@@ -18,6 +20,13 @@ _DEEPEST = 32
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RESUME = dis.opmap.get("RESUME")
 _AUGMENTERS = ("torchvision", "torchaudio", "timm", "albumentations", "kornia", "monai")
+_TRANSFORMING = {
+    *("forward", "__call__", "transform", "make_params"),
+    *("apply", "apply_to_mask", "get_params_dependent_on_data", "apply_transform", "generate_parameters"),
+}
+"""The methods in which their transforms do the work."""
+_DISPATCHERS = ("Transform", "_RandomApplyTransform", "BasicTransform")
+"""Base classes that only call those."""
 _PIXEL_WORK = ("stoker.vision.", "stoker.sources.images.render", "stoker.system.simd")
 _DEFERRED: dict[str, tuple[str, Role]] = {
     "apply": ("Compose", "step"),
@@ -58,34 +67,41 @@ def stack_of(frame: FrameType | None, root: int) -> Stack | None:
 
 
 def _named(frame: FrameType) -> Frame | None:
+    """Never read ``f_locals`` here. That can let go of the GIL halfway, and crash if the function returns meanwhile."""
     code = frame.f_code
-    named, by_class = _of_code(code, code.co_filename, str(frame.f_globals.get("__name__")))
-    # Reading the locals keeps them alive for longer, which is not done to the user's own code.
-    if by_class and named is not None and (step := frame.f_locals.get("self")) is not None:
-        return Frame(type(step).__name__, named.where, "step")
-    return named
+    return _of_code(code, code.co_filename, str(frame.f_globals.get("__name__")))
 
 
 @functools.lru_cache(maxsize=4096)
-def _of_code(code: CodeType, file: str, module: str) -> tuple[Frame | None, bool]:
-    """Also whether the class of its ``self`` is the better name."""
+def _of_code(code: CodeType, file: str, module: str) -> Frame | None:
     package, function = module.partition(".")[0], code.co_name
     name = getattr(code, "co_qualname", function).rpartition("<locals>.")[2]
     if package == "stoker":
         deferred = _DEFERRED.get(function) if module.startswith(_PIXEL_WORK) else None
-        return deferred and Frame(deferred[0], package, deferred[1]), False
+        return deferred and Frame(deferred[0], package, deferred[1])
     if module in torch_internals.PLUMBING:
-        return None, False
+        return None
     if package == "PIL" and _decodes(module, function):
-        return Frame(PILLOW, package, "decoding"), False
-    if package in _AUGMENTERS and function in ("forward", "__call__", "__getitem__"):
-        return Frame(name, package, "step"), function != "__getitem__"
+        return Frame(PILLOW, package, "decoding")
+    if package in _AUGMENTERS and function == "__getitem__":
+        return Frame(name, package, "step")
+    if package in _AUGMENTERS and function in _TRANSFORMING and (owner := _class_of(code, module)):
+        return None if owner in _DISPATCHERS else Frame(owner, package, "step")
     if function in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"):
-        return None, False
+        return None
     is_generated = file == "<string>" and module != "__main__"
     if is_generated or file.startswith((_STDLIB, "<frozen")) or "site-packages" in file or "dist-packages" in file:
-        return Frame(name, package, "library"), False
-    return Frame(name, f"{os.path.basename(file)}:{code.co_firstlineno}", "own"), False
+        return Frame(name, package, "library")
+    return Frame(name, f"{os.path.basename(file)}:{code.co_firstlineno}", "own")
+
+
+def _class_of(code: CodeType, module: str) -> str | None:
+    """Python 3.10 has no ``co_qualname``."""
+    for each in list(getattr(sys.modules.get(module), "__dict__", {}).values()):
+        method = vars(each).get(code.co_name) if issubclass(type(each), type) else None
+        if method is not None and getattr(inspect.unwrap(method), "__code__", None) is code:
+            return str(each.__name__)
+    return None
 
 
 def _decodes(module: str, function: str) -> bool:
