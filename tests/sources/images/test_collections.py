@@ -210,6 +210,7 @@ def test_the_users_own_handle_is_shared_wherever_it_is_kept_and_is_never_closed(
 
         def in_a_local():
             environment = lmdb.open(sys.argv[1])
+            check(earlier, executor="thread")
             check(Images(*sys.argv[1:], size=8))
             assert environment.stat()["entries"] == 6
 

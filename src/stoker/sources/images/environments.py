@@ -14,6 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from stoker.errors import require
@@ -79,18 +80,28 @@ def _open_or_borrow(path: str, identity: _Identity, collected: bool = False) -> 
     return environment
 
 
+def _roots() -> Iterator[list[Any]]:
+    """Other threads come last: before Python 3.13, reading their locals a second time can race with a return."""
+    me = threading.get_ident()
+    yield [*_locals_in(sys._current_frames()[me]), sys.modules]
+    yield [each for thread, frame in sys._current_frames().items() if thread != me for each in _locals_in(frame)]
+
+
+def _locals_in(innermost: FrameType) -> list[dict[str, Any]]:
+    return [dict(frame.f_locals) for frame, _ in traceback.walk_stack(innermost) if frame.f_globals is not globals()]
+
+
 def _users_own(kind: type, path: str, identity: _Identity) -> Any:
     """lmdb says that the file is open, but not through which object. Those near a running function come first."""
-    frames = (frame for innermost in sys._current_frames().values() for frame, _ in traceback.walk_stack(innermost))
-    found: list[Any] = [dict(frame.f_locals) for frame in frames if frame.f_globals is not globals()] + [sys.modules]
     seen = set()
-    for holder in found:
-        for part in gc.get_referents(holder):
-            if type(part) is kind and _is_open_on(part, identity):
-                return part
-            if (gc.is_tracked(part) or type(part) in (dict, tuple)) and id(part) not in seen:
-                seen.add(id(part))
-                found.append(part)
+    for found in _roots():
+        for holder in found:
+            for part in gc.get_referents(holder):
+                if type(part) is kind and _is_open_on(part, identity):
+                    return part
+                if (gc.is_tracked(part) or type(part) in (dict, tuple)) and id(part) not in seen:
+                    seen.add(id(part))
+                    found.append(part)
     raise ValueError(
         f"The LMDB {path} is open elsewhere in this process, and lmdb allows one handle. "
         "Close that one; or, so that it can be shared, open it by an absolute path and keep the environment "
