@@ -101,11 +101,12 @@ def test_a_state_that_a_signal_handler_takes_leaves_out_the_batch_that_next_is_w
 @pytest.mark.parametrize("count", [0, 2, "auto"])
 def test_the_state_stands_still_at_every_call_that_next_makes(count):
     """A signal handler can run at any of them."""
-    elements, states, inside = iter(loader_of(Rows(9), Fan(), worker_count=count)), set(), []
+    elements, states, inside = iter(loader_of(Rows(9), Fan(), worker_count=count)), set(), False
 
     def look(frame, event, _):
+        nonlocal inside
         if frame.f_code is type(elements).__next__.__code__ and frame.f_back.f_code.co_filename == __file__:
-            inside[:] = [True] * (event != "return")
+            inside = event != "return"
         if inside:
             states.add(elements.get_state())
 

@@ -82,8 +82,8 @@ def _open_or_borrow(path: str, identity: _Identity, collected: bool = False) -> 
 
 def _roots() -> Iterator[list[Any]]:
     """Other threads come last: before Python 3.13, reading their locals a second time can race with a return."""
+    yield [*_locals_in(sys._getframe()), sys.modules]
     me = threading.get_ident()
-    yield [*_locals_in(sys._current_frames()[me]), sys.modules]
     yield [each for thread, frame in sys._current_frames().items() if thread != me for each in _locals_in(frame)]
 
 
