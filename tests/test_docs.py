@@ -5,9 +5,9 @@ import pytest
 from benchmarks.__main__ import blocks, rewrite
 from tests.support import ROOT, run_script
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 SNIPPETS = [
-    pytest.param(code, bool(as_script), id=f"{page.name}-{number}")
+    pytest.param(code, bool(as_script), id=f"{page.parent.name}-{page.stem}-{number}")
     for page in PAGES
     for number, (as_script, code) in enumerate(
         re.findall(r"```python( script)?\n(.*?)```", page.read_text(), re.DOTALL)
