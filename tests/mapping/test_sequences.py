@@ -309,3 +309,16 @@ def test_maps_in_a_row_walk_the_trainers_page_tables_once_and_still_follow_its_m
     assert (first.estimated, second.estimated) == (False, True)
     assert second.private_bytes - first.private_bytes == pytest.approx(64 << 20, rel=0.5)
     assert not stoker.Loader([1], workers=0).report().processes[0].estimated
+
+
+def test_mapping_a_list_loads_neither_streams_nor_arrow_nor_pandas(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import sys
+        import stoker
+
+        assert stoker.map([-1, 0], abs) == list(stoker.imap([-1, 0], abs)) == stoker.filter([1, 0], lambda _: True)
+        assert not {"stoker.streams.pipeline", "pyarrow", "pandas"} & set(sys.modules)
+        """,
+    )

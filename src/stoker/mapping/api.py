@@ -14,11 +14,11 @@ from stoker.common.checks import check_choice, check_flag
 from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import require
 from stoker.explain.report import Report
-from stoker.mapping import arguments, folders, reading, sequences, streams
+from stoker.mapping import arguments, folders, sequences
 from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.runner import MapRunner, latest_report
 from stoker.mapping.sorting import SortBy
-from stoker.streams.description import Stream
+from stoker.streams import is_stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -113,8 +113,10 @@ def map(
     )
     home = asked.output or (asked.cache_file and asked.cache_file.parent)
     with runner_for("map", num_proc, options, desc, progress) as runner, folders.explaining_refusals(home):
-        if isinstance(dataset, Stream):
-            return map_stream(runner, dataset, asked)
+        if is_stream(dataset):
+            from stoker.mapping.streams import map_stream
+
+            return map_stream(runner, dataset.pipeline, asked)
         if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
             check_sequence("map", dataset, asked)
             return map_sequence(runner, dataset, asked)
@@ -171,19 +173,6 @@ def map_sequence(runner: MapRunner, items: Any, asked: MapArguments) -> Any:
     from stoker.mapping.stored import map_to_rows
 
     return map_to_rows(runner, spec, items, asked, ColumnTypes())
-
-
-def map_stream(runner: MapRunner, stream: Stream, asked: MapArguments) -> Any:
-    with streams.spec_of(runner, stream.pipeline, asked) as spec:
-        if asked.output is None:
-            return sequences.map_to_list(runner, spec)
-        require("pyarrow", "streams")
-        from stoker.mapping.passing import StreamTypes
-        from stoker.mapping.stored import map_to_rows
-
-        folders.check_unread(asked.output, reading.local_shards(stream.pipeline))
-        identity = reading.identity(stream.pipeline), (asked.input_columns, asked.remove_columns, asked.drop_last_batch)
-        return map_to_rows(runner, spec, identity, asked, StreamTypes(stream.pipeline, runner.options.timeout))
 
 
 @takes(AllOptions)

@@ -18,7 +18,7 @@ from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.job import Call, Places
 from stoker.mapping.runner import MapRunner
-from stoker.streams.description import Stream
+from stoker.streams import is_stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -56,7 +56,7 @@ def filter(
     A ``Dataset`` or ``DatasetDict`` gives one of the same kind, over the same stored rows. Any other sequence gives a
     list of its items. ``num_proc``, ``progress``, the engine options and ``report()`` are those of ``stoker.map``.
     """
-    if isinstance(dataset, Stream):
+    if is_stream(dataset):
         raise TypeError(
             "A stream filters its rows as they are read: call stream.filter(function). To store those that stay, "
             'call stoker.map(stream.filter(function), output=folder, format="parquet").'

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Generator, Iterator
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from stoker.common.progress import ProgressBar
 from stoker.engine.chunker import Chunker
@@ -22,12 +23,13 @@ from stoker.errors import StokerError, warn
 from stoker.explain.report import Report
 from stoker.explain.reporting import ReportingEngine
 from stoker.explain.subject import Subject
-from stoker.loader.streaming.report import report_of
 from stoker.mapping.chunks import UNCOUNTED, Backlog, Chunk, ChunkResult
 from stoker.mapping.job import MapJob, MapSpec
 from stoker.mapping.sorting import Length, sorted_order
-from stoker.streams.epoch import Runtime
 from stoker.system.limits import local_world_size, usable_workers
+
+if TYPE_CHECKING:
+    from stoker.streams.epoch import Runtime
 
 _AWAITED_UNITS = 1000
 """The fewest units in a chunk of coroutines, since only those of one chunk run at once."""
@@ -91,7 +93,11 @@ class MapRunner:
             self._engine.close()
 
     def report(self) -> Report:
-        return self._engine.report() if self.streams is None else report_of(self._engine, self.streams)
+        if self.streams is None:
+            return self._engine.report()
+        from stoker.loader.streaming.report import report_of  # It loads the streams, which other maps do without.
+
+        return report_of(self._engine, self.streams)
 
     def fit(self, job: MapJob, rows: int | None, most_rows: int, longest: float = math.inf) -> tuple[Options, Chunker]:
         """No more workers than there is work for, the cores divided among them, and the bounds on a chunk."""

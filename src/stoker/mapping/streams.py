@@ -7,8 +7,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stoker.errors import ShardError, add_note
-from stoker.mapping import reading, sequences
+from stoker.errors import ShardError, add_note, require
+from stoker.mapping import folders, reading, sequences
 from stoker.mapping.arguments import MapArguments
 from stoker.mapping.chunks import UNCOUNTED, Backlog, Chunk
 from stoker.mapping.feed import Feed
@@ -25,8 +25,21 @@ _ROWS_AHEAD = 1024
 _GUESSED_ROW_BYTES = 1024
 
 
+def map_stream(runner: MapRunner, pipeline: Pipeline, asked: MapArguments) -> Any:
+    with _spec_of(runner, pipeline, asked) as spec:
+        if asked.output is None:
+            return sequences.map_to_list(runner, spec)
+        require("pyarrow", "streams")
+        from stoker.mapping.passing import StreamTypes
+        from stoker.mapping.stored import map_to_rows
+
+        folders.check_unread(asked.output, reading.local_shards(pipeline))
+        identity = reading.identity(pipeline), (asked.input_columns, asked.remove_columns, asked.drop_last_batch)
+        return map_to_rows(runner, spec, identity, asked, StreamTypes(pipeline, runner.options.timeout))
+
+
 @contextlib.contextmanager
-def spec_of(runner: MapRunner, pipeline: Pipeline, asked: MapArguments) -> Iterator[MapSpec]:
+def _spec_of(runner: MapRunner, pipeline: Pipeline, asked: MapArguments) -> Iterator[MapSpec]:
     reading.check("map", pipeline, runner.options)
     asked.refuse("Stream", "features", "disable_nullable", "cache_file")
     if asked.batched and asked.batch_size is None:
