@@ -322,3 +322,14 @@ def test_mapping_a_list_loads_neither_streams_nor_arrow_nor_pandas(tmp_path):
         assert not {"stoker.streams.pipeline", "pyarrow", "pandas"} & set(sys.modules)
         """,
     )
+
+
+def test_a_random_state_over_another_bit_generator_is_seeded_for_each_row():
+    def draws(num_proc):
+        random.seed(0)
+        held = np.random.RandomState(np.random.PCG64(1))
+        return stoker.map(range(8), lambda _: held.rand(), num_proc=num_proc)
+
+    first = draws(0)
+    assert len(set(first)) == 8
+    assert draws(2) == first

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.random import generators, seeds
+from stoker.engine.random import generators, seeds, states
 from stoker.system.imports import when_imported
 
 
@@ -60,11 +60,7 @@ class Seeder:
 
 
 def _reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, np.random.RandomState):
-        generator.seed(seed & 0xFFFFFFFF)
-    elif isinstance(generator, random.Random):
-        generator.seed(seed)
+    if isinstance(generator, np.random.RandomState) and type(generator._bit_generator) is np.random.MT19937:
+        generator.seed(seed & 0xFFFFFFFF)  # ``states.seed`` gives other numbers than a stored map was begun with.
     else:
-        generator.manual_seed(seed)
+        states.seed(generator, seed)
