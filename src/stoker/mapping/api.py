@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
@@ -85,8 +86,7 @@ def map(
         progress: Whether to show a bar on stderr.
         options: The engine options.
     """
-    datasets = sys.modules.get("datasets")
-    has_splits = datasets is not None and isinstance(dataset, datasets.DatasetDict)
+    has_splits = is_of_datasets(dataset, "DatasetDict")
     if on_mixed_types is ...:
         on_mixed_types = None if has_splits else "use_json"
     check_choice("on_mixed_types", on_mixed_types, ("use_json", None))
@@ -117,17 +117,21 @@ def map(
             from stoker.mapping.streams import map_stream
 
             return map_stream(runner, dataset.pipeline, asked)
-        if datasets is None or not (has_splits or isinstance(dataset, datasets.Dataset)):
+        if not (has_splits or is_of_datasets(dataset, "Dataset")):
             check_sequence("map", dataset, asked)
             return map_sequence(runner, dataset, asked)
-        if features is not None and not isinstance(features, datasets.Features):
+        if features is not None and not is_of_datasets(features, "Features"):
             raise TypeError(f"features must be a datasets.Features, not {type(features).__name__}.")
         from stoker.mapping.dataset import map_dataset
 
-        if not has_splits:
-            return map_dataset(runner, dataset, asked)
-        splits = by_split(dataset, asked, with_split, cache_file_names)
-        return datasets.DatasetDict({name: map_dataset(runner, dataset[name], each) for name, each in splits.items()})
+        if has_splits:
+            return each_split(functools.partial(map_dataset, runner), dataset, asked, cache_file_names, with_split)
+        return map_dataset(runner, dataset, asked)
+
+
+def is_of_datasets(value: Any, class_name: str) -> bool:
+    """It does not import ``datasets``: a program that has such a value has done so."""
+    return isinstance(value, getattr(sys.modules.get("datasets"), class_name, ()))
 
 
 def runner_for(who: str, num_proc: Any, given: Mapping[str, Any], desc: str | None, progress: bool) -> MapRunner:
@@ -135,8 +139,10 @@ def runner_for(who: str, num_proc: Any, given: Mapping[str, Any], desc: str | No
     return MapRunner(options, desc, progress=progress, tries=not arguments.asks_for_workers(num_proc, given))
 
 
-def by_split(dataset: Any, asked: MapArguments, with_split: bool, files: Any) -> dict[str, MapArguments]:
-    """All are checked before the first is mapped."""
+def each_split(
+    run: Callable[[Any, MapArguments], Any], dataset: Any, asked: MapArguments, files: Any, with_split: bool = False
+) -> Any:
+    """A ``DatasetDict`` of what ``run`` makes of each split. All splits are checked before the first runs."""
     if asked.cache_file is not None:
         raise TypeError("A DatasetDict takes cache_file_names, with one for each split.")
     splits = {}
@@ -150,7 +156,7 @@ def by_split(dataset: Any, asked: MapArguments, with_split: bool, files: Any) ->
             output=asked.output and asked.output / folder,
             new_fingerprint=asked.new_fingerprint and f"{asked.new_fingerprint[:48]}-{folder}"[:64],
         )
-    return splits
+    return sys.modules["datasets"].DatasetDict({name: run(dataset[name], each) for name, each in splits.items()})
 
 
 def check_sequence(who: str, items: Any, asked: MapArguments) -> None:

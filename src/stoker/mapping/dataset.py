@@ -9,7 +9,7 @@ from typing import Any
 
 import datasets
 
-from stoker.mapping import claims, folders, hf, journal, seeding, stored
+from stoker.mapping import claims, fingerprint, folders, hf, journal, seeding, stored
 from stoker.mapping.arguments import MapArguments
 from stoker.mapping.features import FeatureTypes
 from stoker.mapping.fingerprint import Key
@@ -27,7 +27,7 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
     spec = asked.spec(rows, len(dataset), runner.options)
     if not spec.partition.rows:
         if asked.output is not None:
-            folders.publish([], asked.output, stored.random_key().name)
+            folders.publish([], asked.output, Key.random().name)
         # Where drop_last_batch leaves the function uncalled, ``datasets`` changes nothing.
         return dataset if len(dataset) else dataset.map(remove_columns=asked.remove_columns or None)
     rows.count_read(len(dataset))  # Releases the pages that opening the dataset touched.
@@ -39,9 +39,9 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
     key = None
     if reuse or home is not None:
         identity = (asked.identity(), spec.call, runner.options.seeding, dataset)
-        key = stored.key_of(*identity, trusted=asked.new_fingerprint is not None, lasting=home is not None)
+        key = fingerprint.key_of(*identity, trusted=asked.new_fingerprint is not None, warns=home is not None)
     if home is not None:
-        key = key or stored.random_key()
+        key = key or Key.random()
         folder = stored.folder_for(home, key, asked.output, reuse=reuse)
         paths, _, skipped = stored.map_to_folder(runner, spec, storage, folder, roots, reuse=reuse)
         if paths and not key.newest and journal.predates_claims(paths[0].parent):
@@ -51,7 +51,7 @@ def map_dataset(runner: MapRunner, dataset: Any, asked: MapArguments) -> Any:
             paths = [asked.cache_file]
         return _result(dataset, asked, paths, skipped, key, in_memory=asked.keep_in_memory)
     with contextlib.closing(folders.ScratchFolder(hf.scratch_root(), None if key is None else key.name)) as scratch:
-        key = key or stored.random_key()
+        key = key or Key.random()
         folder = claims.claim(scratch.path / "map", key, reuse=reuse)
         paths, _, skipped = stored.map_to_folder(runner, spec, storage, folder, roots, reuse=True)
         in_memory = asked.keep_in_memory or sum(path.stat().st_size for path in paths) <= _IN_MEMORY_BYTES

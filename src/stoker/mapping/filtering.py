@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -61,8 +60,7 @@ def filter(
             "A stream filters its rows as they are read: call stream.filter(function). To store those that stay, "
             'call stoker.map(stream.filter(function), output=folder, format="parquet").'
         )
-    datasets = sys.modules.get("datasets")
-    has_splits = datasets is not None and isinstance(dataset, datasets.DatasetDict)
+    has_splits = api.is_of_datasets(dataset, "DatasetDict")
     arguments.check_suffix(suffix_template)
     check_flag("batched", batched)
     check_flag("progress", progress)
@@ -80,10 +78,9 @@ def filter(
     runner = api.runner_for("filter", num_proc, options, desc or "Filter", progress)
     with runner, folders.explaining_refusals(asked.cache_file and asked.cache_file.parent):
         if has_splits:
-            splits = api.by_split(dataset, asked, False, cache_file_names)
-            kept = {name: _filter_dataset(runner, dataset[name], each, batched) for name, each in splits.items()}
-            return sys.modules["datasets"].DatasetDict(kept)
-        if datasets is not None and isinstance(dataset, datasets.Dataset):
+            run = functools.partial(_filter_dataset, runner, batched=batched)
+            return api.each_split(run, dataset, asked, cache_file_names)
+        if api.is_of_datasets(dataset, "Dataset"):
             return _filter_dataset(runner, dataset, asked, batched)
         api.check_sequence("filter", dataset, asked)
         as_map = _as_map(runner, asked, list, len(dataset), batched=batched, takes_dicts=False)

@@ -17,6 +17,7 @@ import logging
 import marshal
 import os
 import pickle
+import secrets
 import sys
 import threading
 import types
@@ -30,6 +31,7 @@ import numpy as np
 from stoker.common.objects import slots_of
 from stoker.engine.objects import code
 from stoker.engine.objects.states import ATOMS
+from stoker.errors import warn
 from stoker.mapping import folders, leftovers, lookups
 from stoker.mapping.lookups import Found, Unknown
 from stoker.sources import identity
@@ -66,6 +68,11 @@ class Key:
     @classmethod
     def of(cls, name: str) -> Key:
         return cls(name, name, name)
+
+    @classmethod
+    def random(cls) -> Key:
+        """For a call that is to match no other."""
+        return cls.of(secrets.token_hex(16))
 
 
 class _Unread(NamedTuple):
@@ -346,3 +353,16 @@ def of(*values: Any) -> tuple[Key, list[str]]:
     finally:
         sys.setrecursionlimit(limit)
     return key, hasher.opaque
+
+
+def key_of(*values: Any, trusted: bool, warns: bool = True) -> Key | None:
+    """None if the hash cannot tell whether an earlier call was the same. ``trusted`` means ``new_fingerprint=``."""
+    key, opaque = of(*values)
+    if trusted or not opaque:
+        return key
+    if warns:
+        warn(
+            f"The function cannot be hashed, since {opaque[0]}. So this call reuses nothing, and can neither be "
+            "resumed nor shared by ranks. Pass new_fingerprint=, and change it whenever what that gives changes."
+        )
+    return None

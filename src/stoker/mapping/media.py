@@ -30,7 +30,7 @@ def _is_media(kind: pa.DataType) -> bool:
 
 
 def _has_media(kind: pa.DataType) -> bool:
-    return _is_media(kind) or any(_has_media(kind.field(at).type) for at in range(kind.num_fields))
+    return any(map(_is_media, unify.within(kind)))
 
 
 def _paths(array: Any) -> Iterator[pa.Array]:

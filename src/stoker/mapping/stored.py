@@ -6,7 +6,6 @@ import bisect
 import functools
 import itertools
 import operator
-import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -78,28 +77,11 @@ def _measure(runner: MapRunner, spec: MapSpec, backlog: journal.Journal) -> Leng
     return lambda start, stop: column.slice(start, stop - start).to_numpy()
 
 
-def key_of(*identity: Any, trusted: bool, lasting: bool) -> Key | None:
-    """None if the hash cannot tell whether an earlier map was the same."""
-    key, opaque = fingerprint.of(*identity)
-    if opaque and not trusted:
-        if lasting:
-            warn(
-                f"The function cannot be hashed, since {opaque[0]}. So this map reuses nothing, and can neither be "
-                "resumed nor shared by ranks. Pass new_fingerprint=, and change it whenever what that gives changes."
-            )
-        return None
-    return key
-
-
-def random_key() -> Key:
-    return Key.of(secrets.token_hex(16))
-
-
 def map_to_rows(runner: MapRunner, spec: MapSpec, items: Any, asked: MapArguments, types: ColumnTypes) -> StoredRows:
     assert asked.output is not None
     roots, name = seeding.draw_roots(), asked.new_fingerprint
     identity = (name, spec.call, tuple(spec.partition), spec.length, runner.options.seeding, items)
-    key, reuse = key_of(*identity, trusted=name is not None, lasting=True) or random_key(), asked.reuse is not False
+    key, reuse = fingerprint.key_of(*identity, trusted=name is not None) or Key.random(), asked.reuse is not False
     folder = folder_for(asked.output / folders.HIDDEN, key, asked.output, reuse=reuse)
     storage = Storage(types, output=asked.output, parquet=asked.parquet)
     return StoredRows(map_to_folder(runner, spec, storage, folder, roots, reuse=reuse).arrow)

@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import functools
 import json
-import secrets
 from collections.abc import Generator
 from os import PathLike
 from pathlib import Path
@@ -90,7 +89,8 @@ def write_token_shards(
     size, bos = _checked("shard_tokens", shard_tokens, 1, _MOST), b""
     if bos_id is not None:
         bos = _ID.type(_checked("bos_id", bos_id, 0, largest)).tobytes()
-    key = _key(new_fingerprint, reading.identity(stream.pipeline), size, bos, stored)
+    identity = (new_fingerprint, reading.identity(stream.pipeline), size, bos, stored)
+    key = (fingerprint.key_of(*identity, trusted=new_fingerprint is not None) or fingerprint.Key.random()).whole
     pipeline = reading.finished_in_blocks(stream.pipeline, functools.partial(_document, bos, largest), "ids")
     (path / folders.HIDDEN).mkdir(parents=True, exist_ok=True)
     with open(path / folders.HIDDEN / _LOCK, "ab") as lock:
@@ -113,17 +113,6 @@ def _checked(name: str, value: int, least: int, most: int) -> int:
     if value > most:
         raise ValueError(f"{name} must be at most {most:,}, not {value:,}.")
     return int(value)
-
-
-def _key(name: str | None, *identity: Any) -> str:
-    key, opaque = fingerprint.of(name, *identity)
-    if not opaque or name is not None:
-        return key.whole
-    warn(
-        f"The stream's functions cannot be hashed, since {opaque[0]}. So this call cannot be resumed. "
-        "Pass new_fingerprint=, and change it whenever what that gives changes."
-    )
-    return secrets.token_hex(16)
 
 
 def _document(bos: bytes, largest: int, row: Any) -> bytes:
