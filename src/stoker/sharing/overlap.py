@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.common import trees
-from stoker.device import copies
 from stoker.device.transfer import Transfer
 from stoker.sharing import arrays
 from stoker.sharing.merging import CONSTANTS, CallArguments
@@ -20,12 +19,10 @@ if TYPE_CHECKING:
 class SentArguments:
     """Making one starts the copies of its tensors. Arrays stay, as the model would get them without stoker."""
 
-    def __init__(self, arguments: CallArguments, device: Any) -> None:
+    def __init__(self, arguments: CallArguments, device: Any, transfer: Transfer) -> None:
         self.device = device
         self._arguments = arguments
-        transfer = copies.transfer_to(device)
-        assert transfer is not None
-        self._transfer: Transfer = transfer
+        self._transfer = transfer
         self._sent = transfer.send(list(filter(is_tensor, _leaves(arguments, arrays.opens_as_argument))))
 
     def receive(self) -> Any:

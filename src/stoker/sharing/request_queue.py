@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from stoker.device import copies
 from stoker.errors import warn
 from stoker.sharing import arrays, merging, modules, overlap
 from stoker.sharing.merging import CallArguments
@@ -38,13 +39,6 @@ class ModelRequest:
         if reply is not None:
             reply(result, error)
 
-    def arguments_on(self, device: Any) -> Any:
-        """What was sent ahead serves once, since the model may change it, and only if the model has not moved."""
-        sent, self.sent = self.sent, None
-        if not modules.is_cuda(device):
-            return self.arguments
-        return (sent if sent is not None and sent.device == device else SentArguments(self.arguments, device)).receive()
-
 
 class RequestQueue:
     def __init__(self, model: Any, max_rows: int) -> None:
@@ -52,6 +46,7 @@ class RequestQueue:
         self.model = model
         self._max_rows = max_rows
         self._gpu = modules.current_gpu()
+        self._transfer_to = functools.cache(copies.transfer_to)
         self._lock = threading.RLock()
         self._local: list[ModelRequest] = []
         self._computation: Computation | None = None
@@ -74,7 +69,19 @@ class RequestQueue:
         if request.arguments is not None and gpus.cuda_has_started():
             with contextlib.suppress(Exception):
                 if modules.is_cuda(device := self._device_for(self.find(request.path))):
-                    request.sent = SentArguments(request.arguments, device)
+                    request.sent = self._send(request, device)
+
+    def _send(self, request: ModelRequest, device: Any) -> SentArguments:
+        transfer = self._transfer_to(device)
+        assert transfer is not None
+        return SentArguments(request.arguments, device, transfer)
+
+    def _arguments_on(self, request: ModelRequest, device: Any) -> Any:
+        """What was sent ahead serves once, since the model may change it, and only if the model has not moved."""
+        sent, request.sent = request.sent, None
+        if not modules.is_cuda(device):
+            return request.arguments
+        return (sent if sent is not None and sent.device == device else self._send(request, device)).receive()
 
     def ask(self, path: AttributePath, arguments: CallArguments | None) -> Any:
         """For the owner's threads. The one that gets the lock also runs the requests that merge with its own."""
@@ -180,7 +187,7 @@ class RequestQueue:
         if modules.is_module(holder) and (answer := modules.call(holder, path, arguments)) is not None:
             return answer
         device = self._device_for(target)
-        calls = [request.arguments_on(device) for request in group]
+        calls = [self._arguments_on(request, device) for request in group]
         self._inputs = calls if modules.is_cuda(device) else None
         arguments = calls[0] if signature is None or len(calls) == 1 else merging.join(calls, signature)
         if device is not None:

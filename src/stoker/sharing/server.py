@@ -193,13 +193,14 @@ class _ServerThread:
 
     def _answer(self, caller: ModelConnection, result: Any, error: Exception | None) -> None:
         if isinstance(result, PendingResult):
+            if self._computation is None:  # The sender's first use of CUDA. A later call may capture a graph.
+                self._outbox.put(cuda_driver.ignore_captures)
             self._computation = result.computation
             self._outbox.put(functools.partial(self._fetch_and_send, caller, result))
         else:
             self._answers.append((caller, _pack(caller, result, error)))
 
     def _fetch_and_send(self, caller: ModelConnection, pending: PendingResult) -> None:
-        cuda_driver.ignore_captures()  # The model's next call may capture a graph.
         pending.computation.wait()
         self._server.wake(self)
         try:
