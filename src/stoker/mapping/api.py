@@ -136,7 +136,7 @@ def is_of_datasets(value: Any, class_name: str) -> bool:
 
 def runner_for(who: str, num_proc: Any, given: Mapping[str, Any], desc: str | None, progress: bool) -> MapRunner:
     options = arguments.engine_options(who, num_proc, given)
-    return MapRunner(options, desc, progress=progress, tries=not arguments.asks_for_workers(num_proc, given))
+    return MapRunner(options, desc, progress=progress, has_trial=not arguments.asks_for_workers(num_proc, given))
 
 
 def each_split(

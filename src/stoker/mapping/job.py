@@ -95,7 +95,7 @@ class MapInput(abc.ABC):
         """The same rows for a function that runs in the caller's process, though a worker might have run it."""
         return self
 
-    def lent(self, chunk: Chunk) -> list[Any]:
+    def callers_rows(self, chunk: Chunk) -> list[Any]:
         """A few of the rows, if they are the caller's own objects."""
         return []
 
@@ -172,7 +172,7 @@ class MapJob(Job):
     def run(self, chunk: Chunk, step: Step) -> ChunkResult:
         is_first = self.is_watched and self._watch is None
         if is_first:
-            rows = {"its input": self.source.lent(chunk)} if self._is_trial else {}
+            rows = {"its input": self.source.callers_rows(chunk)} if self._is_trial else {}
             holders = {"self": self.call.function, **{f"fn_kwargs[{k!r}]": v for k, v in self.call.keywords.items()}}
             self._watch = Watch({**holders, **rows}, before_fork=self._is_trial)
         began, failure, writer = perf_counter(), None, self._open_writer(chunk)
@@ -208,7 +208,7 @@ class _ChunkCalls:
         self.reached = 0
         """The end of the unit that is being mapped, or that was last."""
         self.watch: Watch | None = None
-        """It is to glance after the next call."""
+        """Set until the first call, after which it checks the function."""
         self._unit_start = 0
         self._job = job
         self._writer = writer
@@ -253,7 +253,7 @@ class _ChunkCalls:
         if (seconds := perf_counter() - began) > step.slowest_seconds:
             step.slowest_seconds, step.slowest_position = seconds, places[0]
         if self.watch is not None:
-            self.watch.glance()
+            self.watch.check_after_first_call()
             self.watch = None
         self._keep(places, result)
 

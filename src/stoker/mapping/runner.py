@@ -37,7 +37,7 @@ _ASSIGNED_CHUNKS = 256
 """Under ``seeding="worker"`` a map is cut into about this many equal chunks, whatever they take."""
 _TRIAL_ROWS = 256
 _TRIAL_SECONDS = 0.05
-"""A trial is about as long as the start of the workers, unless one batch takes longer."""
+"""The trial, a first chunk in the caller's process, lasts about as long as the start of the workers, or one batch."""
 
 _latest: Report | None = None
 
@@ -52,8 +52,8 @@ def latest_report() -> Report:
 class MapRunner:
     """One call of ``map`` or ``imap``, which may run several jobs: one for each split, and one for sort keys."""
 
-    def __init__(self, options: Options, label: str | None, *, progress: bool, tries: bool) -> None:
-        """With ``tries``, each job's first chunk runs in this process, and shows whether workers may do the rest."""
+    def __init__(self, options: Options, label: str | None, *, progress: bool, has_trial: bool) -> None:
+        """With ``has_trial``, each job's first chunk runs in this process, to show if workers may do the rest."""
         self.options = options
         self.label = label or "Map"
         self.progress = progress
@@ -62,19 +62,19 @@ class MapRunner:
         self._engine = ReportingEngine()
         self._engine.observer.monitor.may_estimate_trainer = True  # Every map ends with a report.
         self._passes = 0
-        self._tries = tries
-        self._stays = False
+        self._has_trial = has_trial
+        self._stays_in_process = False
         self._has_warned = False
 
     @property
     def promises_one_process(self) -> bool:
         """Whether a function that changes what it holds is to give the result of one process."""
-        return self._tries or self.options.workers == 0
+        return self._has_trial or self.options.workers == 0
 
-    def stay(self, reason: str) -> None:
+    def stay_in_process(self, reason: str) -> None:
         """Run all that is left of this call in this process, later splits too."""
-        if self._tries and not self._stays:
-            self._stays = True
+        if self._has_trial and not self._stays_in_process:
+            self._stays_in_process = True
             self._engine.counters.note("tuning", f"no workers, since the function {reason}")
 
     @property
@@ -122,7 +122,7 @@ class MapRunner:
 
     def trial_rows(self, job: MapJob, rows: int | None, chunker: Chunker) -> int:
         """The most rows of the first chunk, or 0 if there is no trial. Not every row need change the function."""
-        if not self._tries:
+        if not self._has_trial:
             return 0
         most = _TRIAL_ROWS if rows is None else min(_TRIAL_ROWS, rows // 4)
         return max(most - most % job.unit, chunker.size())
@@ -131,9 +131,9 @@ class MapRunner:
         self, job: MapJob, chunks: Iterator[Chunk], options: Options, delivery: Delivery, after: Run | None = None
     ) -> Run:
         """One pass over ``chunks``, on the workers of ``after`` if that is given. A job's first is its trial."""
-        if self._tries:
+        if self._has_trial:
             delivery = dataclasses.replace(delivery, partial=True)  # ``judging_skips`` sees the whole map.
-            if after is None or self._stays:
+            if after is None or self._stays_in_process:
                 job, options = job.on_trial(), Options(workers=0, on_error=options.on_error)
             if after is None:
                 chunks = map(_timed, chunks)
@@ -143,14 +143,14 @@ class MapRunner:
         with _serial_tokenizers():
             return self._engine.run(job, map(Draw, chunks), options, origin, delivery, after)
 
-    def heed(self, result: ChunkResult, *, is_first: bool) -> bool:
+    def act_on_finding(self, result: ChunkResult, *, is_first: bool) -> bool:
         """Act on what a chunk showed of the function. True if it changed what it holds."""
         if (finding := result.finding) is None:
             return False
-        if is_first or self._stays:
-            self.stay(finding.text)
-        if not self._stays and self.options.workers != 0:
-            cure = "Pass num_proc=0" if self._tries else "Leave out num_proc and the options for workers"
+        if is_first or self._stays_in_process:
+            self.stay_in_process(finding.text)
+        if not self._stays_in_process and self.options.workers != 0:
+            cure = "Pass num_proc=0" if self._has_trial else "Leave out num_proc and the options for workers"
             self._warn(
                 f"The function {finding.text} in a worker. Each worker changes a copy of its own, so the result may "
                 f"differ from that of one process, and your own object is not updated. {cure} to map in this "
@@ -166,7 +166,7 @@ class MapRunner:
     @contextlib.contextmanager
     def judging_skips(self, *, partial: bool) -> Iterator[None]:
         """Refuse a map of which most was skipped. The engine would judge the trial and the rest each by itself."""
-        counters, guard = self._engine.counters, SkipGuard(None, partial=partial or not self._tries)
+        counters, guard = self._engine.counters, SkipGuard(None, partial=partial or not self._has_trial)
         loaded, skipped = counters.samples, len(counters.skipped)
         yield
         guard.add(counters.samples - loaded, counters.skipped[skipped:])
@@ -181,13 +181,13 @@ class MapRunner:
             contextlib.closing(self._run(spec, job, backlog)) as results,
         ):
             for result in results:
-                if self.heed(result, is_first=not mapped):
+                if self.act_on_finding(result, is_first=not mapped):
                     changes = True
                     backlog.mark_tainted(True)
                 mapped += result.stop - result.start
                 backlog.settle(result)
                 yield result
-        if changes and (self._stays or self.options.workers == 0):
+        if changes and (self._stays_in_process or self.options.workers == 0):
             if mapped == backlog.partition.rows:
                 backlog.mark_tainted(False)
             else:

@@ -56,7 +56,7 @@ class Items(MapInput):
         """A function that edits its row would otherwise change the first of the caller's rows, and not the others."""
         return Items(self._items, copies=True)
 
-    def lent(self, chunk: Chunk) -> list[Any]:
+    def callers_rows(self, chunk: Chunk) -> list[Any]:
         places = range(min(len(chunk), _WATCHED_ROWS))
         if self._items is None:
             return [chunk.payload[place] for place in places]
@@ -241,7 +241,7 @@ def _chunk_results(runner: MapRunner, job: MapJob, feed: _Feed, total: int | Non
     def observed(results: Iterable[ChunkResult]) -> Iterator[ChunkResult]:
         for result in results:
             chunker.observe(result.stop - result.start, result.seconds)
-            runner.heed(result, is_first=not result.start)
+            runner.act_on_finding(result, is_first=not result.start)
             yield result
 
     chunks: Iterator[Chunk] = iter(lambda: feed.take(chunker.size()), None)

@@ -43,7 +43,7 @@ def map_to_folder(
         folder = folder.with_name(key + _WHOLE)
     if reuse and runner.promises_one_process and (folder / journal.TAINTED).exists():
         reuse = False
-        runner.stay("changed what it holds in an earlier call")
+        runner.stay_in_process("changed what it holds in an earlier call")
         warn(
             "This map starts again in one process: its function changes what it holds, and the state that went with "
             'the earlier rows is lost. If no result depends on that state, pass num_proc="auto" to keep those rows.'

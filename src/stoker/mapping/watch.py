@@ -9,11 +9,11 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from stoker.engine.objects.holdings import Holdings
-from stoker.mapping.ties import Ties
+from stoker.mapping.fork_hazards import ForkHazards
 
 _TIME_SHARE = 0.01
 _FREE_SECONDS = 0.01
-"""Looking may take this long in all before the share counts, so that a short map is watched to its end."""
+"""Checks may take this long in all before ``_TIME_SHARE`` limits them, so that a short map is watched to its end."""
 
 
 class Finding(NamedTuple):
@@ -32,11 +32,11 @@ class Watch:
         holdings = Holdings(holders, everything=before_fork)
         self._holdings: Holdings | None = holdings
         self._changed_at_once: str | None = None
-        self._ties = Ties() if before_fork else None
+        self._hazards = ForkHazards() if before_fork else None
         self._resets = [reset for _, value in holdings.objects for reset in _resets(value)] if before_fork else []
         self._due = perf_counter() - _FREE_SECONDS / _TIME_SHARE
 
-    def glance(self) -> None:
+    def check_after_first_call(self) -> None:
         """After the first call, since a state that goes round may be back where it began at the chunk's end."""
         assert self._holdings is not None
         self._changed_at_once = self._holdings.changed()
@@ -45,14 +45,14 @@ class Watch:
         """It looks after the first chunk, and then as often as it can afford, until it has found a change."""
         if self._holdings is None or (began := perf_counter()) < self._due:
             return None
-        ties, self._ties = self._ties, None
+        hazards, self._hazards = self._hazards, None
         if (name := self._changed_at_once or self._holdings.changed()) is not None:
             self._holdings = None
             return Finding(f"changes {name}", True)
         self._due += (perf_counter() - began) / _TIME_SHARE
-        if ties is None:
+        if hazards is None:
             return None
-        if text := ties.found(self._holdings.objects):
+        if text := hazards.found(self._holdings.objects):
             return Finding(text, False)
         for reset in self._resets:
             reset()

@@ -14,7 +14,7 @@ from stoker.system import files, proc
 from stoker.workers import gpus
 
 
-class Ties:
+class ForkHazards:
     """Make it just before the function first runs."""
 
     def __init__(self) -> None:
