@@ -72,19 +72,85 @@ def map(
     progress: bool = True,
     **options: Unpack[AllOptions],
 ) -> Any:
-    """``datasets.Dataset.map`` on stoker's workers, with the result that one process would give.
+    """Apply a function to every row on workers, with the result that ``datasets.Dataset.map`` gives in one process.
 
-    A ``Dataset`` or ``DatasetDict`` gives one of the same kind. A ``stoker.stream`` or any other sequence gives a
-    list, or with ``output`` a sequence that is read from disk. ``stoker.map.report()`` describes the latest call.
+    ``stoker.map.report()`` returns the :class:`~stoker.Report` of the map that ended last. It counts each chunk of
+    rows that a worker was given as one batch.
 
     Args:
-        num_proc: The worker count. None and 0 run in this process. If it is left out, the first chunk runs here, and
-            so does the rest if that changed what the function holds, such as a counter. ``"auto"`` skips that trial.
-        sort_by: A column, or a function from a row to a length. Rows of like length then share a batch.
-        output: The folder for the result. The same call goes on from what it finds there.
-        format: Of the files in ``output``.
-        progress: Whether to show a bar on stderr.
-        options: The engine options.
+        dataset: What to map.
+
+            - A ``Dataset`` or ``DatasetDict``. The function gets a row, or a dict of columns. It returns the columns
+              to add or replace, a table, or None for every row.
+            - A ``stoker.stream`` that ends, in the order of ``iter(stream)`` on every rank. The function is called as
+              for a ``Dataset``, and a result that is not a dict replaces the row. The stream's stages must keep no
+              state, and give the same rows each time. A batch has None where a row lacks a key.
+            - Any other sequence, or the rows of a pandas ``DataFrame``. A batch is a list, or an array if the input
+              is one. For a batch, the function returns a sequence of results, a dict of columns or a table.
+
+        function: It may be ``async def``, in which case up to 1,000 calls run at once in each worker. None keeps the
+            rows as they are.
+        with_indices: Also pass the row's index in the input, or the list of a batch's indices.
+        with_rank: Also pass the worker's number, which is None if ``num_proc`` is None, 0 or 1.
+        input_columns: Pass these columns as positional arguments, in place of the row.
+        batched: Call the function with batches, not with single rows.
+        batch_size: The rows in a batch. None makes one batch of all rows, and is refused for a stream.
+        drop_last_batch: Leave out a last batch that is smaller.
+        remove_columns: The input's columns to leave out of the result.
+        keep_in_memory: Read the resulting ``Dataset`` into memory, and cache nothing beside the input.
+        load_from_cache_file: False starts again, even if an earlier call has done some or all of the work.
+        cache_file_name: Store a ``Dataset``'s result as this one Arrow file, which must not be one of the input's.
+        writer_batch_size: The most rows in an Arrow record batch. At the default, record batches hold about 4 MiB.
+        features: The types of the resulting ``Dataset``. By default they are inferred, and arrays and tensors need no
+            ``tolist()``. A type is widened if later rows need it: None to any type, a number to a wider one, and a
+            dict to one with more keys. Numbers mixed with text or booleans raise ``TypeError``, and no
+            integer is ever rounded. Masked values and ``pd.NA`` become null, and times keep their nanoseconds.
+            As in ``datasets``, floats are rounded to a narrower type that the column had in the input or the first
+            batch. A sequence's floats never are. A Parquet stream's columns keep their types if neither the function
+            nor a stage other than ``filter`` can have changed them.
+        disable_nullable: Mark the columns of the resulting ``Dataset`` as not nullable.
+        fn_kwargs: Keyword arguments for the function.
+        num_proc: The number of workers, which the option ``workers`` sets too.
+
+            - None or 0 maps in this process.
+            - A number divides the cores among that many workers, and ``"auto"`` tunes the number.
+            - If it is left out, a first chunk of up to 256 rows or one batch runs in this process. The rest stays
+              here if that chunk changed something that the function holds, such as a counter, or if the function uses
+              what a fork would lose: a connection, a thread, a subprocess, a GPU or a file open for writing.
+              Otherwise it means ``"auto"``. Setting an engine option other than ``on_error`` skips this check.
+
+            A function that changes what it holds in a worker process causes a warning. Ignore that for a cache, or
+            for a model that is loaded at first use.
+        suffix_template: Checked as in ``datasets``, and not used.
+        new_fingerprint: The fingerprint of the resulting ``Dataset``. It also enters the hash that decides whether a
+            result is reused, and stands in for whatever that hash cannot read or see. Change it when those change.
+        desc: The progress bar's label.
+        try_original_type: With ``batched``, whether a replaced column keeps its type if the new values fit that.
+        on_mixed_types: ``"use_json"`` stores a column as ``Json`` if its first rows mix types, and None raises. The
+            default is ``"use_json"``, but None for a ``DatasetDict``.
+        with_split: For a ``DatasetDict``, also pass the split's name.
+        cache_file_names: For a ``DatasetDict``, each split's ``cache_file_name``.
+        sort_by: A column's name, or a function from a row to a number or to something with a length. The rows of
+            every 128 batches are sorted by it, longest first, so that a batch needs little padding. The result has
+            the input's order. It needs ``batched=True`` and one result for each row.
+        output: A local or mounted folder for the result, with a folder in it for each split. The same call goes on
+            from what it finds there. Without it, and while ``datasets`` has caching on, a ``Dataset`` on disk is
+            cached beside its files. One in memory or in a read-only folder resumes after a crash for 7 days, but is
+            mapped again once it has finished. Other inputs are not stored.
+        format: ``"arrow"`` or ``"parquet"``, for the files in ``output``. Parquet is written in addition to Arrow.
+        progress: Show a bar on stderr, or a line every 30 seconds if that is not a terminal.
+            ``datasets.disable_progress_bars()`` hides it too.
+        **options: The engine options that apply, see :class:`~stoker.engine.options.Options`. With
+            ``on_error="skip"``, a batch that fails is tried row by row, and then run without the rows that fail. A
+            stream refuses ``seeding="worker"``.
+
+    Returns:
+        A ``Dataset`` or ``DatasetDict`` if the input is one, and otherwise a list. With ``output``, that list is
+        replaced by a read-only sequence over the files, whose ``table`` is a ``pyarrow.Table``. In it, dicts become
+        columns, other results become the column ``value``, and arrays come back as lists.
+
+    Raises:
+        FileExistsError: ``output`` shows another map's files, and no longer has their copy in ``.stoker``.
     """
     has_splits = is_of_datasets(dataset, "DatasetDict")
     if on_mixed_types is ...:
@@ -198,10 +264,20 @@ def imap(
     progress: bool = True,
     **options: Unpack[AllOptions],
 ) -> sequences.Results:
-    """Yield the function's results in the order of ``iterable``, which is read only a little ahead.
+    """Apply a function to any iterable on workers, and yield the results in order as they become ready.
 
-    The arguments are those of ``map``. With ``batched``, the function gets a list and returns a sequence, whose
-    items are yielded one by one. The iterator has ``report()`` and ``close()``, and is a context manager.
+    The other arguments mean what they do in :func:`stoker.map` for a sequence. Nothing is stored or resumed.
+
+    Args:
+        iterable: It is read a few chunks ahead, on the caller's thread, so it should yield a new object each time.
+            An array, CPU tensor or container that it refills is copied for you only if the second item overwrites
+            the first, and only up to 32 MiB or 65,536 entries. Other refills raise or warn where they can be seen.
+            They cannot be seen in buffers that take turns, on a GPU, or inside objects such as dataclasses.
+        function: With ``batched``, it gets a list and returns a sequence, whose items are yielded one by one.
+
+    Returns:
+        An iterator that has ``report()`` and ``close()`` and is a context manager. Nothing runs before the first
+        ``next()``. An exception is raised after the results that come before it.
     """
     if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"stoker.imap takes an iterable, and then the function, but got {type(iterable).__name__}.")

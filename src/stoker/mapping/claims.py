@@ -1,4 +1,4 @@
-"""Which folder is a map's own, where several maps have one name because they differ only in what it leaves out."""
+"""Find a map's own folder. Maps that differ only in the second stage of their hash would have the same name."""
 
 from __future__ import annotations
 

@@ -50,10 +50,20 @@ def filter(
     progress: bool = True,
     **options: Unpack[AllOptions],
 ) -> Any:
-    """``datasets.Dataset.filter`` on stoker's workers, with the result that one process would give.
+    """Test every row on workers and keep those that pass, with the result that ``datasets.Dataset.filter`` gives.
 
-    A ``Dataset`` or ``DatasetDict`` gives one of the same kind, over the same stored rows. Any other sequence gives a
-    list of its items. ``num_proc``, ``progress``, the engine options and ``report()`` are those of ``stoker.map``.
+    It is a map that stores only the numbers of the rows to keep. So the other arguments, resuming, reuse and
+    ``stoker.filter.report()`` are those of :func:`stoker.map`. With ``on_error="skip"``, a row that fails is dropped.
+
+    Args:
+        dataset: A ``Dataset``, a ``DatasetDict`` or any other sequence. For a stream, use ``stream.filter``.
+        function: Returns a truth value, or with ``batched`` one for each row. A wrong number of them raises an error,
+            where ``datasets`` drops rows. None keeps every row.
+        batch_size: Without ``batched``, the most rows that are read at once. A dataset with a format or a transform
+            is read in batches of exactly this size, so lower it to share a costly test of few rows among workers.
+
+    Returns:
+        A ``Dataset`` or ``DatasetDict`` over the same stored rows, or a list of the sequence's own items.
     """
     if is_stream(dataset):
         raise TypeError(

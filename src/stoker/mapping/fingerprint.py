@@ -4,6 +4,14 @@ Pickle will not do: it names an imported function where its code matters, and it
 
 The hash has two stages. The first names the map's folder, so what it covers is a stored format and must not change.
 Whatever else the walk meets is put off to the second, which goes on from the first.
+
+Installed packages count by name and version. The user's own modules count by their text and by the values that the
+function can read from them (``lookups``). Besides the stated limits, neither stage sees what an ``lru_cache`` has
+stored, annotations, dataclass metadata, ``__subclasses__()``, a tensor's ``grad``, unreadable objects that
+``__getstate__`` leaves out, or the ``@name`` of a pandas query whose text is computed.
+
+It errs towards redoing. A call starts again once a module of the user's that the function imports has been loaded, or
+a ``threading.local`` has been filled. A pydantic model holds addresses, so it hashes differently in each process.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What an object has beyond its name or its pickle, which are all that the first stage of a map's hash takes."""
+"""For the second stage of a map's hash: what an object has beyond the name or pickle that the first takes."""
 
 from __future__ import annotations
 

@@ -30,7 +30,10 @@ class Refilled(ValueError):
 
 
 def probe(items: Iterator[Any]) -> tuple[Iterator[Any], list[Any]]:
-    """The items, with copies where the second overwrote the first, and the other parts that those two share."""
+    """The items, with copies where the second overwrote the first, and the other parts that those two share.
+
+    Nothing else is copied, so a table that all items share costs one comparison, and threads can write to their items.
+    """
     head = list(itertools.islice(items, 1))
     if not (parts := _parts(head)):
         return itertools.chain(head, items), []

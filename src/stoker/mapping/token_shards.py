@@ -63,17 +63,30 @@ def write_token_shards(
     progress: bool = True,
     **options: Unpack[AllOptions],
 ) -> list[Path]:
-    """Write documents in order as shards for ``stoker.sources.TokenShards``, and give their paths.
+    """Write a stream's documents, in order, as shards for :class:`stoker.sources.TokenShards`.
 
-    After a crash the same call keeps the finished shards, and writes the rest as they would have been.
+    After a crash or a full disk, the same call keeps the finished shards and writes the rest. The shards are the same
+    byte for byte at any number of workers, if the stream's stages give the same rows each time. A second process that
+    names the same folder waits for the first.
 
     Args:
-        stream: Each row is a document's ids, or a dict with them as ``"input_ids"`` or ``"tokens"``.
-        shard_tokens: The most tokens in a shard. Documents stay whole, so a longer one gets a shard to itself.
+        stream: Each row is a list or array of token ids, or a dict with them as ``"input_ids"`` or ``"tokens"``. The
+            stream must end, and must not use ``pack`` or ``bucket``.
+        folder: Where ``tokens-000000.bin`` and the following shards are written, in llm.c's format.
+        shard_tokens: The most tokens in a shard. Documents stay whole, so a longer one gets a shard to itself. One
+            shard at a time is in memory, at 4 bytes a token.
         bos_id: A token to put before each document.
-        dtype: ``"uint16"`` or ``"uint32"``. By default, for each shard, the smaller one that holds its tokens.
-        new_fingerprint: Stands in for what the hash of the stream's functions cannot read, as in ``stoker.map``.
-        options: The engine options, for the workers that run the stream's stages.
+        dtype: ``"uint16"`` or ``"uint32"``. By default, each shard has the smaller one that holds its tokens.
+        new_fingerprint: Stands in for what the hash of the call cannot read or see, as in :func:`stoker.map`.
+        progress: Whether to show a bar on stderr.
+        **options: The engine options that apply, see :class:`~stoker.engine.options.Options`. They are for the
+            workers that run the stream's stages. ``on_error="skip"`` leaves out bad rows and damaged input shards.
+
+    Returns:
+        The paths of the shards.
+
+    Raises:
+        FileExistsError: The folder has ``.bin`` files that another call wrote.
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"The stream comes first, not a {type(stream).__name__}. stoker.stream() makes one of a list.")

@@ -1,4 +1,8 @@
-"""Watch a function from chunk to chunk, in the process that runs it."""
+"""Check from chunk to chunk whether a function changes what it holds, in the process that runs it.
+
+``Holdings`` decides what is compared. After the first chunk the checks get a small share of the time, so a change that
+begins late may go unreported.
+"""
 
 from __future__ import annotations
 

@@ -24,10 +24,32 @@ _owned: weakref.WeakValueDictionary[str, _Client] = weakref.WeakValueDictionary(
 
 
 def share(model: Any, *, independent_rows: bool = False, max_rows: int | None = None) -> Shared:
-    """A stand-in that workers call like ``model``, while the one real model stays in this process.
+    """Keep a model in this process, and return a stand-in through which workers call it.
 
-    Calls run one at a time, without gradients. Tensors are moved to a torch module's device, and results back.
-    With ``independent_rows``, waiting calls are merged into batches of up to ``max_rows`` rows, 256 by default.
+    Use it for a model on a GPU, with at least two workers, so that one prepares a call while the other's runs. It
+    works in :func:`stoker.map` and in every stoker loader that this process runs, but not with ``executor="ray"``.
+
+    - Calls of the model, its methods and its submodules run here, one at a time, under ``torch.no_grad()``. The
+      caller's autocast and inference modes do not carry over, so set them inside a shared function.
+    - For a torch module or a method of one, the arguments are moved to the device of its first parameter. Any other
+      function gets CPU data, and moves it itself.
+    - Results are copies: tensors arrive on the CPU, and JAX arrays as NumPy arrays. So pool a large output inside a
+      shared function. Return CUDA tensors without ``.cpu()``, so that their copy overlaps the next call. A model that
+      uses other CUDA streams must have the current one wait for them.
+    - Public attributes, such as ``config``, can be read but not set. ``device`` and the device of ``parameters()``
+      read as the CPU, and ``to("cpu")`` and ``cpu()`` leave the model where it is.
+    - An exception is raised in the caller, with this process's traceback. If a worker dies during a call, the model
+      may see the same input twice.
+    - The model draws from this process's random generators, which are not seeded for each batch. Put it in ``eval()``
+      mode, and do not train it while workers call it.
+
+    Args:
+        model: A function, or any object whose methods the workers call.
+        independent_rows: Promises that each row of a result depends only on the same row of the input. Calls that are
+            waiting then run as one if they differ only in their rows, so pad to a few fixed lengths. The rows are the
+            first axis of all arrays and tensors, or else the items of a list that is the first argument. A call with
+            a list of arrays runs alone. Which calls merge depends on timing, so rounding can differ between runs.
+        max_rows: The most rows in a merged call, 256 by default. A single larger call runs whole.
     """
     check_flag("independent_rows", independent_rows)
     if max_rows is not None:
