@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.chunks import Chunk
 from stoker.mapping.job import Call, Places
 from stoker.mapping.runner import MapRunner
-from stoker.streams.description import Stream
+from stoker.streams import is_stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -51,18 +50,27 @@ def filter(
     progress: bool = True,
     **options: Unpack[AllOptions],
 ) -> Any:
-    """``datasets.Dataset.filter`` on stoker's workers, with the result that one process would give.
+    """Test every row on workers and keep those that pass, with the result that ``datasets.Dataset.filter`` gives.
 
-    A ``Dataset`` or ``DatasetDict`` gives one of the same kind, over the same stored rows. Any other sequence gives a
-    list of its items. ``num_proc``, ``progress``, the engine options and ``report()`` are those of ``stoker.map``.
+    It is a map that stores only the numbers of the rows to keep. So the other arguments, resuming, reuse and
+    ``stoker.filter.report()`` are those of :func:`stoker.map`. With ``on_error="skip"``, a row that fails is dropped.
+
+    Args:
+        dataset: A ``Dataset``, a ``DatasetDict`` or any other sequence. For a stream, use ``stream.filter``.
+        function: Returns a truth value, or with ``batched`` one for each row. A wrong number of them raises an error,
+            where ``datasets`` drops rows. None keeps every row.
+        batch_size: Without ``batched``, the most rows that are read at once. A dataset with a format or a transform
+            is read in batches of exactly this size, so lower it to share a costly test of few rows among workers.
+
+    Returns:
+        A ``Dataset`` or ``DatasetDict`` over the same stored rows, or a list of the sequence's own items.
     """
-    if isinstance(dataset, Stream):
+    if is_stream(dataset):
         raise TypeError(
             "A stream filters its rows as they are read: call stream.filter(function). To store those that stay, "
             'call stoker.map(stream.filter(function), output=folder, format="parquet").'
         )
-    datasets = sys.modules.get("datasets")
-    has_splits = datasets is not None and isinstance(dataset, datasets.DatasetDict)
+    has_splits = api.is_of_datasets(dataset, "DatasetDict")
     arguments.check_suffix(suffix_template)
     check_flag("batched", batched)
     check_flag("progress", progress)
@@ -80,10 +88,9 @@ def filter(
     runner = api.runner_for("filter", num_proc, options, desc or "Filter", progress)
     with runner, folders.explaining_refusals(asked.cache_file and asked.cache_file.parent):
         if has_splits:
-            splits = api.by_split(dataset, asked, False, cache_file_names)
-            kept = {name: _filter_dataset(runner, dataset[name], each, batched) for name, each in splits.items()}
-            return sys.modules["datasets"].DatasetDict(kept)
-        if datasets is not None and isinstance(dataset, datasets.Dataset):
+            run = functools.partial(_filter_dataset, runner, batched=batched)
+            return api.each_split(run, dataset, asked, cache_file_names)
+        if api.is_of_datasets(dataset, "Dataset"):
             return _filter_dataset(runner, dataset, asked, batched)
         api.check_sequence("filter", dataset, asked)
         as_map = _as_map(runner, asked, list, len(dataset), batched=batched, takes_dicts=False)

@@ -4,6 +4,14 @@ Pickle will not do: it names an imported function where its code matters, and it
 
 The hash has two stages. The first names the map's folder, so what it covers is a stored format and must not change.
 Whatever else the walk meets is put off to the second, which goes on from the first.
+
+Installed packages count by name and version. The user's own modules count by their text and by the values that the
+function can read from them (``lookups``). Besides the stated limits, neither stage sees what an ``lru_cache`` has
+stored, annotations, dataclass metadata, ``__subclasses__()``, a tensor's ``grad``, unreadable objects that
+``__getstate__`` leaves out, or the ``@name`` of a pandas query whose text is computed.
+
+It errs towards redoing. A call starts again once a module of the user's that the function imports has been loaded, or
+a ``threading.local`` has been filled. A pydantic model holds addresses, so it hashes differently in each process.
 """
 
 from __future__ import annotations
@@ -17,6 +25,7 @@ import logging
 import marshal
 import os
 import pickle
+import secrets
 import sys
 import threading
 import types
@@ -30,6 +39,7 @@ import numpy as np
 from stoker.common.objects import slots_of
 from stoker.engine.objects import code
 from stoker.engine.objects.states import ATOMS
+from stoker.errors import warn
 from stoker.mapping import folders, leftovers, lookups
 from stoker.mapping.lookups import Found, Unknown
 from stoker.sources import identity
@@ -66,6 +76,11 @@ class Key:
     @classmethod
     def of(cls, name: str) -> Key:
         return cls(name, name, name)
+
+    @classmethod
+    def random(cls) -> Key:
+        """For a call that is to match no other."""
+        return cls.of(secrets.token_hex(16))
 
 
 class _Unread(NamedTuple):
@@ -346,3 +361,16 @@ def of(*values: Any) -> tuple[Key, list[str]]:
     finally:
         sys.setrecursionlimit(limit)
     return key, hasher.opaque
+
+
+def key_of(*values: Any, trusted: bool, warns: bool = True) -> Key | None:
+    """None if the hash cannot tell whether an earlier call was the same. ``trusted`` means ``new_fingerprint=``."""
+    key, opaque = of(*values)
+    if trusted or not opaque:
+        return key
+    if warns:
+        warn(
+            f"The function cannot be hashed, since {opaque[0]}. So this call reuses nothing, and can neither be "
+            "resumed nor shared by ranks. Pass new_fingerprint=, and change it whenever what that gives changes."
+        )
+    return None
