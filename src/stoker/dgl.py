@@ -17,7 +17,7 @@ from stoker.graph.base import Build, is_host
 from stoker.graph.dgl_batches import BlockBuilder
 from stoker.graph.dgl_features import Features, History, tensors_of
 from stoker.graph.dgl_internals import dgl
-from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages
+from stoker.graph.dropin import DropIn, as_rows, stages, warn_unless_on_host
 from stoker.graph.graph import adjacency_of
 from stoker.graph.links import LinkSeeds
 from stoker.graph.loader import check_named
@@ -92,8 +92,7 @@ class DataLoader(DropIn):
         self.use_prefetch_thread = use_prefetch_thread
         _block_sampler(graph_sampler)
         self._host_graph()
-        if graph.device.type != "cpu":
-            say_the_move_can_go("The graph", graph.device, f'pass device="{graph.device}"')
+        warn_unless_on_host(graph.device)
         if device is None:
             device = "cuda" if use_uva else graph.device
         kwargs.pop("generator", None)  # DGL shuffles with NumPy's.
@@ -112,7 +111,11 @@ class DataLoader(DropIn):
     @property
     def dataset(self) -> Any:
         """DGL's own view of ``indices`` in batches. The loader does not read it."""
-        return dgl_internals.batched_indices(self.indices, self.batch_size, self.drop_last, self.shuffle)
+        # Scripts ask for its length at every step. ``source`` is another object once the seeds were read afresh.
+        cut = self.batch_size, self.drop_last, self.shuffle
+        return self._cached(
+            "dataset", lambda: dgl_internals.batched_indices(self.indices, *cut), self.indices, self.source, version=cut
+        )
 
     def _draw_seed(self) -> int:
         return int(np.random.randint(1 << 62))

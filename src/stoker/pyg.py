@@ -25,6 +25,8 @@ __all__ = ["LinkNeighborLoader", "NeighborLoader"]
 
 
 class _Loader(PygLoader):
+    """``stoker.graph`` is below ``stoker.torch`` in the layers, and so cannot import its pinning."""
+
     def _pinner(self) -> Transfer | None:
         return transfers.transfer_for(self)
 

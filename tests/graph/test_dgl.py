@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -212,3 +214,15 @@ def test_a_dgl_that_wants_setuptools_old_copy_of_packaging_imports_and_others_ge
         assert import_dgl().version.parse("2.13") > import_dgl().version.parse("2.9")
     """
     run_script(tmp_path, source)
+
+
+def test_dataset_is_made_once_an_epoch_and_follows_the_attributes():
+    loader = DataLoader(dgl_graph(), seeds := list(range(8)), NeighborSampler([2]), batch_size=4, workers=0)
+    assert len({id(each) for each in [loader.dataset for _ in loader]}) == 1
+    loader.batch_size = 2
+    assert len(loader.dataset) == 4
+    seeds += [8, 9]
+    assert [len(loader.dataset) for _ in loader] == [5] * 5
+    loader.indices = [3]
+    assert [each.tolist() for each in loader.dataset] == [[3]]
+    assert len(pickle.loads(pickle.dumps(loader)).dataset) == 1

@@ -35,7 +35,7 @@ class ChunkRequest:
 
     def __repr__(self) -> str:
         if self.positions is None:
-            return "next in its stream"
+            return "next in its worker's order"
         return f"at positions {self.positions[0]} to {self.positions[-1]}"
 
 

@@ -1,4 +1,8 @@
-"""The consumer's side: turn chunks back into elements, in Grain's order, and know the bookmark after each."""
+"""The consumer's side: turn chunks back into elements, in Grain's order, and know the bookmark after each.
+
+In this package a *stream* is what one of Grain's workers reads: stream w of W has every W-th record. A *mark* says
+where one stream stands, and a *bookmark* where all do.
+"""
 
 from __future__ import annotations
 

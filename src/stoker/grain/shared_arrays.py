@@ -2,7 +2,11 @@
 
 A named segment outlives a worker that is killed, and must fit in /dev/shm. In a worker these arrays are made in
 its arena instead, so they reach the consumer without a copy and are freed like any batch. Arrays that are made
-outside a pipeline are Grain's own.
+outside a pipeline are Grain's own. Grain is patched only while an iterator is open, or such an array or a copy lives.
+
+``metadata`` that an operation returns becomes the array in a numbered worker's element, as in Grain. It stays metadata
+under ``worker_count`` 0 or ``"auto"``, and inside an object that is not a pytree. ``from_metadata`` opens it in later
+operations and in the consumer, but ``SharedMemory(name)`` cannot.
 """
 
 from __future__ import annotations

@@ -18,6 +18,7 @@ from stoker.grain.records import Mark
 
 GRAIN_VERSION = 2
 _REPLAY = "stoker_replay"
+_KEEP_THE_COUNT = "Another number of workers gives other elements, so resume with the same."
 __getattr__ = functools.partial(moved.find, __name__)
 
 
@@ -69,11 +70,11 @@ class StateFormat:
             whole = len(mark) == 1 + self._flat_maps and all(type(number) is int and number >= 0 for number in mark)
             if not whole or mark[0] > len(self._pipeline.positions(stream, self._streams)):
                 raise StateError(
-                    f"This state puts stream {stream} at {list(mark)}, which is no place in this loader's "
+                    f"This state puts worker {stream} at {list(mark)}, which is no place in this loader's "
                     f"{self._pipeline.length} records and {self._flat_maps} FlatMap(s). Build the loader as it was."
                 )
         if bookmark.turn not in range(self._streams):
-            raise StateError(f"This state is damaged: it gives the turn to stream {bookmark.turn} of {self._streams}.")
+            raise StateError(f"This state is damaged: it gives the turn to worker {bookmark.turn} of {self._streams}.")
         return bookmark
 
     def _identity(self) -> dict[str, Any]:
@@ -131,7 +132,7 @@ class StateFormat:
     def _other_count(self, saved: Any) -> StateError:
         return StateError(
             f"Worker count in checkpoint does not match the loader's: it was saved with worker_count={saved}, and "
-            f'this loader has {self._worker_count} ("auto" counts as 0). The count decides the elements, so keep it.'
+            f'this loader has {self._worker_count} ("auto" counts as 0). {_KEEP_THE_COUNT}'
         )
 
 
@@ -164,8 +165,7 @@ def from_interleaved(state: Any, workers: int) -> tuple[int, list[Any], list[int
         )
     if len(states) != workers:
         raise StateError(
-            f"This state was saved with num_workers={len(states)}, and this mp_prefetch has {workers}. "
-            "The count decides the elements, so keep it."
+            f"This state was saved with num_workers={len(states)}, and this mp_prefetch has {workers}. {_KEEP_THE_COUNT}"
         )
     if state.get("next_index_in_datasets") != workers:
         raise StateError(

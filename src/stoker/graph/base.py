@@ -83,7 +83,6 @@ class GraphLoader(Loader):
     def __init__(
         self, batch_size: int, max_batch_bytes: int | str | None, options: Mapping[str, Any], **order: Any
     ) -> None:
-        check_count("batch_size", batch_size, 1)
         self.max_batch_bytes = max_batch_bytes
         super().__init__(np.empty(0, np.int64), batch_size, **order, **with_defaults(type(self).__name__, options))
         self._prepare()

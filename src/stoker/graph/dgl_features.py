@@ -24,7 +24,8 @@ from stoker.transport.recycler import Recycler
 Key = tuple[Frame, str]
 """One of a batch's frames, and a name in that."""
 
-# torch does not count writes through ``.data`` or NumPy, so rows that went ahead are compared with the graph's too.
+# torch does not count writes through ``.data`` or NumPy, so rows that went ahead are compared with the graph's too:
+# all of this batch's and the last one's in the first batches, and then some of each.
 _FULL_CHECKS = 8
 _ROWS_CHECKED_LATER = 64
 

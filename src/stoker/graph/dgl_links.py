@@ -14,6 +14,7 @@ from stoker.graph import arrays, links, negatives
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
 from stoker.graph.dgl_internals import dgl
+from stoker.graph.dropin import torch_seeded
 from stoker.graph.exclusion import ById, Excluded, Rule
 from stoker.graph.links import LinkList, LinkSeeds, UserResults
 from stoker.graph.negatives import Candidates, Negatives
@@ -117,8 +118,7 @@ class Translator:
             picked = zip(found.lists, found.picked(task.rows), strict=True)
             ids = {own.name: torch.from_numpy(each.ids).to(graph.device, graph.idtype) for own, each in picked}
             edges = {name: own for name, own in ids.items() if len(own)} if by_type else next(iter(ids.values()))
-            with torch.random.fork_rng([]):  # So that a resumed epoch draws the same, and each rank its own.
-                torch.default_generator.manual_seed(seeds.digest(task.key, task.position))
+            with torch_seeded(seeds.digest(task.key, task.position)):  # The position tells the ranks apart.
                 pairs = sampler.negative_sampler(graph, edges) if _is_own(sampler.negative_sampler) else None
                 excluded = (
                     self._these(sampler.exclude(edges), "exclude's result") if callable(sampler.exclude) else None

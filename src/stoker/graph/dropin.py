@@ -69,11 +69,21 @@ def stages(
     return dataclasses.replace(move, send=send, receive=receive), lambda received: build(*received)
 
 
-def say_the_move_can_go(what: str, device: Any, instead: str) -> None:
-    warn(
-        f"{what} is on {device}. stoker samples from a host copy and sends only the batches there, so the move can "
-        f"go, and its memory with it: keep the graph and the seeds on the CPU, and {instead}."
-    )
+def warn_unless_on_host(device: torch.device) -> None:
+    """``device`` is where the user's graph is."""
+    if device.type != "cpu":
+        warn(
+            f"The graph is on {device}, where it only takes up memory: stoker samples from a host copy and sends only "
+            f'the batches there. Keep the graph and the seeds on the CPU, and pass device="{device}".'
+        )
+
+
+@contextlib.contextmanager
+def torch_seeded(seed: int) -> Iterator[None]:
+    """For the user's code, so that a resumed epoch draws the same. The trainer's CPU generator is put back."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def as_rows(tensor: Any) -> Array | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stoker.common.checks import check_count
+from stoker.common.checks import check_choice, check_count
 from stoker.graph import adjacency, arrays, ogb, peers, store
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
@@ -165,8 +165,7 @@ class Graph:
         return _tables(self._types, getattr(self, name), name)
 
     def _adjacency(self, edge_dir: str) -> Adjacency:
-        if edge_dir not in ("in", "out"):
-            raise ValueError(f'edge_dir must be "in" or "out", not {edge_dir!r}.')
+        check_choice("edge_dir", edge_dir, ("in", "out"))
         if edge_dir not in self._edges:
             self._edges[edge_dir] = adjacency.turned(self._edges["in"])
         return self._edges[edge_dir]

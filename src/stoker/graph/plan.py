@@ -211,12 +211,16 @@ def _title(recipe: Recipe, column: Column) -> str:
     return repr(column.name) + f" of {names[column.type]}" * (len(names) > 1)
 
 
+def _gathered_late(recipe: Recipe) -> str:
+    """The names of the data that a drop-in gathers itself."""
+    return ", ".join(sorted({_title(recipe, column) for column in recipe.columns if column.array is None}))
+
+
 def _on_the_host(recipe: Recipe) -> str:
     data = {(_title(recipe, column), column.role == "edges"): column.array for column in recipe.columns}
     held = [_held("the edges", recipe.edges.indices, recipe.edges.nbytes)]
     held += [_held(name, array, array.nbytes) for (name, _), array in data.items() if array is not None]
-    others = sorted({_title(recipe, column) for column in recipe.columns if column.array is None})
-    left = f"Left where the graph has them: {', '.join(others)}. " * bool(others)
+    left = f"Left where the graph has them: {late}. " if (late := _gathered_late(recipe)) else ""
     return (
         f"{', '.join(held)}, in one copy for all workers. {left}"
         f"Each worker adds up to {format_bytes(4 * recipe.edges.num_nodes)} of scratch, and its batches in flight."
@@ -238,8 +242,8 @@ def _on_the_device(recipe: Recipe, device: Any, worst: int) -> str:
             f"each finished batch is copied to {device}, up to {AHEAD} ahead. With the one in use and the one before "
             f"it, that is {format_bytes((AHEAD + 2) * worst)} at worst. The graph is never copied."
         )
-    late = sorted({_title(recipe, column) for column in recipe.columns if column.array is None})
-    return text + f" Counted, but gathered only as the batch is used: {', '.join(late)}." * bool(late)
+    late = _gathered_late(recipe)
+    return f"{text} Counted, but gathered only as the batch is used: {late}." if late else text
 
 
 def _wide_reach(recipe: Recipe, batch: Measure, limit: int | None) -> str | None:

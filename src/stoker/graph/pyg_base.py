@@ -18,7 +18,7 @@ from stoker.graph import arrays, fanouts, peers
 from stoker.graph.adjacency import Adjacency
 from stoker.graph.arrays import Array
 from stoker.graph.base import Build, is_host
-from stoker.graph.dropin import DropIn, as_rows, say_the_move_can_go, stages
+from stoker.graph.dropin import DropIn, as_rows, stages, torch_seeded, warn_unless_on_host
 from stoker.graph.graph import adjacency_of
 from stoker.graph.pyg_batches import DataBuilder, SeedFields
 from stoker.graph.recipe import Column, Recipe, Role
@@ -33,7 +33,7 @@ _SUBGRAPHS = ("directional", "bidirectional", "induced")
 
 class PygLoader(DropIn):
     def __init__(self, given: dict[str, Any]) -> None:
-        """``given`` has the subclass's arguments by name."""
+        """``given`` is the subclass's ``locals()``: both of PyG's signatures have all the arguments that are read here."""
         if given["neighbor_sampler"] is not None:
             raise peers.refusal("a sampler object (neighbor_sampler)", "PyG's own loader")
         if given["sampler"] is not None and given["shuffle"]:
@@ -52,8 +52,7 @@ class PygLoader(DropIn):
         self.subgraph_type = getattr(kind, "value", kind) if given["directed"] else "induced"
         homes = [getattr(src, "device", None) for src, _ in peers.pyg_edges(self.data).values()]
         home = next((each for each in homes if isinstance(each, torch.device)), torch.device("cpu"))
-        if home.type != "cpu":
-            say_the_move_can_go("The graph", home, f'pass device="{home}"')
+        warn_unless_on_host(home)
         self._moves_all = device is not None
         super().__init__(
             "PyG",
@@ -125,8 +124,7 @@ class PygLoader(DropIn):
     def _rows(self, key: int) -> Array:
         if self.sampler is None:
             return super()._rows(key)
-        with torch.random.fork_rng([]):  # So that a resumed epoch draws the same order.
-            torch.default_generator.manual_seed(key)
+        with torch_seeded(key):
             rows = [int(row) if isinstance(row, torch.Tensor) else row for row in self.sampler]
         return arrays.seed_ids(rows, len(self.source), "sampler, which gives places in the list of seeds,")
 
