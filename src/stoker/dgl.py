@@ -50,11 +50,55 @@ _MOST_AHEAD = 256_000_000
 
 
 class DataLoader(DropIn):
-    """DGL's loader of nodes or edges, with ``max_batch_bytes``, ``plan()``, ``seed`` and the engine options.
+    """A drop-in for ``dgl.dataloading.DataLoader``, which yields DGL's own blocks and graphs.
 
-    ``use_prefetch_thread=False`` keeps data that the sampler does not prefetch from going to ``device`` ahead of time.
-    ``use_alternate_streams``, ``pin_prefetcher`` and ``gpu_cache`` have no effect: every batch is finished on the host,
-    and copied to a GPU through pinned memory, on a stream of its own.
+    It adds ``max_batch_bytes`` and ``seed``, and has the methods of :class:`stoker.graph.NeighborLoader`, such as
+    ``plan()`` and ``state_dict()``. Each epoch reads the graph's edges and the attributes afresh, except that
+    ``num_workers``, ``use_ddp``, ``ddp_seed`` and ``use_uva`` only choose the first ``workers``, ``shard``, ``seed``
+    and ``device``.
+
+    Workers gather the data in the sampler's ``prefetch_`` lists. Other data is gathered when the script first reads it,
+    with the values that it has then, as in DGL. If batches go to a device or are pinned, one thread sends what the
+    script has read in one batch ahead with the following ones: up to 256 MB a batch, or what ``max_batch_bytes``
+    leaves. That stops for a tensor that the script changes. If the thread cannot keep up, name the data in the lists.
+
+    Differences from DGL:
+
+    - The random samples, and the order of new nodes and of edges, are not DGL's.
+    - Each copy of a repeated seed gets its own edges, and an edge of weight 0 is never taken.
+    - ``edge_dir="out"`` keeps the seeds as destinations, with each edge type turned round.
+
+    Args:
+        graph: A homogeneous or heterogeneous ``DGLGraph``. One on a GPU has its edges copied to the host, with a
+            warning. A ``DistGraph`` is refused.
+        indices: The seed nodes or edges, or a dict of them by type.
+        graph_sampler: A ``NeighborSampler`` or ``MultiLayerFullNeighborSampler``, with any of ``replace``, ``prob``,
+            ``mask`` and ``edge_dir``. It may be inside ``as_edge_prediction_sampler``, with any ``exclude`` and
+            negative sampler. Other samplers are refused. A negative sampler or ``exclude`` function of your own runs on
+            the trainer's thread, a few batches ahead. torch's CPU generator is seeded for it, so a resume repeats its
+            draws.
+        device: Where batches are delivered. The default is the graph's device.
+        use_ddp: Whether each rank takes its own share of the seeds.
+        ddp_seed: The default of ``seed`` under ``use_ddp``.
+        batch_size: Seeds in each batch.
+        drop_last: Whether to leave out the seeds that would not fill a batch.
+        shuffle: Whether each epoch takes the seeds in another order.
+        use_prefetch_thread: False sends only the ``prefetch_`` lists ahead. Pass it if you write to the graph's data
+            through ``.data``, NumPy or another process, which torch does not record.
+        use_alternate_streams: Has no effect: copies to a GPU always have a CUDA stream of their own.
+        pin_prefetcher: Has no effect: copies to a GPU always go through pinned memory.
+        use_uva: Only makes ``"cuda"`` the default device.
+        gpu_cache: Has no effect.
+        max_batch_bytes: As in :class:`stoker.graph.NeighborLoader`. It counts the blocks, the edges of the graphs of
+            pairs, and the data in each ``prefetch_`` list, or all the graph's data where that list is empty. It cannot
+            be combined with a negative sampler or ``exclude`` function of your own.
+        seed: With the epoch, it decides the order and the samples. Without it, each epoch draws one from NumPy's global
+            generator and stores it in this attribute. ``dgl.seed`` has no effect.
+        **kwargs: The engine options, see :class:`~stoker.engine.options.Options`, and these arguments of torch's
+            loader. ``num_workers`` is a count of threads, and 0 lets stoker choose; ``workers=0`` uses none.
+            ``pin_memory`` pins batches that stay on the host. ``prefetch_factor``, ``persistent_workers``,
+            ``worker_init_fn``, ``multiprocessing_context``, ``in_order`` and ``generator`` have no effect. ``sampler``,
+            ``batch_sampler`` and ``collate_fn`` are refused.
     """
 
     use_prefetch_thread: bool | None = None  # For loaders that were pickled without it.

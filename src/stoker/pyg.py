@@ -32,7 +32,39 @@ class _Loader(PygLoader):
 
 
 class NeighborLoader(_Loader):
-    """PyG's loader, with ``max_batch_bytes``, ``plan()``, ``device``, ``seed``, ``shard`` and the engine options."""
+    """A drop-in for PyG's ``NeighborLoader``, which yields PyG's own ``Data`` or ``HeteroData``.
+
+    It needs neither pyg-lib nor torch-sparse, and has the methods of :class:`stoker.graph.NeighborLoader`, such as
+    ``plan()`` and ``state_dict()``. Arguments that are not listed below mean what they do in PyG. Temporal sampling,
+    remote backends and ``neighbor_sampler`` are refused. Each epoch reads the attributes, the seeds and the data
+    afresh, but the edges only if ``loader.data`` is another object.
+
+    Workers gather the node and edge attributes. Lists, and tensors that are on a GPU or have gradients, are gathered
+    in ``next()``, where both transforms run too. ``transform_sampler_output`` gets host tensors.
+
+    Differences from PyG:
+
+    - The random samples, and the order of new nodes and of edges, are not PyG's.
+    - Each copy of a repeated seed gets its own edges, and an edge of weight 0 is never taken.
+    - ``node_sampler`` only tells ``num_neighbors``, ``num_nodes``, ``replace`` and ``disjoint``.
+    - ``loader(index)`` makes one batch as in PyG, but each call reads all seeds again.
+
+    Args:
+        data: A ``Data`` or ``HeteroData``, with ``edge_index`` or ``adj_t``. One on a GPU has its edges copied to the
+            host, with a warning.
+        max_batch_bytes: As in :class:`stoker.graph.NeighborLoader`. It counts every node and edge attribute, with each
+            edge twice under ``"bidirectional"``. It does not count what a transform adds.
+        device: Where batches are delivered. The default is the device of the data's edges.
+        seed: With the epoch, it decides the order and the samples. Without it, each epoch draws one from ``generator``
+            or torch's global generator and stores it in this attribute. With ``shard``, the default is 0.
+        shard: ``"auto"`` or ``(rank, world_size)`` gives each rank its share of the seeds. Use it in place of a
+            ``DistributedSampler``, under which ranks would split different batches and fall out of step.
+        **kwargs: The engine options, see :class:`~stoker.engine.options.Options`, and these arguments of torch's
+            loader. ``num_workers`` is a count of threads, and 0 lets stoker choose; ``workers=0`` uses none.
+            ``pin_memory`` pins batches that stay on the host. ``prefetch_factor``, ``persistent_workers``,
+            ``worker_init_fn``, ``multiprocessing_context`` and ``in_order`` have no effect. ``batch_sampler`` and
+            ``collate_fn`` are refused.
+    """
 
     input_time = None
 
@@ -107,7 +139,16 @@ class NeighborLoader(_Loader):
 
 
 class LinkNeighborLoader(_Loader):
-    """PyG's loader, with what ``NeighborLoader`` adds and with ``stoker.graph.LinkLoader``'s ``exclude``."""
+    """A drop-in for PyG's ``LinkNeighborLoader``, with all that :class:`NeighborLoader` adds and its differences.
+
+    ``max_batch_bytes`` also counts the links and their labels. ``link_sampler`` tells what ``node_sampler`` does there.
+
+    Args:
+        neg_sampling: Binary or triplet, with or without weights. A ``NegativeSampling`` with a ``sample`` of your own
+            is refused.
+        exclude: Removes a batch's own links from its edges, as in :class:`stoker.graph.LinkLoader`. PyG cannot do that.
+        reverse_types: As in :class:`stoker.graph.LinkLoader`.
+    """
 
     @takes(AllOptions)
     def __init__(

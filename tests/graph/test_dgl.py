@@ -184,7 +184,7 @@ def test_a_graph_that_says_it_was_moved_is_accepted_with_advice():
 
     graph = dgl_graph()
     graph.__class__ = Moved
-    with pytest.warns(stoker.StokerWarning, match='the move can go.*pass device="cuda:0"'):
+    with pytest.warns(stoker.StokerWarning, match='need not be.*pass device="cuda:0"'):
         loader = DataLoader(graph, SEEDS, NeighborSampler([2]), device="cpu", batch_size=100)
     assert len(list(loader)) == 3
 
@@ -192,7 +192,7 @@ def test_a_graph_that_says_it_was_moved_is_accepted_with_advice():
 @pytest.mark.gpu
 def test_a_graph_and_seeds_on_the_gpu_give_blocks_there(dgl_with_cuda):
     graph = dgl_graph().to("cuda")
-    with pytest.warns(stoker.StokerWarning, match="the move can go"):
+    with pytest.warns(stoker.StokerWarning, match="need not be"):
         loader = DataLoader(graph, SEEDS.cuda(), NeighborSampler([2, 2], prefetch_labels=["y"]), batch_size=100)
     for inputs, _, blocks in loader:
         assert inputs.is_cuda and blocks[0].device.type == "cuda"

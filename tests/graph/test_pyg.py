@@ -212,10 +212,10 @@ def test_device_gets_every_tensor_of_a_batch():
 @pytest.mark.gpu
 def test_data_and_seeds_on_the_gpu_give_batches_there():
     data = pyg_data().cuda()
-    with pytest.warns(stoker.StokerWarning, match="the move can go"):
+    with pytest.warns(stoker.StokerWarning, match="need not be"):
         loader = NeighborLoader(data, [2, 2], torch.arange(NODES).cuda(), batch_size=100)
     for batch in loader:
         assert batch.x.is_cuda
         assert_is_cut_from(data, batch)
-    with pytest.warns(stoker.StokerWarning, match="the move can go"):
+    with pytest.warns(stoker.StokerWarning, match="need not be"):
         assert next(iter(NeighborLoader(data, [2], device="cpu"))).x.is_cpu

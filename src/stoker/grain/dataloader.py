@@ -26,15 +26,49 @@ ENGINE_OPTIONS = tuple(OptionsButWorkers.__annotations__)
 
 
 class DataLoader(BaseLoader, internals.CheckedArguments):
-    """Grain's elements in Grain's order, from workers that see no GPU and never run the script again.
+    """A drop-in for ``grain.DataLoader``, with the same elements in the same order.
+
+    Its workers see no GPU, never run the script again, and are replaced if they die. The iterator has Grain's
+    ``get_state``, ``set_state`` and ``start_prefetch``, and a ``close``. Its states are Grain's bytes, in which
+    ``"auto"`` counts as 0. They are checked by ``worker_count`` and by the ``repr`` of the sampler and the source.
+
+    The loader also has ``state_dict``, ``load_state_dict``, ``report`` and ``close``, as :class:`stoker.Loader` does.
+    That state is checked by ``worker_count``, the shard, the lengths and the arguments of Grain's own samplers. It is
+    exact even if a plain callable holds records back, because the pass is then made again up to the saved point.
+    ``set_state`` loses those records, as in Grain.
+
+    Differences from Grain:
+
+    - An exception names the record's key. With workers it ends the iterator; ``set_state(get_state())`` tries again.
+    - Global random generators are seeded in workers, differently for each worker and pass. Under ``"auto"`` their
+      draws vary from run to run, so use a ``RandomMap``.
+    - Arrays arrive as plain ``ndarray`` objects, and a batch of mixed dtypes is promoted at every worker count.
+    - A ``SharedMemoryArray`` that an operation makes arrives as one, but takes no room in ``/dev/shm`` and is freed
+      with its last view. If the trainer asks for its ``metadata`` or ``shm.name``, a named copy is made.
+    - Dict keys keep their order, except that batching sorts them. Grain's workers sort those of every element.
+    - A forked worker runs the ``__getstate__`` and ``__setstate__`` of the source, sampler and operations, but not of
+      objects inside them. If such an object drops a connection that way, pass ``start="clean"``.
 
     Args:
-        worker_count: The number of streams, as in Grain: it decides what the batches are. ``"auto"`` gives the
-            elements of 0, made by as many workers as the trainer needs.
-        worker_buffer_size: Elements that each worker makes ahead, at least.
-        read_options: A limit on reading threads. They are used only while the source is slow.
-        enable_profiling: Accepted and unused; ``report()`` is always available.
-        options: The engine options but ``workers``. They are attributes, read afresh by each ``iter()``.
+        data_source: Anything with ``__getitem__``, as in Grain.
+        sampler: One of Grain's samplers, or your own.
+        operations: Grain's ``Map``, ``RandomMap``, ``Filter``, ``FlatMap`` and ``Batch``, or plain callables that turn
+            an iterator of records into another.
+        worker_count: As in Grain, each worker takes every n-th record and batches on its own, so another count gives
+            other batches. None means the CPU count. With 0, each element is made in the trainer when it is asked for.
+
+            ``"auto"`` gives the elements of 0, from as many workers as help. They run the operations up to the first
+            that depends on earlier records, and the trainer runs the rest, which ``report()`` points out. Such an
+            operation is a plain callable, one that holds a random generator, or a ``Batch`` that follows a ``Filter``
+            or ``FlatMap`` or runs under ``on_error="skip"``. If the source holds a generator, one worker runs
+            everything. Other state in an operation, such as a counter, goes unnoticed: pass a number for those.
+        worker_buffer_size: The least number of elements that each worker makes ahead.
+        shard_options: Grain's ``ShardOptions``.
+        read_options: Grain's ``ReadOptions``, as an upper limit: threads are used only while reads take over 0.5 ms.
+        enable_profiling: Has no effect. Use ``report()``.
+        **options: The engine options except ``workers``, see :class:`~stoker.engine.options.Options`. They are
+            attributes, read afresh by each ``iter()``. Under ``on_error="skip"`` a failing record counts as filtered
+            out, so batches stay full, but a failure in a ``batch_fn`` or a plain callable is raised.
     """
 
     @takes(OptionsButWorkers)

@@ -17,10 +17,15 @@ _installed: dict[str, Any] | None = None
 
 
 def install(**options: Any) -> None:
-    """Put the engine behind every Grain ``DataLoader`` of this process, and every ``mp_prefetch`` from now on.
+    """Make every ``grain.DataLoader`` in this process, and every later ``mp_prefetch``, use stoker's workers.
 
-    The arguments are engine options. Worker counts decide the elements, and so are kept. ``workers="auto"`` only
-    takes the place of a ``DataLoader``'s ``worker_count=0``, which has the same elements.
+    That includes ``grain.load``. A ``DataLoader`` subclass that builds its own pipeline is left to Grain, except for
+    any ``mp_prefetch`` in it. ``stoker run`` calls this when the script imports Grain.
+
+    Args:
+        **options: The engine options, see :class:`~stoker.engine.options.Options`. The script's worker counts are kept,
+            since another count gives other elements. Only ``workers="auto"`` has an effect, and only on a
+            ``DataLoader`` with ``worker_count=0``.
     """
     global _attached, _installed
     Options(**options)
@@ -33,7 +38,7 @@ def install(**options: Any) -> None:
 
 
 def uninstall() -> None:
-    """Undo ``install``. Datasets that were built meanwhile keep the engine."""
+    """Undo :func:`install`. Datasets that ``mp_prefetch`` has returned meanwhile keep stoker's workers."""
     global _installed
     _installed = None
 

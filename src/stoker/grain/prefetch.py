@@ -47,15 +47,39 @@ def mp_prefetch(
     sequential_slice: bool = False,
     **engine_options: Unpack[OptionsButWorkers],
 ) -> Any:
-    """The elements of ``dataset.mp_prefetch(options)``, from workers that see no GPU and are replaced if they die.
+    """A drop-in for ``dataset.mp_prefetch(options)``, with the same elements and states. It needs Grain 0.2.19.
+
+    Its workers see no GPU and never run the script again. One that dies is replaced, and the new one goes on from the
+    last state. A resume reads only what the pipeline's own ``set_state`` reads. If an iterator of your own has a stub
+    for ``get_state`` or ``set_state``, the worker reads its slice again up to the saved point.
+
+    Differences from Grain, beside those in arrays, dict keys and pickling that :class:`DataLoader` lists:
+
+    - An exception comes in the place of its element, and the following ``next()`` tries that element again. If it
+      fails again, you get a warning and the rest of that worker's slice is left out, which Grain does at once.
+    - An error names a record by its index before ``to_iter_dataset``, or with ``sequential_slice`` by its index in
+      the worker's part.
+    - Grain 0.2.19 loses some datasets of a repeated interleave from the third epoch on, and after a resume in the
+      second. stoker's worker processes lose none, so there the elements differ.
+    - After the first epoch of a repeated ``mp_prefetch``, Grain's state wrongly marks workers as ended. stoker ignores
+      those marks.
+    - Grain's execution summaries and ``find_shard_states`` leave out the steps in the workers. Use ``report()``.
 
     Args:
-        dataset: A ``grain.IterDataset``. The result is one too, with Grain's states, ``report()`` and ``close()``.
-        options: ``grain.MultiprocessingOptions``. As in Grain, ``num_workers`` decides the elements, None means 10
-            workers, and with 0 the result is ``dataset`` itself, on which engine options have no effect.
-        worker_init_fn: Called in each worker with its index and the count.
-        sequential_slice: Whether each worker takes one stretch of the source, in place of every n-th element.
-        engine_options: The engine options but ``workers``.
+        dataset: A ``grain.IterDataset`` that has no ``mp_prefetch`` yet.
+        options: Grain's ``MultiprocessingOptions``. None means 10 workers. Each runs the whole pipeline on its own
+            slice, so another ``num_workers`` gives other elements. ``per_worker_buffer_size`` is a minimum.
+        worker_init_fn: Called with the worker's index and the number of workers, once the worker has the pipeline.
+            Global random generators differ from run to run unless it seeds them. ``set_state`` starts new workers and
+            so calls it again, except after the last element, as when the result is repeated.
+        sequential_slice: Whether each worker takes one contiguous part of the source, in place of every n-th element.
+        **engine_options: The engine options except ``workers``, see :class:`~stoker.engine.options.Options`.
+            ``on_error="skip"`` leaves out an element that fails before ``to_iter_dataset``. A failure that comes
+            later, or from inside a zip, an interleave or a thread prefetch, is raised.
+
+    Returns:
+        An ``IterDataset`` that also has ``report()`` and ``close()``. With ``num_workers=0`` it is ``dataset`` itself,
+        and the engine options have no effect.
     """
     if "workers" in engine_options:
         raise TypeError(

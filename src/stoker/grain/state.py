@@ -165,7 +165,8 @@ def from_interleaved(state: Any, workers: int) -> tuple[int, list[Any], list[int
         )
     if len(states) != workers:
         raise StateError(
-            f"This state was saved with num_workers={len(states)}, and this mp_prefetch has {workers}. {_KEEP_THE_COUNT}"
+            f"This state was saved with num_workers={len(states)}, and this mp_prefetch has {workers}. "
+            + _KEEP_THE_COUNT
         )
     if state.get("next_index_in_datasets") != workers:
         raise StateError(

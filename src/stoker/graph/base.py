@@ -203,7 +203,12 @@ class GraphLoader(Loader):
         }
 
     def plan(self) -> plan.Plan:
-        """Print and return what the next epoch's batches will take, and where. It makes no batch."""
+        """Print how much memory the next epoch's batches will take, and return it as a :class:`stoker.graph.Plan`.
+
+        It measures batches without making them, until their median is known to 5% or for a few seconds at most. So the
+        epoch's largest batch may exceed the plan's. It warns if a few seeds reach half of the graph. The model's
+        activations are not counted.
+        """
         self._checked_options()
         sampler, limit = self._prepare()
         made = plan.make(sampler, self._walk(sampler), limit, self.device)

@@ -17,9 +17,19 @@ _SIDES: tuple[Role, Role] = ("inputs", "seeds")
 
 @dataclass(eq=False, repr=False, slots=True)
 class Block:
-    """The edges into ``dst_nodes[i]`` come from ``src_nodes[indices[indptr[i]:indptr[i + 1]]]``.
+    """One layer's sampled edges. The arrays are NumPy's, or those of the loader's ``device``.
 
-    ``src_nodes`` starts with ``dst_nodes``. The arrays are NumPy's, or those of the loader's ``device``.
+    The edges into ``dst_nodes[i]`` come from ``src_nodes[indices[indptr[i]:indptr[i + 1]]]``.
+
+    Attributes:
+        src_nodes: The sources' ids in the graph. They start with ``dst_nodes``.
+        dst_nodes: The destinations' ids in the graph. They are the next block's sources.
+        indptr: Where each destination's edges start in ``indices``.
+        indices: For each edge, its source's place in ``src_nodes``.
+        edge_ids: The edges' ids in the graph, or None unless the loader was asked for them.
+        srcdata: In the first block, the loader's ``features`` by name.
+        dstdata: In the last block, the loader's ``labels`` by name.
+        edata: The loader's ``edge_features`` by name.
     """
 
     src_nodes: Any
@@ -33,7 +43,7 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        """Of all its arrays, data included."""
+        """The bytes of all its arrays, data included."""
         return _nbytes(self.src_nodes, self.dst_nodes, *self.srcdata.values(), *self.dstdata.values(), *self._own())
 
     def _own(self) -> tuple[Any, ...]:
@@ -89,21 +99,24 @@ class Block:
 
 @dataclass(eq=False, repr=False, slots=True)
 class HeteroBlock:
-    """A block of a heterogeneous graph. The nodes' fields are those of ``Block``, in dicts with every node type."""
+    """One layer's sampled edges in a heterogeneous graph.
+
+    ``src_nodes``, ``dst_nodes``, ``srcdata`` and ``dstdata`` are those of :class:`Block`, in dicts by node type.
+
+    Attributes:
+        edges: For every edge type, a :class:`Block` from its source type to its destination type. Between two node
+            types the sources do not start with the destinations, so convert the whole ``HeteroBlock`` to PyG.
+    """
 
     src_nodes: dict[str, Any]
     dst_nodes: dict[str, Any]
     srcdata: dict[str, dict[str, Any]]
     dstdata: dict[str, dict[str, Any]]
     edges: dict[EdgeType, Block]
-    """For every edge type, a block from its source type's ``src_nodes`` to its destination type's ``dst_nodes``.
-
-    Between two node types, its sources do not start with its destinations, so only this whole block converts to PyG.
-    """
 
     @property
     def nbytes(self) -> int:
-        """Of all its arrays, data included."""
+        """The bytes of all its arrays, data included."""
         tables = (self.src_nodes, self.dst_nodes, *self.srcdata.values(), *self.dstdata.values())
         own = [array for table in tables for array in table.values()]
         return _nbytes(*own) + sum(_nbytes(*block._own()) for block in self.edges.values())

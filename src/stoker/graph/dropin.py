@@ -73,8 +73,8 @@ def warn_unless_on_host(device: torch.device) -> None:
     """``device`` is where the user's graph is."""
     if device.type != "cpu":
         warn(
-            f"The graph is on {device}, where it only takes up memory: stoker samples from a host copy and sends only "
-            f'the batches there. Keep the graph and the seeds on the CPU, and pass device="{device}".'
+            f"The graph is on {device}, but need not be: stoker samples from a host copy and sends only the batches "
+            f'there. To free that memory, keep the graph and the seeds on the CPU, and pass device="{device}".'
         )
 
 

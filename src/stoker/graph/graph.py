@@ -16,13 +16,15 @@ from stoker.system import limits
 
 
 class Graph:
-    """Make one with a ``from_`` method or ``load``.
+    """A directed graph with data for its nodes and edges. Make one with a ``from_`` method or :meth:`load`.
 
-    The edges into node ``n`` come from ``indices[indptr[n]:indptr[n + 1]]``. ``edge_ids`` gives each one's place in
-    the list that the graph was made from, which is also its row in ``edge_data``. Data is shared, not copied.
+    The edges are held in compressed sparse column (CSC) form, in int32 where that fits: those into node ``n`` come from
+    ``indices[indptr[n]:indptr[n + 1]]``. In a heterogeneous graph these arrays hold one edge type after the other.
+    Data is shared with the arrays that you pass, and all workers use one copy.
 
-    In a heterogeneous graph, ``node_data`` and ``edge_data`` have a dict for each type, and the three arrays hold one
-    edge type after the other.
+    Attributes:
+        node_data: Arrays by name, with a row for each node. A heterogeneous graph has such a dict for each type.
+        edge_data: The same for edges, in the order in which you gave them.
     """
 
     def __init__(self, edges: Adjacency, node_data: Any = None, edge_data: Any = None) -> None:
@@ -41,8 +43,15 @@ class Graph:
         node_data: Mapping[str, Any] | None = None,
         edge_data: Mapping[str, Any] | None = None,
     ) -> Graph:
-        """Edge ``i`` goes from ``src[i]`` to ``dst[i]``. The node count defaults to the rows of ``node_data``, or
-        without that to the largest id plus one."""
+        """Make a homogeneous graph in which edge ``i`` goes from ``src[i]`` to ``dst[i]``.
+
+        Args:
+            src: Node ids, as an array, a tensor or a list. An id that is out of range or no integer is refused.
+            dst: As many node ids.
+            num_nodes: By default the number of rows in ``node_data``, or without that the largest id plus one.
+            node_data: Arrays by name, with a row for each node.
+            edge_data: Arrays by name, with a row for each edge.
+        """
         edges = adjacency_of(
             {(None, None, None): (src, dst)}, {None: _rows_of(node_data) if num_nodes is None else num_nodes}
         )
@@ -56,9 +65,16 @@ class Graph:
         node_data: Mapping[str, Mapping[str, Any]] | None = None,
         edge_data: Mapping[Any, Mapping[str, Any]] | None = None,
     ) -> Graph:
-        """A heterogeneous graph. ``edges`` maps each ``(source type, name, destination type)`` to ``(src, dst)``.
+        """Make a heterogeneous graph.
 
-        Each node type is numbered from 0. The other arguments are those of ``from_edges``, in dicts by type.
+        The nodes and edges of each type are numbered from 0, and a type may have none. Wherever an edge type is asked
+        for later, its middle name will do if no other type has that name.
+
+        Args:
+            edges: A dict from each ``(source type, name, destination type)`` to ``(src, dst)``.
+            num_nodes: A count for each node type, with the default of :meth:`from_edges`.
+            node_data: For each node type, arrays by name.
+            edge_data: For each edge type, arrays by name.
         """
         for what, given in (("edges", edges), ("num_nodes", num_nodes or {}), ("node_data", node_data or {})):
             if not isinstance(given, Mapping):
@@ -75,7 +91,10 @@ class Graph:
 
     @classmethod
     def from_scipy(cls, matrix: Any, node_data: Mapping[str, Any] | None = None) -> Graph:
-        """Entry ``(i, j)`` is an edge from ``i`` to ``j``. The values become ``edge_data["weight"]``."""
+        """Make a graph of a square sparse matrix, whose entry ``(i, j)`` is an edge from ``i`` to ``j``.
+
+        The values become ``edge_data["weight"]``.
+        """
         if not hasattr(matrix, "tocoo"):
             raise TypeError(f"from_scipy takes a scipy.sparse matrix, not a {type(matrix).__name__}.")
         if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1]:
@@ -85,7 +104,7 @@ class Graph:
 
     @classmethod
     def from_dgl(cls, graph: Any) -> Graph:
-        """With its ``ndata`` and ``edata``. A graph on a GPU is copied to the host."""
+        """Make a graph of a ``DGLGraph``, with its ``ndata`` and ``edata``. One on a GPU is copied to the host."""
         edges, host = peers.dgl_edges(graph), graph.cpu()
         if len(graph.ntypes) == len(graph.etypes) == 1:
             src, dst = edges[graph.canonical_etypes[0]]
@@ -96,31 +115,38 @@ class Graph:
 
     @classmethod
     def from_pyg(cls, data: Any) -> Graph:
-        """From a ``Data`` or a ``HeteroData``, with its node and edge attributes that are arrays."""
+        """Make a graph of a ``Data`` or a ``HeteroData``, with those of its attributes that are arrays."""
         edges = adjacency_of(peers.pyg_edges(data), peers.pyg_counts(data))
         node_data, edge_data = peers.pyg_arrays(data)
         return cls(edges, edges.schema.named(node_data), edges.schema.named(edge_data, edges=True))
 
     @classmethod
     def from_ogb(cls, folder: str | os.PathLike[str], undirected: bool | None = None) -> Graph:
-        """From a downloaded node-prediction dataset, or its ``raw`` folder.
+        """Read a downloaded, homogeneous ``ogbn-`` dataset in CSV or binary form, without the ``ogb`` package.
 
-        ``undirected`` adds each edge's reverse. By default it does so where OGB does, going by the folder's name.
+        ``node_data`` gets ``feat``, ``label``, other node files such as ``year``, and ``train_mask``, ``valid_mask``
+        and ``test_mask``. In a CSV file, titles, a header and ``#`` comments above the numbers are skipped. A row that
+        is not numbers, and a column of pandas' row numbers, are refused.
+
+        Args:
+            folder: The dataset's folder, or the ``raw`` folder in it.
+            undirected: Whether to add each edge's reverse. By default it does so where OGB does: if the folder's name
+                contains ``products`` or ``proteins``.
         """
         return cls.from_edges(*ogb.read(Path(folder).expanduser(), undirected))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """An interrupted save leaves the graph that was there before."""
+        """Write the graph and its data into a folder. An interrupted save leaves the graph that was there before."""
         store.save(Path(folder).expanduser(), self._edges["in"], self._tables("node_data"), self._tables("edge_data"))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Graph:
-        """Every array is memory-mapped, read-only."""
+        """Open what :meth:`save` wrote. Every array is memory-mapped and read-only, so the graph may exceed RAM."""
         edges, node_data, edge_data = store.load(Path(folder).expanduser())
         return cls(edges, edges.schema.named(node_data), edges.schema.named(edge_data, edges=True))
 
     def edges(self, edge_type: EdgeType | str | None = None) -> tuple[Array, Array]:
-        """The sources and destinations of one type's edges, in the order of their ids."""
+        """Return ``(src, dst)`` in the order of the edges' ids. With several edge types, name one."""
         schema = self._types
         if edge_type is None and len(schema.edges) != 1:
             raise TypeError(f"edges() needs one of the graph's edge types, which are {list(schema.edges)}.")
@@ -129,32 +155,37 @@ class Graph:
 
     @property
     def node_types(self) -> dict[str, int]:
-        """Each with its number of nodes. Empty for a homogeneous graph."""
+        """The number of nodes of each type. It is empty for a homogeneous graph."""
         return dict(self._types.nodes) if self._types.is_typed else {}
 
     @property
     def edge_types(self) -> dict[EdgeType, int]:
-        """Each with its number of edges. Empty for a homogeneous graph."""
+        """The number of edges of each type. It is empty for a homogeneous graph."""
         return dict(self._types.edges) if self._types.is_typed else {}
 
     @property
     def indptr(self) -> Array:
+        """Where each destination's edges start in ``indices``."""
         return self._edges["in"].indptr
 
     @property
     def indices(self) -> Array:
+        """The edges' sources, grouped by destination."""
         return self._edges["in"].indices
 
     @property
     def edge_ids(self) -> Array:
+        """For each entry of ``indices``, the edge's place in the list that you gave, and its row in ``edge_data``."""
         return self._edges["in"].edge_ids
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes, of all types."""
         return self._edges["in"].num_nodes
 
     @property
     def num_edges(self) -> int:
+        """The number of edges, of all types."""
         return len(self.indices)
 
     @property

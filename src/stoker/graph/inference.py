@@ -31,14 +31,22 @@ def layerwise(
     folder: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Array:
-    """The last layer's output for every node, on the host. torch records no gradients meanwhile.
+    """Run a model on every node with all of its neighbours, and return the last layer's output as a host array.
+
+    Each layer runs over the whole graph before the next begins, so a batch is only one hop. torch records no gradients
+    meanwhile.
 
     Args:
-        layers: Each is called as ``layer(block, x)``, with a row of ``x`` for each source node of the block, and
-            returns a row for each destination.
+        graph: A homogeneous :class:`Graph`.
+        layers: Functions that are called as ``layer(block, x)``, with a row of ``x`` for each source node of the block.
+            Each returns a row for each destination.
         features: The first layer's input: a name in ``graph.node_data``, or an array.
-        folder: If given, outputs are memory-mapped there, in files that vanish with the arrays.
-        options: Further keywords for ``NeighborLoader``, such as ``edge_features`` or ``workers``.
+        batch_size: Destinations in each block.
+        device: Where blocks and ``x`` are copied, as in :class:`NeighborLoader`.
+        max_batch_bytes: As in :class:`NeighborLoader`.
+        folder: If given, each layer's output is memory-mapped there, in a file that vanishes with the array.
+        **options: Further keywords for :class:`NeighborLoader`, such as ``edge_features`` or ``workers``.
+            ``on_error="skip"`` is refused.
     """
     nodes, torch = range(checked_graph(graph).num_nodes), sys.modules.get("torch")
     if not nodes or not (layers := list(layers)):

@@ -19,40 +19,56 @@ from stoker.graph.sampler import Sample, Sampler
 
 @dataclass(eq=False, slots=True)
 class Links:
-    """A batch's links. Their ends are places in the last block's ``dst_nodes``, and so rows of the model's output."""
+    """A batch's links. Their ends are places in ``blocks[-1].dst_nodes``, and so rows of the model's output.
+
+    Attributes:
+        ids: Each link's edge id, or its place in the list of pairs.
+        src: The links' sources.
+        dst: The links' destinations.
+        negative_src: The negatives' sources. Under ``"triplet"`` it is ``src[:, None]``.
+        negative_dst: The negatives' destinations. Under ``"triplet"`` its shape is ``(links, negatives)``.
+        labels: The links' rows of ``link_labels``, or None.
+    """
 
     ids: Any
-    """Each link's edge id, or its place in the list of pairs."""
     src: Any
     dst: Any
     negative_src: Any
-    """Under ``"triplet"`` it is ``src[:, None]``."""
     negative_dst: Any
-    """Under ``"triplet"`` it has a row for each link."""
     labels: Any = None
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its arrays."""
         own = (self.ids, self.src, self.dst, self.negative_dst, self.labels)
         shared = self.negative_src.ndim == 2
         return sum(int(each.nbytes) for each in (*own, None if shared else self.negative_src) if each is not None)
 
 
 class LinkLoader(NeighborLoader):
-    """Yield ``(input_nodes, links, blocks)``. The blocks end at the nodes of the links and of their negatives.
+    """Sample around links and their negatives, and yield ``(input_nodes, links, blocks)``.
+
+    A batch is sampled from the nodes at both ends of its links and negatives, each once. ``links`` is a :class:`Links`,
+    or for a heterogeneous graph a dict of them by edge type. The other arguments are those of :class:`NeighborLoader`.
+    Batch sizes, ranks and splits count links, and ``max_batch_bytes`` also counts ``links.nbytes``.
 
     Args:
-        links: Pairs as ``(src, dst)`` or of shape ``(2, links)``, which need not be edges of the graph. Or edge ids,
-            or a boolean mask over the edges. For a heterogeneous graph, a dict of those by edge type.
-        negatives: How many for each link. Their nodes are drawn uniformly, so one may happen to be an edge.
-        negative_mode: ``"binary"`` draws both ends, and rounds a batch's count up. ``"triplet"`` keeps the source.
-        link_labels: An array with a row for each link, or for edge ids a name in ``graph.edge_data``.
-        exclude: ``"self"`` leaves the edges of a link's type from its source to its destination out of its batch.
-            ``"reverse"`` also leaves out those that go back.
-        reverse_types: Maps a link's type to the type that goes back, or to None. The default is the type whose name
-            has ``rev_`` added or removed, else the link's own if no other could be meant.
-
-    The other arguments are those of ``NeighborLoader``, but ``labels`` is none by default.
+        links: Pairs, as ``(src, dst)`` or of shape ``(2, links)``, which need not be edges of the graph. Or edge ids,
+            or a boolean mask over the edges. For a heterogeneous graph, a dict of those by edge type; pairs may have a
+            type that the graph lacks.
+        negatives: How many for each link. Their nodes are drawn uniformly, so one may happen to be an edge. If it is
+            a whole number, the parts of a split batch keep their links' negatives.
+        negative_mode: ``"binary"`` draws both ends, and rounds a batch's count up. ``"triplet"`` draws destinations
+            for each link's source.
+        link_labels: An array with a row for each link, or for edge ids a name in ``graph.edge_data``. Or a dict of
+            those by edge type.
+        exclude: ``"self"`` removes from a batch the edges of a link's type from its source to its destination.
+            ``"reverse"`` also removes those that go back. As in DGL this happens after the draw, so a node can get
+            fewer neighbours than its fanout. Each part of a split batch excludes only its own links.
+        reverse_types: A dict from an edge type to the type that goes back, or to None. An entry holds in both
+            directions. The default is the type whose name has ``rev_`` added or removed, or else the type itself if
+            no other has the same ends. Otherwise an error asks for it.
+        labels: As in :class:`NeighborLoader`, but none by default.
     """
 
     _seeds_have_edge_ids = True

@@ -25,26 +25,47 @@ Names = str | Sequence[str] | Mapping[Any, Any]
 
 
 class NeighborLoader(GraphLoader):
-    """Yield ``(input_nodes, output_nodes, blocks)``, with the first layer's block first and the seeds' last.
+    """Sample the neighbours of seed nodes, and yield ``(input_nodes, output_nodes, blocks)``.
+
+    ``blocks`` has a :class:`Block` for each layer: ``blocks[0]`` feeds the first, and ``blocks[-1]`` ends at the seeds.
+    As in DGL, every destination is sampled afresh in every block, and no self loops are added.
+
+    For a heterogeneous graph, ``seeds``, ``input_nodes`` and ``output_nodes`` are dicts by node type, and each block is
+    a :class:`HeteroBlock`. In ``features``, ``labels``, ``edge_features`` and ``weights``, a name stands for every type
+    that has it, and a dict by type chooses for each.
+
+    ``set_epoch``, ``state_dict``, ``load_state_dict``, ``report`` and ``close`` are those of :class:`stoker.Loader`.
+    The arguments are attributes, read afresh by each epoch.
 
     Args:
-        seeds: Node ids, or a boolean mask over the nodes.
-        fanouts: Neighbours for each node of ``blocks[i]``, so the last is the seeds' own. -1 takes all.
-        device: Each finished batch is copied there. The graph never is.
-        max_batch_bytes: A batch whose blocks would have more ``nbytes`` in all is split.
-        features: Names in ``graph.node_data``, or arrays by name, for ``blocks[0].srcdata``. None is all of it.
-        labels: Likewise for ``blocks[-1].dstdata``.
-        edge_features: Likewise from ``graph.edge_data``, for each block's ``edata``. They imply ``edge_ids``.
-        edge_ids: Whether blocks have them.
-        replace: Whether a neighbour may be drawn more than once.
-        weights: A name in ``graph.edge_data``, or an array. An edge of weight 0 is never taken.
-        edge_dir: ``"out"`` samples the graph with its edges reversed.
-
-    For a heterogeneous graph, ``seeds`` and both lists of nodes in a batch are dicts by node type, and the blocks are
-    ``HeteroBlock``s. A layer's fanout is for each edge type, or is a dict by edge type. A name of data means every
-    type that has it, and a dict by type chooses for each.
-
-    The other arguments, and the engine options, are those of ``stoker.Loader``.
+        graph: A :class:`Graph`.
+        seeds: Node ids, or a boolean mask over the nodes. Each copy of a repeated seed gets its own edges.
+        fanouts: How many neighbours each destination of ``blocks[i]`` gets, so ``[15, 10, 5]`` gives each seed 5.
+            -1 takes all. In a heterogeneous graph a number holds for each edge type; or give a dict by edge type for
+            a layer, or a dict of lists.
+        batch_size: Seeds in each of this rank's batches.
+        shuffle: Whether each epoch takes the seeds in another order.
+        seed: With the epoch, it decides the order and the samples.
+        device: Where each finished batch is copied, up to two ahead. The graph never is. ``"cuda"`` is the device that
+            is current at ``iter()``, ``"cpu"`` gives torch tensors, and None gives NumPy arrays.
+        max_batch_bytes: A limit on the sum of a batch's ``nbytes``, in bytes or as a size like ``"64MB"``. A larger
+            batch is halved until each part fits. A seed that is too large alone raises a ``ValueError`` on every
+            rank, or is left out under ``on_error="skip"``. If batches may be split, ``len(loader)`` raises a
+            ``TypeError``, because a trainer that trusts too low a count drops seeds.
+        features: Names in ``graph.node_data``, or a dict of arrays, for ``blocks[0].srcdata``. None means all node
+            data, and ``()`` none.
+        labels: The same for ``blocks[-1].dstdata``.
+        edge_features: The same from ``graph.edge_data``, for each block's ``edata``. They imply ``edge_ids``.
+        edge_ids: Whether blocks have ``edge_ids``.
+        replace: Whether a neighbour may be drawn again. A node that has any edge then gets exactly its fanout.
+        weights: A name in ``graph.edge_data``, or an array, which is read once. An edge of weight 0 is never taken.
+            An edge type without weights is sampled uniformly.
+        edge_dir: ``"out"`` samples the graph with its edges reversed, under their own ids. Blocks then name each edge
+            type ``(destination, name, source)``.
+        drop_last: As in :class:`stoker.Loader`.
+        shard: As in :class:`stoker.Loader`.
+        pad: As in :class:`stoker.Loader`. Without it, a rank that a split leaves with no seed gets no empty batch.
+        **options: The engine options, see :class:`~stoker.engine.options.Options`. Workers are threads by default.
     """
 
     _seeds_have_edge_ids = False

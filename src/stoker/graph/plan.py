@@ -46,31 +46,46 @@ class Hop(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The sizes of this rank's batches, after any split. Counts are sums over all types."""
+    """What a loader's ``plan()`` returns: the sizes of this rank's batches after any split, summed over all types.
+
+    Each size is a pair with the fields ``median`` and ``worst``. ``str(plan)`` is the printed table.
+
+    Attributes:
+        batches: The number of batches in an epoch. It is an estimate if some are split.
+        sampled: How many batches were measured.
+        seeds: The seed nodes of a batch. With links, the nodes at the ends of the links and their negatives.
+        hops: For each hop from the seeds outwards, the ``nodes`` reached so far, and its own ``edges`` and ``bytes``.
+        features: The bytes of the input nodes' data.
+        labels: The bytes of the seeds' data.
+        bytes: The bytes of a whole batch, which is what ``max_batch_bytes`` counts.
+        split_share: The share of batches that are split.
+        reach: The largest share of the graph's nodes that one batch reaches, before any split.
+        host: What stays on the host, in words.
+        device: What goes to the device and when, in words.
+        warnings: The texts of the warnings that ``plan()`` gave.
+        max_batch_bytes: The loader's limit, or None.
+        links: The links of a batch, or None for a loader of nodes.
+        link_bytes: The bytes of the links, their negatives and their labels, or None.
+    """
 
     batches: int
-    """In an epoch. An estimate if some are split."""
     sampled: int
     seeds: Spread
-    """Nodes. With links, those at the ends of the links and their negatives."""
     hops: list[Hop]
-    """From the seeds outwards."""
     features: Spread
     labels: Spread
     bytes: Spread
-    """What ``max_batch_bytes`` counts."""
     split_share: float
     reach: float
-    """The largest share of the graph's nodes that one batch reaches, before any split."""
     host: str
     device: str
     warnings: list[str]
     max_batch_bytes: int | None = None
     links: Spread | None = None
     link_bytes: Spread | None = None
-    """Of the links, their negatives and their labels."""
 
     def to_dict(self) -> dict[str, Any]:
+        """The attributes as plain dicts, lists and numbers, ready for JSON."""
         names = [each.name for each in dataclasses.fields(self) if self.links or not each.name.startswith("link")]
         return {name: _plain(getattr(self, name)) for name in names}
 

@@ -33,7 +33,7 @@ _SUBGRAPHS = ("directional", "bidirectional", "induced")
 
 class PygLoader(DropIn):
     def __init__(self, given: dict[str, Any]) -> None:
-        """``given`` is the subclass's ``locals()``: both of PyG's signatures have all the arguments that are read here."""
+        """``given`` is the subclass's ``locals()``, which spares each from passing on some twenty shared arguments."""
         if given["neighbor_sampler"] is not None:
             raise peers.refusal("a sampler object (neighbor_sampler)", "PyG's own loader")
         if given["sampler"] is not None and given["shuffle"]:
