@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -182,7 +184,7 @@ def test_a_graph_that_says_it_was_moved_is_accepted_with_advice():
 
     graph = dgl_graph()
     graph.__class__ = Moved
-    with pytest.warns(stoker.StokerWarning, match='the move can go.*pass device="cuda:0"'):
+    with pytest.warns(stoker.StokerWarning, match='need not be.*pass device="cuda:0"'):
         loader = DataLoader(graph, SEEDS, NeighborSampler([2]), device="cpu", batch_size=100)
     assert len(list(loader)) == 3
 
@@ -190,7 +192,7 @@ def test_a_graph_that_says_it_was_moved_is_accepted_with_advice():
 @pytest.mark.gpu
 def test_a_graph_and_seeds_on_the_gpu_give_blocks_there(dgl_with_cuda):
     graph = dgl_graph().to("cuda")
-    with pytest.warns(stoker.StokerWarning, match="the move can go"):
+    with pytest.warns(stoker.StokerWarning, match="need not be"):
         loader = DataLoader(graph, SEEDS.cuda(), NeighborSampler([2, 2], prefetch_labels=["y"]), batch_size=100)
     for inputs, _, blocks in loader:
         assert inputs.is_cuda and blocks[0].device.type == "cuda"
@@ -212,3 +214,15 @@ def test_a_dgl_that_wants_setuptools_old_copy_of_packaging_imports_and_others_ge
         assert import_dgl().version.parse("2.13") > import_dgl().version.parse("2.9")
     """
     run_script(tmp_path, source)
+
+
+def test_dataset_is_made_once_an_epoch_and_follows_the_attributes():
+    loader = DataLoader(dgl_graph(), seeds := list(range(8)), NeighborSampler([2]), batch_size=4, workers=0)
+    assert len({id(each) for each in [loader.dataset for _ in loader]}) == 1
+    loader.batch_size = 2
+    assert len(loader.dataset) == 4
+    seeds += [8, 9]
+    assert [len(loader.dataset) for _ in loader] == [5] * 5
+    loader.indices = [3]
+    assert [each.tolist() for each in loader.dataset] == [[3]]
+    assert len(pickle.loads(pickle.dumps(loader)).dataset) == 1
