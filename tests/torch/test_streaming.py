@@ -12,7 +12,7 @@ import stoker.torch
 from stoker.loader import ranks
 from stoker.torch import DataLoader
 from tests.streams.corpus import ids, write_corpus
-from tests.support import workers
+from tests.support import run_script, workers
 
 STARTED_AS = None
 
@@ -173,3 +173,21 @@ def test_torchdatas_loader_saves_a_streams_state_and_still_its_own(counted):
         assert ("stoker_state" in loader.state_dict()) == (whole is not None)
         resumed.load_state_dict(loader.state_dict())
         assert ids(resumed) == ids(batches) != []
+
+
+def test_streams_are_imported_only_when_one_is_made_and_then_count_as_iterable_datasets(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import sys
+        import stoker.torch
+        from torch.utils.data import DataLoader, IterableDataset
+
+        loader = stoker.torch.DataLoader(range(4), batch_size=2)
+        assert len(loader) == len(list(loader)) == 2 and loader.state_dict() and loader.report()
+        assert "stoker.streams.pipeline" not in sys.modules
+        rows = stoker.stream(range(4))
+        assert isinstance(rows, IterableDataset)
+        assert sorted(row for batch in DataLoader(rows, batch_size=2) for row in batch.tolist()) == [0, 1, 2, 3]
+        """,
+    )

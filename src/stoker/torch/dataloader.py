@@ -20,9 +20,10 @@ from stoker.loader.base import BaseLoader
 from stoker.loader.holder import session_of
 from stoker.loader.state import State, View
 from stoker.loader.streaming import states
-from stoker.streams.description import Stream
-from stoker.torch import epochs, streaming
+from stoker.streams import is_stream
+from stoker.torch import epochs
 from stoker.torch.count import WorkerCount
+from stoker.torch.kinds import stream_of
 from stoker.torch.left_out import LEFT_OUT, asks_for_workers
 from stoker.torch.order import SamplerOrder
 
@@ -151,7 +152,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return self.dataset, False
 
     def _identity(self) -> dict[str, Any]:
-        if (stream := streaming.stream_of(self)) is not None:
+        if (stream := stream_of(self)) is not None:
             return states.identity(stream.pipeline)
         indexed = isinstance(self.dataset, Sized) and not isinstance(self.dataset, data.IterableDataset)
         batch_size = getattr(internals.index_sampler(self), "batch_size", None)
@@ -169,7 +170,9 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return session_of(self, epochs.TorchSession)
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
-        if streaming.stream_of(self) is not None:
+        if stream_of(self) is not None:
+            from stoker.torch import streaming
+
             return saved or streaming.unstarted(self)
         if saved is None:
             saved = State({})
@@ -181,7 +184,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return saved
 
     def _take_over(self, saved: State | None) -> None:
-        if saved is not None and streaming.stream_of(self) is None:
+        if saved is not None and stream_of(self) is None:
             SamplerOrder(self).take_over(saved)
             if trainer := saved.order.pop("trainer", None):
                 lightning.restore_generators(trainer, same_rank=saved.order["rank"][0] == ranks.current().rank)
@@ -195,9 +198,9 @@ def _attributes(options: Options) -> dict[str, Any]:
 def _check_dataset(dataset: Any, *, shuffled: bool) -> None:
     if isinstance(dataset, type) and issubclass(dataset, data.Dataset):
         raise TypeError(f"dataset must be an instance, not the class {dataset.__name__} itself.")
-    if isinstance(dataset, Stream) and shuffled:
+    if is_stream(dataset) and shuffled:
         raise ValueError("A stream shuffles itself. Pass stream.shuffle(), and leave out shuffle=True.")
-    if isinstance(dataset, (Stream, data.IterableDataset)):
+    if is_stream(dataset) or isinstance(dataset, data.IterableDataset):
         return
     if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")):
         raise TypeError(

@@ -23,9 +23,10 @@ from stoker.loader import ranks, sources, streams
 from stoker.loader.batches import Batches, Order
 from stoker.loader.holder import session_of
 from stoker.loader.state import State
-from stoker.torch import streaming, transfers
-from stoker.torch.iterator import TorchBatches, asks_for_threads
+from stoker.torch import transfers
+from stoker.torch.iterator import TorchBatches
 from stoker.torch.jobs import job_for
+from stoker.torch.kinds import asks_for_threads, stream_of
 from stoker.torch.left_out import RepeatableOrder, cannot_be_tried, is_used_up, lacks_worker_info, may_need_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
 from stoker.torch.session import TorchSession as TorchSession
@@ -44,7 +45,9 @@ def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
     if options.workers != 0 and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
         raise AssertionError("prefetch_factor must be greater than 0 when there are workers.")
     session_of(loader, TorchSession).iterations += 1
-    if streaming.stream_of(loader) is not None:
+    if stream_of(loader) is not None:
+        from stoker.torch import streaming
+
         return streaming.iterate(loader, options)
     return lightning.iterate(loader, lambda: _start(loader, options))
 
@@ -63,7 +66,7 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
     if (
         options.executor == "thread"
         and isinstance(loader.dataset, IterableDataset)
-        and streaming.stream_of(loader) is None
+        and stream_of(loader) is None
         and options.workers not in ("auto", 0, 1)
     ):
         raise ValueError(

@@ -22,9 +22,10 @@ from stoker.integrations import accelerate, lightning, transformers
 from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
 from stoker.loader.holder import session_of
-from stoker.streams.description import Stream
-from stoker.torch import epochs, streaming
-from stoker.torch.iterator import asks_for_threads
+from stoker.streams import is_stream
+from stoker.system.imports import when_imported
+from stoker.torch import epochs
+from stoker.torch.kinds import asks_for_threads, stream_of
 
 _attached = _attached_to_torchdata = False
 _installed: Options | None = None
@@ -36,7 +37,7 @@ def attach() -> None:
     if _attached:
         return
     _attached = True
-    IterableDataset.register(Stream)
+    when_imported("stoker.streams.description", lambda _: _register_streams())
     stock_len, stock_setattr = DataLoader.__len__, cast(Any, DataLoader.__setattr__)
     stock_iter, stock_get_iterator = DataLoader.__iter__, internals.iterator_factory(DataLoader)
 
@@ -63,12 +64,16 @@ def attach() -> None:
 
     @functools.wraps(stock_len)
     def __len__(loader: DataLoader[Any]) -> int:
-        return stock_len(loader) if streaming.stream_of(loader) is None else streaming.batch_count(loader)
+        if stream_of(loader) is None:
+            return stock_len(loader)
+        from stoker.torch import streaming
+
+        return streaming.batch_count(loader)
 
     @functools.wraps(stock_setattr)
     def __setattr__(loader: DataLoader[Any], name: str, value: Any) -> None:
         stock_setattr(loader, name, value)
-        if name == "dataset" and isinstance(accelerate.unsharded(value), Stream):
+        if name == "dataset" and is_stream(accelerate.unsharded(value)):
             _attach_to_torchdata()
 
     DataLoader.__len__ = __len__  # type: ignore[method-assign]
@@ -77,11 +82,20 @@ def attach() -> None:
     internals.replace_iterator_factory(get_iterator)
 
 
+def _register_streams() -> None:
+    """torch and the trainers give a sampler to every dataset that is not an ``IterableDataset``."""
+    from stoker.streams.description import Stream
+
+    IterableDataset.register(Stream)
+
+
 def _attach_to_torchdata() -> None:
     """Each of its workers would give all of a stream's rows. Accelerate imports it only as it builds such a loader."""
     global _attached_to_torchdata
     if _attached_to_torchdata or (module := sys.modules.get("torchdata.stateful_dataloader")) is None:
         return
+    from stoker.torch import streaming
+
     _attached_to_torchdata, kind = True, module.StatefulDataLoader
     kind.__iter__ = _for_streams(kind.__iter__, lambda loader: _iterate(loader, _options_for(loader) or Options(0)))
     kind.state_dict = _for_streams(kind.state_dict, streaming.state_dict)
@@ -91,7 +105,7 @@ def _attach_to_torchdata() -> None:
 def _for_streams(stock: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def method(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-        return (stock if streaming.stream_of(loader) is None else own)(loader, *args, **kwargs)
+        return (stock if stream_of(loader) is None else own)(loader, *args, **kwargs)
 
     return method
 
@@ -135,12 +149,12 @@ def _options_for(loader: DataLoader[Any]) -> Options | None:
     if _keeps_its_threads(loader):
         return None
     carried = _carried_by(loader)
-    if carried is None and _installed is None and streaming.stream_of(loader) is not None:
+    if carried is None and _installed is None and stream_of(loader) is not None:
         return Options(workers=loader.num_workers)  # Each of torch's workers would give all its rows.
     if carried is not None or _installed is None:
         return carried
     # An iterable's count is part of its data: one that doesn't split its work is repeated by each worker.
-    if _overrides_count and (streaming.stream_of(loader) or not isinstance(loader.dataset, IterableDataset)):
+    if _overrides_count and (stream_of(loader) or not isinstance(loader.dataset, IterableDataset)):
         return _installed
     return dataclasses.replace(_installed, workers=loader.num_workers)
 

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from typing import Any, cast
 
 from stoker.engine.engine import Engine
 from stoker.loader.batches import Batches
-
-
-def asks_for_threads(loader: object) -> bool:
-    """True if its ``multiprocessing_context`` makes threads that pose as processes, as MONAI's does."""
-    worker = getattr(getattr(loader, "multiprocessing_context", None), "Process", None)
-    return isinstance(worker, type) and issubclass(worker, threading.Thread)
 
 
 class TorchBatches(Batches):

@@ -38,11 +38,6 @@ class _Batches(StreamBatches, TorchBatches):
         return self.count()
 
 
-def stream_of(loader: Any) -> Stream | None:
-    dataset = accelerate.unsharded(getattr(loader, "dataset", None))
-    return dataset if isinstance(dataset, Stream) else None
-
-
 def _pipeline(loader: DataLoader[Any]) -> Pipeline:
     stream: Stream = accelerate.unsharded(loader.dataset)
     return stream.pipeline

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.errors import StateError
 from stoker.loader import state
 from stoker.loader.state import State
-from stoker.streams.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from stoker.streams.pipeline import Pipeline
 
 FORMAT_VERSION = 1
 """Of the order: the deal of extents, the windows, the blocks and the cursors."""

@@ -10,6 +10,7 @@ from stoker.integrations import accelerate
 from stoker.loader.holder import session_of
 from stoker.torch import hook, streaming
 from stoker.torch.callbacks.merging import merged_over_ranks
+from stoker.torch.kinds import stream_of
 from stoker.torch.session import TorchSession
 
 _KEY = "TransformersCallback"
@@ -23,7 +24,7 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
         loader = accelerate.unwrapped(train_dataloader)
-        if loader is train_dataloader or streaming.stream_of(loader) is None:
+        if loader is train_dataloader or stream_of(loader) is None:
             raise TypeError(
                 "TransformersCallback needs a training loader that reads a stoker.stream and that Accelerate has "
                 "prepared. Pass the stream as train_dataset, or leave the callback out."
