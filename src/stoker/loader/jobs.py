@@ -13,8 +13,7 @@ import numpy as np
 from stoker.engine.job import Code, Description, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
-from stoker.integrations import grain
-from stoker.loader import ranks, sources, streams
+from stoker.loader import iterables, ranks, sources
 from stoker.loader.collate import collate as default_collate
 from stoker.loader.ranks import Shard
 from stoker.sources.base import Foreseen, Source, makes_batches
@@ -85,7 +84,7 @@ class IndexedJob(_LoaderJob):
         self._gathers = pure and batched and isinstance(self.source, np.ndarray) and self.source.dtype.kind not in "US"
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
-        streams.set_epoch(self.source, key.extra)
+        iterables.set_epoch(self.source, key.extra)
         sources.load_indexed_state(self.source, state)
 
     def save(self) -> Any:
@@ -176,8 +175,8 @@ class SourceJob(ReplacingJob):
         return self.source.load(indices, step, self._cores)
 
 
-class StreamJob(_LoaderJob):
-    """Every rank reads the whole stream and keeps its part of each step."""
+class IterableJob(iterables.ReadingJob, _LoaderJob):
+    """Every rank reads the whole iterable and keeps its part of each step."""
 
     def __init__(self, *arguments: Any, batch_size: int | None, shard: Shard, drop_last: bool, pad: bool) -> None:
         super().__init__(*arguments, batched=batch_size is not None)
@@ -185,41 +184,27 @@ class StreamJob(_LoaderJob):
         self._shard = shard
         self._drop_last = drop_last
         self._pad = pad
-        self._stream = streams.Stream(self.source, batch_size or 1, ranks.current().rank if shard.world == 1 else 0)
-        self._reader: streams.Reader | None = None
-        self._seeded = False
         self._shares_draws = False
-        """True if the transform's draws move the generators that the stream draws from, so a replay must run it."""
+        """True if the transform's draws move the generators that the iterable draws from, so a replay must run it."""
         self._describe(Code.USER, batch_size, shard, drop_last, pad, streaming=True)
-        self.description = self._stream.described(self.description)
-
-    def reseedable(self, held: dict[str, Any]) -> dict[str, Any]:
-        return streams.reseedable(self.user_objects(), held)
+        self._will_read(iterables.Traits(self.source, batch_size or 1, ranks.current().rank if shard.world == 1 else 0))
 
     def start(self, worker: WorkerInfo) -> None:
         super().start(worker)
-        if worker.kind == "process":
-            grain.refuse_its_workers(self.source)
-        self._seeded = worker.seeded
         self._shares_draws = self.runs_user_steps and not worker.seeded and worker.kind != "thread"
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
-        streams.set_epoch(self.source, key.extra)
-        self._reader = streams.Reader(self._stream, state, resuming=resuming, seeded=self._seeded)
+        iterables.set_epoch(self.source, key.extra)
+        super().begin(key, state, resuming=resuming)
 
     def catch_up(self, step: Step) -> None:
         assert self._reader is not None
         self._reader.catch_up(step)
 
-    @property
-    def digest(self) -> int | None:
-        return None if self._reader is None else self._reader.digest
-
     def save(self) -> Any:
-        if self._reader is None:
-            return self._stream.save_unread()
-        self.progress = self._reader.count
-        return self._reader.save()
+        if self._reader is not None:
+            self.progress = self._reader.count
+        return super().save()
 
     def replay(self, progress: int, step: Step) -> None:
         assert self._reader is not None
@@ -247,6 +232,6 @@ class StreamJob(_LoaderJob):
     def _finish(self, samples: list[Any], step: Step) -> Any:
         if not self.runs_user_steps:
             return self._assemble(samples, step)
-        # The stream may draw from the global generators too, and must be the same on every rank.
+        # The iterable may draw from the global generators too, and must be the same on every rank.
         with step.seeded_apart(step.names):
             return self._assemble(self._transformed(samples, step), step)

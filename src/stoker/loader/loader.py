@@ -20,10 +20,10 @@ from stoker.engine.task import Draw, RunKey
 from stoker.errors import warn
 from stoker.explain.subject import Subject
 from stoker.integrations import grain, lightning
-from stoker.loader import bundles, ranks, streams
+from stoker.loader import bundles, iterables, ranks
 from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
-from stoker.loader.jobs import IndexedJob, SourceJob, SparseJob, StreamJob
+from stoker.loader.jobs import IndexedJob, IterableJob, SourceJob, SparseJob
 from stoker.loader.order import Steps
 from stoker.loader.state import State, View
 from stoker.sources.base import Shuffle, Source, makes_batches
@@ -138,7 +138,7 @@ class Loader(BaseLoader):
         if is_stream(self.source):
             return options
         if self.lanes is not None:
-            raise ValueError("lanes is for a stream. Leave it out, or pass stoker.stream(source).")
+            raise ValueError("lanes is for a stoker.stream. Leave it out, or pass stoker.stream(source).")
         if self.shuffle and not self._indexed:
             raise ValueError("shuffle=True needs a source with __len__ and __getitem__. Shuffle inside the iterable.")
         return self._fitted(options)
@@ -151,7 +151,7 @@ class Loader(BaseLoader):
     def _fitted(self, options: Options) -> Options:
         if not self._indexed and options.workers not in ("auto", 0, 1):
             self._warn_once(
-                f"An iterable source is one stream with one reader, so workers={options.workers} has no effect. "
+                f"An iterable source is read by one worker, so workers={options.workers} has no effect. "
                 "Give it __len__ and __getitem__, or split it by get_worker_info() and use stoker.torch.DataLoader."
             )
         if not self._indexed and options.executor != "thread" and (kind := _kind_read_here(self.source)):
@@ -192,7 +192,7 @@ class Loader(BaseLoader):
             self._stoker_session.pending = None
         self._next_epoch = int(epoch)
         tells = not _was_not_told(self._stoker_session.pending)
-        self._source_epoch = self._next_epoch if tells and streams.set_epoch(self.source, self._next_epoch) else None
+        self._source_epoch = self._next_epoch if tells and iterables.set_epoch(self.source, self._next_epoch) else None
 
     def __iter__(self) -> Iterator[Any]:
         return lightning.iterate(self, self._start_stream if is_stream(self.source) else self._start)
@@ -230,7 +230,7 @@ class Loader(BaseLoader):
             job = bundles.BundleJob(self.source) if order.bundled else job
         job.replaces = options.replace_transforms
         delivery = Delivery(transfer=copies.transfer_to(self.device), keeps_workers=persistent)
-        shuffled = None if self._indexed else streams.shuffled_in(self.source)
+        shuffled = None if self._indexed else iterables.shuffled_in(self.source)
         session.engine.announce(job, options, Subject(shuffled=shuffled, reseeds=options.reseed_generators))
         batches = session.open(session.kept(self._kept) or Batches(), job, order, options, key, delivery)
         self._kept, self._next_epoch = batches if persistent else None, number + 1
@@ -259,12 +259,12 @@ class Loader(BaseLoader):
         if self._indexed:
             return IndexedJob(*parts, batched=self.batch_size is not None)
         shard = ranks.resolve(self.shard)
-        if shard.world > 1 and streams.is_split_by_rank(self.source):
+        if shard.world > 1 and iterables.is_split_by_rank(self.source):
             self._warn_once(
                 f"The source seems to take this rank's share by itself, and the loader keeps one part in {shard.world} "
                 "of that, so most samples reach no rank. Pass shard=None, or leave the splitting to the loader."
             )
-        return StreamJob(*parts, batch_size=self.batch_size, shard=shard, drop_last=self.drop_last, pad=self.pad)
+        return IterableJob(*parts, batch_size=self.batch_size, shard=shard, drop_last=self.drop_last, pad=self.pad)
 
     def _stoker_data(self) -> tuple[Any, bool]:
         return self.source, ranks.resolve(self.shard).world > 1
@@ -287,7 +287,7 @@ class Loader(BaseLoader):
             saved = self._stream_setup().unstarted()
         saved = saved or State({}, order={"seed": int(self.seed), "done": 0})
         epoch = self._next_epoch - 1 if saved.finished else saved.epoch  # set_epoch may have been called since.
-        # An iterable is one stream at any count, but under seeding="worker" it draws otherwise when read inline.
+        # An iterable has one reader at any count, but under seeding="worker" it draws otherwise when read inline.
         streams = saved.streams if self._indexed or self.seeding == "worker" else None
         return dataclasses.replace(saved, epoch=epoch, streams=streams)
 
@@ -332,7 +332,7 @@ class _Order:
     """True if the source was told the epoch."""
     bundled: int = 0
     rank: int = 0
-    """Whose stream it is, where ranks may have different ones."""
+    """Whose iterable it is, where ranks may have different ones."""
 
     def draws(self) -> tuple[Iterator[Draw] | None, Any]:
         if self.steps is None:

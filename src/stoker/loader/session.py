@@ -100,7 +100,8 @@ class Session:
         if any(checkpoint.replay for checkpoint in saved.position.checkpoints.values()):
             warn(
                 "The dataset has no state_dict(), or one that leaves out its shuffle buffer, so the resume reads its "
-                "stream again and discards what was delivered. That takes time, and the stream must be reproducible."
+                "stream again: it iterates the dataset from its start and discards what was delivered. That takes "
+                "time, and the dataset must give the same samples as before."
             )
         return origin._replace(position=saved.position, roots=saved.roots, opening=saved.opening)
 

@@ -178,7 +178,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
             saved = State({})
             SamplerOrder(self).save(saved)
             if self.num_workers.options.workers == 0:  # type: ignore[attr-defined]
-                epochs.save_unbegun_stream(self, saved)
+                epochs.save_unread_iterable(self, saved)
         elif view is not None:
             saved = dataclasses.replace(saved, order={**saved.order, "trainer": lightning.save_generators()})
         return saved

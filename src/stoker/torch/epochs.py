@@ -19,7 +19,7 @@ from stoker.engine.worker import checkpoints
 from stoker.errors import warn
 from stoker.explain.subject import Subject
 from stoker.integrations import accelerate, lightning
-from stoker.loader import ranks, sources, streams
+from stoker.loader import iterables, ranks, sources
 from stoker.loader.batches import Batches, Order
 from stoker.loader.holder import session_of
 from stoker.loader.state import State
@@ -121,7 +121,7 @@ def _open(loader: DataLoader[Any], batches: Batches, epoch: _Epoch, options: Opt
     subject = Subject(
         init=loader.worker_init_fn if with_workers else None,
         sampler=sampler,
-        shuffled=streams.shuffled_in(loader.dataset) if job.description.streaming else None,
+        shuffled=iterables.shuffled_in(loader.dataset) if job.description.streaming else None,
         streams=(1 if count in ("auto", 0) else int(count)) if job.description.streaming and ordered else 0,
         resumed=saved is not None and not saved.finished,
         left_out=left_out,
@@ -217,13 +217,13 @@ def _draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def save_unbegun_stream(loader: DataLoader[Any], saved: State) -> None:
+def save_unread_iterable(loader: DataLoader[Any], saved: State) -> None:
     """Its state may hold the global generators, which mean the same only with the seed that ``iter()`` would draw."""
     dataset, own = loader.dataset, loader.generator
     if isinstance(dataset, IterableDataset) and not hasattr(dataset, "__next__") and sources.has_state(dataset):
         with generators.globals_preserved(), contextlib.suppress(Exception):  # It may have no state until it begins.
             seed = _draw_seed(own and torch.Generator(own.device).set_state(own.get_state()))
-            if (state := streams.Stream(dataset, 1).save_unread()) is not None:
+            if (state := iterables.Traits(dataset, 1).save_unread()) is not None:
                 saved.opening, saved.order["first_seed"] = {0: Checkpoint({}, codec.dumps(state), 0)}, seed
 
 

@@ -25,8 +25,8 @@ from stoker.common import torch_internals as internals
 from stoker.engine.job import Code, Description, Job, WorkerInfo
 from stoker.engine.task import RunKey
 from stoker.engine.worker.step import EndOfStream, NothingLeft, Step
-from stoker.integrations import datasets, grain
-from stoker.loader import ranks, sources, streams
+from stoker.integrations import datasets
+from stoker.loader import iterables, ranks, sources
 from stoker.loader.jobs import SourceJob, is_plain_data
 from stoker.sources.base import Source, makes_batches
 from stoker.torch import arrow_rows, collate, gathering, memmaps
@@ -47,7 +47,7 @@ def job_for(loader: DataLoader[Any], *, with_workers: bool, replaces: bool, init
     if makes_batches(source) and stock and loader.batch_sampler is not None:
         job: _TorchJob = _SourceJob(loader, init, source, subsets, with_workers=with_workers)
     else:
-        kind = _StreamJob if isinstance(loader.dataset, IterableDataset) else _IndexedJob
+        kind = _IterableJob if isinstance(loader.dataset, IterableDataset) else _IndexedJob
         job = kind(loader, init, with_workers=with_workers)
     job.replaces = replaces
     return job
@@ -63,13 +63,13 @@ class _TorchJob(ReplacingJob):
         self._shard = ranks.current()
         self._collate = self.collate_fn
 
-    def _describe(self, code: Code, *, streaming: bool = False, portable: bool = False) -> None:
+    def _describe(self, code: Code, *, portable: bool = False) -> None:
         """torch refuses to change the other attributes that a job reads, once the loader is made."""
         has_init = self.worker_init_fn is not None
         contents = (id(self.dataset), id(self.collate_fn), id(self.worker_init_fn))
         stateful = sources.has_state(self.dataset)
         self.description = Description(
-            Code.USER if has_init else code, streaming, stateful, has_init, self._batched, contents, portable
+            Code.USER if has_init else code, False, stateful, has_init, self._batched, contents, portable
         )
 
     def user_objects(self) -> dict[str, Any]:
@@ -170,44 +170,25 @@ class _SourceJob(_TorchJob):
         return self._inner.source.as_torch(self._inner.run(indices, step))
 
 
-class _StreamJob(_TorchJob):
+class _IterableJob(iterables.ReadingJob, _TorchJob):
     """``progress`` counts batches, since a replay must collate too: that may draw random numbers."""
 
     def __init__(self, loader: DataLoader[Any], init: Init, *, with_workers: bool) -> None:
         super().__init__(loader, init, with_workers=with_workers)
         self._batch_size = loader.batch_size or 1
         self._drop_last = loader.drop_last
-        self._stream = streams.Stream(self.dataset, self._batch_size, self._shard.rank)
-        self._reader: streams.Reader | None = None
-        self._seeded = False
-        self._describe(Code.USER, streaming=True)
-        self.description = self._stream.described(self.description)
-
-    @property
-    def digest(self) -> int | None:
-        return None if self._reader is None else self._reader.digest
-
-    def reseedable(self, held: dict[str, Any]) -> dict[str, Any]:
-        return streams.reseedable(self.user_objects(), held)
-
-    def start(self, worker: WorkerInfo) -> None:
-        if worker.kind == "process":
-            grain.refuse_its_workers(self.dataset)
-        super().start(worker)
-        self._seeded = worker.seeded
+        self._describe(Code.USER)
+        self._will_read(iterables.Traits(self.dataset, self._batch_size, self._shard.rank))
 
     def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
         if isinstance(self.dataset, IterDataPipe):
             graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(key.extra))
         self.progress = 0
-        self._reader = streams.Reader(self._stream, state, resuming=resuming, seeded=self._seeded)
+        super().begin(key, state, resuming=resuming)
 
     def catch_up(self, step: Step) -> None:
         assert self._reader is not None
         self.progress = -(-self._reader.catch_up(step) // self._batch_size)
-
-    def save(self) -> Any:
-        return self._stream.save_unread() if self._reader is None else self._reader.save()
 
     def replay(self, progress: int, step: Step) -> None:
         assert self._reader is not None
@@ -216,7 +197,7 @@ class _StreamJob(_TorchJob):
                 with contextlib.suppress(Exception, NothingLeft):  # The consumer met those the first time.
                     self.run(None, step)
         except EndOfStream:
-            raise streams.too_short(self._reader.count) from None
+            raise iterables.too_short(self._reader.count) from None
 
     def load(self, indices: None, step: Step) -> Any:
         assert self._reader is not None

@@ -54,22 +54,22 @@ def lacks_worker_info(first: Outcome) -> bool:
 
 
 def may_need_a_worker(first: Outcome, job: Job) -> bool:
-    """An ``AttributeError`` of another kind. A stream that is used up by reading would lose the batch."""
+    """An ``AttributeError`` of another kind. An iterable that is used up by reading would lose the batch."""
     is_attribute_error = first.kind == Kind.FAILED and isinstance(first.value, AttributeError)
     return is_attribute_error and not (job.description.streaming and is_used_up(job.user_objects()))
 
 
 def is_used_up(objects: dict[str, Any]) -> bool:
-    """Whether reading the stream may take samples out of it, which no state of its own would put back."""
+    """Whether reading the iterable may take samples out of it, which no state of its own would put back."""
     if sources.has_state(objects["dataset"]):
         return False
-    stream = {"dataset": objects["dataset"]}
-    holds_iterator = any(hasattr(type(each), "__next__") for _, each in generators.reachable(stream))
-    return holds_iterator or not _TAKING.isdisjoint(code_of(stream).names)
+    dataset = {"dataset": objects["dataset"]}
+    holds_iterator = any(hasattr(type(each), "__next__") for _, each in generators.reachable(dataset))
+    return holds_iterator or not _TAKING.isdisjoint(code_of(dataset).names)
 
 
 def cannot_be_tried(objects: dict[str, Any]) -> bool:
-    """Whether a stream is seen to need a worker, and to lose samples if it were read without one first."""
+    """Whether an iterable is seen to need a worker, and to lose samples if it were read without one first."""
     asking = [each.__code__ for each in code_of(objects).functions if _ASK in names_in(each.__code__)]
     return bool(asking) and all(relies_on(each, _ASK) for each in asking) and is_used_up(objects)
 

@@ -25,7 +25,7 @@ from stoker.torch.sampling import Mark, SamplerReader, with_spares
 class SamplerOrder:
     def __init__(self, loader: data.DataLoader[Any], *, spares: bool = False) -> None:
         sampler = internals.index_sampler(loader)
-        self._streaming = isinstance(loader.dataset, data.IterableDataset)
+        self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         self._spares = spares
         self._reader = SamplerReader(sampler, batched=loader.batch_sampler is not None)
         own = generators.held_by({"generator": loader.generator, "sampler": sampler}, [loader.dataset])
@@ -39,11 +39,11 @@ class SamplerOrder:
         """The generators as the first draw found them."""
         self._saved: State | None = None
         self.shared_seed: int | None = None
-        self.draws_freely = not self._streaming and self._reader.is_stock
+        self.draws_freely = not self._is_iterable and self._reader.is_stock
 
     def open(self) -> None:
         """Call the sampler's ``__iter__``, as torch does once or twice for each epoch."""
-        if not self._streaming:
+        if not self._is_iterable:
             with self._rewinder.recording() as drawn_from:
                 self._reader.open()
             self._opens.append(drawn_from)
@@ -58,7 +58,7 @@ class SamplerOrder:
         self._rewinder.restore(generators.decode(saved.order["generators"]))
 
     def draws(self) -> tuple[Iterator[Draw] | None, Any]:
-        if self._streaming:
+        if self._is_iterable:
             return None, self._opening
         if self._saved is None:
             return self._from_the_start(self._reader.draws(self._opening.states)), self._opening

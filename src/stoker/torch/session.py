@@ -8,8 +8,8 @@ from stoker.explain.report import Report
 from stoker.loader.session import Session
 
 _WAIT_WORTH_ADVICE = 0.2
-_MORE_STREAMS = (
-    "An iterable dataset is read as one stream, and the consumer waits for it. If the dataset "
+_MORE_READERS = (
+    "An iterable dataset is read by one worker, and the trainer waits for it. If the dataset "
     "splits its work by get_worker_info(), more workers would help: set their number."
 )
 
@@ -32,6 +32,6 @@ class TorchSession(Session):
     def report(self) -> Report:
         if self.streams is not None:
             return super().report()
-        counters, one_stream = self.engine.counters, self.engine.observer.subject.streams == 1
+        counters, one_reader = self.engine.counters, self.engine.observer.subject.streams == 1
         waits = self.engine.tuner.setting.workers and counters.waited > _WAIT_WORTH_ADVICE * counters.stepped
-        return self.engine.report([_MORE_STREAMS] if one_stream and waits else [])
+        return self.engine.report([_MORE_READERS] if one_reader and waits else [])

@@ -1,4 +1,4 @@
-"""Read a user's iterable as a stream that can be resumed, by its own state or by a replay that is checked."""
+"""Read a user's iterable so that it can be resumed, by its own state or by a replay that is checked."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import types
 from typing import Any
 
 from stoker.common.digests import digest_of
-from stoker.engine.job import Description
+from stoker.engine.job import Job, WorkerInfo
 from stoker.engine.objects.loading_code import names_in, package_of
 from stoker.engine.random import generators
 from stoker.engine.skips import WINDOW
+from stoker.engine.task import RunKey
 from stoker.engine.worker.step import Step
 from stoker.errors import StateError, add_note, warn
 from stoker.integrations import datasets, grain
@@ -26,11 +27,11 @@ _OF_RANKS = frozenset({"get_world_size", "process_count", "world_size", "num_rep
 _AUGMENTERS = ("albumentations", "imgaug", "monai")
 
 
-class Stream:
+class Traits:
     """What is known of an iterable before it is read."""
 
     def __init__(self, source: Any, batch_size: int, rank: int = 0) -> None:
-        """``rank`` tells whose stream it is, where ranks may have different ones."""
+        """``rank`` tells whose iterable it is, where ranks may have different ones."""
         self.source = source
         self.rank = rank
         self.gap = min(_LONGEST_GAP, batch_size)
@@ -42,9 +43,6 @@ class Stream:
         self.has_grain_state = not self.stateful and grain.has_exact_state(source)
         self.grain_order = grain.order_of(source) if self.has_grain_state else None
 
-    def described(self, job: Description) -> Description:
-        return dataclasses.replace(job, stateful=self.stateful, state_from_begin=self.is_own_iterator)
-
     def save_unread(self) -> Any:
         """That of a ``datasets`` stream tells where its last pass ended, which the next must not start from."""
         return indexed_state(self.source) if self.stateful and not self.is_datasets else None
@@ -55,35 +53,35 @@ class Stream:
 
 
 class Reader:
-    """One epoch of a stream."""
+    """One epoch of an iterable."""
 
-    def __init__(self, stream: Stream, state: Any, *, resuming: bool, seeded: bool) -> None:
+    def __init__(self, traits: Traits, state: Any, *, resuming: bool, seeded: bool) -> None:
         """If ``seeded``, the global generators have their seeds for this epoch, which an earlier one must not undo."""
-        self._stream = stream
-        self._source = source = stream.source
+        self._traits = traits
+        self._source = source = traits.source
         self.count = self.digest = 0
         self.ended = False
         self._to_skip = 0
         in_mid_epoch = state is not None and resuming and state["count"]
-        if state is not None and stream.is_datasets and (stream.loses_rows or not in_mid_epoch):
+        if state is not None and traits.is_datasets and (traits.loses_rows or not in_mid_epoch):
             self._to_skip, state = state["count"] if resuming else 0, None
-        elif in_mid_epoch and state.get("rank", stream.rank) != stream.rank:
+        elif in_mid_epoch and state.get("rank", traits.rank) != traits.rank:
             # Many programs give every rank the state of rank 0. Its count holds for all, but not Grain's state.
             self._to_skip, state = state["count"], None
-        elif stream.loses_rows and in_mid_epoch and not state["ended"]:
-            warn("This state leaves out the rows that were in the stream's shuffle buffer, so this epoch lacks them.")
+        elif traits.loses_rows and in_mid_epoch and not state["ended"]:
+            warn("This state leaves out the rows that were in the dataset's shuffle buffer, so this epoch lacks them.")
         self._is_replayable = state is None or not in_mid_epoch
         # Some sources take a state from an epoch's end to mean that their next pass is empty.
         self._may_be_spent = not resuming and (state is not None or has_state(source))
         self._has_loaded = state is not None
-        if stream.is_own_iterator and state is not None and "source" in state and resuming:
+        if traits.is_own_iterator and state is not None and "source" in state and resuming:
             self._iterator = _resume_own_iterator(source, state["source"])
         else:
             with generators.globals_preserved() if state and seeded and not resuming else contextlib.nullcontext():
-                if stream.is_own_iterator and state is not None:
+                if traits.is_own_iterator and state is not None:
                     iter(source)
                 load_indexed_state(source, state)
-            for part in stream.parts if stream.loses_rows and not in_mid_epoch else ():
+            for part in traits.parts if traits.loses_rows and not in_mid_epoch else ():
                 datasets.forget_loaded_state(part)
             self._iterator = iter(source)
         self._first_grain_state = codec.dumps(self._grain_state())
@@ -93,7 +91,7 @@ class Reader:
             elif "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
             self.count, self.ended = state["count"], state["ended"]
-        if stream.has_grain_state and not self.ended:
+        if traits.has_grain_state and not self.ended:
             grain.start_prefetch(self._iterator)
 
     def catch_up(self, step: Step) -> int:
@@ -112,7 +110,7 @@ class Reader:
         """Fewer than ``wanted`` samples at the end, or when sample after sample has to be skipped."""
         samples: list[Any] = []
         names: list[int] = []
-        failures, gap, digests = 0, self._stream.gap, self._stream.loses_rows or not self._stream.stateful
+        failures, gap, digests = 0, self._traits.gap, self._traits.loses_rows or not self._traits.stateful
         while len(samples) < wanted and not self.ended and failures < WINDOW + wanted:
             step.now_reading(self.count)
             try:
@@ -132,7 +130,7 @@ class Reader:
             self.count += 1
         if self._has_loaded:
             self._has_loaded = False
-            for part in self._stream.parts:
+            for part in self._traits.parts:
                 datasets.forget_loaded_state(part)
         step.names = names
         step.samples += len(samples)
@@ -155,18 +153,18 @@ class Reader:
         step.fail_sample(self.count - 1, error)
 
     def save(self) -> Any:
-        if self._stream.loses_rows and not (self._stream.stateful and (self.ended or not self._is_replayable)):
+        if self._traits.loses_rows and not (self._traits.stateful and (self.ended or not self._is_replayable)):
             return None
-        state = indexed_state(self._source) if self._stream.stateful else {}
+        state = indexed_state(self._source) if self._traits.stateful else {}
         if self._iterator is not self._source and has_state(self._iterator):
             state["iterator"] = self._iterator.state_dict()
         elif (place := self._grain_state()) is not None and not (self._is_replayable and self._is_first(place)):
-            state.update(iterator=place, grain_order=self._stream.grain_order, rank=self._stream.rank)
+            state.update(iterator=place, grain_order=self._traits.grain_order, rank=self._traits.rank)
         return {**state, "count": self.count, "ended": self.ended} if state else None
 
     def _grain_state(self) -> Any:
         """None if it has to be replayed. One that was restored from such a state no longer can be."""
-        usable = self._stream.has_grain_state and grain.is_iterator(self._iterator)
+        usable = self._traits.has_grain_state and grain.is_iterator(self._iterator)
         if usable and not (self._is_replayable and grain.forgets(self._iterator)):
             with contextlib.suppress(Exception) if self._is_replayable else contextlib.nullcontext():
                 return self._iterator.get_state()
@@ -175,6 +173,44 @@ class Reader:
     def _is_first(self, grain_state: Any) -> bool:
         """A user's iterator may answer with a constant, which would start it again from the beginning."""
         return codec.dumps(grain_state) == self._first_grain_state
+
+
+class ReadingJob(Job):
+    """What the jobs of ``Loader`` and the torch drop-in do alike with an iterable. List it first among the bases."""
+
+    _reader: Reader | None = None
+    _seeded = False
+
+    def _will_read(self, traits: Traits) -> None:
+        """Call it once the job has its description."""
+        self._traits = traits
+        self.description = dataclasses.replace(
+            self.description, streaming=True, stateful=traits.stateful, state_from_begin=traits.is_own_iterator
+        )
+
+    @property
+    def digest(self) -> int | None:
+        return None if self._reader is None else self._reader.digest
+
+    def reseedable(self, held: dict[str, Any]) -> dict[str, Any]:
+        """Those that only augment. Any other may decide the iterable's order, which all its readers must share."""
+        objects = self.user_objects()
+        source = next(iter(objects))
+        found = generators.reachable(objects, most=generators.STREAM_DEPTH) if held else ()
+        owners = tuple(f"{path}." for path, value in found if _augments(type(value)))
+        return {path: each for path, each in held.items() if path.startswith(owners) or path.split(".")[0] != source}
+
+    def start(self, worker: WorkerInfo) -> None:
+        if worker.kind == "process":
+            grain.refuse_its_workers(self._traits.source)
+        super().start(worker)
+        self._seeded = worker.seeded
+
+    def begin(self, key: RunKey, state: Any, *, resuming: bool) -> None:
+        self._reader = Reader(self._traits, state, resuming=resuming, seeded=self._seeded)
+
+    def save(self) -> Any:
+        return self._traits.save_unread() if self._reader is None else self._reader.save()
 
 
 def _identity_of(sample: Any) -> Any:
@@ -236,14 +272,6 @@ def is_split_by_rank(source: Any) -> bool:
     return code is not None and package_of(own) != "datasets" and not _OF_RANKS.isdisjoint(names_in(code))
 
 
-def reseedable(objects: dict[str, Any], held: dict[str, Any]) -> dict[str, Any]:
-    """Those that only augment. Any other of a stream's may decide its order, which all its readers must share."""
-    source = next(iter(objects))
-    found = generators.reachable(objects, most=generators.STREAM_DEPTH) if held else ()
-    owners = tuple(f"{path}." for path, value in found if _augments(type(value)))
-    return {path: each for path, each in held.items() if path.startswith(owners) or path.split(".")[0] != source}
-
-
 def _augments(kind: type) -> bool:
     from_library = any(package_of(base) in _AUGMENTERS for base in kind.__mro__)
     return from_library and any("__call__" in vars(base) for base in kind.__mro__)
@@ -251,6 +279,6 @@ def _augments(kind: type) -> bool:
 
 def too_short(count: int) -> StateError:
     return StateError(
-        f"The stream ended after {count} samples, before the point at which it was to go on. "
-        "Its dataset has changed, or does not give the same samples twice; give it a state_dict()."
+        f"The dataset ended after {count} samples, before the point at which it was to go on. "
+        "It has changed, or does not give the same samples twice; give it a state_dict()."
     )
