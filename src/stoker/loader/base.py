@@ -39,7 +39,10 @@ class BaseLoader:
         return None if digest is None else {"digest": digest, "rank": 0 if same else ranks.current().rank}
 
     def _check_files(self, saved: State) -> None:
-        """A finished epoch mixes nothing. Ranks that have files of their own are often all given the state of one."""
+        """Refuse to finish an epoch over other files than it began with.
+
+        Another rank's state is not compared: ranks may have files of their own, and often all get rank 0's state.
+        """
         then, checks = saved.files, getattr(self, "check_replays", None)
         if not then or saved.finished or checks is False:
             return

@@ -76,13 +76,13 @@ def stack_tensors(samples: Sequence[Any], out: Any) -> Any:
     if streaming.pays_for(len(samples), first.nbytes) and arena.reuses_memory():
         model = (torch.Tensor, first.shape, first.dtype, torch.strided)
         alike = all((type(each), each.shape, each.dtype, each.layout) == model for each in samples)
-        if alike and all(map(_is_its_memory, samples)):
+        if alike and all(map(_can_copy_bytewise, samples)):
             streaming.stack(out.data_ptr(), (each.data_ptr() for each in samples), first.nbytes)
             return out
     return torch.stack(samples, out=out)
 
 
-def _is_its_memory(tensor: Any) -> bool:
+def _can_copy_bytewise(tensor: Any) -> bool:
     has_more = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
     return bool(tensor.is_cpu and tensor.is_contiguous() and not has_more and tensor.data_ptr())
 

@@ -141,20 +141,20 @@ class Loader(BaseLoader):
             raise ValueError("lanes is for a stoker.stream. Leave it out, or pass stoker.stream(source).")
         if self.shuffle and not self._indexed:
             raise ValueError("shuffle=True needs a source with __len__ and __getitem__. Shuffle inside the iterable.")
-        return self._fitted(options)
+        return self._fit_to_source(options)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned |= {message}
             warn(message)
 
-    def _fitted(self, options: Options) -> Options:
+    def _fit_to_source(self, options: Options) -> Options:
         if not self._indexed and options.workers not in ("auto", 0, 1):
             self._warn_once(
                 f"An iterable source is read by one worker, so workers={options.workers} has no effect. "
                 "Give it __len__ and __getitem__, or split it by get_worker_info() and use stoker.torch.DataLoader."
             )
-        if not self._indexed and options.executor != "thread" and (kind := _kind_read_here(self.source)):
+        if not self._indexed and options.executor != "thread" and (kind := _why_no_worker(self.source)):
             if options.timeout:
                 raise ValueError(
                     f'timeout needs executor="thread" when the source is {kind}, which is read in this process.'
@@ -191,7 +191,7 @@ class Loader(BaseLoader):
         if saved is not None and not saved.finished and saved.epoch != epoch:
             self._stoker_session.pending = None
         self._next_epoch = int(epoch)
-        tells = not _was_not_told(self._stoker_session.pending)
+        tells = not _began_without_set_epoch(self._stoker_session.pending)
         self._source_epoch = self._next_epoch if tells and iterables.set_epoch(self.source, self._next_epoch) else None
 
     def __iter__(self) -> Iterator[Any]:
@@ -238,7 +238,7 @@ class Loader(BaseLoader):
         return batches
 
     def _may_bundle(self, options: Options) -> bool:
-        """Every option that concerns single batches keeps them single tasks."""
+        """False if an option, such as ``timeout``, needs each batch to be a task of its own."""
         plain = options.executor == "thread" and options.on_error == "raise" and not options.timeout
         return plain and options.memory_limit is None and self.device is None
 
@@ -297,20 +297,20 @@ class Loader(BaseLoader):
             self.seed = saved.order["seed"]
         if saved is not None and not saved.finished and saved.order.get("sets_epoch"):
             self.set_epoch(saved.epoch)
-        elif _was_not_told(saved) and self._source_epoch is not None:
+        elif _began_without_set_epoch(saved) and self._source_epoch is not None:
             warn(
                 "set_epoch() has told the source its epoch, but this state is from an epoch in which it was not told. "
                 "If its order depends on that, samples are lost and repeated. Load the state before set_epoch()."
             )
 
 
-def _was_not_told(saved: State | None) -> bool:
-    """Whether the state is from the middle of an epoch that the source knew nothing of, as it must go on."""
+def _began_without_set_epoch(saved: State | None) -> bool:
+    """True within an epoch whose number the source was not told. Telling it now could change its order."""
     return saved is not None and not saved.finished and not saved.order.get("sets_epoch")
 
 
-def _kind_read_here(source: Any) -> str:
-    """Empty unless a worker process is no place for this iterable."""
+def _why_no_worker(source: Any) -> str:
+    """What kind of iterable it is, if a worker process cannot read it. Otherwise empty."""
     if isinstance(source, Iterator):
         return "an iterator"  # A copy in a worker would never advance the original.
     return "a pipeline with mp_prefetch" if grain.has_workers(source) else ""

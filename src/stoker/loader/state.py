@@ -51,7 +51,7 @@ class State:
     """The ``digest`` of the files that the loader's sources have opened, and the ``rank`` whose files they are."""
 
     def adopt(self) -> None:
-        """Make it fit a rank that did not save it, and has another init function's roots and another iterable.
+        """Drop the seeds and the replay checks of the rank that saved it, so that another rank can use it.
 
         Lightning and many programs give every rank the state of rank 0.
         """

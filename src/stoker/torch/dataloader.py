@@ -34,6 +34,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 _DEFAULTS = Options()
 _OWN_OPTIONS = tuple(TorchOptions.__annotations__)
+_CARRIED = (*_OWN_OPTIONS, "device")
+"""The attributes of which ``num_workers`` holds a copy."""
 
 
 class DataLoader(BaseLoader, data.DataLoader[T_co]):
@@ -137,12 +139,10 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         if name == "num_workers":
             value = WorkerCount(_carried_by(value, current), _is_left_out(value), device)
             vars(self).update(_attributes(value.options))
-        elif count is not None and ((asks := left_out and asks_for_workers(name, value)) or name in _OWN_OPTIONS):
+        elif count is not None and ((asks := left_out and asks_for_workers(name, value)) or name in _CARRIED):
             changes = ({name: value} if name in _OWN_OPTIONS else {}) | ({"workers": "auto"} if asks else {})
             options = dataclasses.replace(current, **changes)
             vars(self)["num_workers"] = WorkerCount(options, left_out and not asks, device)
-        elif count is not None and name == "device":
-            vars(self)["num_workers"] = WorkerCount(current, left_out, device)
         super().__setattr__(name, value)
 
     def check_worker_number_rationality(self) -> None:

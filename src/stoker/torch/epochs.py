@@ -218,7 +218,10 @@ def _draw_seed(generator: torch.Generator | None) -> int:
 
 
 def save_unread_iterable(loader: DataLoader[Any], saved: State) -> None:
-    """Its state may hold the global generators, which mean the same only with the seed that ``iter()`` would draw."""
+    """Save an iterable's state before the first ``iter()``, with the seed that ``iter()`` would draw now.
+
+    That state may include the global generators, and would give other samples with another seed.
+    """
     dataset, own = loader.dataset, loader.generator
     if isinstance(dataset, IterableDataset) and not hasattr(dataset, "__next__") and sources.has_state(dataset):
         with generators.globals_preserved(), contextlib.suppress(Exception):  # It may have no state until it begins.

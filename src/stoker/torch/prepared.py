@@ -52,7 +52,7 @@ def warn_if_uneven(request: Request) -> None:
 
 
 class _Progress:
-    """As far as the wrapper has given out batches."""
+    """The place of the last batch that the wrapper has given out. It has read one step more."""
 
     def __init__(self, wrapper: Any, cursor: Cursor) -> None:
         self._wrapper, self._cursor = weakref.ref(wrapper), cursor
