@@ -62,13 +62,37 @@ class BaseLoader:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest ``iter()`` stands, counting the batches delivered. It starts nothing."""
+        """Return the place that the latest ``iter()`` has reached, counting only the batches that you have received.
+
+        It starts no worker and waits for no other rank. The state can be saved as JSON, and loads under
+        ``torch.load(weights_only=True)``, provided that the states of your dataset and sampler do. A copy or a fork of
+        the loader keeps the state of that moment, so a checkpoint can be written in the background.
+        """
         view = lightning.view_of(self)
         saved = self._to_save(self._stoker_session.state(view), view)
         return state.encode(dataclasses.replace(saved, identity=self._identity(), files=self._opened_files()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next ``iter()`` go on from a state. An empty one means to start afresh."""
+        """Make the next ``iter()`` go on from a saved state.
+
+        What that ``iter()`` gives depends on when the state was taken:
+
+        - Within an epoch: the rest of that epoch. Right after an error, that begins with the batch that failed.
+        - After the last batch, but inside the loop: no batches, as in torchdata. Under Lightning, the next epoch.
+        - After the loop has ended: the next epoch.
+        - Before the first ``iter()``: the first epoch.
+
+        The state's seed replaces the loader's. So does its number of workers, with a warning, if another number would
+        give other batches.
+
+        Args:
+            state_dict: What :meth:`state_dict` or :func:`stoker.merge_states` returned, or ``{}`` to start afresh.
+
+        Raises:
+            stoker.StateError: The state is damaged, or has a later format. Or it was saved with another kind of
+                loader, dataset length, batch size, ``shuffle``, ``seeding`` or ``reseed_generators``, or within an
+                epoch over other files. The state of a :func:`stoker.stream` loads at any batch size.
+        """
         saved = state.decode(state_dict, self._identity())
         if saved is not None:
             self._check_files(saved)
@@ -76,10 +100,11 @@ class BaseLoader:
         self._stoker_session.load(saved)
 
     def report(self) -> Report:
+        """Return a :class:`stoker.Report` that says where this loader's time has gone so far, and what to change."""
         return self._stoker_session.report()
 
     def close(self) -> None:
-        """Stop all workers. Batches stay valid, and the loader can be iterated again."""
+        """Stop all workers. The batches that you hold stay valid, and the loader can be iterated again."""
         self._stoker_session.close()
 
     def __enter__(self: L) -> L:

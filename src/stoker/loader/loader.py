@@ -40,21 +40,59 @@ _TORCHS_NAMES = {"collate_fn": "collate", "num_workers": "workers"}
 
 
 class Loader(BaseLoader):
-    """Load batches from ``source``: a ``stoker.stream``, anything with ``__len__`` and ``__getitem__``, or an iterable.
+    """Load batches of NumPy arrays, with no framework needed. Each ``iter()`` begins the next epoch.
+
+    Every argument is also an attribute, which each ``iter()`` reads afresh. As a context manager, the loader calls
+    :meth:`close` at the end of the block.
 
     Args:
-        batch_size: Samples in each of this rank's batches; None yields samples one by one.
-        shuffle: Whether each epoch has an order of its own, given by ``seed`` and the epoch.
-        seed: The root of the order and of the random numbers that loading draws.
-        drop_last: Whether to leave out the samples that would not fill a batch on every rank.
-        transform: Called on each sample, in the worker.
-        collate: Called on each list of samples in place of the default, in the worker.
-        shard: ``"auto"`` follows torch.distributed or JAX; or ``(rank, world_size)``; or None for no sharding.
-        device: A torch device, or a JAX device or sharding, that batches are copied to ahead of time.
-        pad: Whether a sample may be repeated where nothing else gives every rank as many batches.
-        persistent_workers: Whether workers, and their copy of the source, last from epoch to epoch.
+        source: One of these:
 
-    The other arguments are the engine options. All are attributes, read afresh by each ``iter()``.
+            - An object with ``__len__`` and ``__getitem__``. If it has ``__getitems__``, that gets each batch's
+              indices. A list that it returns is taken as the samples, and anything else as the finished batch.
+            - A :class:`stoker.sources.Source`, which makes a whole batch in one call. With ``transform`` or
+              ``collate`` it is read sample by sample.
+            - A :func:`stoker.stream`.
+            - Any other iterable. One worker reads it, so each element comes once and in order. An iterator, such
+              as a generator object, and a Grain pipeline with ``mp_prefetch`` are read in your own process, or
+              ahead of time with ``executor="thread"``.
+
+        batch_size: The number of samples in each of this rank's batches. None yields samples one by one.
+        shuffle: Give each epoch its own order, from ``seed`` and the epoch's number. No array of indices is held.
+            It is refused for a plain iterable.
+        seed: Decides the order, and the random numbers that loading draws. Give all ranks the same one.
+        drop_last: Leave out the samples that would not fill a batch on every rank.
+        transform: A function that the worker calls on each sample.
+        collate: A function that the worker calls on each list of samples, in place of the default below.
+        shard: Which rank's part to load: ``(rank, world_size)``, None for everything, or ``"auto"`` to follow
+            ``torch.distributed`` or JAX. Every rank reads the whole of a plain iterable and keeps its part, so pass
+            None for one that already splits itself by rank.
+        device: A torch device or its name, or a JAX device or sharding. Batches arrive there, as tensors or JAX
+            arrays, and a thread copies up to two ahead. Without workers, the copy starts when you ask for the batch.
+
+            - ``"cuda"`` is the device that is current at ``iter()``. Making the loader does not start CUDA.
+            - Tensors and NumPy numbers move, also in containers, a ``TensorDict`` or a ``PackedSequence``.
+              Strings and other objects stay as they are, and a masked value raises ``ValueError``.
+            - Sparse, nested and quantized tensors, and those that need gradients or are on a device already, are
+              moved inside ``next()``, which then waits for the GPU.
+            - Under a JAX sharding that spans processes, each process supplies its own rows. Without
+              ``jax_enable_x64``, float64 is rounded to float32, and an integer beyond 32 bits raises ``ValueError``.
+
+        pad: Repeat a sample where nothing else gives all ranks the same number of batches. Pass False for
+            evaluation: each sample then comes exactly once, and a rank may get one batch fewer.
+        persistent_workers: Keep the workers, and their copy of the source, from one epoch to the next.
+        **options: The engine options, see :class:`~stoker.engine.options.Options`.
+
+    **The default collate** goes by the first sample. Mappings, lists, tuples, named tuples, dataclasses and
+    TensorDicts keep their type and are collated field by field, with any other attributes taken from the first sample.
+    A list counts as such a container, as in torch, so return an array for a sequence of tokens.
+
+    - Numbers, arrays and objects with ``__array__`` become one NumPy array. Tensors become one tensor.
+    - Masked values, and pandas or Arrow integers with missing values, become a masked array.
+    - Strings and bytes become a list. A field that is None in every sample stays None.
+    - Values never change. Samples of different types get their common type, and if that would change a value, as
+      ``2**60 + 1`` beside ``0.5`` would, a ``ValueError`` names the field. Signed with unsigned 64-bit integers become
+      int64 if all fit, or else uint64. Larger Python integers make an array of objects.
     """
 
     # For loaders that were pickled without them.
@@ -171,7 +209,7 @@ class Loader(BaseLoader):
         return Steps(len(self.source), int(self.batch_size or 1), shard, self.drop_last, self.pad, self._indexed)
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
+        """The number of this rank's batches in a whole epoch. It raises ``TypeError`` if the source has no length."""
         if is_stream(self.source):
             return self._stream_setup().batch_count()
         if not isinstance(self.source, Sized):
@@ -182,9 +220,10 @@ class Loader(BaseLoader):
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next ``iter()``. Without it they count up from 0.
+        """Choose the epoch of the next ``iter()``. Without this call, epochs count up from 0.
 
-        A source that has a ``set_epoch`` of its own is told too.
+        It also calls the source's own ``set_epoch``, if there is one, except while resuming an epoch that began
+        without that call. A loaded state from the middle of another epoch is dropped.
         """
         check_count("epoch", epoch, 0)
         saved = self._stoker_session.pending

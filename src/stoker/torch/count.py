@@ -40,9 +40,14 @@ def _revive(fields: dict[str, Any]) -> WorkerCount:
 
 
 def workers(count: Count = "auto", **options: Any) -> int:
-    """A ``num_workers`` that makes any torch ``DataLoader`` run on stoker's engine, with these engine options.
+    """Return a ``num_workers`` that makes any torch ``DataLoader`` run on stoker's engine.
 
-    For tools that build their own loader: ``TrainingArguments(dataloader_num_workers=stoker.torch.workers())``.
+    It is for tools that build their own loader, such as ``transformers.Trainer``. The result is an ``int`` that also
+    carries the options, so they survive wherever a tool copies ``num_workers``. Other loaders are left as they are.
+
+    Args:
+        count: The number of workers, or ``"auto"`` for as many as help.
+        **options: The other engine options, see :class:`~stoker.engine.options.Options`.
     """
     check_count("count", count, 0, auto=True)
     return WorkerCount(Options(workers=count if count == "auto" else int(count), **options))

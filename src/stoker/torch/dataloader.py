@@ -39,10 +39,67 @@ _CARRIED = (*_OWN_OPTIONS, "device")
 
 
 class DataLoader(BaseLoader, data.DataLoader[T_co]):
-    """Takes torch's arguments, then the engine options. ``num_workers`` may be ``"auto"``.
+    """A subclass of ``torch.utils.data.DataLoader`` that takes all of its arguments and loads on stoker's engine.
 
-    If it is left out, loading is in this process as under torch, unless another argument asks for workers.
-    With ``device``, batches arrive there, copied ahead of time.
+    The same seed gives torch's order of samples. Random numbers in the dataset, such as augmentation's, differ from
+    torch's unless you pass ``seeding="worker"``. It adds ``with``, and :meth:`~stoker.Loader.state_dict`,
+    :meth:`~stoker.Loader.load_state_dict`, :meth:`~stoker.Loader.report` and :meth:`~stoker.Loader.close` as on
+    :class:`stoker.Loader`. The arguments that are not listed here mean what they mean in torch.
+
+    Args:
+        dataset: As in torch, or a :func:`stoker.stream`. That splits itself over ranks and workers and is shuffled
+            only by its own ``shuffle(seed)``, so ``shuffle=True`` and samplers are refused with it. It gives the
+            batches of :class:`stoker.Loader` at its default seed, and the two load each other's states. A new loader
+            begins with epoch 0, so change the shuffle's seed if you build one for each epoch.
+        num_workers: A number, or ``"auto"`` for as many as help, which may be none. With ``"auto"``, a dataset that
+            visibly holds tensors that are on a device or need gradients is read in your process, unless another
+            argument needs workers.
+
+            If it is left out, batches load in your process as under torch, and one warning suggests ``"auto"`` when
+            the trainer has waited half a second and a quarter of its time. Pass 0 to go without that warning.
+            Leaving it out means ``"auto"`` in three cases:
+
+            - You pass ``persistent_workers``, ``prefetch_factor``, ``timeout``, ``worker_init_fn`` (other than
+              Lightning's own) or ``multiprocessing_context``, or change ``threads_per_worker``, ``executor``,
+              ``start``, ``worker_gpus``, ``memory_limit`` or ``retries``.
+            - A loaded state was saved with workers, and their number decides the batches.
+            - The first batch raises ``AttributeError``, as it does if the dataset uses ``get_worker_info()`` without
+              a check for None. The epoch then begins again with workers.
+
+        timeout: The longest wait for the next batch, in seconds. The worker that has that batch is then ended.
+        multiprocessing_context: ``"spawn"`` and ``"forkserver"`` mean ``start="clean"``, with workers that see the
+            GPUs. Add ``worker_gpus=False`` to hide those: workers then start sooner and share one copy of the
+            dataset. A context that makes threads, as MONAI's does, means ``executor="thread"``.
+        device: As for :class:`stoker.Loader`, and tensors then need no ``pin_memory``. Other objects with a ``to``
+            method, such as PyG's ``Batch``, are moved too, inside ``next()``. With ``pin_memory=True`` those are
+            pinned ahead of time. The attribute can be changed later only if this argument was given.
+        **kwargs: The engine options, see :class:`~stoker.engine.options.Options`. Each becomes an attribute, so a
+            subclass cannot use these names for something else. ``executor="thread"`` has no ``get_worker_info()``,
+            so an iterable dataset gets one worker there.
+
+    **Errors.** An exception from a worker keeps its type and its picklable attributes, and its message names the
+    sample and holds the worker's traceback. A type that cannot be built from one string arrives as a subclass of both
+    itself and ``RuntimeError``. The iterator stays usable. A ``__getitems__`` that fails is called again for single
+    samples, to find the bad one. A failure to collate names the field and the two samples that disagree.
+
+    **Datasets that are read a batch at a time.** With the default collate, these need no call for each sample:
+
+    - A ``TensorDataset`` of plain CPU tensors.
+    - A dataset whose ``__getitem__`` only indexes its array or tensor attributes, as in ``return self.x[i],
+      self.y[i]``. It may also test an attribute that is None, as in ``if self.transform``.
+    - A ``datasets.Dataset``.
+    - A ``Subset`` of one of those, as from ``random_split``. A ``datasets.Dataset`` must then hold only numbers.
+
+    **Smaller differences from torch.**
+
+    - Workers are not daemons, and may start processes and threads.
+    - Each spawned worker gets a copy of the dataset's CUDA tensors at ``iter()``, where torch shares them.
+    - When you leave an epoch early, persistent workers drop its tasks, unless those advance their generators or state.
+    - A ``StopIteration`` from ``__getitem__`` ends the loop with a warning, not silently.
+    - A tensor with gaps between its elements arrives contiguous.
+    - A DataPipe's shuffle seed is set after ``worker_init_fn``, not before it.
+    - With ``num_workers`` left out, a batch sampler's ``__iter__`` is called twice an epoch, as it is with workers.
+    - ``terminate()`` on one of an iterator's private ``_workers`` ends them all, since one alone would be replaced.
     """
 
     # For loaders that were pickled without them.

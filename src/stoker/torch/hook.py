@@ -160,10 +160,19 @@ def _options_for(loader: DataLoader[Any]) -> Options | None:
 
 
 def install(**options: Any) -> None:
-    """Put the engine behind every torch ``DataLoader`` of this process, those that exist already included.
+    """Run every torch ``DataLoader`` of this process on stoker's engine, including those that exist already.
 
-    The arguments are engine options. Each loader keeps its own ``num_workers`` unless ``workers`` is given;
-    that of an iterable dataset always does.
+    Two kinds of loader are left to torch:
+
+    - Those whose class has an iterator of its own, such as LitData's ``StreamingDataLoader``. So are torchdata's
+      ``StatefulDataLoader`` and Accelerate's ``use_stateful_dataloader=True``, except over a :func:`stoker.stream`.
+    - Those whose ``multiprocessing_context`` makes threads, such as MONAI's ``ThreadDataLoader`` with
+      ``use_thread_workers=True``.
+
+    Args:
+        **options: The engine options, see :class:`~stoker.engine.options.Options`. Each loader keeps its own
+            ``num_workers`` unless you pass ``workers``. A loader of an iterable dataset always keeps it, since with
+            another number of workers it would give other batches.
     """
     global _installed, _overrides_count
     _installed, _overrides_count = Options(**options), "workers" in options
@@ -171,15 +180,20 @@ def install(**options: Any) -> None:
 
 
 def uninstall() -> None:
-    """Undo ``install``. Loaders that asked for stoker themselves keep it."""
+    """Undo :func:`install`. stoker's own ``DataLoader`` and loaders with :func:`workers` stay on the engine."""
     global _installed
     _installed = None
 
 
 def report(loader: Any) -> Report:
-    """``loader.report()`` for any loader that ran on the engine, plain or wrapped by Accelerate or Fabric.
+    """Return the :class:`stoker.Report` of a loader that has no ``report()`` of its own, or that is out of reach.
 
-    Given a ``Trainer`` of transformers or Lightning, it is the report of its training loader.
+    Args:
+        loader: Any loader that ran on the engine, also inside the wrapper of Accelerate or Fabric. Or a ``Trainer``
+            of transformers or Lightning, which stands for its training loader in this process.
+
+    Raises:
+        TypeError: It is none of those, or it is a ``Trainer`` with several training loaders.
     """
     if transformers.is_trainer(loader) or lightning.is_trainer(loader):
         loader = _training_loader(loader)

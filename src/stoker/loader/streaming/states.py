@@ -32,7 +32,21 @@ def unstarted(seed: int, lanes: int) -> State:
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """One state for all ranks of a new run, of any size, from each rank's ``state_dict()`` at the same step."""
+    """Join the states of all ranks into one, which every rank of a new run loads, at any world size.
+
+    It matters for a :func:`stoker.stream`, where each rank knows its place only in the shards that it reads. One
+    rank's state alone resumes exactly too, but reads the other ranks' shards again from their start.
+
+    Args:
+        states: Each rank's ``state_dict()``, all taken after the same step. They must come from
+            :class:`stoker.Loader`, or from a torch loader that reads a :func:`stoker.stream`.
+
+    Returns:
+        A state for ``load_state_dict``.
+
+    Raises:
+        stoker.StateError: The states are from different runs or steps, or from another kind of loader.
+    """
     if isinstance(states, Mapping) or not (stored := list(states)):
         raise TypeError("merge_states takes a list with the state_dict() of each rank.")
     same = state.identity_of(stored[0])

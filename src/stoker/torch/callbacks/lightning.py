@@ -11,7 +11,12 @@ from stoker.torch.callbacks.merging import merged_over_ranks
 
 
 class LightningCallback(*lightning.callback_classes()):  # type: ignore[misc]
-    """Saves every rank's place in a stream, so that a resume need not read up to it. Lightning saves only rank 0's."""
+    """Save every rank's place in a :func:`stoker.stream` in Lightning's checkpoints. Pass one in ``callbacks``.
+
+    Lightning saves only the state of rank 0. That resumes exactly, but the other ranks first read their rows again up
+    to that place. This callback saves the result of :func:`stoker.merge_states` instead, and the checkpoint also loads
+    without the callback. A checkpoint that is written after an exception keeps the state of rank 0.
+    """
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # After an error the other ranks may never come, and the file must still be written.

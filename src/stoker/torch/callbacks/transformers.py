@@ -20,7 +20,13 @@ hook.attach()
 
 
 class TransformersCallback(TrainerCallback):  # type: ignore[misc]
-    """Saves every rank's place in the training stream, so that a resume need not read up to it."""
+    """Save every rank's place in a :func:`stoker.stream` in ``Trainer``'s checkpoints. Pass one in ``callbacks``.
+
+    Without it, a resumed ``Trainer`` reads and processes all rows up to its place again. The state goes into
+    ``trainer_state.json``, and you need the callback again to resume from it. It goes unused with
+    ``ignore_data_skip=True``, and is missing from a checkpoint that a later callback asks for. Training raises
+    ``TypeError`` if ``train_dataset`` is not a :func:`stoker.stream`.
+    """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
         loader = accelerate.unwrapped(train_dataloader)
