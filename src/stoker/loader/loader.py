@@ -20,10 +20,10 @@ from stoker.engine.task import Draw, RunKey
 from stoker.errors import warn
 from stoker.explain.subject import Subject
 from stoker.integrations import grain, lightning
-from stoker.loader import bundles, ranks, streams
+from stoker.loader import bundles, iterables, ranks
 from stoker.loader.base import BaseLoader
 from stoker.loader.batches import Batches
-from stoker.loader.jobs import IndexedJob, SourceJob, SparseJob, StreamJob
+from stoker.loader.jobs import IndexedJob, IterableJob, SourceJob, SparseJob
 from stoker.loader.order import Steps
 from stoker.loader.state import State, View
 from stoker.sources.base import Shuffle, Source, makes_batches
@@ -40,21 +40,59 @@ _TORCHS_NAMES = {"collate_fn": "collate", "num_workers": "workers"}
 
 
 class Loader(BaseLoader):
-    """Load batches from ``source``: a ``stoker.stream``, anything with ``__len__`` and ``__getitem__``, or an iterable.
+    """Load batches of NumPy arrays, with no framework needed. Each ``iter()`` begins the next epoch.
+
+    Every argument is also an attribute, which each ``iter()`` reads afresh. As a context manager, the loader calls
+    :meth:`close` at the end of the block.
 
     Args:
-        batch_size: Samples in each of this rank's batches; None yields samples one by one.
-        shuffle: Whether each epoch has an order of its own, given by ``seed`` and the epoch.
-        seed: The root of the order and of the random numbers that loading draws.
-        drop_last: Whether to leave out the samples that would not fill a batch on every rank.
-        transform: Called on each sample, in the worker.
-        collate: Called on each list of samples in place of the default, in the worker.
-        shard: ``"auto"`` follows torch.distributed or JAX; or ``(rank, world_size)``; or None for no sharding.
-        device: A torch device, or a JAX device or sharding, that batches are copied to ahead of time.
-        pad: Whether a sample may be repeated where nothing else gives every rank as many batches.
-        persistent_workers: Whether workers, and their copy of the source, last from epoch to epoch.
+        source: One of these:
 
-    The other arguments are the engine options. All are attributes, read afresh by each ``iter()``.
+            - An object with ``__len__`` and ``__getitem__``. If it has ``__getitems__``, that gets each batch's
+              indices. A list that it returns is taken as the samples, and anything else as the finished batch.
+            - A :class:`stoker.sources.Source`, which makes a whole batch in one call. With ``transform`` or
+              ``collate`` it is read sample by sample.
+            - A :func:`stoker.stream`.
+            - Any other iterable. One worker reads it, so each element comes once and in order. An iterator, such
+              as a generator object, and a Grain pipeline with ``mp_prefetch`` are read in your own process, or
+              ahead of time with ``executor="thread"``.
+
+        batch_size: The number of samples in each of this rank's batches. None yields samples one by one.
+        shuffle: Give each epoch its own order, from ``seed`` and the epoch's number. No array of indices is held.
+            It is refused for a plain iterable.
+        seed: Decides the order, and the random numbers that loading draws. Give all ranks the same one.
+        drop_last: Leave out the samples that would not fill a batch on every rank.
+        transform: A function that the worker calls on each sample.
+        collate: A function that the worker calls on each list of samples, in place of the default below.
+        shard: Which rank's part to load: ``(rank, world_size)``, None for everything, or ``"auto"`` to follow
+            ``torch.distributed`` or JAX. Every rank reads the whole of a plain iterable and keeps its part, so pass
+            None for one that already splits itself by rank.
+        device: A torch device or its name, or a JAX device or sharding. Batches arrive there, as tensors or JAX
+            arrays, and a thread copies up to two ahead. Without workers, the copy starts when you ask for the batch.
+
+            - ``"cuda"`` is the device that is current at ``iter()``. Making the loader does not start CUDA.
+            - Tensors and NumPy numbers move, also in containers, a ``TensorDict`` or a ``PackedSequence``.
+              Strings and other objects stay as they are, and a masked value raises ``ValueError``.
+            - Sparse, nested and quantized tensors, and those that need gradients or are on a device already, are
+              moved inside ``next()``, which then waits for the GPU.
+            - Under a JAX sharding that spans processes, each process supplies its own rows. Without
+              ``jax_enable_x64``, float64 is rounded to float32, and an integer beyond 32 bits raises ``ValueError``.
+
+        pad: Repeat a sample where nothing else gives all ranks the same number of batches. Pass False for
+            evaluation: each sample then comes exactly once, and a rank may get one batch fewer.
+        persistent_workers: Keep the workers, and their copy of the source, from one epoch to the next.
+        **options: The engine options, see :class:`~stoker.engine.options.Options`.
+
+    **The default collate** goes by the first sample. Mappings, lists, tuples, named tuples, dataclasses and
+    TensorDicts keep their type and are collated field by field, with any other attributes taken from the first sample.
+    A list counts as such a container, as in torch, so return an array for a sequence of tokens.
+
+    - Numbers, arrays and objects with ``__array__`` become one NumPy array. Tensors become one tensor.
+    - Masked values, and pandas or Arrow integers with missing values, become a masked array.
+    - Strings and bytes become a list. A field that is None in every sample stays None.
+    - Values never change. Samples of different types get their common type, and if that would change a value, as
+      ``2**60 + 1`` beside ``0.5`` would, a ``ValueError`` names the field. Signed with unsigned 64-bit integers become
+      int64 if all fit, or else uint64. Larger Python integers make an array of objects.
     """
 
     # For loaders that were pickled without them.
@@ -138,23 +176,23 @@ class Loader(BaseLoader):
         if is_stream(self.source):
             return options
         if self.lanes is not None:
-            raise ValueError("lanes is for a stream. Leave it out, or pass stoker.stream(source).")
+            raise ValueError("lanes is for a stoker.stream. Leave it out, or pass stoker.stream(source).")
         if self.shuffle and not self._indexed:
             raise ValueError("shuffle=True needs a source with __len__ and __getitem__. Shuffle inside the iterable.")
-        return self._fitted(options)
+        return self._fit_to_source(options)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned |= {message}
             warn(message)
 
-    def _fitted(self, options: Options) -> Options:
+    def _fit_to_source(self, options: Options) -> Options:
         if not self._indexed and options.workers not in ("auto", 0, 1):
             self._warn_once(
-                f"An iterable source is one stream with one reader, so workers={options.workers} has no effect. "
+                f"An iterable source is read by one worker, so workers={options.workers} has no effect. "
                 "Give it __len__ and __getitem__, or split it by get_worker_info() and use stoker.torch.DataLoader."
             )
-        if not self._indexed and options.executor != "thread" and (kind := _kind_read_here(self.source)):
+        if not self._indexed and options.executor != "thread" and (kind := _why_no_worker(self.source)):
             if options.timeout:
                 raise ValueError(
                     f'timeout needs executor="thread" when the source is {kind}, which is read in this process.'
@@ -171,7 +209,7 @@ class Loader(BaseLoader):
         return Steps(len(self.source), int(self.batch_size or 1), shard, self.drop_last, self.pad, self._indexed)
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
+        """The number of this rank's batches in a whole epoch. It raises ``TypeError`` if the source has no length."""
         if is_stream(self.source):
             return self._stream_setup().batch_count()
         if not isinstance(self.source, Sized):
@@ -182,17 +220,18 @@ class Loader(BaseLoader):
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next ``iter()``. Without it they count up from 0.
+        """Choose the epoch of the next ``iter()``. Without this call, epochs count up from 0.
 
-        A source that has a ``set_epoch`` of its own is told too.
+        It also calls the source's own ``set_epoch``, if there is one, except while resuming an epoch that began
+        without that call. A loaded state from the middle of another epoch is dropped.
         """
         check_count("epoch", epoch, 0)
         saved = self._stoker_session.pending
         if saved is not None and not saved.finished and saved.epoch != epoch:
             self._stoker_session.pending = None
         self._next_epoch = int(epoch)
-        tells = not _was_not_told(self._stoker_session.pending)
-        self._source_epoch = self._next_epoch if tells and streams.set_epoch(self.source, self._next_epoch) else None
+        tells = not _began_without_set_epoch(self._stoker_session.pending)
+        self._source_epoch = self._next_epoch if tells and iterables.set_epoch(self.source, self._next_epoch) else None
 
     def __iter__(self) -> Iterator[Any]:
         return lightning.iterate(self, self._start_stream if is_stream(self.source) else self._start)
@@ -230,7 +269,7 @@ class Loader(BaseLoader):
             job = bundles.BundleJob(self.source) if order.bundled else job
         job.replaces = options.replace_transforms
         delivery = Delivery(transfer=copies.transfer_to(self.device), keeps_workers=persistent)
-        shuffled = None if self._indexed else streams.shuffled_in(self.source)
+        shuffled = None if self._indexed else iterables.shuffled_in(self.source)
         session.engine.announce(job, options, Subject(shuffled=shuffled, reseeds=options.reseed_generators))
         batches = session.open(session.kept(self._kept) or Batches(), job, order, options, key, delivery)
         self._kept, self._next_epoch = batches if persistent else None, number + 1
@@ -238,7 +277,7 @@ class Loader(BaseLoader):
         return batches
 
     def _may_bundle(self, options: Options) -> bool:
-        """Every option that concerns single batches keeps them single tasks."""
+        """False if an option, such as ``timeout``, needs each batch to be a task of its own."""
         plain = options.executor == "thread" and options.on_error == "raise" and not options.timeout
         return plain and options.memory_limit is None and self.device is None
 
@@ -259,12 +298,12 @@ class Loader(BaseLoader):
         if self._indexed:
             return IndexedJob(*parts, batched=self.batch_size is not None)
         shard = ranks.resolve(self.shard)
-        if shard.world > 1 and streams.is_split_by_rank(self.source):
+        if shard.world > 1 and iterables.is_split_by_rank(self.source):
             self._warn_once(
                 f"The source seems to take this rank's share by itself, and the loader keeps one part in {shard.world} "
                 "of that, so most samples reach no rank. Pass shard=None, or leave the splitting to the loader."
             )
-        return StreamJob(*parts, batch_size=self.batch_size, shard=shard, drop_last=self.drop_last, pad=self.pad)
+        return IterableJob(*parts, batch_size=self.batch_size, shard=shard, drop_last=self.drop_last, pad=self.pad)
 
     def _stoker_data(self) -> tuple[Any, bool]:
         return self.source, ranks.resolve(self.shard).world > 1
@@ -287,7 +326,7 @@ class Loader(BaseLoader):
             saved = self._stream_setup().unstarted()
         saved = saved or State({}, order={"seed": int(self.seed), "done": 0})
         epoch = self._next_epoch - 1 if saved.finished else saved.epoch  # set_epoch may have been called since.
-        # An iterable is one stream at any count, but under seeding="worker" it draws otherwise when read inline.
+        # An iterable has one reader at any count, but under seeding="worker" it draws otherwise when read inline.
         streams = saved.streams if self._indexed or self.seeding == "worker" else None
         return dataclasses.replace(saved, epoch=epoch, streams=streams)
 
@@ -297,20 +336,20 @@ class Loader(BaseLoader):
             self.seed = saved.order["seed"]
         if saved is not None and not saved.finished and saved.order.get("sets_epoch"):
             self.set_epoch(saved.epoch)
-        elif _was_not_told(saved) and self._source_epoch is not None:
+        elif _began_without_set_epoch(saved) and self._source_epoch is not None:
             warn(
                 "set_epoch() has told the source its epoch, but this state is from an epoch in which it was not told. "
                 "If its order depends on that, samples are lost and repeated. Load the state before set_epoch()."
             )
 
 
-def _was_not_told(saved: State | None) -> bool:
-    """Whether the state is from the middle of an epoch that the source knew nothing of, as it must go on."""
+def _began_without_set_epoch(saved: State | None) -> bool:
+    """True within an epoch whose number the source was not told. Telling it now could change its order."""
     return saved is not None and not saved.finished and not saved.order.get("sets_epoch")
 
 
-def _kind_read_here(source: Any) -> str:
-    """Empty unless a worker process is no place for this iterable."""
+def _why_no_worker(source: Any) -> str:
+    """What kind of iterable it is, if a worker process cannot read it. Otherwise empty."""
     if isinstance(source, Iterator):
         return "an iterator"  # A copy in a worker would never advance the original.
     return "a pipeline with mp_prefetch" if grain.has_workers(source) else ""
@@ -332,7 +371,7 @@ class _Order:
     """True if the source was told the epoch."""
     bundled: int = 0
     rank: int = 0
-    """Whose stream it is, where ranks may have different ones."""
+    """Whose iterable it is, where ranks may have different ones."""
 
     def draws(self) -> tuple[Iterator[Draw] | None, Any]:
         if self.steps is None:

@@ -20,9 +20,10 @@ from stoker.loader.base import BaseLoader
 from stoker.loader.holder import session_of
 from stoker.loader.state import State, View
 from stoker.loader.streaming import states
-from stoker.streams.description import Stream
-from stoker.torch import epochs, streaming
+from stoker.streams import is_stream
+from stoker.torch import epochs
 from stoker.torch.count import WorkerCount
+from stoker.torch.kinds import stream_of
 from stoker.torch.left_out import LEFT_OUT, asks_for_workers
 from stoker.torch.order import SamplerOrder
 
@@ -33,13 +34,72 @@ T_co = TypeVar("T_co", covariant=True)
 
 _DEFAULTS = Options()
 _OWN_OPTIONS = tuple(TorchOptions.__annotations__)
+_CARRIED = (*_OWN_OPTIONS, "device")
+"""The attributes of which ``num_workers`` holds a copy."""
 
 
 class DataLoader(BaseLoader, data.DataLoader[T_co]):
-    """Takes torch's arguments, then the engine options. ``num_workers`` may be ``"auto"``.
+    """A subclass of ``torch.utils.data.DataLoader`` that takes all of its arguments and loads on stoker's engine.
 
-    If it is left out, loading is in this process as under torch, unless another argument asks for workers.
-    With ``device``, batches arrive there, copied ahead of time.
+    The same seed gives torch's order of samples. Random numbers in the dataset, such as augmentation's, differ from
+    torch's unless you pass ``seeding="worker"``. It adds ``with``, and :meth:`~stoker.Loader.state_dict`,
+    :meth:`~stoker.Loader.load_state_dict`, :meth:`~stoker.Loader.report` and :meth:`~stoker.Loader.close` as on
+    :class:`stoker.Loader`. The arguments that are not listed here mean what they mean in torch.
+
+    Args:
+        dataset: As in torch, or a :func:`stoker.stream`. That splits itself over ranks and workers and is shuffled
+            only by its own ``shuffle(seed)``, so ``shuffle=True`` and samplers are refused with it. It gives the
+            batches of :class:`stoker.Loader` at its default seed, and the two load each other's states. A new loader
+            begins with epoch 0, so change the shuffle's seed if you build one for each epoch.
+        num_workers: A number, or ``"auto"`` for as many as help, which may be none. With ``"auto"``, a dataset that
+            visibly holds tensors that are on a device or need gradients is read in your process, unless another
+            argument needs workers.
+
+            If it is left out, batches load in your process as under torch, and one warning suggests ``"auto"`` when
+            the trainer has waited half a second and a quarter of its time. Pass 0 to go without that warning.
+            Leaving it out means ``"auto"`` in three cases:
+
+            - You pass ``persistent_workers``, ``prefetch_factor``, ``timeout``, ``worker_init_fn`` (other than
+              Lightning's own) or ``multiprocessing_context``, or change ``threads_per_worker``, ``executor``,
+              ``start``, ``worker_gpus``, ``memory_limit`` or ``retries``.
+            - A loaded state was saved with workers, and their number decides the batches.
+            - The first batch raises ``AttributeError``, as it does if the dataset uses ``get_worker_info()`` without
+              a check for None. The epoch then begins again with workers.
+
+        timeout: The longest wait for the next batch, in seconds. The worker that has that batch is then ended.
+        multiprocessing_context: ``"spawn"`` and ``"forkserver"`` mean ``start="clean"``, with workers that see the
+            GPUs. Add ``worker_gpus=False`` to hide those: workers then start sooner and share one copy of the
+            dataset. A context that makes threads, as MONAI's does, means ``executor="thread"``.
+        device: As for :class:`stoker.Loader`, and tensors then need no ``pin_memory``. Other objects with a ``to``
+            method, such as PyG's ``Batch``, are moved too, inside ``next()``. With ``pin_memory=True`` those are
+            pinned ahead of time. The attribute can be changed later only if this argument was given.
+        **kwargs: The engine options, see :class:`~stoker.engine.options.Options`. Each becomes an attribute, so a
+            subclass cannot use these names for something else. ``executor="thread"`` has no ``get_worker_info()``,
+            so an iterable dataset gets one worker there.
+
+    **Errors.** An exception from a worker keeps its type and its picklable attributes, and its message names the
+    sample and holds the worker's traceback. A type that cannot be built from one string arrives as a subclass of both
+    itself and ``RuntimeError``. The iterator stays usable. A ``__getitems__`` that fails is called again for single
+    samples, to find the bad one. A failure to collate names the field and the two samples that disagree.
+
+    **Datasets that are read a batch at a time.** With the default collate, these need no call for each sample:
+
+    - A ``TensorDataset`` of plain CPU tensors.
+    - A dataset whose ``__getitem__`` only indexes its array or tensor attributes, as in ``return self.x[i],
+      self.y[i]``. It may also test an attribute that is None, as in ``if self.transform``.
+    - A ``datasets.Dataset``.
+    - A ``Subset`` of one of those, as from ``random_split``. A ``datasets.Dataset`` must then hold only numbers.
+
+    **Smaller differences from torch.**
+
+    - Workers are not daemons, and may start processes and threads.
+    - Each spawned worker gets a copy of the dataset's CUDA tensors at ``iter()``, where torch shares them.
+    - When you leave an epoch early, persistent workers drop its tasks, unless those advance their generators or state.
+    - A ``StopIteration`` from ``__getitem__`` ends the loop with a warning, not silently.
+    - A tensor with gaps between its elements arrives contiguous.
+    - A DataPipe's shuffle seed is set after ``worker_init_fn``, not before it.
+    - With ``num_workers`` left out, a batch sampler's ``__iter__`` is called twice an epoch, as it is with workers.
+    - ``terminate()`` on one of an iterator's private ``_workers`` ends them all, since one alone would be replaced.
     """
 
     # For loaders that were pickled without them.
@@ -136,12 +196,10 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         if name == "num_workers":
             value = WorkerCount(_carried_by(value, current), _is_left_out(value), device)
             vars(self).update(_attributes(value.options))
-        elif count is not None and ((asks := left_out and asks_for_workers(name, value)) or name in _OWN_OPTIONS):
+        elif count is not None and ((asks := left_out and asks_for_workers(name, value)) or name in _CARRIED):
             changes = ({name: value} if name in _OWN_OPTIONS else {}) | ({"workers": "auto"} if asks else {})
             options = dataclasses.replace(current, **changes)
             vars(self)["num_workers"] = WorkerCount(options, left_out and not asks, device)
-        elif count is not None and name == "device":
-            vars(self)["num_workers"] = WorkerCount(current, left_out, device)
         super().__setattr__(name, value)
 
     def check_worker_number_rationality(self) -> None:
@@ -151,7 +209,7 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return self.dataset, False
 
     def _identity(self) -> dict[str, Any]:
-        if (stream := streaming.stream_of(self)) is not None:
+        if (stream := stream_of(self)) is not None:
             return states.identity(stream.pipeline)
         indexed = isinstance(self.dataset, Sized) and not isinstance(self.dataset, data.IterableDataset)
         batch_size = getattr(internals.index_sampler(self), "batch_size", None)
@@ -169,19 +227,21 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         return session_of(self, epochs.TorchSession)
 
     def _to_save(self, saved: State | None, view: View | None) -> State:
-        if streaming.stream_of(self) is not None:
+        if stream_of(self) is not None:
+            from stoker.torch import streaming
+
             return saved or streaming.unstarted(self)
         if saved is None:
             saved = State({})
             SamplerOrder(self).save(saved)
             if self.num_workers.options.workers == 0:  # type: ignore[attr-defined]
-                epochs.save_unbegun_stream(self, saved)
+                epochs.save_unread_iterable(self, saved)
         elif view is not None:
             saved = dataclasses.replace(saved, order={**saved.order, "trainer": lightning.save_generators()})
         return saved
 
     def _take_over(self, saved: State | None) -> None:
-        if saved is not None and streaming.stream_of(self) is None:
+        if saved is not None and stream_of(self) is None:
             SamplerOrder(self).take_over(saved)
             if trainer := saved.order.pop("trainer", None):
                 lightning.restore_generators(trainer, same_rank=saved.order["rank"][0] == ranks.current().rank)
@@ -195,9 +255,9 @@ def _attributes(options: Options) -> dict[str, Any]:
 def _check_dataset(dataset: Any, *, shuffled: bool) -> None:
     if isinstance(dataset, type) and issubclass(dataset, data.Dataset):
         raise TypeError(f"dataset must be an instance, not the class {dataset.__name__} itself.")
-    if isinstance(dataset, Stream) and shuffled:
+    if is_stream(dataset) and shuffled:
         raise ValueError("A stream shuffles itself. Pass stream.shuffle(), and leave out shuffle=True.")
-    if isinstance(dataset, (Stream, data.IterableDataset)):
+    if is_stream(dataset) or isinstance(dataset, data.IterableDataset):
         return
     if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")):
         raise TypeError(

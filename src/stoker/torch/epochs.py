@@ -19,13 +19,14 @@ from stoker.engine.worker import checkpoints
 from stoker.errors import warn
 from stoker.explain.subject import Subject
 from stoker.integrations import accelerate, lightning
-from stoker.loader import ranks, sources, streams
+from stoker.loader import iterables, ranks, sources
 from stoker.loader.batches import Batches, Order
 from stoker.loader.holder import session_of
 from stoker.loader.state import State
-from stoker.torch import streaming, transfers
-from stoker.torch.iterator import TorchBatches, asks_for_threads
+from stoker.torch import transfers
+from stoker.torch.iterator import TorchBatches
 from stoker.torch.jobs import job_for
+from stoker.torch.kinds import asks_for_threads, stream_of
 from stoker.torch.left_out import RepeatableOrder, cannot_be_tried, is_used_up, lacks_worker_info, may_need_a_worker
 from stoker.torch.order import SamplerOrder, chain_of
 from stoker.torch.session import TorchSession as TorchSession
@@ -44,7 +45,9 @@ def iterate(loader: DataLoader[Any], options: Options) -> Iterator[Any]:
     if options.workers != 0 and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
         raise AssertionError("prefetch_factor must be greater than 0 when there are workers.")
     session_of(loader, TorchSession).iterations += 1
-    if streaming.stream_of(loader) is not None:
+    if stream_of(loader) is not None:
+        from stoker.torch import streaming
+
         return streaming.iterate(loader, options)
     return lightning.iterate(loader, lambda: _start(loader, options))
 
@@ -63,7 +66,7 @@ def fitted(loader: DataLoader[Any], options: Options) -> Options:
     if (
         options.executor == "thread"
         and isinstance(loader.dataset, IterableDataset)
-        and streaming.stream_of(loader) is None
+        and stream_of(loader) is None
         and options.workers not in ("auto", 0, 1)
     ):
         raise ValueError(
@@ -118,7 +121,7 @@ def _open(loader: DataLoader[Any], batches: Batches, epoch: _Epoch, options: Opt
     subject = Subject(
         init=loader.worker_init_fn if with_workers else None,
         sampler=sampler,
-        shuffled=streams.shuffled_in(loader.dataset) if job.description.streaming else None,
+        shuffled=iterables.shuffled_in(loader.dataset) if job.description.streaming else None,
         streams=(1 if count in ("auto", 0) else int(count)) if job.description.streaming and ordered else 0,
         resumed=saved is not None and not saved.finished,
         left_out=left_out,
@@ -214,13 +217,16 @@ def _draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def save_unbegun_stream(loader: DataLoader[Any], saved: State) -> None:
-    """Its state may hold the global generators, which mean the same only with the seed that ``iter()`` would draw."""
+def save_unread_iterable(loader: DataLoader[Any], saved: State) -> None:
+    """Save an iterable's state before the first ``iter()``, with the seed that ``iter()`` would draw now.
+
+    That state may include the global generators, and would give other samples with another seed.
+    """
     dataset, own = loader.dataset, loader.generator
     if isinstance(dataset, IterableDataset) and not hasattr(dataset, "__next__") and sources.has_state(dataset):
         with generators.globals_preserved(), contextlib.suppress(Exception):  # It may have no state until it begins.
             seed = _draw_seed(own and torch.Generator(own.device).set_state(own.get_state()))
-            if (state := streams.Stream(dataset, 1).save_unread()) is not None:
+            if (state := iterables.Traits(dataset, 1).save_unread()) is not None:
                 saved.opening, saved.order["first_seed"] = {0: Checkpoint({}, codec.dumps(state), 0)}, seed
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.errors import StateError
 from stoker.loader import state
 from stoker.loader.state import State
-from stoker.streams.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from stoker.streams.pipeline import Pipeline
 
 FORMAT_VERSION = 1
 """Of the order: the deal of extents, the windows, the blocks and the cursors."""
@@ -30,7 +32,21 @@ def unstarted(seed: int, lanes: int) -> State:
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """One state for all ranks of a new run, of any size, from each rank's ``state_dict()`` at the same step."""
+    """Join the states of all ranks into one, which every rank of a new run loads, at any world size.
+
+    It matters for a :func:`stoker.stream`, where each rank knows its place only in the shards that it reads. One
+    rank's state alone resumes exactly too, but reads the other ranks' shards again from their start.
+
+    Args:
+        states: Each rank's ``state_dict()``, all taken after the same step. They must come from
+            :class:`stoker.Loader`, or from a torch loader that reads a :func:`stoker.stream`.
+
+    Returns:
+        A state for ``load_state_dict``.
+
+    Raises:
+        stoker.StateError: The states are from different runs or steps, or from another kind of loader.
+    """
     if isinstance(states, Mapping) or not (stored := list(states)):
         raise TypeError("merge_states takes a list with the state_dict() of each rank.")
     same = state.identity_of(stored[0])

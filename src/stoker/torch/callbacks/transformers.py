@@ -10,6 +10,7 @@ from stoker.integrations import accelerate
 from stoker.loader.holder import session_of
 from stoker.torch import hook, streaming
 from stoker.torch.callbacks.merging import merged_over_ranks
+from stoker.torch.kinds import stream_of
 from stoker.torch.session import TorchSession
 
 _KEY = "TransformersCallback"
@@ -19,11 +20,17 @@ hook.attach()
 
 
 class TransformersCallback(TrainerCallback):  # type: ignore[misc]
-    """Saves every rank's place in the training stream, so that a resume need not read up to it."""
+    """Save every rank's place in a :func:`stoker.stream` in ``Trainer``'s checkpoints. Pass one in ``callbacks``.
+
+    Without it, a resumed ``Trainer`` reads and processes all rows up to its place again. The state goes into
+    ``trainer_state.json``, and you need the callback again to resume from it. It goes unused with
+    ``ignore_data_skip=True``, and is missing from a checkpoint that a later callback asks for. Training raises
+    ``TypeError`` if ``train_dataset`` is not a :func:`stoker.stream`.
+    """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
         loader = accelerate.unwrapped(train_dataloader)
-        if loader is train_dataloader or streaming.stream_of(loader) is None:
+        if loader is train_dataloader or stream_of(loader) is None:
             raise TypeError(
                 "TransformersCallback needs a training loader that reads a stoker.stream and that Accelerate has "
                 "prepared. Pass the stream as train_dataset, or leave the callback out."
