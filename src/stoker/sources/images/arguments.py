@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.checks import check_choice, check_flag
 from stoker.sources.images.crops import Cropping
 
 MAX_SIZE = 16_384
@@ -16,20 +17,14 @@ _DTYPES = ("float32", "float16", "float64", "uint8")
 
 
 def cropping(crop: Any, size: Any, flip: Any, scale: Any, ratio: Any, center_fraction: Any) -> Cropping:
-    if crop not in ("random", "center", None):
-        raise ValueError(f'crop must be "random", "center" or None, not {crop!r}.')
+    check_choice("crop", crop, ("random", "center", None))
+    check_flag("flip", flip)
     if size is None and crop is not None:
         raise ValueError("size=None keeps each image as it is, so it needs crop=None.")
     if not (isinstance(center_fraction, Real) and 0 < float(center_fraction) <= 1):
         raise ValueError(f"center_fraction must be above 0 and at most 1, not {center_fraction!r}.")
     areas, ratios = _span("scale", scale, 1), _span("ratio", ratio, math.inf)
-    return Cropping(crop, _size(size), flag("flip", flip), areas, ratios, float(center_fraction))
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ValueError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
+    return Cropping(crop, _size(size), bool(flip), areas, ratios, float(center_fraction))
 
 
 def is_count(value: Any, most: float = math.inf) -> bool:
@@ -45,11 +40,17 @@ def _size(size: Any) -> tuple[int, int] | None:
     return int(sides[0]), int(sides[1])
 
 
-def _span(name: str, value: Any, most: float) -> tuple[float, float]:
+def _pair(value: Any) -> tuple[float, float]:
+    """Two NaNs, which fail every comparison, unless it is two numbers."""
     try:
-        low, high = map(float, value)
+        low, high = map(float, () if isinstance(value, (str, bytes)) else value)
     except (TypeError, ValueError):
-        low = high = math.nan
+        return math.nan, math.nan
+    return low, high
+
+
+def _span(name: str, value: Any, most: float) -> tuple[float, float]:
+    low, high = _pair(value)
     if not (0 < low <= high <= most and math.isfinite(high)):
         bound = "" if most == math.inf else f" <= {most}"
         raise ValueError(f"{name} must be (low, high) with 0 < low <= high{bound}, not {value!r}.")
@@ -57,10 +58,7 @@ def _span(name: str, value: Any, most: float) -> tuple[float, float]:
 
 
 def value_range(value: Any) -> tuple[float, float]:
-    try:
-        low, high = map(float, () if isinstance(value, (str, bytes)) else value)
-    except (TypeError, ValueError):
-        low = high = math.nan
+    low, high = _pair(value)
     if not 0 < high - low < math.inf:
         raise ValueError(f"value_range must be (low, high), two finite numbers with low < high, not {value!r}.")
     return low, high

@@ -13,6 +13,7 @@ import numpy as np
 from stoker.sources.identity import Files
 from stoker.sources.images.collection import CURE, Collection
 from stoker.sources.images.environments import data_file, transaction
+from stoker.sources.images.free_pages import MAGIC
 from stoker.sources.labels import Labels, read_labels, spellings
 from stoker.sources.shared_list import SharedList
 
@@ -20,14 +21,13 @@ FORMAT = 1
 MAX_KEY_BYTES = 511
 # Hidden files are never packed, so no image has one of these names.
 HEADER, KEYS, LABELS = b".stoker/header", b".stoker/keys", b".stoker/labels"
-_MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 
 
 def is_lmdb(path: str) -> bool:
     if os.path.isdir(path):
         return os.path.isfile(os.path.join(path, "data.mdb"))
     with open(path, "rb") as file:
-        return _MAGIC in file.read(32)
+        return MAGIC in file.read(32)
 
 
 def encoded(key: str) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any
 
 from stoker.sources.identity import Stamp
 
-_MAGIC = struct.pack("=I", 0xBEEFC0DE)
+MAGIC = struct.pack("=I", 0xBEEFC0DE)
 _ROOT_OF_FREE_LIST = 64
 _BRANCH = _OVERFLOWS = 1
 
@@ -32,7 +32,7 @@ def check_whole(environment: Any, path: str) -> None:
 def _are_free(pages: range, path: str, stamp: Stamp, page: int, meta: int) -> bool:
     """``stamp`` is there for the cache."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        header = data.find(_MAGIC)  # The size of a page's header: 16 in LMDB 0.9, and 24 in 1.0.
+        header = data.find(MAGIC)  # The size of a page's header: 16 in LMDB 0.9, and 24 in 1.0.
         try:
             (root,) = struct.unpack_from("Q", data, meta * page + header + _ROOT_OF_FREE_LIST)
             return sum(number in pages for number in _listed(data, root, page, header)) == len(pages)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common.checks import check_choice
 from stoker.sources.images import arguments
 from stoker.sources.images.crops import Box, Cropping
 
@@ -35,8 +36,7 @@ def view(settings: Mapping[str, Any]) -> View:
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be a function of one image, not {type(transform).__name__}.")
     name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode.
-    if name not in ("bilinear", "bicubic"):
-        raise ValueError(f'interpolation must be "bilinear" or "bicubic", not {interpolation!r}.')
+    check_choice("interpolation", name, ("bilinear", "bicubic"))
     return View(arguments.cropping(*(settings[each] for each in _CROPPING)), transform, name)
 
 
