@@ -2,6 +2,7 @@ import gc
 import io
 import os
 import tarfile
+import threading
 import zipfile
 
 import lmdb
@@ -10,6 +11,7 @@ import pytest
 import stoker
 from stoker.errors import StokerWarning
 from stoker.sources import Images
+from stoker.sources.images import environments
 from tests.sources.images.pictures import WHOLE, places, shades, write, write_lmdb
 from tests.support import run_script
 
@@ -233,6 +235,15 @@ def test_the_users_own_handle_is_shared_wherever_it_is_kept_and_is_never_closed(
             print(error)
         """
     assert "keep the environment in a variable" in run_script(tmp_path, script, *database).stdout
+
+
+def test_a_loaders_threads_do_not_search_the_trainers_variables_for_a_handle(database, monkeypatch):
+    images, searchers, locals_in = Images(*database, **WHOLE), set(), environments._locals_in
+    monkeypatch.setattr(environments, "_locals_in", lambda at: searchers.add(threading.get_ident()) or locals_in(at))
+    environment = lmdb.open(str(database[0]))
+    with environment, stoker.Loader(images, 1, workers=2, executor="thread") as loader:
+        assert [labels[0] for _, labels in loader] == [label for _, label in EXPECTED]
+    assert searchers == {threading.get_ident()}
 
 
 def test_a_handle_that_only_garbage_holds_is_no_obstacle(tmp_path):

@@ -49,6 +49,9 @@ class Collection:
     def files_digest(self) -> str:
         return self._stoker_files.digest()
 
+    def prepare(self) -> None:
+        """Called on the trainer's thread before workers start."""
+
     def reader(self) -> AbstractContextManager[Callable[[int], bytes]]:
         """A function from a row to its file's bytes. Its errors name the file."""
         return nullcontext(self._read)

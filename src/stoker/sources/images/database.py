@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,11 @@ class Database(Collection):
             )
         values = np.frombuffer(reading.get(LABELS), "<i8").astype(np.int64)
         return Labels(SharedList(_split(reading.get(KEYS))), values, header["classes"])
+
+    def prepare(self) -> None:
+        """Find a handle that the user has open now, while this thread's variables can be searched safely."""
+        with suppress(OSError, ValueError), transaction(self.path):  # A fault is raised when a batch is read.
+            pass
 
     @contextmanager
     def reader(self) -> Iterator[Callable[[int], bytes]]:

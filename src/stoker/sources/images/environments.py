@@ -81,7 +81,12 @@ def _open_or_borrow(path: str, identity: _Identity, collected: bool = False) -> 
 
 
 def _roots() -> Iterator[list[Any]]:
-    """Other threads come last: before Python 3.13, reading their locals a second time can race with a return."""
+    """Where to search for the user's handle: this thread's variables and all modules, then other threads' variables.
+
+    Before Python 3.13, reading another thread's locals can crash if its function returns meanwhile. So ``Database``
+    searches from the trainer's thread when it is made or prepared. Only a source that is read sample by sample on other
+    threads, as by Grain, gets as far as those locals, where the alternative is an error.
+    """
     yield [*_locals_in(sys._getframe()), sys.modules]
     me = threading.get_ident()
     yield [each for thread, frame in sys._current_frames().items() if thread != me for each in _locals_in(frame)]

@@ -144,6 +144,7 @@ class Images(batch_transforms.TransformsBatches):
     def prepare(self) -> None:
         """Load the compiled code now, so that processes forked from this one inherit it."""
         self._new_stacks(0)
+        self._collection.prepare()
 
     def batch(self, rows: Rows, reading: Reading) -> Any:
         views, stacks, collection = self._all_views(), self._new_stacks(len(rows)), self._collection
