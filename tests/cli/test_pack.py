@@ -113,7 +113,7 @@ def test_a_pack_that_is_stopped_leaves_nothing_that_looks_whole(tmp_path, number
     left = list(tmp_path.glob(".packed.*"))
     assert len(left) == (number == signal.SIGKILL)
     for partial in left:
-        with pytest.raises(ValueError, match="not a finished work"):
+        with pytest.raises(ValueError, match="not written by `stoker pack`"):
             Images(partial)
 
 

@@ -1,1 +1,1 @@
-"""torchvision's steps with the same bits, sooner: JPEG decoding, kernels, and what puts them in the steps' place."""
+"""Faster versions of torchvision's transforms that give the same bits, and the hooks that put them in place."""

@@ -1,4 +1,4 @@
-"""One run of known steps on one image, both ways. Only torchvision's steps are in it, so they may run twice."""
+"""Consecutive known steps on one image, replaced or as they are. All are torchvision's, so they may run twice."""
 
 from __future__ import annotations
 

@@ -24,11 +24,11 @@ _CHECKS = 2
 """How often each run of steps, and each kind of work in it, is compared with the original."""
 _SMALL = 64 * 64
 """Under this many pixels, a look-up must stand for two steps to pay."""
-_NO_GAIN = "there it is as quick as its replacement"
-_NO_KERNEL = "no kernel has taken its work, with these settings and images"
-_NOT_A_JPEG = "the file is no whole grey or colour JPEG"
-_NOT_AN_IMAGE = "what it is given is no 8-bit RGB image in a form that the kernels take"
-_ON_A_THREAD = "it draws random numbers, and threads share the generator that a comparison must rewind"
+_NO_GAIN = "at its place in the chain, a replacement would be no faster"
+_NO_KERNEL = "stoker has no kernel for these settings and images"
+_NOT_A_JPEG = "the file is not a complete grey or colour JPEG"
+_NOT_AN_IMAGE = "its input is not an 8-bit RGB image in a form that the kernels take"
+_ON_A_THREAD = "it draws random numbers, and such steps are not replaced on worker threads"
 
 Loader = Callable[[Any], Any]
 
@@ -49,6 +49,7 @@ class Chains:
 
     def apply(self, steps: Iterable[Any], value: Any, loader: Loader | None = None) -> Any:
         """With ``loader``, which is torchvision's for Pillow, ``value`` is a path."""
+        # The comparison with the original rewinds torch's generator, which threads share.
         may_draw = threading.current_thread() is threading.main_thread()
         run: Run = []
         for step in known.flattened(steps):

@@ -20,7 +20,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVI
 
 def open_rgb(data: bytes, name: str) -> Image.Image:
     """``name`` is for an error that comes later."""
-    jpeg = _judge()(data)
+    jpeg = _jpeg_reader()(data)
     return _by_pillow(data) if jpeg is None else _encoded(jpeg, jpeg.info, name)
 
 
@@ -31,7 +31,7 @@ def upright(image: Image.Image) -> Image.Image:
 
 
 @functools.cache
-def _judge() -> Any:
+def _jpeg_reader() -> Any:
     try:
         from stoker.vision.files import plain_jpeg
     except MissingExtra:

@@ -19,7 +19,7 @@ from stoker.vision.pixels import Box, Pixels
 _CHROMA_ROWS = 2
 """libjpeg interpolates a row's colour from those below it."""
 _KEPT, _KEPT_BYTES = 256, 1024
-_judged: dict[tuple[bytes, ...], tuple[Info, Hashable]] = {}
+_opened: dict[tuple[bytes, ...], tuple[Info, Hashable]] = {}
 
 
 class Jpeg:
@@ -57,8 +57,8 @@ def plain_jpeg(data: bytes) -> Jpeg | None:
     header = jpeg.plain_header(data) if data.endswith(jpeg.END) else None
     if header is None or header.width * header.height > (Image.MAX_IMAGE_PIXELS or np.inf):
         return None
-    judged = _judged.get(header.kind) or _judge(data, header)
-    return None if judged is None else Jpeg(data, header, *judged)
+    opened = _opened.get(header.kind) or _open_with_pillow(data, header)
+    return None if opened is None else Jpeg(data, header, *opened)
 
 
 def _jpeg_at(path: Any) -> bytes:
@@ -73,7 +73,7 @@ def _jpeg_at(path: Any) -> bytes:
     return data if len(data) == status.st_size else b""
 
 
-def _judge(data: bytes, header: jpeg.Header) -> tuple[Info, Hashable] | None:
+def _open_with_pillow(data: bytes, header: jpeg.Header) -> tuple[Info, Hashable] | None:
     """Pillow reads each kind of header once, which takes as long as decoding a tenth of an image."""
     try:
         image: Any = Image.open(io.BytesIO(data))
@@ -81,11 +81,11 @@ def _judge(data: bytes, header: jpeg.Header) -> tuple[Info, Hashable] | None:
         return None
     if type(image) is not JpegImagePlugin.JpegImageFile or image.size != header[:2]:
         return None
-    judged = image.info, ("decode", *image.layer, "progressive" in image.info)
+    opened = image.info, ("decode", *image.layer, "progressive" in image.info)
     is_constant = not any(isinstance(each, (dict, list)) for each in image.info.values())
-    if is_constant and len(_judged) < _KEPT and sum(map(len, header.kind)) <= _KEPT_BYTES:
-        _judged[header.kind] = judged
-    return judged
+    if is_constant and len(_opened) < _KEPT and sum(map(len, header.kind)) <= _KEPT_BYTES:
+        _opened[header.kind] = opened
+    return opened
 
 
 def decode(data: bytes, header: jpeg.Header, box: Box) -> Pixels:

@@ -36,7 +36,7 @@ _loading, _ABSENT = _Loading(), object()
 
 
 class Replacement:
-    """One worker's."""
+    """One worker's replacement of torchvision's steps: it installs the hooks around each batch."""
 
     def __init__(self) -> None:
         self.steps: dict[str, str] = {}

@@ -62,7 +62,7 @@ def _is_foreign(value: Any) -> bool:
 
 
 def patched_functions() -> list[str]:
-    """Those that the program has put into torchvision or Pillow. They are its code, so they must not run twice."""
+    """The functions that the program has put into torchvision or Pillow. User code must not run twice."""
     _kind_of_class.cache_clear()  # type: ignore[attr-defined]
     owners = [sys.modules[name] for name in _CALLED if name in sys.modules] + [sys.modules["PIL.Image"].Image]
     return [f"{each.__name__}.{name}" for each in owners for name, value in vars(each).items() if _is_foreign(value)]

@@ -19,7 +19,7 @@ Info = dict[Any, Any]
 
 
 class Declined(Exception):
-    """This image is for the original steps."""
+    """The kernels cannot handle this image, so the original steps must run."""
 
 
 class Unreadable(Exception):

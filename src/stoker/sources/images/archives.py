@@ -247,7 +247,7 @@ def _zip(path: str, number: int) -> Iterator[tuple[str, _Member]]:
                 kind = kinds[entry.compress_type]
                 yield name, _Member(kind, number, entry.header_offset, entry.compress_size, entry.file_size, entry.CRC)
             elif is_image(name):
-                raise ValueError(f"{name!r} in {path} is encrypted or oddly compressed. Make the file with `zip -0`.")
+                raise ValueError(f"{name!r} in {path} is encrypted, or neither stored nor deflated. Use `zip -0`.")
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:

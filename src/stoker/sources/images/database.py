@@ -53,7 +53,7 @@ class Database(Collection):
     def _packed_index(self, reading: Any) -> Labels:
         if (text := reading.get(HEADER)) is None:
             raise ValueError(
-                f"The LMDB {self.path} is not a finished work of `stoker pack`, so it needs a label file: "
+                f"The LMDB {self.path} was not written by `stoker pack`, so it needs a label file: "
                 "pass labels=, the path of a file with `key label` on each line."
             )
         header = json.loads(text)

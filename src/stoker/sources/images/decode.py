@@ -58,7 +58,7 @@ class Picture:
             _check_crcs(data)
         self.is_deep = self._image is not None and depth.is_deep(self._image)
         self._value_range = value_range
-        self.doubts: set[depth.Doubt] = set()
+        self.caveats: set[depth.Caveat] = set()
         """What decoding has lost or assumed."""
 
     def orientation(self) -> int:
@@ -105,13 +105,13 @@ class Picture:
     def levels(self, *, narrows: bool) -> depth.Levels:
         """All of a deep picture. ``narrows`` says that they are for a type with fewer bits."""
         try:
-            levels = depth.levels(lambda: _open(self._data), self._value_range, self.doubts)
+            levels = depth.levels(lambda: _open(self._data), self._value_range, self.caveats)
         except depth.Unreadable:
             raise
         except Exception as error:
             raise ValueError(f"it is truncated or damaged ({error})") from None
         if narrows and self._value_range is None:
-            self.doubts.add(depth.Doubt.NARROWED)
+            self.caveats.add(depth.Caveat.NARROWED)
         return levels
 
 

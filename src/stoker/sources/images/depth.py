@@ -28,7 +28,7 @@ _OTHER_BYTE = {
 """Pillow keeps the high byte of 16-bit colour. Told that the bytes are in the other order, it keeps the low one."""
 
 
-class Doubt(enum.Enum):
+class Caveat(enum.Enum):
     NARROWED = (
         "has more than 8 bits a channel, which uint8, float16 and the array that a transform gets cannot hold. "
         'Pass value_range=(low, high) to say which values are black and white, or use dtype="float32" and no transform'
@@ -62,16 +62,16 @@ def is_deep(image: Any) -> bool:
     return image.format == "PNG" and any(";16" in _raw_mode(args) for *_, args in image.tile)
 
 
-def levels(open_image: Callable[[], Any], value_range: Range | None, doubts: set[Doubt]) -> Levels:
+def levels(open_image: Callable[[], Any], value_range: Range | None, caveats: set[Caveat]) -> Levels:
     image = open_image()
-    values = _grey(image) if image.mode[0] in "IF" else _colour(image, open_image(), doubts)
+    values = _grey(image) if image.mode[0] in "IF" else _colour(image, open_image(), caveats)
     low, high = value_range or (0, 65535)
     if values.dtype.kind == "f":
         finite = np.isfinite(values)
         if value_range is None and (high := 255 if values.max(where=finite, initial=0) > 1 else 1) > 1:
-            doubts.add(Doubt.GUESSED)
+            caveats.add(Caveat.GUESSED)
         if not finite.all():
-            doubts.add(Doubt.NOT_FINITE)
+            caveats.add(Caveat.NOT_FINITE)
             values = np.nan_to_num(values, nan=low, neginf=low, posinf=high)
     values = values.astype(np.result_type(values.dtype, np.float32))
     values = values if value_range is None else values.clip(low, high) - low
@@ -85,14 +85,14 @@ def _grey(image: Any) -> NDArray[Any]:
     return values.view(np.uint32) if is_unsigned else values
 
 
-def _colour(image: Any, again: Any, doubts: set[Doubt]) -> NDArray[Any]:
+def _colour(image: Any, again: Any, caveats: set[Caveat]) -> NDArray[Any]:
     mode = _raw_mode(image.tile[0][3])
     in_planes = image.format == "TIFF" and image.tag_v2.get(_PLANES) == 2
     if in_planes and image.tile[0][0] == "raw":
         raise Unreadable("Pillow misreads uncompressed 16-bit colour in separate planes; save it interleaved")
     high = np.asarray(image.convert("RGB"), np.uint16)
     if in_planes or mode not in _OTHER_BYTE:
-        doubts.add(Doubt.CUT)
+        caveats.add(Caveat.CUT)
         return high * 257
     again.tile = [_with_raw_mode(tile, _OTHER_BYTE[mode]) for tile in again.tile]
     low = np.asarray(again)
@@ -109,21 +109,21 @@ def _with_raw_mode(tile: Any, mode: str) -> Any:
     return tile._replace(args=args) if hasattr(tile, "_replace") else (*tile[:3], args)
 
 
-_said: dict[int, mmap.mmap] = {}
+_warned: dict[int, mmap.mmap] = {}
 """Kept outside the sources, whose attributes are pickled and hashed."""
 
 
-def said_by(source: object) -> mmap.mmap:
-    """A flag for each doubt, shared with the processes that are forked after the first call."""
-    if id(source) not in _said:
-        _said.setdefault(id(source), mmap.mmap(-1, len(Doubt)))
-        weakref.finalize(source, _said.pop, id(source), None)
-    return _said[id(source)]
+def warned_flags(source: object) -> mmap.mmap:
+    """A flag for each caveat, shared with the processes that are forked after the first call."""
+    if id(source) not in _warned:
+        _warned.setdefault(id(source), mmap.mmap(-1, len(Caveat)))
+        weakref.finalize(source, _warned.pop, id(source), None)
+    return _warned[id(source)]
 
 
-def say_once(source: object, doubts: set[Doubt], name: str) -> None:
-    said = said_by(source)
-    for at, doubt in enumerate(Doubt):
-        if doubt in doubts and not said[at]:
-            said[at] = 1
-            warn(f"The image {name} {doubt.value}. Others like it are not named.")
+def warn_once(source: object, caveats: set[Caveat], name: str) -> None:
+    warned = warned_flags(source)
+    for at, caveat in enumerate(Caveat):
+        if caveat in caveats and not warned[at]:
+            warned[at] = 1
+            warn(f"The image {name} {caveat.value}. Others like it are not named.")

@@ -1,4 +1,4 @@
-"""One LMDB environment for each file and process, since lmdb refuses a second.
+"""One LMDB environment for each file and process, since lmdb refuses to open a file twice.
 
 It is open only while somebody reads, which costs some 50 microseconds a batch and leaves the user free to open it.
 """

@@ -21,7 +21,7 @@ def open_collection(path: object, labels: object = None, beside: Sequence[str] =
             raise FileNotFoundError(f"{each} does not exist.")
     if len(paths) > 1:
         if odd := next((each for each in paths if os.path.isdir(each) or database.is_lmdb(each)), None):
-            raise ValueError(f"A list of paths takes tar and zip files, and {odd} is none. Join sources with Mix.")
+            raise ValueError(f"A list of paths takes tar and zip files only, not {odd}. Join sources with Mix.")
         return archives.Archives(paths, label_file, beside)
     (only,) = paths
     if database.is_lmdb(only):

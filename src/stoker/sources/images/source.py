@@ -109,7 +109,7 @@ class Images(batch_transforms.TransformsBatches):
         self._collection = open_collection(path, labels, beside)
         if fields is not None:
             self._fields = Fields(fields, self._collection)
-        depth.said_by(self)  # Before any loader forks.
+        depth.warned_flags(self)  # Before any loader forks.
 
     @property
     def classes(self) -> list[str]:
@@ -138,7 +138,7 @@ class Images(batch_transforms.TransformsBatches):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        depth.said_by(self)
+        depth.warned_flags(self)
         self.prepare()  # In a clean template, this is once for all its workers.
 
     def prepare(self) -> None:
@@ -156,7 +156,7 @@ class Images(batch_transforms.TransformsBatches):
                 row = int(rows[position])
                 try:
                     data, others = read(row), self._fields.read(collection, row) if self._fields else {}
-                    cut, doubts = self._render_row(row, data, draws[position].tolist(), stacks, len(kept))
+                    cut, caveats = self._render_row(row, data, draws[position].tolist(), stacks, len(kept))
                 except _stacks().SizesDiffer as error:
                     raise ValueError(
                         f"{collection.describe(row)} has the shape {error}, unlike "
@@ -168,8 +168,8 @@ class Images(batch_transforms.TransformsBatches):
                 kept.append(row)
                 cuts.append(cut)
                 beside.append(others)
-                if doubts:
-                    depth.say_once(self, doubts, collection.describe(row))
+                if caveats:
+                    depth.warn_once(self, caveats, collection.describe(row))
         batch = self._by_view([stack.first(len(kept)) for stack in stacks]), collection.index.values[kept]
         if not (self._fields or self._return_crop):
             return self._transformed(batch, reading)
@@ -189,7 +189,7 @@ class Images(batch_transforms.TransformsBatches):
 
     def _render_row(
         self, row: int, data: bytes, draws: list[list[float]], stacks: list[Any], at: int
-    ) -> tuple[Cut, set[depth.Doubt]]:
+    ) -> tuple[Cut, set[depth.Caveat]]:
         try:
             picture = Picture(data, self._max_pixels, self._value_range)
             orientation = picture.orientation() if self._exif_rotate else 1
@@ -205,7 +205,7 @@ class Images(batch_transforms.TransformsBatches):
         except Exception as error:
             add_note(error, f"It was transforming {self._collection.describe(row)}.")
             raise
-        return cut, picture.doubts
+        return cut, picture.caveats
 
 
 @functools.cache
