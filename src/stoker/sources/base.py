@@ -39,7 +39,7 @@ class Foreseen(list[int]):
 
 
 class Reading:
-    """The context of one call of ``Source.batch``: its generator, and the way to report progress and bad rows."""
+    """The second argument of ``Source.batch``: the batch's random generator, and a way to report bad rows."""
 
     def __init__(self, rows: Rows, step: Step | None = None, threads: int = 1) -> None:
         self.rows = rows
@@ -56,16 +56,23 @@ class Reading:
 
     @property
     def rng(self) -> np.random.Generator:
-        """The batch's own generator. Outside stoker's loaders it is seeded from NumPy's global one."""
+        """The batch's own NumPy generator, which gives the same numbers at any number of workers.
+
+        Outside stoker's loaders it is seeded from NumPy's global generator.
+        """
         if self._rng is None:
             seed = np.random.randint(1 << 62) if self._step is None else self._step.private_seed(self.rows)
             self._rng = np.random.default_rng(seed)
         return self._rng
 
     def positions(self, among: Iterable[int] | None = None) -> Iterator[int]:
-        """The positions in ``rows`` to read, for a source that reads row by row. Rows to skip are left out.
+        """Yields the positions in ``rows`` to read, for a source that reads row by row.
 
-        Looping over it lets a crash or a stall be blamed on a row, and the task be cancelled.
+        Loop over it so that a crash or a stall can name its row, and the batch can be cancelled. It leaves out the rows
+        that the loader has decided to skip.
+
+        Args:
+            among: Only these positions. By default, all.
         """
         step = self._step
         for position in range(len(self.rows)) if among is None else among:
@@ -77,40 +84,51 @@ class Reading:
             yield position
 
     def fail(self, position: int, error: Exception) -> None:
-        """Raise ``error``, unless bad samples are skipped: the source must then leave that row out."""
+        """Report that the row at ``position`` is bad.
+
+        It raises ``error``. Under ``on_error="skip"`` it returns instead, and you must leave that row out of the batch.
+        """
         if self._step is None:
             raise error
         self._step.fail_sample(int(self.rows[position]), error)
 
 
 class Source(abc.ABC):
-    """Data that is read a whole batch at a time. To write your own, define ``__len__`` and ``batch``.
+    """The base class of data that is read a whole batch at a time. To write your own, define ``__len__`` and ``batch``.
 
-    ``stoker.Loader`` and ``stoker.torch.DataLoader`` call ``batch`` once for each batch and collate nothing, unless
-    they are given a transform or a collate function. ``source[i]`` is a sample and ``source[[i, j]]`` a batch, so any
-    other loader can read it too. A subclass that overrides ``__getitem__`` is read sample by sample.
+    ``stoker.Loader`` and ``stoker.torch.DataLoader`` call ``batch`` once for each batch and collate nothing. They read
+    sample by sample instead if they are given a transform or a collate function, or if the subclass overrides
+    ``__getitem__``. ``source[i]`` is a sample and ``source[[i, j]]`` a batch, so any other loader can read it too.
 
     By default the workers are threads, which call ``batch`` on one object at the same time. So it must be thread-safe,
     spend most of its time outside the GIL, and draw random numbers only from ``reading.rng``.
     """
 
     runs_user_code = False
-    """Set it if ``batch`` cannot meet those terms: workers are then processes, and the global generators are seeded."""
+    """Set it to True if ``batch`` is not thread-safe, holds the GIL or uses global random generators. The workers are
+    then processes, and the global generators are seeded for each batch.
+    """
     whole_batches = True
     """False if ``batch`` only lists the samples. Loaders then read them one by one and collate them."""
     row_bytes = 0
-    """A row's size. If it is set, several small batches may be made in one call and cut apart. So set it only if a
-    batch is an array or dicts of arrays, and a row is the same whenever it is read."""
+    """A row's size in bytes. If it is set, a loader may make several small batches in one call and cut them apart. So
+    set it only if a batch is an array or dicts of arrays, and a row is the same whenever it is read.
+    """
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
     def batch(self, rows: Rows, reading: Reading) -> Any:
-        """The batch of ``rows``, an int64 array of valid row numbers that may repeat or be empty.
+        """Make one batch.
 
-        Return a NumPy array with one entry for each row, a list of other objects, or any nesting of those in dicts,
-        tuples, named tuples and dataclasses. The caller may change and keep them, so return no view of your own data.
+        Args:
+            rows: An int64 array of valid row numbers. It may repeat a row, or be empty.
+            reading: This call's :class:`~stoker.sources.base.Reading`.
+
+        Returns:
+            A NumPy array with one entry for each row, a list of other objects, or any nesting of those in dicts,
+            tuples, named tuples and dataclasses. The caller may change and keep them, so return no view of your data.
         """
 
     def sample(self, row: int) -> Any:
@@ -134,7 +152,10 @@ class Source(abc.ABC):
         """These rows will be read soon. It is called only if the source's own shuffle is a ``Foresight``."""
 
     def files_digest(self) -> str | None:
-        """Describes the contents of its files, the same for copies. A state from within an epoch insists on it."""
+        """A text that identifies the contents of the source's files and is the same for copies of them, or None.
+
+        A state that was saved within an epoch is refused by a source that gives another.
+        """
         return None
 
     def as_torch(self, batch: Any) -> Any:
@@ -188,7 +209,7 @@ def makes_batches(source: Any) -> TypeGuard[Source]:
 
 
 def files_digest_of(datasets: Iterable[Any]) -> str | None:
-    """One for the sources among them, and for those inside torch's wrappers."""
+    """One digest of the files of all sources among ``datasets``, also those inside torch's wrappers."""
     digests = []
     for dataset in datasets:
         held = objects.attributes_of(dataset)
@@ -201,7 +222,7 @@ def files_digest_of(datasets: Iterable[Any]) -> str | None:
 
 
 def has_fields(batch: Any) -> bool:
-    """Whether this part of a source's batch is nesting. A list or a TensorDict is not: it holds the rows."""
+    """True if this part of a batch is a container of fields. A list or a TensorDict is not: it holds the rows."""
     if isinstance(batch, (np.ndarray, list)):
         return False
     return isinstance(batch, (dict, tuple)) or (trees.is_container(batch) and not trees.is_tensordict(batch))

@@ -29,10 +29,22 @@ _WORTH_A_DESCRIPTOR = 1 << 20
 
 
 class SharedList(Sequence[T]):
-    """A read-only list of strings or other picklable objects. Each read makes a new object.
+    """A read-only list that workers share, in place of each getting a copy.
 
-    Reading a plain list writes reference counts, so every forked worker ends up with its own copy of the pages.
-    This one holds no objects: only their bytes, followed by their offsets.
+    Reading a plain list writes its items' reference counts, so every forked worker slowly copies it. This one holds
+    only bytes, in one buffer. Each read makes a new object, so changing an item leaves the list as it was, and an
+    object that many items share is stored once for each. A slice is a plain list. Any loader can read it.
+
+    Forked workers share the trainer's buffer. So do workers that ``multiprocessing`` spawns, if it has 1 MiB or more.
+    With ``start="clean"``, all workers share one more copy. Grain's own loader, like any plain ``pickle``, makes a copy
+    for each worker.
+
+    Args:
+        items: Any iterable. It is read one item at a time, so with a generator the plain list never exists. Strings are
+            stored as UTF-8, and all else is pickled. Items may be of classes that the script defines.
+
+    Raises:
+        NotPicklable: An item cannot be pickled. The message gives its position.
     """
 
     __slots__ = ("__weakref__", "_buffer", "_classes", "_code", "_ends", "_fd", "_starts")
@@ -61,6 +73,7 @@ class SharedList(Sequence[T]):
 
     @property
     def nbytes(self) -> int:
+        """The size of the buffer: the items' bytes, and 4 more for each, or 8 past 4 GiB."""
         return len(self._buffer)
 
     @property

@@ -1,4 +1,9 @@
-"""Draw part of a picture into a sample's memory, decoding no more of it than that needs."""
+"""Draw part of a picture into a sample's memory, decoding no more of it than that needs.
+
+A JPEG is decoded at 1/2, 1/4 or 1/8 scale where the crop allows. A random crop takes the smallest scale that covers its
+size (``rough``), and other crops keep ``_HEADROOM``. Decoding stops at the crop's last row, unless the file is
+progressive or has restart markers.
+"""
 
 from __future__ import annotations
 

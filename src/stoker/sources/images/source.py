@@ -28,13 +28,103 @@ Path = str | os.PathLike[str]
 
 
 class Images(batch_transforms.TransformsBatches):
-    """``(images, labels)`` from a folder for each class, an LMDB, or tar and zip files.
+    """Reads, decodes, crops and normalises a whole batch of images in one call. It needs the ``images`` extra.
 
-    ``labels`` is the path of a file with ``key label`` on each line. ``transform`` gets each cropped image: as the type
-    that it expects if it is torchvision's, and otherwise as a ``(height, width, 3)`` uint8 array. ``batch_transform``
-    gets each batch's ``(images, labels)`` as tensors. With ``views``, ``images`` is a tuple. With ``fields`` or
-    ``return_crop``, a dict follows the labels. ``value_range`` is the stored values of black and white in images of
-    more than 8 bits a channel.
+    A batch is ``(images, labels)``: by default float32 of shape ``(batch, 3, height, width)``, and int64. With
+    ``fields`` or ``return_crop``, a dict follows the labels.
+
+    In stoker's loaders the workers are threads, or processes if there is a ``transform`` or a ``batch_transform``.
+    Crops and flips then follow from the batch's seed, at any number of workers. Where the source is read sample by
+    sample, as by torch's and Grain's own loaders, they follow NumPy's global generator.
+
+    Grey, CMYK and palette images become RGB, alpha is dropped, and colour profiles are ignored. An empty, truncated,
+    oversized or damaged file raises a ``ValueError`` that names it, or is left out under the loader's
+    ``on_error="skip"``. A file that changes after the source was made is refused.
+
+    Args:
+        path: Where the images are. Files count by their extension, in any letter case, and are decoded by their
+            content. Hidden files and folders such as ``__MACOSX`` are ignored. Without ``labels``:
+
+            - In a folder of folders, each folder is a class, even an empty one. The order is ``ImageFolder``'s, and
+              links are followed. Images beside the class folders are left out, with a warning.
+            - A folder of images is sorted, and every label is -1.
+            - An uncompressed tar, or a stored or deflated zip, is read as the folder in it.
+            - A list or a folder of such archives is read as one folder. If they hold no folders, each is a class.
+            - In WebDataset shards, the label of ``x.jpg`` is the integer in ``x.cls``.
+            - An LMDB from ``stoker pack`` is read as the folder that was packed. Any other LMDB needs ``labels``,
+              and each of its values must be an image file's bytes.
+        labels: The path of a file with ``key label`` on each line, which also sets the order of the rows. A key is an
+            LMDB key, or a path within the folder or archive. Labels are integers, or class names, which are numbered in
+            sorted order. A line that cannot be understood is refused by its number. The file may have:
+
+            - spaces, tabs, commas, semicolons or ``|`` between the columns, in either order, and CSV's quotes;
+            - keys with spaces, commas, backslashes or a leading ``./``;
+            - titles, a header, ``#`` comments and blank lines;
+            - more columns, if the header calls one ``label``, ``class``, ``target`` or ``category``;
+            - UTF-8, UTF-16, UTF-32 with a BOM, or Windows-1252, gzipped or not.
+
+            The layout is the one under which the keys of the first 64 rows exist. A later key that is missing is named
+            when its row is read. Where keys are plain numbers, labels may come first only under a header.
+        size: A side, or ``(height, width)``. With ``crop=None``, ``None`` keeps each image's own size, which must then
+            be the same throughout a batch.
+        crop: ``"random"`` for a random resized crop, ``"center"`` for the largest centred part that has the shape of
+            ``size``, or ``None`` for the whole image, squeezed to ``size``.
+        flip: Mirror half of the images. Pass ``False`` for evaluation.
+        normalize: ``"imagenet"``, ``(mean, std)`` for pixels from 0 to 1, or ``None``, which leaves floats from 0 to 1.
+        dtype: ``"float32"``, ``"float16"``, ``"float64"``, or ``"uint8"`` with ``normalize=None``.
+        channels_last: Give ``(batch, height, width, 3)``.
+        transform: Called on each image after the crop and the flip. Its first steps, v1 or v2, decide what it gets.
+            The first of these that fits applies:
+
+            - If it begins with ``ToPILImage``, ``ToTensor``, ``ToImage``, ``Lambda`` or a step that is not
+              torchvision's, it gets a ``(height, width, 3)`` uint8 array. So put ``ToPILImage()`` in front of a
+              function that needs a Pillow image, and of timm's transforms.
+            - If a step needs floats before any conversion, as ``Normalize`` does, it gets a ``(3, height, width)``
+              float32 tensor from 0 to 1.
+            - If a step needs a tensor before any conversion, as ``ToDtype`` does, it gets such a tensor of uint8.
+            - Any other gets an RGB Pillow image.
+
+            It returns a Pillow image, an array or a tensor in those layouts, of any one size. Nothing is normalised
+            twice: ``Images`` normalises bytes, and floats from 0 to 1 that only torchvision's own steps made. It keeps
+            the floats of a chain that holds ``Normalize`` if ``normalize`` is ``"imagenet"``. Other floats need
+            ``normalize=None``.
+        batch_transform: A function of ``(images, labels)``, as normalised torch tensors, that returns the batch. It
+            runs in the worker. ``v2.MixUp``, ``v2.CutMix`` and timm's ``Mixup`` work as they are; timm's needs even
+            batches, so give the loader ``drop_last=True``, and ``fill_batches=True`` if it skips samples. A third
+            required parameter gets the dict of fields. It cannot go with ``channels_last``.
+
+            It gets whole batches in any loader, also under a ``Subset``. In a ``Mix`` it gets only its own source's
+            rows, unless all sources have the same object. Under ``ConcatDataset`` or Grain, which read ``source[i]``,
+            nothing is mixed, and a warning says so.
+        views: A number of independent crops of each image, from one decode. ``images`` is then a tuple. A list of dicts
+            gives each view its own ``size``, ``crop``, ``flip``, ``scale``, ``ratio``, ``center_fraction``,
+            ``interpolation`` or ``transform``.
+        fields: More values for each sample, by name. Numbers and the rows of an array come as an array, and all else as
+            a list. Each field is one of these:
+
+            - a list, an array, a tensor or a data frame's column, in the order of ``keys``;
+            - a dict from each key to its value;
+            - the suffix of a file beside each image. ``".txt"`` and ``".caption"`` give text without the last line
+              break, ``".json"`` gives the parsed value, and any other gives bytes. If it is missing, the sample is bad.
+        return_crop: Add these fields, with which you can move boxes and masks as the image was moved. They do not
+            cover what ``transform`` does. With ``views``, the first two are tuples with an entry for each view.
+
+            - ``crop``: left, top, right and bottom of the part that was resized, in the upright original's pixels.
+            - ``flipped``: whether that part was then mirrored.
+            - ``original_size``: the upright original's height and width.
+            - ``orientation``: the EXIF orientation that ``exif_rotate`` undid, or 1.
+        interpolation: ``"bilinear"``, or ``"bicubic"``, which is slower. torchvision's ``InterpolationMode`` works too.
+        scale: The least and the greatest share of the image's area in a random crop.
+        ratio: The least and the greatest ratio of a random crop's width to its height.
+        center_fraction: The share of the side that a centre crop keeps. 0.875 is the usual "resize to 256, crop 224".
+        exif_rotate: Turn each image upright by its EXIF tag, which ``ImageFolder`` does not do. Leave it off if your
+            annotations were drawn on the stored pixels. A TIFF is always turned.
+        max_pixels: Larger images are refused before they are decoded. The default is Pillow's limit, 178,956,970.
+            Files over 1 GiB are always refused.
+        value_range: ``(low, high)``, the stored values of black and white in images of more than 8 bits a channel.
+            Values outside it are clipped. Without it, white is 65,535 for integers and 1 for floats, or 255 for an
+            image with floats above 1. 16-bit PNG, TIFF and PGM, and 32-bit TIFF, keep their depth in float32 and
+            float64 batches, up to 24 bits. Where depth is lost or a range is assumed, one warning says so.
     """
 
     # Defaults stay out of an instance's attributes: older pickles lack them, and those name the folders of a map.
@@ -118,11 +208,12 @@ class Images(batch_transforms.TransformsBatches):
 
     @property
     def keys(self) -> SharedList[str]:
-        """Each row's file or key."""
+        """Each row's path within the folder or archive, or its LMDB key."""
         return self._collection.index.keys
 
     @property
     def labels(self) -> NDArray[np.int64]:
+        """Each row's label, as a read-only array."""
         values = self._collection.index.values.view()
         values.flags.writeable = False
         return values
@@ -139,10 +230,15 @@ class Images(batch_transforms.TransformsBatches):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         depth.warned_flags(self)
-        self.prepare()  # In a clean template, this is once for all its workers.
+        self.prepare()  # With start="clean", this runs once, in the process that forks the workers.
 
     def prepare(self) -> None:
-        """Load the compiled code now, so that processes forked from this one inherit it."""
+        """Load the compiled code now. stoker's loaders do this themselves.
+
+        Call it before starting torch's own loader, so that its workers do not load the code in each epoch. numba
+        compiles it at the first use on a machine, which takes seconds, and caches it. If the cache cannot be written,
+        each process compiles it again: point ``NUMBA_CACHE_DIR`` at a writable folder.
+        """
         self._new_stacks(0)
         self._collection.prepare()
 

@@ -28,17 +28,48 @@ _CURE = "Make a new Table. To read a file while it is being written, pass Table 
 
 
 class Table(Source):
-    """A sample is a nested dict with one row of each column, and a batch one with an array for each.
+    """Gathers rows from columns in memory or in mapped files, a whole batch in one call.
+
+    A sample is a nested dict with one row of each column, and a batch has the same nesting. A table on disk pickles
+    as its path and its files' checksums. A truncated file, or a column with another number of rows, is named when the
+    table opens. The ``table`` extra brings pyarrow for Arrow and Parquet, and numba, which gathers large tables faster.
+
+    What a batch holds depends on the column:
+
+    - Numbers, NumPy strings, times or records with one shape for all rows give an array. A missing float is NaN.
+    - bfloat16 and 8-bit floats give a tensor under torch's loaders and in a TensorDict, else an ``ml_dtypes`` array.
+      Without that package, and for torch's other types that NumPy lacks, the array holds records of the raw bits.
+    - Rows of uneven length give a list of arrays.
+    - Other strings, categories, integers with missing values and other objects give a list of Python values, which
+      is slower. So does a list of numbers that no one type holds exactly.
+    - In a dict, a masked array, or pandas or Arrow integers with missing values, give a masked array. The torch
+      drop-in and ``tensordict=True`` refuse masked values.
 
     Args:
-        path_or_arrays: A folder written by ``TensorDict.memmap_``, a folder of ``.npy`` files, an Arrow file,
-            a Parquet file, folder or glob, or a nested dict of arrays or tensors.
-        columns: The columns or groups to read, as ``"name"``, ``"group.name"`` or ``("group", "name")``.
-        tensordict: Whether samples and batches are TensorDicts.
-        shuffle_block: Makes ``stoker.Loader(shuffle=True)`` shuffle blocks of this many rows, which are read in
-            long runs. ``"auto"`` chooses by the size of a row.
-        shuffle_window: How many blocks at a time have their rows mixed.
-        cache_dir: Where Parquet files are kept in a form that can be mapped. By default, in the user's cache folder.
+        path_or_arrays: One of these:
+
+            - A nested dict or TensorDict of arrays, CPU tensors or lists. Arrays and tensors are read in place.
+            - A folder of ``.npy`` files, sorted by name. Subfolders are groups. Pickled objects are refused.
+            - A folder written by ``TensorDict.memmap_``, which needs neither tensordict nor torch. Pickled entries and
+              lazy stacks are refused. The folder does not record entries named ``shape``, ``device`` or ``_type``.
+            - An Arrow file, such as Feather 2 or one ``.arrow`` file of Hugging Face datasets. Structs are groups.
+              Compressed columns, booleans, dates and floats with missing values are loaded into memory.
+            - A Parquet file, folder or glob, which is converted once into ``cache_dir``. A folder is searched at any
+              depth, without names that start with ``.`` or ``_``, and folders such as ``label=3`` become columns.
+              Columns of different files match by name and take the wider type, unless that would change a value.
+              Delta and Hudi tables, and folders that hold several splits, are refused.
+        columns: The columns or whole groups to read, as ``"name"``, ``"group.name"``, ``"group/name"`` or
+            ``("group", "name")``. No other is opened. By default, all.
+        tensordict: Give TensorDicts in place of nested dicts.
+        shuffle_block: Makes ``stoker.Loader(shuffle=True)`` shuffle blocks of this many consecutive rows, so that the
+            disk is read in long runs. ``"auto"`` takes the largest power of two that keeps a block within 2 MiB of
+            the widest column, 32 MiB in all, and 1/128 of the table. A saved state resumes only with the same block
+            and window. Other loaders take their order from their own samplers.
+        shuffle_window: How many blocks at a time have their rows mixed. About three windows must fit in the page
+            cache. With 1, rows stay in order within a block and each rank reads only its own rows; with more, every
+            machine reads the whole table.
+        cache_dir: Where converted Parquet is kept. By default ``stoker/tables`` in ``XDG_CACHE_HOME`` or ``~/.cache``.
+            Of processes that start together, one converts and the others wait, if the file system has locks.
     """
 
     _stoker_files: Files | None = None
@@ -150,6 +181,7 @@ class Table(Source):
 
     @property
     def columns(self) -> list[str]:
+        """The chosen columns' names, with a dot after each group's."""
         return [name_of(key) for key in self._columns]
 
     def __len__(self) -> int:
