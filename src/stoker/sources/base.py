@@ -106,7 +106,7 @@ class Source(abc.ABC):
 
     runs_user_code = False
     """Set it to True if ``batch`` is not thread-safe, holds the GIL or uses global random generators. The workers are
-    then processes, and the global generators are seeded for each batch.
+    then processes, and the global generators are seeded.
     """
     whole_batches = True
     """False if ``batch`` only lists the samples. Loaders then read them one by one and collate them."""
