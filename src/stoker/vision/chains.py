@@ -28,7 +28,7 @@ _NO_GAIN = "at its place in the chain, a replacement would be no faster"
 _NO_KERNEL = "stoker has no kernel for these settings and images"
 _NOT_A_JPEG = "the file is not a complete grey or colour JPEG"
 _NOT_AN_IMAGE = "its input is not an 8-bit RGB image in a form that the kernels take"
-_ON_A_THREAD = "it draws random numbers, and such steps are not replaced on worker threads"
+_ON_A_THREAD = "it draws random numbers, and worker threads share one generator"
 
 Loader = Callable[[Any], Any]
 
