@@ -172,12 +172,14 @@ TIMM = """
 import hashlib, random, sys, numpy, torch
 from timm.data import create_dataset, create_loader
 
+kept = []  # A loader that has gone shares its report with the next one from its line.
 for training in (False, True):
     torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
     loader = create_loader(
         create_dataset("", sys.argv[1]), 64, 4, is_training=training, num_workers=2, device=torch.device("cpu"),
         auto_augment="rand-m9-mstd0.5", re_prob=0.5, interpolation="bicubic",
     )
+    kept.append(loader)
     print(hashlib.sha256(b"".join(part.numpy().tobytes() for batch in loader for part in batch)).hexdigest())
 """
 
