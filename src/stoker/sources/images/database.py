@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from stoker.sources.identity import Files
 from stoker.sources.images.collection import CURE, Collection
 from stoker.sources.images.environments import data_file, transaction
+from stoker.sources.images.free_pages import MAGIC
 from stoker.sources.labels import Labels, read_labels, spellings
 from stoker.sources.shared_list import SharedList
 
@@ -20,14 +21,13 @@ FORMAT = 1
 MAX_KEY_BYTES = 511
 # Hidden files are never packed, so no image has one of these names.
 HEADER, KEYS, LABELS = b".stoker/header", b".stoker/keys", b".stoker/labels"
-_MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 
 
 def is_lmdb(path: str) -> bool:
     if os.path.isdir(path):
         return os.path.isfile(os.path.join(path, "data.mdb"))
     with open(path, "rb") as file:
-        return _MAGIC in file.read(32)
+        return MAGIC in file.read(32)
 
 
 def encoded(key: str) -> bytes:
@@ -53,7 +53,7 @@ class Database(Collection):
     def _packed_index(self, reading: Any) -> Labels:
         if (text := reading.get(HEADER)) is None:
             raise ValueError(
-                f"The LMDB {self.path} is not a finished work of `stoker pack`, so it needs a label file: "
+                f"The LMDB {self.path} was not written by `stoker pack`, so it needs a label file: "
                 "pass labels=, the path of a file with `key label` on each line."
             )
         header = json.loads(text)
@@ -64,6 +64,11 @@ class Database(Collection):
             )
         values = np.frombuffer(reading.get(LABELS), "<i8").astype(np.int64)
         return Labels(SharedList(_split(reading.get(KEYS))), values, header["classes"])
+
+    def prepare(self) -> None:
+        """Find a handle that the user has open now, while this thread's variables can be searched safely."""
+        with suppress(OSError, ValueError), transaction(self.path):  # A fault is raised when a batch is read.
+            pass
 
     @contextmanager
     def reader(self) -> Iterator[Callable[[int], bytes]]:
