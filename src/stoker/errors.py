@@ -10,43 +10,61 @@ from types import ModuleType
 
 
 class StokerError(RuntimeError):
-    """Base of stoker's own errors. torch reports such faults as ``RuntimeError``, so this is one."""
+    """The base of stoker's own errors. It is a ``RuntimeError``, which is what torch raises for such faults.
+
+    An exception from your own code keeps its type, and its message gains the sample and the worker's traceback.
+    """
 
 
 class WorkerCrashed(StokerError):
-    """A task killed its worker more often than ``retries`` allows or deadlocked it, or no worker could start."""
+    """A batch killed its worker more often than ``retries`` allows, a worker deadlocked, or no worker could start.
+
+    The message names the sample, the signal and the Python stack, of which SIGKILL leaves none. After an error about
+    one batch you can go on with the next, but an iterable dataset loses the rest of that worker's samples.
+
+    A deadlock is an error only if it is proven: every thread of the worker waits for another with no time limit, or it
+    waits for a ``multiprocessing`` lock that no live process holds. So use a semaphore if one process takes a lock
+    for another to release. Any other wait gives only warnings, and ``timeout`` bounds it. That includes a sleep, a
+    read, a queue, a wait with a time limit, and any wait under ``executor="thread"``.
+    """
 
 
 class LoaderTimeout(StokerError, TimeoutError):
-    """A batch did not arrive within ``timeout`` seconds."""
+    """A batch did not arrive within ``timeout`` seconds. The message shows what its worker was doing."""
 
 
 class TooManyFailures(StokerError):
-    """``on_error="skip"`` met so many bad samples that the source itself must be at fault."""
+    """``on_error="skip"`` met so many bad samples that the data as a whole must be at fault.
+
+    That is over half of the last 100 samples, or over half of an epoch that was not resumed.
+    """
 
 
 class NotPicklable(StokerError, TypeError):
-    """A job or a result has a part that cannot travel between processes."""
+    """A part of a dataset, a function or a batch cannot be sent to another process. The message names the part."""
 
 
 class StateError(StokerError, ValueError):
-    """A saved state is damaged, too new, or belongs to another loader."""
+    """A saved state is damaged, too new or from another loader, or the data has changed: see ``check_replays``."""
 
 
 class ShardError(StokerError, ValueError):
-    """A shard, or a row of one, is damaged, past a limit, or unlike the others."""
+    """A shard or one of its rows is damaged, exceeds a limit, or does not match the others."""
 
 
 class FetchError(StokerError, OSError):
-    """A shard is missing, denied or changed, or its store does not answer. It is never skipped."""
+    """A shard is missing or has changed, or its store denies access or does not answer. It is never skipped."""
 
 
 class MissingExtra(StokerError, ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed. The message names the extra that brings it."""
 
 
 class StokerWarning(RuntimeWarning):
-    """Something went wrong and stoker carried on."""
+    """Something went wrong and stoker carried on: a worker was replaced, say, or a sample was skipped.
+
+    Use ``warnings.filterwarnings`` with this category to silence these warnings or to make them errors.
+    """
 
 
 def warn(message: str) -> None:

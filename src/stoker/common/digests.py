@@ -1,4 +1,8 @@
-"""A quick checksum of a sample or a batch, which is the same in every process. It reads a bounded part."""
+"""A quick checksum of a sample or a batch, which is the same in every process. It reads a bounded part.
+
+It reads numbers, text, about 1,000 elements of each array or CPU tensor, decoded Pillow images, and pandas and Arrow
+data, also inside containers and objects. A change to anything else goes unseen.
+"""
 
 from __future__ import annotations
 

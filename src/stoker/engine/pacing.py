@@ -1,4 +1,8 @@
-"""How many batches may be under way, as pure arithmetic."""
+"""How many batches may be under way, as pure arithmetic.
+
+A trainer that is not waiting has the tuner's depth under way, or ``prefetch_factor`` for each worker, and more if they
+are small and quick. While it waits for one slow batch, the other workers go on. The memory budget bounds both.
+"""
 
 from __future__ import annotations
 

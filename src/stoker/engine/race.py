@@ -1,4 +1,8 @@
-"""Find out whether a fork is to blame for a deadlock or a crash, by giving the same task to a clean worker."""
+"""Find out whether a fork is to blame for a deadlock or a crash, by giving the same task to a clean worker.
+
+A fork inherits held locks but no threads, and some libraries, such as TensorStore, abort in any fork of a process that
+has used them. If the clean worker, the *rival*, succeeds, the loader goes on with ``start="clean"``.
+"""
 
 from __future__ import annotations
 

@@ -1,1 +1,4 @@
-"""The life of worker processes."""
+"""The life of worker processes.
+
+The *template* is the process that holds the job and forks the workers. The *consumer* is the user's process.
+"""

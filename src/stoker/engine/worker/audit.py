@@ -1,4 +1,8 @@
-"""Find out in a worker whether a job could as well run in the consumer's process."""
+"""Find out in a worker whether a job could as well run in the consumer's process.
+
+It could if loading changes nothing that the job holds and opens no file or thread, and if its code neither asks where
+it runs nor may change an object in place. A batch that then fails inline is run again in a worker.
+"""
 
 from __future__ import annotations
 

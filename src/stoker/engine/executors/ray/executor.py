@@ -1,4 +1,9 @@
-"""The Ray executor: worker processes on a cluster's nodes, reached through one host on each."""
+"""The Ray executor: worker processes on a cluster's nodes, reached through one host on each.
+
+The job goes into Ray's object store once for each pool of workers. Each node's host starts a template, which maps the
+store's pages copy-on-write and forks that node's workers. So a node holds one copy of the job's arrays, and imports
+each module once.
+"""
 
 from __future__ import annotations
 
