@@ -1,6 +1,7 @@
 import os
 
 import numpy as np
+import pytest
 
 from stoker.system import files, shm
 
@@ -43,3 +44,10 @@ def test_an_address_leads_to_its_file_unless_the_mapping_may_differ_from_it(tmp_
     assert mapped.find(shm.address_of(shared), 3 * shm.PAGE) is None
     assert mapped.find(shm.address_of(private), 10) is None
     assert mapped.find(shm.address_of(np.ones(10)), 10) is None
+
+
+@pytest.mark.parametrize("name", ["a\rb", "a\x0cb", "a\u2028b", "a b"])
+def test_a_mapped_file_is_found_whatever_its_name(tmp_path, name):
+    (tmp_path / name).write_bytes(bytes(shm.PAGE))
+    array = np.memmap(tmp_path / name, mode="r")
+    assert files.MappedFiles().find(shm.address_of(array), 10) == ((str(tmp_path / name), 0, shm.PAGE, False), 0)

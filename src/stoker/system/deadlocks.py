@@ -1,4 +1,8 @@
-"""Prove, from what the kernel shows, that a process can never wake. A wait that might end is no deadlock."""
+"""Prove, from what the kernel shows, that a process can never wake. A wait that might end is no deadlock.
+
+There is no proof where ``/proc/PID/syscall`` cannot be read, as under gVisor, nor for a lock that this process lacks.
+If this process and the other both handle SIGALRM, an alarm that would end the wait goes unseen.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ _FUTEX_PRIVATE = 128
 _SEMLOCK = struct.Struct("PLiii")
 """CPython's: the semaphore, the last thread, how often this process holds it, the largest value, and the kind."""
 
-_File = tuple[str, str]
+_File = tuple[str, int]
 """A device and an inode."""
 
 
@@ -110,10 +114,7 @@ def _catches_alarms(pid: int) -> bool:
 
 
 def _shared_memory(pid: int) -> Iterator[tuple[range, _File]]:
-    for line in proc.read_text(f"/proc/{pid}/maps").splitlines():
-        span, access, _, device, inode, *_ = line.split()
-        if access.endswith("s"):
-            yield range(*(int(end, 16) for end in span.split("-"))), (device, inode)
+    return ((range(each.start, each.end), (each.device, each.inode)) for each in proc.mapped_ranges(pid) if each.shared)
 
 
 def _file_at(pid: int, address: int) -> _File | None:

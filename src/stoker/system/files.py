@@ -80,27 +80,25 @@ class MappedFiles:
     def __init__(self, ignored: tuple[str, ...] = (), holder: int | None = None) -> None:
         """Paths that start with one of ``ignored`` are not given. ``holder`` has the files that lack a name open."""
         self._ignored = ignored
-        self._rows: list[tuple[int, int, str, int, int, str]] = []
-        with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
-            for line in lines:
-                span, mode, offset, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
-                # A private writable mapping may differ from its file, and stoker's own files are recycled.
-                if path and inode != "0" and (mode[3] == "s" or mode[1] != "w") and not _is_ours(path[0]):
-                    start, end = (int(bound, 16) for bound in span.split("-"))
-                    self._rows.append((start, end, mode, int(offset, 16), int(inode), path[0]))
-        self._starts = [row[0] for row in self._rows]
+        # A private writable mapping may differ from its file, and stoker's own files are recycled.
+        self._ranges = [
+            each
+            for each in proc.mapped_ranges()
+            if each.path and each.inode and (each.shared or not each.writable) and not _is_ours(each.path)
+        ]
+        self._starts = [each.start for each in self._ranges]
         self._path_to_inode = functools.cache(functools.partial(_path_to_inode, holder or os.getpid()))
 
     def find(self, address: int, size: int) -> tuple[FileRange, int] | None:
         """The whole mapping that holds these bytes, and how far into it they start."""
         at = bisect.bisect_right(self._starts, address) - 1
-        if at < 0 or address + size > self._rows[at][1]:
+        if at < 0 or address + size > self._ranges[at].end:
             return None
-        start, end, mode, offset, inode, name = self._rows[at]
-        path = self._path_to_inode(name, inode)
+        found = self._ranges[at]
+        path = self._path_to_inode(found.path, found.inode)
         if path is None or path.startswith(self._ignored):
             return None
-        return FileRange(path, offset, end - start, mode[1] == "w"), address - start
+        return FileRange(path, found.offset, found.end - found.start, found.writable), address - found.start
 
 
 def _is_ours(path: str) -> bool:

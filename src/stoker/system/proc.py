@@ -44,6 +44,29 @@ def descriptors(pid: int | str = "self") -> Iterator[tuple[int, str]]:
             yield int(name), os.readlink(f"/proc/{pid}/fd/{name}")
 
 
+class MappedRange(NamedTuple):
+    """A range of a process's addresses that shows a file, or memory that is shared."""
+
+    start: int
+    end: int
+    writable: bool
+    shared: bool
+    offset: int
+    device: str
+    inode: int
+    path: str
+
+
+def mapped_ranges(pid: int | str = "self") -> Iterator[MappedRange]:
+    """In the order of their addresses."""
+    for line in read_text(f"/proc/{pid}/maps").split("\n")[:-1]:  # A name may hold any other line break.
+        span, mode, offset, device, inode, *path = line.split(maxsplit=5)
+        if inode != "0" or mode[3] == "s":
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            writable, shared = mode[1] == "w", mode[3] == "s"
+            yield MappedRange(start, end, writable, shared, int(offset, 16), device, int(inode), "".join(path))
+
+
 def thread_count() -> int:
     return len(list_folder("/proc/self/task")) or threading.active_count()
 
