@@ -172,3 +172,11 @@ def test_time_spent_suspended_is_neither_a_stall_nor_a_timeout(tmp_path, timeout
             assert trainer.stdout.read() == "8\n"
         finally:
             trainer.kill()
+
+
+def test_an_endless_timeout_waits_for_a_threads_init_function():
+    from stoker.torch import DataLoader
+
+    options = {"num_workers": 1, "executor": "thread", "timeout": float("inf")}
+    with DataLoader(range(8), 4, worker_init_fn=lambda _: time.sleep(0.05), **options) as loader:
+        assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]

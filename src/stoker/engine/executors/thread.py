@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import queue
 import sys
 import threading
@@ -74,7 +75,7 @@ class ThreadExecutor(Executor):
         if self._job.description.has_init:
             with generators.globals_preserved():  # Init functions reseed, and these are the trainer's.
                 thread.start()
-                thread.ready.wait(command.setup.options.timeout or None)
+                thread.ready.wait(min(command.setup.options.timeout or math.inf, threading.TIMEOUT_MAX))
         else:
             thread.start()
 
