@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.common.objects import attributes_of, slots_of
+from stoker.common.objects import fields_of
 
 _ELEMENTS = 1021
 _CHILDREN = 64
@@ -83,7 +83,7 @@ def _excerpt(value: Any) -> Any:
 
 def _attributes(value: Any) -> dict[str, Any]:
     is_code = issubclass(type(value), (type, types.FunctionType, types.MethodType, types.ModuleType))
-    return {} if is_code else {**attributes_of(value), **dict(slots_of(value))}
+    return {} if is_code else fields_of(value)
 
 
 def host_array(value: Any) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import types
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -26,6 +27,18 @@ def slots_of(value: Any) -> list[tuple[str, Any]]:
                 with contextlib.suppress(AttributeError):
                     found.append((name, slot.__get__(value)))
     return found
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Its attributes and its slots, in a new dict."""
+    return {**attributes_of(value), **dict(slots_of(value))}
+
+
+def closure_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The variables that it has captured and that are set, each with its name."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            yield name, cell.cell_contents
 
 
 def container_type(value: Any) -> Any:

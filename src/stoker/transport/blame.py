@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from stoker.common import trees
+from stoker.common.objects import closure_of, fields_of
 from stoker.transport import classes
 
 
@@ -58,9 +59,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            yield f"'s variable {name}", cell.cell_contents
+    yield from ((f"'s variable {name}", part) for name, part in closure_of(function))
     for name in function.__code__.co_names:
         if name in function.__globals__ and not isinstance(function.__globals__[name], types.ModuleType):
             yield f"'s global {name}", function.__globals__[name]
@@ -70,5 +69,4 @@ def _attributes(value: Any) -> dict[str, Any]:
     with contextlib.suppress(Exception):
         if isinstance(state := value.__getstate__(), dict):
             return state
-    slots = (name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()))
-    return {**{name: getattr(value, name, None) for name in slots}, **getattr(value, "__dict__", {})}
+    return fields_of(value)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
 from stoker.common import moved
+from stoker.common.objects import closure_of
 from stoker.engine.objects.loading_code import blocks_of
 from stoker.engine.random.generators import global_generators
 from stoker.transport import classes
@@ -89,10 +90,7 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     installed = not is_own(function)
     if installed and _is_named(function) and _is_installed(sys.modules[function.__module__]):
         return _named(function)
-    cells = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            cells.append(cell.cell_contents)
+    cells = [value for _, value in closure_of(function)]
     parts = [function.__code__, function.__defaults__, function.__kwdefaults__, cells, vars(function)]
     if installed:
         return parts
@@ -118,9 +116,7 @@ def is_own_module(value: Any) -> TypeGuard[types.ModuleType]:
 
 def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """Its closure cells that are set and, if it is the user's own, the globals that it reads or assigns."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            yield name, cell.cell_contents
+    yield from closure_of(function)
     scope = function.__globals__
     if is_own(function):
         yield from ((name, scope[name]) for name in _mentions(function.__code__, None)[0] if name in scope)

@@ -12,6 +12,7 @@ import itertools
 import random
 import re
 import sys
+import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.common.objects import fields_of
 from stoker.common.torch_internals import COMPILER
 from stoker.engine.objects import code, states
 from stoker.engine.objects.states import ATOMS, per_class
@@ -124,7 +126,9 @@ def _variables(value: Any) -> dict[str, Any]:
     elif states.is_frame(kind):
         found = {}
     else:
-        found = states.attributes_of(value)
+        found = fields_of(value)
+        if issubclass(kind, threading.local):  # It has a dict for each thread, which only its own lookup finds.
+            found.update(vars(value))
         for name in _harmless_attributes(kind, tuple(found)):
             del found[name]
     return found

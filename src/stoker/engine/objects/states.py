@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import contextlib
 import ctypes
 import functools
 import gc
@@ -22,7 +21,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stoker.common.objects import slots_of
 from stoker.system import shm
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -90,15 +88,6 @@ def same(before: Any, after: Any) -> bool:
         return len(before) == len(after) and (all(map(operator.is_, before, after)) or all(map(same, before, after)))
     by_value = kind in ATOMS or issubclass(kind, np.generic) or kind is getattr(sys.modules.get("torch"), "device", 0)
     return by_value and bool(before == after)
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    found, kind = {}, type(value)
-    with contextlib.suppress(AttributeError):
-        is_local = any(base.__module__ == "_thread" for base in kind.__mro__)  # It has a dict for each thread.
-        found.update(vars(value) if is_local else object.__getattribute__(value, "__dict__"))
-    found.update(slots_of(value))
-    return found
 
 
 def members_of(value: Any) -> Iterable[Any]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.common.objects import container_type, slots_of
+from stoker.common.objects import attributes_of, container_type, slots_of
 from stoker.engine.random import seeds, states
 
 GLOBAL_NAMES = ("random", "numpy", "torch")
@@ -210,12 +210,10 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return [*enumerate(value.__closure__ or ()), ("defaults", value.__defaults__), *_globals_read_by(value)]
     if _is_opaque(kind):
         return ()
-    members: list[tuple[Any, Any]] = []
-    with contextlib.suppress(AttributeError, ValueError):
-        if kind is types.CellType:
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):
             return [("value", value.cell_contents)]
-        members += object.__getattribute__(value, "__dict__").items()
-    members += slots_of(value)
+    members: list[tuple[Any, Any]] = [*attributes_of(value).items(), *slots_of(value)]
     if base := container_type(value):
         items = dict.values(value) if base is dict else base.__iter__(value)
         members += enumerate(itertools.islice(items, _SEARCH_ITEMS))
