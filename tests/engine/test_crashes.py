@@ -191,7 +191,7 @@ def test_a_deadly_task_fails_in_its_place_after_its_retries(tmp_path, retries):
 
 
 def test_a_deadly_sample_of_a_stream_is_named(tmp_path):
-    with pytest.raises(WorkerCrashed, match="sample 21 of the stream killed its worker 3 times"):
+    with pytest.raises(WorkerCrashed, match="sample 21 of the iterator killed its worker 3 times"):
         read(Iterable(Trap(tmp_path, 21, times=99)))
 
 

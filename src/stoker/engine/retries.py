@@ -50,7 +50,9 @@ def _cure(task: Task, death: Died) -> str:
     if death.cause == OUT_OF_MEMORY:
         return "Use fewer workers or smaller batches, or set memory_limit."
     if indices is None:
-        return "The rest of this worker's stream is lost for this epoch. Read it with no workers to debug it."
+        return (
+            "The rest of this worker's samples are lost for this epoch. Read the dataset with no workers to debug it."
+        )
     if death.position < 0 or (index := index_at(indices, death.position)) is None:
         return "Load that batch with no workers to debug it."
     check = f"Check that sample with dataset[{index}]" if getattr(indices, "are_indices", True) else "Check that row"

@@ -140,7 +140,7 @@ class Task:
 def describe(indices: Any, position: int = -1) -> str:
     """Name a task's sample for a message, or all of them if it is not known which."""
     if indices is None:
-        return f"sample {position} of the stream" if position >= 0 else "the next batch of the stream"
+        return f"sample {position} of the iterator" if position >= 0 else "the iterator's next batch"
     index = index_at(indices, position)
     return f"the batch of samples {short(indices)}" if index is None else f"sample {index}"
 

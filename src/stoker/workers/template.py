@@ -89,7 +89,10 @@ class Template:
                 return Loaded("It deadlocked while it imported or unpickled it.", False)
             if time.monotonic() - warned > _SLOW_LOAD_SECONDS:
                 warned = time.monotonic()
-                warn(f"The workers' template (pid {self.pid}) is still importing and unpickling the dataset.")
+                warn(
+                    f"The process that starts the workers (pid {self.pid}) is still importing and unpickling "
+                    "the dataset."
+                )
         return reply or Loaded("It died without a message.", False)
 
     def spawn(self, argument: Any, fds: Sequence[int]) -> int:

@@ -22,7 +22,7 @@ from stoker.transport import board
 from stoker.workers.sampler import Sampler
 
 _NOT_REPEATED = (
-    "The stream was read again, after a resume or a worker's death, and gave other samples than the first time. "
+    "The dataset was read again, after a resume or a worker's death, and gave other samples than the first time. "
     "Going on may lose some and repeat others.\n"
     "Seed whatever it shuffles or augments with: draw from random, np.random or torch, which the loader seeds, or make "
     "generators from a seed and the epoch. In WebDataset that is shardshuffle with detshuffle=True and seed=, and "
@@ -30,8 +30,8 @@ _NOT_REPEATED = (
     "files' paths differ, pass check_replays=False to go on."
 )
 _NOT_REPEATABLE = (
-    'The resume reads its stream again, and got other samples than the first time: with seeding="worker" and no '
-    "workers, the stream draws from the trainer's generators. If it shuffles with them as it goes, this epoch loses "
+    'The resume read the dataset again, and got other samples than the first time: with seeding="worker" and no '
+    "workers, the dataset draws from the trainer's generators. If it shuffles with them as it goes, this epoch loses "
     'some samples and repeats others. Leave out seeding="worker" to have it repeated exactly.'
 )
 

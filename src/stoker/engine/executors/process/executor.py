@@ -29,7 +29,7 @@ from stoker.workers.template import GRACE_SECONDS, Template
 _STARTS_IN_FLIGHT = 8
 """More would fill the template's socket, and block the consumer while it forks."""
 _TEMPLATE_DIED = (
-    "The process that starts the workers died, and they with it. New ones have the dataset as it is now, "
+    "The process that starts the workers died, and took them with it. New ones have the dataset as it is now, "
     "and run the lost tasks with the same seeds."
 )
 _TEMPLATE_CRASHED = (

@@ -47,7 +47,7 @@ class Launcher:
         self.how = how
         self.why = why if template.forks else f"{why}; loading the job starts threads, so no worker is forked"
         if not shm.has_memfd():
-            self.why += "; without memfd, arenas are temporary files"
+            self.why += "; without memfd, batches travel through temporary files"
         return template
 
     def _choose(self, options: Options) -> tuple[str, str]:
