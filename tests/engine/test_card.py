@@ -10,7 +10,7 @@ from stoker.engine.card import CardGauge
 from stoker.engine.job import Description
 from stoker.engine.options import Options
 from stoker.engine.roster import Worker
-from stoker.tuning import Card
+from stoker.tuning import CardMemory
 from tests.system.nvml_stand_in import UNKNOWN, describe
 from tests.system.test_nvml import container, library, machine  # noqa: F401
 
@@ -30,7 +30,7 @@ def measured(folder, before, after, delivered=3):
 
 def test_workers_are_measured_on_whichever_card_they_use_once_the_trainer_has_taken_some_steps(tmp_path):
     cards = [{1: GIB}, {}], [{1: 9 * GIB}, {5: GIB, 6: 2 * GIB, 7: 4 * GIB}]
-    assert measured(tmp_path, *cards) == Card(16 * GIB, 9 * GIB, 3 * GIB, 2 * GIB)
+    assert measured(tmp_path, *cards) == CardMemory(16 * GIB, 9 * GIB, 3 * GIB, 2 * GIB)
     assert measured(tmp_path, *cards, delivered=2).worker_bytes is None
 
 
@@ -51,7 +51,7 @@ def test_where_the_driver_gives_no_sizes_the_cards_growth_is_put_down_to_the_wor
     container(tmp_path, {5: 5, 6: 6})
     unlisted = 0  # The stand-in counts this pid's memory, and lists it with no size.
     card = measured(tmp_path, [{unlisted: GIB}], [{unlisted: 5 * GIB, 5: UNKNOWN, 6: UNKNOWN}])
-    assert card == Card(16 * GIB, 11 * GIB, 4 * GIB, 2 * GIB)
+    assert card == CardMemory(16 * GIB, 11 * GIB, 4 * GIB, 2 * GIB)
 
 
 def test_without_nvml_only_workers_with_a_context_stay_unmeasured_and_the_user_is_told(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-from stoker.tuning import Card, Controller, Decision, Limits, Window
+from stoker.tuning import CardMemory, Controller, Decision, Limits, Window
 
 MB = 2**20
 SWEEP = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -161,7 +161,7 @@ class Simulation:
         if not machine.card_bytes:
             return machine.limits()
         free, each = machine.card_bytes - self._on_card(), machine.worker_on_card
-        card = Card(machine.card_bytes, free, self._alive * each, each if self._measured else None, machine.ranks)
+        card = CardMemory(machine.card_bytes, free, self._alive * each, each if self._measured else None, machine.ranks)
         return replace(machine.limits(), card=card)
 
     def _made(self) -> int:

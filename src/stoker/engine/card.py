@@ -10,7 +10,7 @@ from stoker.engine.options import Options
 from stoker.engine.roster import Worker
 from stoker.errors import warn
 from stoker.system import limits, nvml
-from stoker.tuning.messages import Card
+from stoker.tuning.messages import CardMemory
 from stoker.workers import gpus
 
 LOOK_SECONDS = 0.5
@@ -26,7 +26,7 @@ _UNMEASURABLE = (
 
 class CardGauge:
     def __init__(self) -> None:
-        self._card = Card()
+        self._card = CardMemory()
         self._device = self._peak = 0
         self._ranks = 1
         self._before: dict[int, nvml.Gpu] = {}
@@ -41,7 +41,7 @@ class CardGauge:
         tuned_here = options.workers == "auto" and options.executor == "process"
         return cls() if tuned_here and options.worker_gpus and nvml.visible_count() else None
 
-    def shared_by(self, loaders: int) -> Card:
+    def shared_by(self, loaders: int) -> CardMemory:
         """Nothing tells which of the machine's loaders and ranks are on this card, so all may be."""
         return dataclasses.replace(self._card, loaders=max(loaders, self._ranks))
 
@@ -53,7 +53,7 @@ class CardGauge:
         self._device, self._ranks, self._peak = gpus.rank_device(), limits.local_world_size(), 0
         self._before, self._pids = {gpu.number: gpu for gpu in nvml.gpus()}, set()
         if (gpu := self._choose(list(self._before.values()), set())) is not None:
-            self._card = Card(gpu.total, gpu.total - gpu.used, 0, self._card.worker_bytes)
+            self._card = CardMemory(gpu.total, gpu.total - gpu.used, 0, self._card.worker_bytes)
 
     def look(self, workers: Sequence[Worker], delivered: int) -> None:
         started = time.monotonic()
@@ -65,11 +65,11 @@ class CardGauge:
         if (gpu := self._choose(nvml.gpus(), pids)) is not None:
             sizes = self._sizes(gpu, pids)
             self._peak = max([self._peak, *sizes])
-            self._card = Card(gpu.total, gpu.total - gpu.used, sum(sizes), self._peak)
+            self._card = CardMemory(gpu.total, gpu.total - gpu.used, sum(sizes), self._peak)
         elif not any(map(nvml.has_context, pids)):
-            self._card = Card(worker_bytes=0)
+            self._card = CardMemory(worker_bytes=0)
         else:
-            self._card = Card()
+            self._card = CardMemory()
             if not self._warned:
                 self._warned = True
                 warn(_UNMEASURABLE)

@@ -29,7 +29,7 @@ _NAP_SECONDS = 0.001
 _SUSPENDED_SECONDS = 1.0
 """A wait lasts one tick at most, so one this long means that the whole job was stopped."""
 _NO_INDICES = Draw(None)
-_PLAIN = Options(executor="process", worker_gpus=False)
+_DEFAULT_OPTIONS = Options(executor="process", worker_gpus=False)
 
 Tasks = Iterator[Draw | None]
 """None means that there is no task for now. If none is open then, the run ends."""
@@ -257,10 +257,10 @@ class Dispatcher:
     def _is_portable(self) -> bool:
         """Whether the user's code may leave its workers: it was seen to need none, and nobody asked for any."""
         counters, options = self._counters, self._pool.options
-        as_it_comes = options.but(memory_limit=None, check_replays=True, replace_transforms=True) == _PLAIN
+        all_default = options.but(memory_limit=None, check_replays=True, replace_transforms=True) == _DEFAULT_OPTIONS
         return (
             self._pool.job.description.portable
-            and as_it_comes
+            and all_default
             and bool(counters.left_unchanged)
             and not counters.deaths
         )

@@ -25,7 +25,7 @@ CANCELLED_SECONDS = 1.0
 _PROMPT_WARNINGS = 3
 """Each later one in a run takes a stall twice as long: slow data is not nagged about, and a hang still is."""
 _LONGEST_GAP = 0.3
-_FRUITLESS_DEATHS = 50
+_DEATHS_WITHOUT_RESULT = 50
 """Deaths for each worker, with no result at all in between, after which the run gives up."""
 
 
@@ -42,7 +42,7 @@ class Supervisor:
         self._overdue: dict[Task, float] = {}
         self._stopped: dict[Worker, float] = {}
         self._reported: dict[int, tuple[int, bool]] = {}
-        self._stall_warnings = self._fruitless = 0
+        self._stall_warnings = self._deaths_in_a_row = 0
         self._failed_starts: collections.Counter[int] = collections.Counter()
         self._warned_of_loss = False
         self._held: list[Died] = []
@@ -51,7 +51,7 @@ class Supervisor:
     def pass_on(self, event: Event) -> None:
         """Give the scheduler an executor's event."""
         if isinstance(event, Done):
-            self._fruitless = 0
+            self._deaths_in_a_row = 0
         elif isinstance(event, Ready) and event.worker in self._workers:
             self._failed_starts.pop(self._workers[event.worker].index, None)
         elif isinstance(event, Died) and event.worker in self._workers:
@@ -82,15 +82,19 @@ class Supervisor:
         if self._race.obstacle and retries.may_be_the_forks_fault(death, options):
             doubt = "If this happens only in workers, a library does not survive the fork, and"
             death = death._replace(stack=f"{death.stack}\n{doubt} {self._race.obstacle}")
-        self._fruitless += 1
+        self._deaths_in_a_row += 1
         self._failed_starts[worker.index] += not worker.ready
         if (failed := self._failed_starts[worker.index]) > options.retries:
             raise WorkerCrashed(
                 f"Worker {worker.index} died {failed} times as it started {retries.how(death)}\n"
                 "Check worker_init_fn, and that the machine has memory and processes to spare."
             )
-        if self._fruitless > (_FRUITLESS_DEATHS + options.retries) * max(self._pool.scheduler.roster.size, 1):
-            raise WorkerCrashed(f"Workers died {self._fruitless} times without finishing a batch {retries.how(death)}")
+        if self._deaths_in_a_row > (_DEATHS_WITHOUT_RESULT + options.retries) * max(
+            self._pool.scheduler.roster.size, 1
+        ):
+            raise WorkerCrashed(
+                f"Workers died {self._deaths_in_a_row} times without finishing a batch {retries.how(death)}"
+            )
         self._pool.send(death)
         doing = f" while it was loading {describe(task.draw.indices, death.position)}" if task else ""
         text = f"Worker {worker.index} ({death.where}) died ({death.cause}){doing}."

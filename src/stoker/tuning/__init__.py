@@ -19,11 +19,11 @@ pause for validation out of the evidence. ``system.ledger`` gives each loader it
 
 from stoker.tuning.controller import Controller
 from stoker.tuning.memory import replacement_reason
-from stoker.tuning.messages import MAX_WORKERS, Card, Decision, Limits, Window
+from stoker.tuning.messages import MAX_WORKERS, CardMemory, Decision, Limits, Window
 
 __all__ = [
     "MAX_WORKERS",
-    "Card",
+    "CardMemory",
     "Controller",
     "Decision",
     "Limits",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from stoker.common.units import format_bytes
-from stoker.tuning.messages import MAX_WORKERS, Card, Limits, Window
+from stoker.tuning.messages import MAX_WORKERS, CardMemory, Limits, Window
 
 _MB = 2**20
 # Assumed for a worker and its batches until the first one has been measured.
@@ -66,7 +66,7 @@ class Footprint:
         return min(2 * workers + 2 + extra, self.max_prefetch(workers, limits))
 
 
-def workers_on(card: Card | None, *, growing: bool) -> int:
+def workers_on(card: CardMemory | None, *, growing: bool) -> int:
     """The most workers that a GPU has room for. One always stays, and is the only one until it has been measured."""
     if card is None or card.worker_bytes == 0:
         return MAX_WORKERS

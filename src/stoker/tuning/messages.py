@@ -37,7 +37,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Card:
+class CardMemory:
     """The GPU on which the workers may hold memory, in bytes."""
 
     total: int = 0
@@ -63,7 +63,7 @@ class Limits:
     """How many tasks the sampler may be ahead, which bounds both the count and the depth."""
     fixed_workers: int | None = None
     fixed_threads: int | None = None
-    card: Card | None = None
+    card: CardMemory | None = None
 
 
 @dataclass(frozen=True)

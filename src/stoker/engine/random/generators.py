@@ -98,22 +98,22 @@ def restore_globals(captured: tuple[Any, ...]) -> None:
     return None
 
 
-class Loan:
+class GlobalsLoan:
     __slots__ = ("captured",)
     captured: tuple[Any, ...]
 
 
-_loans: list[Loan] = []
+_loans: list[GlobalsLoan] = []
 
 
-def borrow_globals() -> Loan:
-    loan = Loan()
+def borrow_globals() -> GlobalsLoan:
+    loan = GlobalsLoan()
     loan.captured = capture_globals()
     _loans.append(loan)
     return loan
 
 
-def give_back_globals(loan: Loan) -> None:
+def give_back_globals(loan: GlobalsLoan) -> None:
     """If another thread has borrowed them since, it captured a batch's state, and gets the trainer's to restore."""
     if _loans[-1] is loan:
         restore_globals(loan.captured)

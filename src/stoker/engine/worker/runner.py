@@ -43,7 +43,7 @@ class Runner:
         options = setup.options
         self._job = job
         self._streaming = job.description.streaming
-        self._lane = -1 if kind == "inline" else setup.index
+        self._worker_index = -1 if kind == "inline" else setup.index
         self._cells = cells
         self._skipping = options.on_error == "skip"
         self._fills = options.fill_batches
@@ -174,7 +174,7 @@ class Runner:
         wall = time.perf_counter() - started
         fetch = step.fetched_at - started if step.fetched_at else wall
         slowest, position = step.slowest_seconds, step.slowest_position
-        timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
+        timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._worker_index, None)
         steps = None if self._init_error else self._job.steps()
         steps = dict(steps) if steps else None
         return Outcome(
