@@ -30,9 +30,10 @@ _NOT_REPEATED = (
     "files' paths differ, pass check_replays=False to go on."
 )
 _NOT_REPEATABLE = (
-    'The resume read the dataset again, and got other samples than the first time: with seeding="worker" and no '
-    "workers, the dataset draws from the trainer's generators. If it shuffles with them as it goes, this epoch loses "
-    'some samples and repeats others. Leave out seeding="worker" to have it repeated exactly.'
+    "The resume reads its stream again: it iterated the dataset from its start, and got other samples than the first "
+    'time. With seeding="worker" and no workers, the dataset draws from the trainer\'s generators. If it shuffles with '
+    'them as it goes, this epoch loses some samples and repeats others. Leave out seeding="worker" to have it repeated '
+    "exactly."
 )
 
 
