@@ -115,7 +115,9 @@ class Options:
         executor: What the workers are. ``"auto"`` is ``"process"``. It is ``"thread"`` for a built-in source that runs
             none of your code, unless ``timeout``, ``start``, ``worker_gpus`` or ``seeding`` needs processes.
 
-            - ``"process"``: processes on this machine. They may use threads and start processes themselves.
+            - ``"process"``: processes on this machine. They may use threads and start processes themselves. They have
+              the CPU affinity of the thread that called ``iter()``, and OpenMP's variables that bind threads to cores
+              are left out of their environment.
             - ``"thread"``: threads, for code that releases the GIL. The global generators are not seeded, and a crash
               ends your program. A dataset with a ``state_dict`` is read by one thread.
             - ``"ray"``: processes on the nodes of a Ray cluster, with the same results as local ones. The dataset is

@@ -108,7 +108,7 @@ class Supervisor:
             replays = any(checkpoint.replay for checkpoint in self._pool.scheduler.checkpoints.values())
             warn(
                 f"{text} It was replaced, and its tasks run again with the same seeds. "
-                + ("The dataset has no state_dict(), so it is read again up to where it was. " if replays else "")
+                + ("The dataset has no state_dict(), so it is replayed up to where it was. " if replays else "")
                 + "Further deaths in this epoch are listed in loader.report() or stoker.map.report()."
             )
 
