@@ -1,4 +1,8 @@
-"""A quick checksum of a sample or a batch, which is the same in every process. It reads a bounded part."""
+"""A quick checksum of a sample or a batch, which is the same in every process. It reads a bounded part.
+
+It reads numbers, text, about 1,000 elements of each array or CPU tensor, decoded Pillow images, and pandas and Arrow
+data, also inside containers and objects. A change to anything else goes unseen.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.common.objects import attributes_of, slots_of
+from stoker.common.objects import fields_of
 
 _ELEMENTS = 1021
 _CHILDREN = 64
@@ -79,7 +83,7 @@ def _excerpt(value: Any) -> Any:
 
 def _attributes(value: Any) -> dict[str, Any]:
     is_code = issubclass(type(value), (type, types.FunctionType, types.MethodType, types.ModuleType))
-    return {} if is_code else {**attributes_of(value), **dict(slots_of(value))}
+    return {} if is_code else fields_of(value)
 
 
 def host_array(value: Any) -> Any:

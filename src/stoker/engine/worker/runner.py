@@ -22,7 +22,7 @@ from stoker.transport import board
 from stoker.workers.sampler import Sampler
 
 _NOT_REPEATED = (
-    "The stream was read again, after a resume or a worker's death, and gave other samples than the first time. "
+    "The dataset was read again, after a resume or a worker's death, and gave other samples than the first time. "
     "Going on may lose some and repeat others.\n"
     "Seed whatever it shuffles or augments with: draw from random, np.random or torch, which the loader seeds, or make "
     "generators from a seed and the epoch. In WebDataset that is shardshuffle with detshuffle=True and seed=, and "
@@ -30,9 +30,10 @@ _NOT_REPEATED = (
     "files' paths differ, pass check_replays=False to go on."
 )
 _NOT_REPEATABLE = (
-    'The resume reads its stream again, and got other samples than the first time: with seeding="worker" and no '
-    "workers, the stream draws from the trainer's generators. If it shuffles with them as it goes, this epoch loses "
-    'some samples and repeats others. Leave out seeding="worker" to have it repeated exactly.'
+    "The resume reads its stream again: it iterated the dataset from its start, and got other samples than the first "
+    'time. With seeding="worker" and no workers, the dataset draws from the trainer\'s generators. If it shuffles with '
+    'them as it goes, this epoch loses some samples and repeats others. Leave out seeding="worker" to have it repeated '
+    "exactly."
 )
 
 
@@ -43,7 +44,7 @@ class Runner:
         options = setup.options
         self._job = job
         self._streaming = job.description.streaming
-        self._lane = -1 if kind == "inline" else setup.index
+        self._worker_index = -1 if kind == "inline" else setup.index
         self._cells = cells
         self._skipping = options.on_error == "skip"
         self._fills = options.fill_batches
@@ -174,7 +175,7 @@ class Runner:
         wall = time.perf_counter() - started
         fetch = step.fetched_at - started if step.fetched_at else wall
         slowest, position = step.slowest_seconds, step.slowest_position
-        timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._lane, None)
+        timing = (wall, wall, 0.0, fetch, 0.0, step.samples, slowest, position, started, self._worker_index, None)
         steps = None if self._init_error else self._job.steps()
         steps = dict(steps) if steps else None
         return Outcome(
