@@ -21,7 +21,7 @@ from stoker.grain.monitor import Monitor
 from stoker.grain.operations import OpKind, Pipeline
 from stoker.grain.records import Record, Records
 from stoker.grain.snapshot import snapshot
-from stoker.loader.streams import too_short
+from stoker.loader.iterables import too_short
 
 
 class ChunkJob(Job):

@@ -1,3 +1,0 @@
-"""The name under which ``stoker.grain`` imports ``too_short``."""
-
-from stoker.loader.iterables import too_short as too_short
