@@ -13,7 +13,7 @@ from stoker.errors import ShardError, add_note
 from stoker.streams.epoch import Epoch, Runtime, Setting, Start
 from stoker.streams.inputs import Indices
 from stoker.streams.picks import Picks
-from stoker.streams.pipeline import Pipeline
+from stoker.streams.pipeline import LastMaps, Pipeline
 
 _ROWS_AT_ONCE = 4096
 
@@ -27,7 +27,7 @@ def known_length(pipeline: Pipeline) -> int | None:
 
 
 def rows_in_order(pipeline: Pipeline) -> Iterator[Any]:
-    options, key = Options(workers=0, reseed_generators=True), RunKey(0, pipeline.seed(0))
+    options, key, maps = Options(workers=0, reseed_generators=True), RunKey(0, pipeline.seed(0)), LastMaps(pipeline)
     with contextlib.closing(Epoch(Setting(pipeline, options, key), Start(), Runtime())) as epoch:
         done, end = 0, sys.maxsize if pipeline.limit is None else pipeline.limit
         while done < end and not epoch.has_ended:
@@ -35,17 +35,15 @@ def rows_in_order(pipeline: Pipeline) -> Iterator[Any]:
             picks, done = epoch.read(done, stop)[0], stop
             count = picks.rows_at_once()
             for at in range(0, len(picks), count):
-                yield from _mapped(picks[at : at + count], pipeline)
+                yield from _mapped(picks[at : at + count], maps)
 
 
-def _mapped(picks: Picks, pipeline: Pipeline) -> Iterator[Any]:
-    stages, count = pipeline.batch_stages, len(pipeline.inputs)
+def _mapped(picks: Picks, maps: LastMaps) -> Iterator[Any]:
     for at, (value, input) in enumerate(zip(picks.values(), picks.inputs(), strict=True)):
         if type(value) is ShardError:
             raise value
         try:
-            for stage, scope in stages:
-                value = stage.function(value) if len(scope) == count or input in scope else value
+            value = maps.apply(value, input)
         except Exception as error:
             add_note(error, f"It was loading sample {picks.describe(at)}.")
             raise

@@ -20,7 +20,7 @@ from stoker.engine.worker.failure import Raised
 from stoker.engine.worker.step import Step
 from stoker.errors import ShardError, add_note
 from stoker.streams.picks import Load, RowName
-from stoker.streams.pipeline import Pipeline, Scoped
+from stoker.streams.pipeline import LastMaps, Pipeline, Scoped
 from stoker.streams.stages import NO_ORIGIN, Rows
 from stoker.vision import slots
 from stoker.vision.job import ReplacingJob
@@ -29,8 +29,8 @@ OnStart = Callable[[WorkerInfo], None] | None
 
 
 class _StagesJob(ReplacingJob):
-    def __init__(self, stages: list[Scoped], input_count: int, on_start: OnStart) -> None:
-        self._stages, self._input_count, self._on_start = stages, input_count, on_start
+    def __init__(self, stages: list[Scoped], on_start: OnStart) -> None:
+        self._stages, self._on_start = stages, on_start
         self._key = RunKey()
 
     def _describe(self, code: Code, *settings: Any) -> None:
@@ -64,9 +64,9 @@ class BlockJob(_StagesJob):
     """Its result is the rows that came of a block, or None if they are source rows, and their origins."""
 
     def __init__(self, pipeline: Pipeline, on_start: OnStart) -> None:
-        super().__init__(pipeline.block_stages, len(pipeline.inputs), on_start)
+        super().__init__(pipeline.block_stages, on_start)
         self._only_filters, self._shuffles = pipeline.only_filters, pipeline.shuffles_blocks
-        self._keeps_count = pipeline.keeps_count
+        self._keeps_count, self._input_count = pipeline.keeps_count, len(pipeline.inputs)
         self._describe(Code.USER, *pipeline.signature)
 
     def load(self, indices: Load, step: Step) -> tuple[list[Any] | None, list[int]]:
@@ -178,8 +178,8 @@ class Assembly(NamedTuple):
 
 class BatchJob(_StagesJob):
     def __init__(self, pipeline: Pipeline, assembly: Assembly, on_start: OnStart) -> None:
-        super().__init__(pipeline.batch_stages, len(pipeline.inputs), on_start)
-        self._assembly = assembly
+        super().__init__(pipeline.batch_stages, on_start)
+        self._assembly, self._maps = assembly, LastMaps(pipeline)
         code = Code.USER if self._stages or assembly.by_user else Code.BUILT_IN
         self._on_start = on_start if code is Code.USER else None
         self._describe(code, id(assembly.collate), assembly.batched)
@@ -212,12 +212,7 @@ class BatchJob(_StagesJob):
         def mapped(name: RowName) -> Any:
             value = _unless_damaged(values[name.at])
             self._seed(step, load.keys[name.at], "row")
-            for stage, scope in self._stages:
-                if len(scope) == self._input_count or inputs[name.at] in scope:
-                    began = perf_counter()
-                    value = stage.function(value)
-                    seconds[stage.name] += perf_counter() - began
-            return value
+            return self._maps.apply(value, inputs[name.at], seconds)
 
         return mapped
 

@@ -1,4 +1,4 @@
-"""A stream's description in its normal form, and what follows from it. Pure.
+"""A stream's description in its normal form, and what follows from it.
 
 No stage carries anything from row to row, and random numbers follow from a row's place. So ``shuffle`` and ``repeat``
 belong to the inputs wherever they were written, and ``take`` to the end.
@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple
 
 from stoker.engine.random import seeds
 from stoker.streams.inputs import Indices, ShardSet
@@ -143,3 +144,22 @@ class Pipeline:
             if type(stage) is not Map
         ]
         return [*inputs, repr(self.mixture), *stages]
+
+
+class LastMaps:
+    """A pipeline's ``batch_stages``, to run on one row. It holds no shard or credential, so it may go to a worker."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        stages, inputs = pipeline.batch_stages, range(len(pipeline.inputs))
+        self._by_input = [[stage for stage, scope in stages if input in scope] for input in inputs]
+
+    def apply(self, row: Any, input: int, seconds: dict[str, float] | None = None) -> Any:
+        """``input`` is the one that the row came from. Each stage's time is added to ``seconds``."""
+        for stage in self._by_input[input]:
+            if seconds is None:
+                row = stage.function(row)
+            else:
+                began = perf_counter()
+                row = stage.function(row)
+                seconds[stage.name] += perf_counter() - began
+        return row
