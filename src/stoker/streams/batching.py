@@ -15,7 +15,7 @@ from stoker.vision import slots
 
 Collate = Callable[[Sequence[Any], str], Any]
 
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def collate_rows(rows: list[Any], collate: Collate) -> Any:
@@ -82,7 +82,7 @@ def _matrix(lists: list[list[Any]], path: str) -> Any:
         return lists
     flat = list(itertools.chain.from_iterable(lists))
     if (numbers := exact.alike(flat)) is None:
-        if not all(issubclass(kind, _NUMBERS) for kind in set(map(type, flat))):
+        if not all(issubclass(kind, NUMBERS) for kind in set(map(type, flat))):
             return lists
         numbers = exact.stack(flat, path)
     return numbers.reshape(len(lists), -1)

@@ -12,13 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.common import dtypes, exact, trees
-from stoker.streams.batching import are_records, columns_of
+from stoker.streams.batching import NUMBERS, are_records, columns_of
 
 Take = Callable[[list[int]], Any]
 """Makes one field of a batch from the numbers of its rows."""
 
 _IGNORED_LABEL = -100
-_NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def checked_length(length: Any, max_tokens: int) -> int:
@@ -103,7 +102,7 @@ def _rank(value: Any) -> int | None:
         return None if inner is None else inner + 1
     if isinstance(value, (np.ndarray, np.generic)):
         return value.ndim if value.dtype.kind in "biufc" or dtypes.torch_only(value.dtype) else None
-    if isinstance(value, _NUMBERS):
+    if isinstance(value, NUMBERS):
         return 0
     return getattr(value, "ndim", None) if hasattr(value, "__array__") else None
 

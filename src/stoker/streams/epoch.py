@@ -119,14 +119,16 @@ class Epoch:
 
     def _input(self, number: int) -> tuple[Plan, ShardTables | IndexTables]:
         setting, (source, shuffle, _) = self.setting, self.setting.pipeline.inputs[number]
-        counts, tables = setting.pipeline.counts(source), None
-        if not isinstance(source, Indices):
+        counts = setting.pipeline.counts(source)
+        tables: ShardTables | IndexTables
+        if isinstance(source, Indices):
+            tables = IndexTables(number, source)
+        else:
             reader, limit = self._started_reader(), setting.options.memory_bytes
             budget = _SPOOL_BYTES if limit is None else limit // 2
             tables = ShardTables(number, source, source.surveyed(reader, counts=counts), reader, budget, self._judge)
-        found = tables or IndexTables(number, source)  # type: ignore[arg-type]
         key = None if shuffle is None else seeds.digest(setting.key.seed, setting.key.number, shuffle, number)
-        return Plan(found.extents, counted=counts, lanes=setting.lanes, key=key), found
+        return Plan(tables.extents, counted=counts, lanes=setting.lanes, key=key), tables
 
     def _started_reader(self) -> Reader:
         if self._reader is None or self._reader.has_died(wait=False):

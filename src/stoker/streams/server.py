@@ -134,7 +134,7 @@ class _Server:
         result: Any
         try:
             if isinstance(request, Listing):
-                result = stores.remote.list(request.patterns, request.wanted)
+                result = stores.remote.find(request.patterns, request.wanted)
             elif isinstance(request, Survey):
                 result = self._survey(request, stores)
             else:

@@ -63,4 +63,8 @@ def check_unchanged(shard: Shard, fd: int) -> None:
     """For a local shard."""
     status = os.fstat(fd)
     if (status.st_size, str(status.st_mtime_ns)) != (shard.size, shard.version):
-        raise FetchError(f"{shard.name} has changed since the stream was made. Call stoker.stream() again.")
+        raise changed(shard.name)
+
+
+def changed(name: str) -> FetchError:
+    return FetchError(f"{name} has changed since the stream was made. Call stoker.stream() again.")

@@ -1,6 +1,7 @@
 import os
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -20,7 +21,7 @@ def put(path, size=1000, seed=0):
 
 
 def one(store, url):
-    ((shard,),) = store.list([url], is_tar)
+    ((shard,),) = store.find([url], is_tar)
     return shard
 
 
@@ -31,6 +32,11 @@ def read(store, shard, start=0, stop=None):
         return os.pread(fd, stop - start, offset)
     finally:
         os.close(fd)
+
+
+def on_threads(function, items):
+    with ThreadPoolExecutor(64) as pool:
+        return list(pool.map(function, items))
 
 
 def all_text(error):
@@ -45,7 +51,7 @@ def check_patterns(store, url, bucket):
     patterns = ["", "/", "/a", "/a/", "/1.tar", "/10.bin", "/*.tar", "/*", "/[12].tar", "/a*/*.tar", "/**/*.tar", "/**"]
     patterns += ["/a/**/*.txt", "/**/b", "/*/b/4.tar", "/.*.tar", "/c/x[1].tar", "/ab/7 +é.tar"]
     patterns += ["/_*.tar", "/a/_temporary", "/*/_temporary/**/*.tar"]
-    for pattern, shards in zip(patterns, store.list([url + each for each in patterns], is_tar), strict=True):
+    for pattern, shards in zip(patterns, store.find([url + each for each in patterns], is_tar), strict=True):
         local = list_local(f"{bucket}{pattern}", is_tar)
         assert [each.name for each in shards] == [each.name.replace(str(bucket), url) for each in local], pattern
         assert [read(store, each) for each in shards] == [(bucket / each.name).read_bytes() for each in local]
@@ -61,4 +67,4 @@ def check_what_is_not_there(store, url, bucket):
         "/texts": "{} holds no shards",
     }.items():
         with pytest.raises(FetchError, match=re.escape(words.format(url + pattern))):
-            store.list([url + pattern], is_tar)
+            store.find([url + pattern], is_tar)

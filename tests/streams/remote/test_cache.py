@@ -10,7 +10,7 @@ import pytest
 
 from stoker.streams.remote import cache as module
 from stoker.streams.remote.cache import Cache
-from tests.streams.remote.support import one, put, read
+from tests.streams.remote.support import on_threads, one, put, read
 from tests.support import wait_until
 
 BLOCK = 4096
@@ -18,7 +18,7 @@ READ = """
 import os, sys
 from stoker.streams.remote.store import RemoteStore
 store = RemoteStore({}, sys.argv[1], None, lambda text: print(text, file=sys.stderr))
-((shard,),) = store.list([sys.argv[2]], bool)
+((shard,),) = store.find([sys.argv[2]], bool)
 print("ready", flush=True)
 sys.stdin.readline()
 for start in range(0, shard.size, step := int(sys.argv[3])):
@@ -182,5 +182,5 @@ def test_without_a_folder_threads_still_share_a_fetch(tmp_path, web, bucket, mak
     shard = one(store, f"{web.url}/{bucket.name}/a.tar")
     web.reset()
     web.fail(lambda: wait_until(lambda: sum(flight.threads for flight in store._flights.values()) == 16))
-    assert store.map(lambda _: read(store, shard), range(16)) == [data] * 16
+    assert on_threads(lambda _: read(store, shard), range(16)) == [data] * 16
     assert len(web.requests) == len(said) == 1

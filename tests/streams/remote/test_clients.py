@@ -87,7 +87,7 @@ def test_a_dataset_is_read_at_one_commit(service, store, make_store, url, bucket
     put(bucket / "b.tar", seed=1)
     second = one(store, f"{url}/b.tar")
     assert [read(store, first), read(store, second)] == data
-    (later,) = make_store(service.storage_options).list([url], is_tar)
+    (later,) = make_store(service.storage_options).find([url], is_tar)
     assert [later[0] == first, later[1] == second] == [True, False]
 
 

@@ -15,7 +15,16 @@ import stoker
 from stoker.errors import FetchError, MissingExtra, ShardError
 from stoker.streams.listing import patterns_of
 from stoker.streams.remote import download, failures
-from tests.streams.remote.support import all_text, check_patterns, check_what_is_not_there, is_tar, one, put, read
+from tests.streams.remote.support import (
+    all_text,
+    check_patterns,
+    check_what_is_not_there,
+    is_tar,
+    on_threads,
+    one,
+    put,
+    read,
+)
 from tests.streams.servers import KEY, SECRET, Reply, Server, s3_options, s3_server
 from tests.streams.shards import write_parquet
 
@@ -44,7 +53,7 @@ def test_a_delta_table_is_refused(place, bucket):
     put(bucket / "t/a.tar")
     put(bucket / "t/_delta_log/0.json")
     with pytest.raises(ShardError, match=f"{place.url}/t is a Delta table"):
-        place.store().list([place.url], is_tar)
+        place.store().find([place.url], is_tar)
 
 
 def test_the_folders_in_a_bucket_give_columns(s3, bucket, tmp_path):
@@ -64,13 +73,13 @@ def test_many_names_in_a_bucket_take_one_listing(s3, bucket, make_store):
         put(bucket / f"{number:03}.tar", number)
     with Server(upstream=s3.url) as server:
         store, patterns = make_store(s3_options(server.url)), patterns_of(f"s3://{bucket.name}/{{099..050}}.tar")
-        listed = store.list(patterns, is_tar)
+        listed = store.find(patterns, is_tar)
         assert [shard.size for (shard,) in listed] == list(range(99, 49, -1))
         assert len(server.requests) == 1
         server.fail(403)  # Listing is not allowed.
-        assert store.list(patterns, is_tar) == listed
+        assert store.find(patterns, is_tar) == listed
         with pytest.raises(FetchError, match=r"100\.tar does not exist"):
-            store.list([*patterns, f"s3://{bucket.name}/100.tar"], is_tar)
+            store.find([*patterns, f"s3://{bucket.name}/100.tar"], is_tar)
 
 
 def test_requests_overlap(web, bucket, make_store, small_pieces):
@@ -78,8 +87,8 @@ def test_requests_overlap(web, bucket, make_store, small_pieces):
     data = [put(bucket / f"{number}.tar", 2000) for number in range(20)]
     store, barrier = make_store(), threading.Barrier(20, timeout=15)
     web.fail(*[barrier.wait] * 60)
-    shards = [shard for (shard,) in store.list(patterns_of(f"{web.url}/{bucket.name}/{{0..19}}.tar"), is_tar)]
-    assert store.map(lambda shard: read(store, shard, 5, 9), shards) == [each[5:9] for each in data]
+    shards = [shard for (shard,) in store.find(patterns_of(f"{web.url}/{bucket.name}/{{0..19}}.tar"), is_tar)]
+    assert on_threads(lambda shard: read(store, shard, 5, 9), shards) == [each[5:9] for each in data]
     assert read(store, shards[0]) == data[0]
     assert len(web.requests) == 60
 
@@ -89,7 +98,7 @@ def test_only_the_range_is_fetched_and_only_once(place, bucket, small_pieces):
     shard = one(store, f"{place.url}/a.tar")
     place.server.reset()
     place.server.latency = 0.05
-    assert store.map(lambda _: read(store, shard, 130, 777), range(32)) == [data[130:777]] * 32
+    assert on_threads(lambda _: read(store, shard, 130, 777), range(32)) == [data[130:777]] * 32
     assert read(place.store(), shard, 130, 777) == data[130:777]
     assert read(store, shard, 5, 5) == b""
     assert (place.server.bytes_sent, len(place.server.requests)) == (647, 7)
@@ -176,7 +185,7 @@ def test_without_etags_the_date_is_the_version(root, web, bucket, make_store):
     with s3_server(root, etags=False) as s3:
         for store, url in (make_store(), web.url), (make_store(s3.storage_options), "s3:/"):
             data = put(bucket / "a.tar")
-            ((shard,),) = store.list([f"{url}/{bucket.name}"], is_tar)
+            ((shard,),) = store.find([f"{url}/{bucket.name}"], is_tar)
             assert read(store, shard) == data
             put(bucket / "a.tar", seed=1)
             with pytest.raises(FetchError, match="has changed"):
@@ -218,7 +227,7 @@ def test_a_signature_does_not_choose_the_object_but_another_parameter_may(web, b
         read(store, shard)
     assert [each.path.partition("?")[2] for each in web.requests] == ["id=1&X-Amz-Signature=a%2F", "id=2"]
     with pytest.raises(FetchError, match="cannot be told apart"):
-        store.list([f"{url}?id=1", f"{url}?id=2"], is_tar)
+        store.find([f"{url}?id=1", f"{url}?id=2"], is_tar)
 
 
 def test_a_url_that_s3_has_signed_is_read(s3, bucket, make_store):
@@ -235,7 +244,7 @@ def test_a_url_that_s3_has_signed_is_read(s3, bucket, make_store):
 def test_each_scheme_may_have_its_own_options(s3, web, bucket, make_store):
     data = put(bucket / "a.tar")
     store = make_store({"s3": s3.storage_options, "https": {"headers": {"X-Token": "t"}}})
-    listed = store.list([f"s3://{bucket.name}", f"{web.url}/{bucket.name}"], is_tar)
+    listed = store.find([f"s3://{bucket.name}", f"{web.url}/{bucket.name}"], is_tar)
     assert [read(store, shard) for (shard,) in listed] == [data, data]
     assert {each.headers["X-Token"] for each in web.requests} == {"t"}
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from stoker.errors import FetchError
-from stoker.streams.shards import Shard, Store, check_unchanged
+from stoker.streams.shards import Shard, Store, changed, check_unchanged
 from stoker.streams.spools import Spool
 from stoker.system import files, shm
 
@@ -63,7 +63,7 @@ def _read(name: str, fd: int, offset: int, size: int) -> bytes:
     except OSError as error:
         raise FetchError(f"{name} cannot be read: {error.strerror}. Restore it, or leave it out.") from None
     if len(data) < size:
-        raise FetchError(f"{name} has changed since the stream was made. Call stoker.stream() again.")
+        raise changed(name)
     return data
 
 

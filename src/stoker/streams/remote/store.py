@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import builtins
 import json
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,9 +23,6 @@ from stoker.streams.shards import Part, Shard
 from stoker.system import shm
 
 T = TypeVar("T")
-R = TypeVar("R")
-
-_MAP_THREADS = 64
 
 
 class _Address(NamedTuple):
@@ -57,15 +53,15 @@ class RemoteStore:
         self._lock, self._connecting = threading.Lock(), threading.Lock()
         self._turns = asyncio.Semaphore(PIECES_AT_ONCE)
 
-    def list(self, patterns: Sequence[str], wanted: Callable[[str], bool]) -> builtins.list[builtins.list[Shard]]:
+    def find(self, patterns: Sequence[str], wanted: Callable[[str], bool]) -> list[list[Shard]]:
         """The shards of each pattern, which has no braces. ``wanted`` chooses among the objects of a folder."""
         urls = [Url.parse(pattern) for pattern in patterns]
         for url in urls:
             clients.check(url)
-        groups: defaultdict[Client, builtins.list[Url]] = defaultdict(builtins.list)
+        groups: defaultdict[Client, list[Url]] = defaultdict(list)
         for url in dict.fromkeys(urls):
             groups[self._client(url)].append(url)
-        found: dict[Url, builtins.list[Entry]] = {}
+        found: dict[Url, list[Entry]] = {}
         for client, group in groups.items():
             found.update(zip(group, _run(Search(client, self._patience, wanted).run(group)), strict=True))
         self._check_versions([entry for entries in found.values() for entry in entries])
@@ -87,11 +83,6 @@ class RemoteStore:
                 raise trouble.about(shard.name) from None
 
         return Part(self._once(key, lambda: self._cache.open(key, len(span), fill)), start - span.start)
-
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> builtins.list[R]:
-        """For functions that mostly wait for ``open``."""
-        with ThreadPoolExecutor(_MAP_THREADS) as pool:
-            return [*pool.map(function, items)]
 
     def _once(self, key: str, open_file: Callable[[], int]) -> int:
         """Threads that ask together share the outcome, also one that the cache cannot keep."""
