@@ -51,7 +51,7 @@ def test_flat_map_may_change_and_yield_one_dict():
 
 def test_a_filter_that_leaves_nothing_of_many_rows_is_warned_of(monkeypatch):
     monkeypatch.setattr(blocks, "_SUSPICIOUS_ROWS", 500)
-    with pytest.warns(stoker.StokerWarning, match="none of a lane's first"):
+    with pytest.warns(stoker.StokerWarning, match="none of [0-9,]+ consecutive rows"):
         assert list(stoker.stream(range(900)).filter(lambda number: number > 898)) == [899]
 
 

@@ -96,7 +96,7 @@ class BlockLane:
             raise ShardError("The stream's stages leave no row, so repeat() would never give one. Check its filters.")
         elif not self._first and block.stop > _SUSPICIOUS_ROWS and not pool.has_warned:
             pool.has_warned = True
-            warn(f"The stream's stages have left none of a lane's first {block.stop:,} rows. Check its filters.")
+            warn(f"The stream's stages have left none of {block.stop:,} consecutive rows. Check its filters.")
 
     def cursor(self, row: int) -> Cursor:
         first, start = self._trail.before(row)

@@ -38,7 +38,7 @@ _SPOOL_BYTES = 1 << 30
 
 def check_seeding(options: Options) -> None:
     if options.seeding == "worker":
-        raise ValueError('A stream draws random numbers by each row\'s place. Leave out seeding="worker".')
+        raise ValueError('A stream seeds each row by its position. Leave out seeding="worker".')
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Runtime:
 
 class Epoch:
     def __init__(self, setting: Setting, start: Start, runtime: Runtime, last: Epoch | None = None) -> None:
-        """``last`` ends, and its processes go on."""
+        """``last`` is the epoch before. It is ended, and this one takes over its reader and its workers."""
         self.setting, self._runtime, self._closed = setting, runtime, False
         self._lanes: dict[int, Lane] = {}
         self._holes = start.holes
@@ -217,7 +217,7 @@ class Epoch:
         return {number: lane.cursor(self._row(number, done)) for number, lane in self._lanes.items()}
 
     def holes(self, done: int) -> int:
-        """How many places before that one are empty, if this rank is alone. Others cannot see every lane."""
+        """How many places before ``done`` are empty. It is 0 on several ranks, since none of them sees every lane."""
         later = (max(0, self._row(lane, done) - row) for lane, row in self._ended.items())
         return self._holes + sum(later) if self.setting.world == 1 else 0
 

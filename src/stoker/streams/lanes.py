@@ -64,7 +64,7 @@ class SourceLane(Lane, Protocol):
 
 
 class Trail:
-    """Where a lane has lately been. It is read ahead, and a state is of the batches that were delivered."""
+    """A lane's recent cursors. The lane is read ahead of the trainer, so a state needs an earlier one than the last."""
 
     def __init__(self, first: Sequence[int]) -> None:
         self._first, self._later = list(first), deque[list[int]](maxlen=_TRAIL)

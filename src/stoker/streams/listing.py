@@ -167,7 +167,7 @@ def _local_path(pattern: str) -> str:
 
 
 def _existing_folder(pattern: str) -> str:
-    """The deepest. Its name is no pattern, whatever it holds."""
+    """The deepest folder of the pattern that exists. Wildcards and braces in its name are taken literally."""
     folder = os.path.dirname(pattern)
     while folder and not os.path.isdir(folder):
         folder = os.path.dirname(folder)

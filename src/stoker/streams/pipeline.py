@@ -17,13 +17,13 @@ from stoker.streams.inputs import Indices, ShardSet
 from stoker.streams.stages import Bucket, Filter, Map, Stage
 
 _COUNTED_SHARDS = 1000
-"""The footers of more would hold up the first batch."""
+"""Rows are counted ahead in at most this many shards. Reading more footers would hold up the first batch."""
 
 
 class Input(NamedTuple):
     source: ShardSet | Indices
     shuffle: int | None = None
-    """Its seed."""
+    """The shuffle's seed, or None for file order."""
     passes: int | None = 1
     """None for no end."""
 
@@ -130,9 +130,9 @@ class Pipeline:
         rows = totals[0] * (self.inputs[0].passes or 0)
         return rows if self.limit is None else min(rows, self.limit)
 
-    def seed(self, loaders: int) -> int:
+    def seed(self, loader_seed: int) -> int:
         """The root of its random numbers."""
-        return seeds.digest(loaders, [each.shuffle for each in self.inputs])
+        return seeds.digest(loader_seed, [each.shuffle for each in self.inputs])
 
     @property
     def signature(self) -> list[str]:

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from stoker.engine.random import seeds
 
 _SNAP = 32
-"""A cut by bytes moves to the end of an extent that is within this part of a lane: two lanes would both fetch it."""
+"""A cut by bytes moves by up to 1/32 of a lane to an extent's end, so that two lanes need not fetch one extent."""
 _MOST_EXTENTS = 32
 _LEAST_ROWS, _MOST_BYTES = 4096, 384 << 20
-"""A window of counted rows grows towards the first, up to the second."""
+"""A window of counted rows takes more extents until it has that many rows, or that many stored bytes."""
 _DEALS_KEPT = 4
 
 Ints = NDArray[np.int64]

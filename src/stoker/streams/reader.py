@@ -81,8 +81,8 @@ class Reader:
                     raise StokerError("The loader was closed while a batch was being waited for.")
                 if self._channel.ended:
                     raise WorkerCrashed(
-                        "The process that opens the shards has died. If memory ran out, set memory_limit or use fewer "
-                        "lanes. Otherwise a shard may be damaged."
+                        "The process that opens the shards has died. If memory ran out, set memory_limit, or pass a "
+                        "smaller lanes= so that fewer shards are open at once. Otherwise a shard may be damaged."
                     )
                 if self.timeout and time.perf_counter() - began > self.timeout:
                     raise LoaderTimeout(f"A shard was not fetched and opened within the timeout of {self.timeout} s.")

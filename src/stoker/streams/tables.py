@@ -25,7 +25,7 @@ Judge = Callable[[str, ShardError | None], None]
 
 
 class Opening:
-    """Lanes that share an extent share this."""
+    """An extent that the reader process was asked to open. Lanes that share the extent share this."""
 
     def __init__(self, input: int, ticket: Ticket | Opened, name: str = "", judge: Judge | None = None) -> None:
         self._input, self._ticket, self._name, self._judge = input, ticket, name, judge
