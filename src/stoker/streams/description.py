@@ -29,18 +29,41 @@ _UNDER_TORCH = (
 
 
 class Stream:
-    """Each method gives a new stream, and reads nothing. Pass the last to ``stoker.Loader``."""
+    """A recipe for rows: the shards that :func:`stoker.stream` found, and the stages that the rows go through.
+
+    Each method returns a new stream and reads nothing. ``stoker.Loader`` or ``stoker.torch.DataLoader`` runs it.
+
+    - A stage's function must carry nothing from row to row: any worker may run it on any row, and again after a
+      crash. It must not change the rows of an indexable source in place, since those are not copied.
+    - ``stoker.Loader`` stacks numbers, arrays, tensors and lists of numbers of one shape. Any other field stays a
+      list, with ``None`` where a row lacks it.
+    - ``stoker.torch.DataLoader`` gives the rows of ``stoker.Loader`` with its default seed, collated by torch, and
+      the two load each other's states. It refuses ``shuffle=True``, ``sampler`` and ``batch_sampler``.
+    - torch's own ``DataLoader`` and torchdata's take a stream after ``stoker.torch.install()``.
+    - Every engine option applies, except ``seeding="worker"``. Stages other than a plain ``map`` run on workers of
+      their own, so a fixed ``workers`` may start twice that many.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
 
     def shuffle(self, seed: int = 0) -> Stream:
-        """Give each epoch and pass an order of its own, by this seed and the loader's."""
+        """Give each epoch and each repeat an order of its own. It shuffles the shards' rows, wherever it is written.
+
+        The shards are taken in random order, a few at a time, and the rows of those few are shuffled together.
+
+        Args:
+            seed: Decides the order, with the seed of ``stoker.Loader`` and the epoch. torch's seed and ``generator``
+                play no part. A new loader begins with epoch 0, so change the seed if you build one for each epoch.
+        """
         check_count("seed", seed, 0)
         return self._with_inputs("shuffle", lambda each: each._replace(shuffle=int(seed)))
 
     def repeat(self, count: int | None = None) -> Stream:
-        """Go through the rows ``count`` times, or without end. After ``mix``, each input repeats by itself."""
+        """Go through the rows ``count`` times, or without end. After ``mix``, each input repeats by itself.
+
+        In the long run all rows come equally often.
+        """
         if count is not None:
             check_count("count", count, 1)
             count = int(count)
@@ -49,7 +72,11 @@ class Stream:
         )
 
     def take(self, count: int) -> Stream:
-        """End after ``count`` rows, over all ranks together."""
+        """End after ``count`` rows, over all ranks together. Only ``map`` and ``decode`` may follow.
+
+        On several ranks, the stream must have a length or be endless. With ``repeat().take(count)`` each epoch begins
+        afresh, so if the rows are not counted ahead, those of shards with fewer rows to the byte come more often.
+        """
         check_count("count", count, 0)
         limit = self.pipeline.limit
         return Stream(dataclasses.replace(self.pipeline, limit=int(count if limit is None else min(count, limit))))
@@ -57,8 +84,13 @@ class Stream:
     def map(self, function: Callable[[Any], Any], batch_size: int | None = None) -> Stream:
         """Replace each row by the function's result.
 
-        With ``batch_size`` it gets up to that many rows, as a dict of lists if they are dicts and else as a list, and
-        returns as many in either form.
+        A torchvision ``Compose`` that the function calls runs on stoker's fast kernels, with the same result. A v2
+        ``Compose`` may be the function itself, but it is sped up only if the row has one image and no array.
+
+        Args:
+            function: Takes a row and returns a row.
+            batch_size: If given, the function gets up to that many rows, as a dict of lists if they are dicts and
+                else as a list. It returns as many, in either form. Tokenizers are faster this way.
         """
         if batch_size is None:
             return self._then(Map(function, self._name("map", function)))
@@ -74,16 +106,61 @@ class Stream:
         return self._then(FlatMap(function, self._name("flat_map", function)))
 
     def decode(self) -> Stream:
-        """Turn the bytes of text, JSON, classes, arrays and images into values, by their fields' extensions."""
+        """Turn the bytes in each row into values. The last part of a field's name decides how, in any letter case.
+
+        - ``txt``, ``text`` and ``transcript`` become a ``str``, from UTF-8.
+        - ``cls``, ``cls2``, ``index``, ``inx`` and ``id`` become an ``int``.
+        - ``json`` and ``jsn`` are parsed.
+        - ``npy`` and ``npz`` become an array and a dict of arrays. Arrays of Python objects are refused.
+        - ``jpg``, ``png``, ``webp`` and other images become RGB Pillow images, with the ``images`` extra. One of
+          more than 8 bits keeps its mode.
+        - Hugging Face's ``{"bytes", "path"}`` images, under any name, are also turned upright, as ``datasets`` does.
+        - A name with ``.gz`` added is decompressed first. Such a field, or an ``npz``, may grow to 256 MiB.
+
+        Other fields stay as they are, including sound, video and pickles. A field that cannot be decoded raises
+        ``ShardError`` when its row is loaded.
+
+        A JPEG is decoded when its pixels are first used, so some damage shows only then. If a ``Compose`` is the
+        first to use them, it decodes only down to its crop's last row. Put a ``filter`` that needs no pixels before
+        ``decode``, which saves a copy of each image.
+        """
         return self._then(Map(decoding.decode, "decode"))
 
     def pack(self, length: int) -> Stream:
-        """Fit sequences of ids into rows of ``tokens``, ``segment_ids`` and ``positions``, and lose no token."""
+        """Fit documents into rows of ``length`` tokens, by best fit.
+
+        A document is a list or array of ids from 0 to 2**31 - 1, a ``tokenizers`` encoding, or a dict with
+        ``"input_ids"`` or ``"tokens"``. Each new row is a dict of three int32 arrays, all padded with 0:
+
+        - ``tokens``: the ids.
+        - ``segment_ids``: 1 for the row's first document, 2 for the next, and so on.
+        - ``positions``: each token's position in its document, from 0.
+
+        No token is lost or added, except that ids which an ``attention_mask`` marks as padding are dropped. Only a
+        document longer than ``length`` is split, and each piece counts as a document. Other fields are dropped.
+        ``labels`` that differ from the ids are refused: use :meth:`bucket` for those.
+
+        Documents are packed about 4 MiB of source rows at a time, and each time about half a row is left as padding.
+        So the share of padding grows with ``length``, and with what a ``filter`` drops.
+        """
         check_count("length", length, 1)
         return self._then(Pack(packing.ids_of, "pack", int(length)))
 
     def bucket(self, length_of: Callable[[Any], int], max_tokens: int) -> Stream:
-        """Make padded batches of rows of like length, in which rows times the longest is at most ``max_tokens``."""
+        """Make padded batches of rows of similar length. Give the loader ``batch_size=None``.
+
+        A field of numbers is padded with 0 along the one axis that varies, and ``labels`` with -100. Single numbers
+        are stacked, and anything else becomes a list. A batch of dicts gets the field ``lengths``, unless it has
+        that or an ``attention_mask``.
+
+        Under transformers' ``Trainer``, pass a batch size of 1 and
+        ``data_collator=lambda batches: torch.utils.data.default_convert(batches[0])``.
+
+        Args:
+            length_of: Takes a row and returns its length.
+            max_tokens: The most that a batch's number of rows times its longest length may be. A longer row is an
+                error.
+        """
         check_count("max_tokens", max_tokens, 1)
         return self._then(Bucket(length_of, self._name("bucket", length_of), int(max_tokens)))
 
@@ -110,11 +187,15 @@ class Stream:
             raise ValueError(f"{name} cannot follow take, which counts the rows that the loader gives. Put take last.")
 
     def __iter__(self) -> Iterator[Any]:
-        """All rows, in this process and on every rank. Without ``shuffle`` they are in file order."""
+        """Give all rows, in this process and on every rank. Without ``shuffle`` they are in file order."""
         return rows_in_order(self.pipeline)
 
     def __len__(self) -> int:
-        """Its rows over all ranks, if Parquet footers, an indexable source or ``repeat().take(n)`` tell."""
+        """The number of rows over all ranks. It raises ``TypeError`` if that is not known ahead.
+
+        It is known after ``repeat().take(n)``. It is also known for an indexable source or up to 1,000 Parquet
+        shards, if there is no ``mix``, no endless ``repeat`` and no stage that changes the number of rows.
+        """
         if (length := known_length(self.pipeline)) is None:
             raise TypeError(
                 f"{self!r} has no length, as its rows are not counted. repeat().take(n) gives it one. {_UNDER_TORCH}"
@@ -146,15 +227,34 @@ def stream(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_limit: int | str | None = None,
 ) -> Stream:
-    """The rows of Parquet, tar or JSONL shards, as dicts. The shards are listed now, and read by a loader.
+    """Describe the rows of Parquet, tar or JSONL shards. The shards are listed now, and read later by a loader.
+
+    It needs the ``streams`` extra, or ``remote`` for URLs. Each row is a dict:
+
+    - **Parquet** (``.parquet``, ``.pq``): what pyarrow's ``to_pylist()`` gives, without pandas' unnamed index. Every
+      shard needs the first one's columns and types. Folders such as ``lang=en`` below the one that you name add
+      columns, as in pyarrow's Hive partitioning.
+    - **tar** (``.tar``, ``.tgz``): ``__key__``, ``__url__``, and the bytes of neighbouring files with one key, as in
+      WebDataset. ``a/b.seg.png`` has the key ``a/b`` and the field ``seg.png``. Fields are in lower case. Symbolic
+      links, dot-files and names without a dot are left out. Hard links and sparse files are refused.
+    - **JSONL** (``.jsonl``, ``.ndjson``, or a compressed ``.json``): what ``json.loads`` gives for a line. Blank
+      lines are left out.
+
+    The name of a tar or JSONL shard may add ``.gz``, ``.zst``, ``.zstd``, ``.bz2`` or ``.xz``.
 
     Args:
-        paths: A file, folder, glob, brace pattern or URL, or a list of those. Or any other indexable source.
-        format: ``"parquet"``, ``"tar"`` or ``"jsonl"``, if the names do not tell.
-        columns: The columns, keys or fields to read.
-        storage_options: As fsspec takes them.
-        cache_dir: Where fetched bytes are kept.
-        cache_limit: How many, such as ``"100GB"``.
+        paths: A file, folder, glob, brace pattern or URL, or a list of those. Folders and wildcards leave out names
+            that begin with ``.`` or ``_``. A folder that holds a Delta table is refused: pass the table's current
+            files. It may instead be any source with ``__len__`` and ``__getitem__``, whose items are then the rows.
+        format: ``"parquet"``, ``"tar"`` or ``"jsonl"``. By default the shards' names tell.
+        columns: The columns, fields or keys to read, by default all. Of Parquet, only these are fetched. A row of
+            tar or JSONL may lack some of them, but not all.
+        storage_options: The options of the store's fsspec client. For several stores, give a dict for each scheme,
+            such as ``{"s3": {...}, "https": {...}}``.
+        cache_dir: Where fetched bytes are kept, and decoded rows that do not fit in memory. The default is
+            ``~/.cache/stoker/shards``, and follows ``XDG_CACHE_HOME``.
+        cache_limit: The most fetched bytes to keep, as a number or a size such as ``"200GB"``. The default is 100 GB,
+            or half of the disk's room if that is less.
     """
     if _is_indexable(paths):
         if any(each is not None for each in (format, columns, storage_options, cache_dir, cache_limit)):
@@ -193,7 +293,14 @@ def _column_names(columns: str | Iterable[str] | None) -> tuple[str, ...] | None
 
 
 def mix(streams: Iterable[Stream], weights: Iterable[float]) -> Stream:
-    """Interleave streams until the first of them ends. Weights count rows as they are read, before any filter."""
+    """Interleave streams in set proportions. For indexable sources, there is :class:`stoker.sources.Mix`.
+
+    The mixture ends about when its first input does. To get all of one input, ``repeat()`` the others.
+
+    Args:
+        streams: Each may have stages of its own, except ``pack``, ``bucket`` and ``take``, which go after ``mix``.
+        weights: Each stream's share of the rows as they are read, before any filter. They need not add up to 1.
+    """
     streams, weights = checked_weights("mix", "stream", streams, weights)
     for at, each in enumerate(streams):
         if not isinstance(each, Stream):

@@ -23,13 +23,21 @@ _MOST_ROWS = 1 << 48
 
 
 class Mix(batch_transforms.TransformsBatches):
-    """Every stretch of rows holds each source in proportion to its weight.
+    """One indexable source made of several, in which every stretch of rows holds each in proportion to its weight.
+
+    A source repeats no row until it has given all. ``stoker.Loader(shuffle=True)`` keeps the proportions in each
+    batch, while other loaders' samplers keep them only on average. A source's own ``state_dict`` and a table's block
+    shuffle are not used. For streams, there is :func:`stoker.mix`.
 
     Args:
-        sources: Anything with ``__len__`` and ``__getitem__``.
+        sources: Anything with ``__len__`` and ``__getitem__``. Their samples must have the same structure. Give them
+            the same types too: a batch takes the common type of its rows, and is refused if that would change a
+            value. If all are built-in sources, each makes its part of a batch in one call.
         weights: Each source's share of the rows. They need not add up to 1.
-        seed: Decides the order in which each source's rows come, and which come where not all do.
-        length: By default, the least in which every row of every source comes; smaller sources repeat.
+        seed: Decides the order of each source's rows, and which are chosen if not all fit. Every epoch has the same
+            rows, so change the seed for others.
+        length: The number of rows, up to 2**48. By default it is the least in which every row of every source with
+            a weight comes, so the other sources repeat.
     """
 
     def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0, *, length: int | None = None):
@@ -61,7 +69,7 @@ class Mix(batch_transforms.TransformsBatches):
         return self._length
 
     def locate(self, index: int) -> tuple[int, int]:
-        """Which of the sources a row is from, and which row it is there."""
+        """Return the number of the source that ``mix[index]`` comes from, and its index in that source."""
         number, turn = self._pattern.turn_at(int(self.checked([index])[0]))
         return number, self._walks[number].row(turn)
 

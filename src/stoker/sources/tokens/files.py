@@ -209,10 +209,11 @@ def stored_dtype(value: Any) -> np.dtype[Any]:
 
 
 def write_tokens(path: PathLike, tokens: Any, dtype: Any = None) -> None:
-    """Write a shard in llm.c's format. It appears whole or not at all.
+    """Write one shard in llm.c's format, of at most 2**31 - 1 tokens. It appears whole or not at all.
 
     Args:
-        tokens: Token ids, or an iterable of documents that each are token ids. No BOS is added.
+        path: The file to write. Sources that have an older file of that name open go on reading the older one.
+        tokens: Token ids, or an iterable of documents that each are token ids. No token is added between them.
         dtype: ``"uint16"`` or ``"uint32"``. By default the smaller one that holds every token.
     """
     flat = _flatten(tokens)

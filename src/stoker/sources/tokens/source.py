@@ -26,25 +26,44 @@ _JOINED_AT_ONCE = 1 << 16
 """Best fit needs two int64 places for each token."""
 _INT32 = np.dtype(np.int32)
 _CURE = "Make a new TokenShards."
-# Each equals its value, and is told by its identity from one that the user has passed.
+# These equal plain values, but ``is`` tells them from the same value passed by the user.
 _DEFAULT_PACKING = type("Default", (str,), {})("bos")
 _DEFAULT_BOS = type("Default", (int,), {})(50256)
 
 
 class TokenShards(Source):
-    """Rows of ``seq_len + 1`` tokens: ``row[:-1]`` is the input and ``row[1:]`` the target.
+    """Rows of ``seq_len + 1`` tokens from memory-mapped files: ``row[:-1]`` is the input, and ``row[1:]`` the target.
+
+    It needs only NumPy, and is also an ordinary dataset for torch and Grain. A row is never padded and never spans
+    shards, so each shard's incomplete last row is dropped. Small batches from ``stoker.Loader`` may be views of one
+    array of up to 2 MiB, so copy a batch that you keep for long.
 
     Args:
-        paths: A file, a folder, a glob or a list of them: llm.c shards, ``.npy`` files, bare tokens, or
-            Megatron's pairs of ``.bin`` and ``.idx``, by either name or their prefix.
-        packing: ``"bos"`` cuts the document that overflows a row and goes on at the next one. ``"stream"`` takes
-            consecutive windows. ``"best_fit"`` chooses documents that fill the row.
-        bos_id: The token that begins each document. Megatron's index tells that without one.
-        dtype: The type of the rows, int32 by default. Without ``file_dtype``, also that of files with no header.
-        file_dtype: The type of the tokens in files with no header.
-        segment_ids: Whether to number each row's documents from 1. A sample is then a dict.
-        positions: Whether to count each document's tokens from 0. A sample is then a dict.
-        cache_dir: Where the indexes are kept. By default, in the user's cache folder.
+        paths: A file, a folder, a glob or a list of them. The files are llm.c shards, ``.npy`` files, tokens without
+            a header, or Megatron's pairs of ``.bin`` and ``.idx``, by either name or their prefix. A folder gives all
+            its ``.bin`` and ``.npy`` files, sorted by name, including any validation shards.
+        seq_len: The length of the model's input. A row has one token more.
+        packing: How rows are made. The first and the last drop any tokens before a shard's first ``bos_id``.
+
+            - ``"bos"``, the default, begins each row with a document, and drops the rest of the document that
+              overflows it. If ``packing`` is left out and 20% or more of the tokens are dropped, it warns.
+            - ``"stream"`` takes consecutive slices that overlap by one token, and drops nothing else.
+            - ``"best_fit"`` chooses among 16,384 neighbouring documents to fill each row. A document longer than a
+              row gives only its first row. Of the others' tokens, under 2% are dropped, unless the shard is tiny.
+              Where more would be, the rest of a cut document goes into another row, behind a ``bos_id`` of its own.
+
+        bos_id: The token that begins each document, by default GPT-2's 50256. One that looks wrong gets a warning.
+            It is not used for Megatron's pairs, whose ``.idx`` lists the documents, and to which no token is added.
+        dtype: The integer type of the rows, int32 by default. torch's and JAX's types work too. A token that does
+            not fit is an error.
+        file_dtype: The type of the tokens in files without a header, such as nanoGPT's ``"uint16"``. The default is
+            ``dtype``, if that is given. A Megatron ``.bin`` that is passed with its own type is read without its
+            ``.idx``; pass the prefix to avoid that.
+        segment_ids: Whether to number each row's documents from 1. A sample is then a dict of ``"tokens"`` and an
+            int32 array of this name.
+        positions: Likewise, whether to count each document's tokens from 0, starting again in each row.
+        cache_dir: Where the indexes of rows are kept. The default is ``~/.cache/stoker/tokens``, and follows
+            ``XDG_CACHE_HOME``. Machines may share it, unless each has its own copy of the shards.
     """
 
     def __init__(
@@ -109,6 +128,7 @@ class TokenShards(Source):
 
     @property
     def total_tokens(self) -> int:
+        """How many tokens the shards hold."""
         return sum(tokens for tokens, _ in self._contents)
 
     @property
@@ -118,6 +138,7 @@ class TokenShards(Source):
 
     @property
     def dropped_fraction(self) -> float:
+        """The share of the tokens that are in no row. ``print(source)`` and the loader's report show it too."""
         return self.dropped_tokens / self.total_tokens
 
     def __len__(self) -> int:
