@@ -295,7 +295,7 @@ def _column_names(columns: str | Iterable[str] | None) -> tuple[str, ...] | None
 def mix(streams: Iterable[Stream], weights: Iterable[float]) -> Stream:
     """Interleave streams in set proportions. For indexable sources, there is :class:`stoker.sources.Mix`.
 
-    The mixture ends about when its first input does. To get all of one input, ``repeat()`` the others.
+    The mixture ends about when one of its inputs runs out. To get all of one input, ``repeat()`` the others.
 
     Args:
         streams: Each may have stages of its own, except ``pack``, ``bucket`` and ``take``, which go after ``mix``.

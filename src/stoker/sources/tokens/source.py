@@ -43,7 +43,7 @@ class TokenShards(Source):
             a header, or Megatron's pairs of ``.bin`` and ``.idx``, by either name or their prefix. A folder gives all
             its ``.bin`` and ``.npy`` files, sorted by name, including any validation shards.
         seq_len: The length of the model's input. A row has one token more.
-        packing: How rows are made. The first and the last drop any tokens before a shard's first ``bos_id``.
+        packing: How rows are made. All but ``"stream"`` drop any tokens before a shard's first ``bos_id``.
 
             - ``"bos"``, the default, begins each row with a document, and drops the rest of the document that
               overflows it. If ``packing`` is left out and 20% or more of the tokens are dropped, it warns.
