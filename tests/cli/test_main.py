@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import stoker
-from stoker.cli.main import COMMANDS, main
+from stoker.cli.main import COMMANDS, build_parser, main
 
 
 def exit_code(*arguments):
@@ -17,6 +17,20 @@ def test_the_help_names_every_command(capsys):
     assert exit_code("--help") == 0
     text = capsys.readouterr().out
     assert all(name in text for name in COMMANDS)
+    assert "loader.report()" in text
+
+
+def test_the_whole_parser_describes_every_argument_of_every_command():
+    (commands,) = (action.choices for action in build_parser()._actions if isinstance(action.choices, dict))
+    for name, command in commands.items():
+        assert len(command._actions) > 1, name
+        assert all(len(action.help.partition("(default")[0].split()) >= 3 for action in command._actions), name
+
+
+def test_a_run_imports_only_its_own_command():
+    code = "import sys; from stoker.cli.main import main\ntry: main(['pack', '-h'])\nfinally: print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert [name for name in COMMANDS if f"stoker.cli.{name}" in modules] == ["pack"]
 
 
 def test_the_version_is_printed(capsys):

@@ -11,8 +11,15 @@ from stoker.explain.memory.run import MemoryRun, capacity_of
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "stoker explain [--pretend-gpu SIZE] [--json FILE] [--html FILE] SCRIPT [ARGS ...]"
+    parser.epilog = (
+        "It follows torch, JAX and DGL. The steps are the lines of the script and of the modules in and below its "
+        "folder. A script that fails or is interrupted keeps its traceback and exit status, and still gets a report."
+    )
     parser.add_argument(
-        "--pretend-gpu", type=_size, metavar="SIZE", help="run a CUDA script on the CPU, as if on a card of, say, 16GB"
+        "--pretend-gpu",
+        type=_size,
+        metavar="SIZE",
+        help="run a CUDA script on the CPU, as if on a GPU with this much memory, such as 16GB (which means 16 GiB)",
     )
     script.add_arguments(parser)
 

@@ -21,21 +21,23 @@ _LARGEST_JPEG_SIDE = 65_500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("src", metavar="SRC", help="a folder with one for each class, or anything else Images reads")
-    parser.add_argument("dst", metavar="DST", help="the LMDB to make")
-    parser.add_argument("--labels", metavar="FILE", help="lines of `key label`, in place of the folders' names")
-    parser.add_argument(
+    add = parser.add_argument
+    add("src", metavar="SRC", help="a folder with a subfolder for each class, or anything else that Images reads")
+    add("dst", metavar="DST", help="the LMDB to make, which stoker.sources.Images then reads")
+    add("--labels", metavar="FILE", help="a file with a key and a label on each line (default: the folders' names)")
+    add(
         "--max-side",
         type=numbers.whole(1, _LARGEST_JPEG_SIDE),
         metavar="PIXELS",
-        help="shrink larger images to this, as JPEG",
+        help="shrink images with a longer side to this, and store them as JPEG (default: shrink none)",
     )
-    parser.add_argument(
-        "--quality", type=numbers.whole(1, 100), default=95, help="of shrunk images (default: %(default)s)"
-    )
-    parser.add_argument("--workers", type=numbers.whole(1, 1024), help="threads (default: one for each core)")
-    parser.add_argument(
-        "--on-error", choices=("raise", "skip"), default="raise", help="for a bad image (default: raise)"
+    add("--quality", type=numbers.whole(1, 100), default=95, help="JPEG quality of shrunk images (default: 95)")
+    add("--workers", type=numbers.whole(1, 1024), metavar="N", help="threads to pack with (default: one for each core)")
+    add(
+        "--on-error",
+        choices=("raise", "skip"),
+        default="raise",
+        help="stop at an image that cannot be read, or name it and go on (default: raise)",
     )
 
 

@@ -30,30 +30,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(refuse=parser.error)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
-        "--report", type=_report, metavar="FILE", help="save the loaders' reports as .html, .json, .trace.json or .txt"
+        "--report",
+        type=_report,
+        metavar="FILE",
+        help="save the loaders' reports; the name's ending chooses the form: .html, .json, .trace.json or .txt",
     )
     parser.add_argument("--quiet", action="store_true", help="print no summary when the program ends")
     parser.add_argument(
         "program",
         nargs=argparse.REMAINDER,
         metavar="SCRIPT ARGS",
-        help="a script, or a launcher such as torchrun; all that follows is passed to it",
+        help="a script, or a launcher such as torchrun, and its own arguments; stoker's options go before it",
     )
-    add = parser.add_argument_group("engine options", argument_default=argparse.SUPPRESS).add_argument
+    about = "They apply to every loader of the program, as the options of the same names do in Python."
+    add = parser.add_argument_group("engine options", about, argument_default=argparse.SUPPRESS).add_argument
     add("--workers", type=_count, metavar="N|auto", help="workers for each loader (default: its own num_workers)")
     add("--threads-per-worker", type=_count, metavar="N|auto", help="size of a worker's thread pools (default: auto)")
-    add("--executor", choices=get_args(options.ExecutorName), help="what a worker is (default: auto)")
-    add("--start", choices=get_args(options.StartMethod), help="how workers come to be (default: auto)")
-    add("--worker-gpus", action=argparse.BooleanOptionalAction, help="let workers see accelerators, or hide them")
-    add("--memory-limit", metavar="SIZE", help="for a loader's workers and batches, such as 8GB")
-    add("--seeding", choices=get_args(options.Seeding), help="'worker' gives torch's random streams (default: batch)")
-    add("--on-error", choices=get_args(options.OnError), help="what a failing sample does (default: raise)")
+    add(
+        "--executor",
+        choices=get_args(options.ExecutorName),
+        help="whether workers are processes, threads, or processes on a Ray cluster (default: auto)",
+    )
+    add(
+        "--start",
+        choices=get_args(options.StartMethod),
+        help="whether workers are forks of the program, or come from a new interpreter (default: auto)",
+    )
+    add("--worker-gpus", action=argparse.BooleanOptionalAction, help="let workers see the GPUs, or hide them")
+    add("--memory-limit", metavar="SIZE", help="the most memory for a loader's workers and batches, such as 8GB")
+    add(
+        "--seeding",
+        choices=get_args(options.Seeding),
+        help="seed each batch, so that the worker count changes nothing; or seed each worker, "
+        "which gives torch's own random numbers (default: batch)",
+    )
+    add(
+        "--on-error",
+        choices=get_args(options.OnError),
+        help="stop at a sample that fails, or go on without it (default: raise)",
+    )
     add("--fill-batches", action="store_true", help="keep a batch's size when samples are skipped")
-    add("--reseed-generators", action="store_true", help="reseed the dataset's own generators for each batch")
-    add("--no-check-replays", dest="check_replays", action="store_false", help="go on if a replayed stream differs")
-    add("--no-replace-transforms", dest="replace_transforms", action="store_false", help="run torchvision's own steps")
-    add("--retries", type=int, metavar="N", help="reruns of a task whose worker died (default: 2)")
-    add("--timeout", type=float, metavar="SECONDS", help="longest wait for a batch (default: none)")
+    add(
+        "--reseed-generators",
+        action="store_true",
+        help="reseed the random generators that the dataset holds, for each batch",
+    )
+    add(
+        "--no-check-replays",
+        dest="check_replays",
+        action="store_false",
+        help="go on if an iterable dataset gives other data when it is read again, after a crash or a resume",
+    )
+    add(
+        "--no-replace-transforms",
+        dest="replace_transforms",
+        action="store_false",
+        help="run torchvision's own transforms in place of stoker's faster ones",
+    )
+    add("--retries", type=int, metavar="N", help="how often a batch is tried again if its worker dies (default: 2)")
+    add("--timeout", type=float, metavar="SECONDS", help="fail after this long a wait for a batch (default: never)")
 
 
 def run(args: argparse.Namespace) -> int:

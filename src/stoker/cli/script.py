@@ -21,10 +21,15 @@ from stoker.explain import forms
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # Or a flag of the script's could be refused as an ambiguous one of ours.
     parser.set_defaults(refuse=parser.error)
-    parser.add_argument("--json", type=output_path, metavar="FILE", help="also write the report as JSON")
-    parser.add_argument("--html", type=output_path, metavar="FILE", help="also write the report as one HTML page")
+    parser.add_argument("--json", type=output_path, metavar="FILE", help="also write the report to this file, as JSON")
     parser.add_argument(
-        "program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="all that follows the script is passed to it"
+        "--html", type=output_path, metavar="FILE", help="also write the report to this file, as one HTML page"
+    )
+    parser.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ARGS",
+        help="a Python script and its own arguments; stoker's options go before it",
     )
 
 
@@ -45,8 +50,8 @@ def run(args: argparse.Namespace, watching: AbstractContextManager[Any], report:
         args.refuse(f"name the script to run, as in: stoker {args.command} train.py --epochs 3")
     pid = os.getpid()
     with _before_termination(lambda: deliver(args, report())), watching:
-        error = _execute(words)
-    code = _announce(error)
+        error = execute(words)
+    code = announce(error)
     if os.getpid() == pid:  # A child that the script forked ends here too.
         code = deliver(args, report(), code)
     if isinstance(error, KeyboardInterrupt):
@@ -80,13 +85,18 @@ def output_path(text: str) -> Path:
     return path
 
 
-def _execute(words: list[str]) -> BaseException | None:
-    """The module stays in place afterwards: exit handlers, pickles and the report need its variables."""
+def execute(words: list[str]) -> BaseException | None:
+    """Run a script with its arguments, and return what it raised.
+
+    The module stays in place afterwards: exit handlers, pickles and the report need its variables.
+    """
     path = os.path.abspath(words[0])
     main = ModuleType("__main__")
     vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
     main.__loader__ = SourceFileLoader("__main__", path)
     sys.modules["__main__"] = main
+    if "__mp_main__" in sys.modules:  # The script's name in what spawned workers send back.
+        sys.modules["__mp_main__"] = main
     sys.argv = list(words)
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[:1] = [os.path.dirname(os.path.realpath(path))]
@@ -99,7 +109,7 @@ def _execute(words: list[str]) -> BaseException | None:
     return None
 
 
-def _announce(error: BaseException | None) -> int:
+def announce(error: BaseException | None) -> int:
     """Print what Python would, and return its exit code."""
     if error is None:
         return 0

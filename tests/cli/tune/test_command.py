@@ -72,7 +72,8 @@ def test_ranks_run_together_and_the_table_ends_in_the_line_to_paste(tmp_path: Pa
 @pytest.mark.parametrize(
     ("target", "source", "message"),
     [
-        ("job.py", "", "expected pkg.module:make_loader or file.py:make_loader"),
+        ("job.py", "", "job.py iterated over no loader"),
+        ("gone.py", "", "there is no script 'gone.py'. Name a script, pkg.module:make_loader or file.py:make_loader"),
         ("gone.py:make", "", "there is no file gone.py"),
         ("gone.module:make", "", "cannot import gone.module"),
         ("job:make", "def other(): ...", "job has no function 'make'. It has: other"),
@@ -115,6 +116,12 @@ def test_a_bad_flag_is_refused(flag: str, capsys: pytest.CaptureFixture[str]) ->
     with pytest.raises(SystemExit):
         main(["tune", "job:make", flag])
     assert f"{flag.partition('=')[0]}: expected" in capsys.readouterr().err
+
+
+def test_a_function_takes_no_arguments_of_its_own(capsys: pytest.CaptureFixture[str]) -> None:
+    with pytest.raises(SystemExit):
+        main(["tune", "job:make", "extra"])
+    assert "unrecognized arguments: extra" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

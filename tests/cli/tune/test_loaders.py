@@ -46,3 +46,13 @@ def test_the_line_to_paste_uses_each_loader_s_own_names() -> None:
     assert arguments_to_paste("stoker.torch", Setting(3, 1)) == "num_workers=3, threads_per_worker=1"
     assert arguments_to_paste("grain", Setting(3, 2)).endswith("grain.ReadOptions(num_threads=2)")
     assert arguments_to_paste("torch", Setting(3, 2)).endswith("torch.set_num_threads(2)")
+
+
+def test_a_torch_loader_with_stokers_worker_count_stays_on_the_engine() -> None:
+    from torch.utils.data import DataLoader
+
+    from stoker.torch import workers
+
+    data: Any = [1, 2]
+    options = build(lambda: DataLoader(data, num_workers=workers(on_error="skip")), Setting(3)).num_workers.options
+    assert (options.workers, options.on_error) == (3, "skip")

@@ -50,16 +50,19 @@ class Result:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--images", type=numbers.whole(1), default=640, help="images to make (default: %(default)s)")
-    parser.add_argument("--epochs", type=numbers.whole(1), default=3, help="for each loader (default: %(default)s)")
-    parser.add_argument("--batch-size", type=numbers.whole(1), default=32, help="(default: %(default)s)")
-    parser.add_argument(
+    parser.epilog = "Without stoker's 'demo' extra, a shorter demo runs, with NumPy alone."
+    add, count = parser.add_argument, numbers.whole(1)
+    add("--images", type=count, default=640, metavar="N", help="how many images to make and train on (default: 640)")
+    add("--epochs", type=count, default=3, metavar="N", help="epochs to train with each loader (default: 3)")
+    add("--batch-size", type=count, default=32, metavar="N", help="images in a batch (default: 32)")
+    add(
         "--workers",
-        type=numbers.whole(1),
+        type=count,
         default=min(usable_workers(), MAX_DEFAULT_WORKERS),
-        help=f"for every loader (default: one for each core, up to {MAX_DEFAULT_WORKERS})",
+        metavar="N",
+        help=f"workers for each loader (default: one for each core, up to {MAX_DEFAULT_WORKERS})",
     )
-    parser.add_argument("--seed", type=int, default=0, help="for weights and order (default: %(default)s)")
+    add("--seed", type=int, default=0, metavar="N", help="the seed of the weights and of the order (default: 0)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,6 +13,12 @@ from stoker.cli.doctor.watch import Watcher
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "stoker doctor [options] [SCRIPT [ARGS ...]]"
+    parser.epilog = (
+        "Without a script, it checks the machine alone. A script runs on its own loaders, and up to 16 of them get a "
+        "report. Once it has had its batches it is ended at once, with status 0: no finally block or exit handler "
+        "runs, so it saves no half-trained model. A script that hangs is ended with status 124, or 137 if it hangs in "
+        "C code that keeps the GIL, and the stacks of its processes are shown. Otherwise the status is the script's."
+    )
     parser.add_argument(
         "--batches",
         type=numbers.whole(0),
@@ -25,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=numbers.duration,
         default=60.0,
         metavar="SECONDS",
-        help="a script that waits this long for a batch, or does nothing, counts as hung; 0 is never (default: 60)",
+        help="a script that waits this long for a batch, or uses no CPU, counts as hung; 0 is never (default: 60)",
     )
     script.add_arguments(parser)
 

@@ -14,9 +14,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 import psutil
+
+from stoker.cli.ending import descendants
 
 _IDLE_SHARE = 0.005
 _ANSWER_SECONDS = 5.0
@@ -111,16 +112,3 @@ class HangDetector:
             with contextlib.suppress(psutil.Error):
                 seconds += sum(process.cpu_times()[:4])
         return seconds
-
-
-def descendants(script: Any) -> list[Any]:
-    """The detector's own process is left out: it is among them if the script is a container's first process."""
-    return [each for each in script.children(recursive=True) if each.pid != os.getpid()]
-
-
-def kill_descendants(script: Any) -> None:
-    for child in descendants(script):
-        with contextlib.suppress(psutil.Error):
-            # These two remove semaphores and shared memory once the script has gone.
-            if not any(name in " ".join(child.cmdline()) for name in ("resource_tracker", "torch_shm_manager")):
-                child.kill()

@@ -19,14 +19,15 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import psutil
 
 from stoker.cli.doctor import stacks
-from stoker.cli.doctor.hangs import HangDetector, descendants, kill_descendants
+from stoker.cli.doctor.hangs import HangDetector
 from stoker.cli.doctor.machine import survey
 from stoker.cli.doctor.report import Checkup
+from stoker.cli.ending import descendants, exit_now, kill_descendants
 from stoker.common.patches import Patches
 from stoker.explain import samplers
 from stoker.explain.finding import Finding
@@ -194,7 +195,6 @@ class Watcher:
         )
 
     def _end(self, code: int, ending: str, hang: Finding | None = None) -> None:
-        """No exception is raised: the script might catch it, or save a half-trained model on its way out."""
         with self._ending:
             if self._over.is_set():
                 return
@@ -206,7 +206,10 @@ class Watcher:
             except BaseException:
                 traceback.print_exc()
                 code = code or 1
-            self._exit(code)
+            try:
+                shutil.rmtree(self.folder, ignore_errors=True)
+            finally:
+                exit_now(code)
 
     def _stacks(self) -> dict[str, str]:
         frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
@@ -218,16 +221,6 @@ class Watcher:
         for loader in [each for each in self._loaders if not isinstance(each, _DroppedLoader)]:
             found |= {name: stack or "  It did not answer." for name, stack in loader.stacks().items()}
         return found
-
-    def _exit(self, code: int) -> NoReturn:
-        try:
-            shutil.rmtree(self.folder, ignore_errors=True)
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-            kill_descendants(psutil.Process())
-        finally:
-            os._exit(code)
 
 
 def _without_the_doctor(dump: str) -> str:

@@ -73,7 +73,7 @@ class Tally:
         """A new loader goes on from one that was iterated at the same call stack, and had its dataset or has gone."""
         if (entry := self._by_loader.get(id(loader))) is not None:
             return entry
-        line, stack = _call_site()
+        line, stack = call_site()
         name = kind + f" of {called or type(dataset).__name__}" * (dataset is not None) + f" at {line}" * bool(line)
         alike = self._by_code.setdefault((name, stack), [])
         entry = next((each for each in alike if each.dataset_id == id(dataset)), None)
@@ -103,7 +103,7 @@ class Tally:
         return self.entries
 
 
-def _call_site() -> tuple[str, int]:
+def call_site() -> tuple[str, int]:
     """The nearest line of the user's own code, and a hash of the whole call stack."""
     frame: Any = sys._getframe()
     stack = []

@@ -1,4 +1,4 @@
-"""Find the user's ``make_loader``, and get a loader with a given setting from it."""
+"""Find the user's ``make_loader``, and give a loader the setting that is to be tried."""
 
 from __future__ import annotations
 
@@ -38,7 +38,9 @@ def find_factory(target: str) -> Callable[..., Any]:
     """Import ``pkg.module:name`` or ``file.py:name``."""
     source, _, name = target.rpartition(":")
     if not source or not name:
-        raise StokerError(f"expected pkg.module:make_loader or file.py:make_loader, not {target!r}.")
+        raise StokerError(
+            f"there is no script {target!r}. Name a script, pkg.module:make_loader or file.py:make_loader."
+        )
     module = _import(source)
     factory = getattr(module, name, None)
     if not callable(factory):
@@ -82,6 +84,18 @@ def streams_per_worker(loader: Any) -> bool:
     return not is_stream(loader.dataset) and isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
 
 
+def keep_off_the_gpu(loader: Any) -> bool:
+    """Turn off pinning and copies to a device, which a forked trial cannot do. True if either was on."""
+    pins = bool(getattr(loader, "pin_memory", False))
+    device = getattr(loader, "device", None) if kind_of(loader) in ("stoker", "stoker.torch") else None
+    copies = device is not None and str(device) != "cpu"
+    if pins:
+        loader.pin_memory = False
+    if copies:  # The graph drop-ins need a device of torch's.
+        loader.device = type(device)("cpu") if type(device).__module__ == "torch" else None
+    return pins or copies
+
+
 def arguments_to_paste(kind: Kind, setting: Setting) -> str:
     line, threads = f"{_COUNT_NAME_OF.get(kind, 'workers')}={setting.workers}", setting.threads
     if threads is None or (threads == 1 and kind == "torch"):
@@ -95,7 +109,7 @@ def arguments_to_paste(kind: Kind, setting: Setting) -> str:
 
 def describe(error: BaseException) -> str:
     """The error with its traceback, less the frames of this command and of the import system."""
-    here = os.path.dirname(__file__), os.path.dirname(importlib.__file__), "<frozen"
+    here = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(importlib.__file__), "<frozen"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(here)]
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
 
@@ -144,7 +158,11 @@ def _configure(loader: Any, workers: int | None, threads: int | None) -> Any:
         what = "threads" if workers is None else "workers"
         raise StokerError(f"cannot set the {what} of a {type(loader).__name__}. {cure}.")
     if workers is not None:
-        setattr(loader, _COUNT_NAME_OF.get(kind, "workers"), workers)
+        count, before = workers, getattr(loader, "num_workers", None)
+        if kind == "torch" and (carried := getattr(before, "options", None)) is not None:
+            # A plain number in place of stoker.torch.workers() would take the loader off the engine.
+            count = type(loader.num_workers)(dataclasses.replace(carried, workers=workers))
+        setattr(loader, _COUNT_NAME_OF.get(kind, "workers"), count)
         if kind == "torch":  # It insists that these agree with the count.
             loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
             loader.timeout = loader.timeout if workers else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import multiprocessing
 import os
@@ -11,17 +12,19 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from stoker.cli.tune import loaders
+from stoker.cli.tune.catch import Script
 from stoker.cli.tune.loaders import Kind, Setting
 from stoker.errors import StokerError
 from stoker.system import resident
 from stoker.system.cpu import CpuTicks, cpu_ticks
+from stoker.workers import threads
 
 _SECONDS_TO_CLOSE = 10.0
 _Ranks = dict[Connection, BaseProcess]
@@ -31,7 +34,8 @@ _Ranks = dict[Connection, BaseProcess]
 class TrialOptions:
     """What all trials have in common. Times are in seconds."""
 
-    target: str
+    target: str | Script | Callable[[], Any]
+    """The name of a function that makes the loader, a script to run up to it, or a function for forked trials."""
     batches: int
     seconds: float
     step: float = 0.0
@@ -74,7 +78,7 @@ def run_trial(options: TrialOptions, setting: Setting) -> Measurement:
     try:
         for rank in range(options.ranks):
             reader, writer = context.Pipe(duplex=False)
-            with writer:
+            with writer, threads.paused():
                 process = context.Process(target=_run_rank, args=(options, setting, rank, shared, writer))
                 process.start()
             ranks[reader] = process
@@ -137,9 +141,28 @@ def _run_rank(options: TrialOptions, setting: Setting, rank: int, shared: _Share
     sys.stdout = sys.stderr
     multiprocessing.set_start_method(shared.start_method, force=True)  # The loader's choice, not ours.
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    doing = options.target
+    play = functools.partial(_play_trainer, options, setting, rank, shared, results)
+    if not isinstance(options.target, Script):
+        play(options.target)
+        return
     try:
-        loader = loaders.build(loaders.find_factory(options.target), setting)
+        error = options.target.run(lambda loader: play(lambda: loader))
+    except StokerError as no_loader:
+        error = no_loader
+    results.send(_failure(options.target.words[0], error))
+
+
+def _play_trainer(
+    options: TrialOptions,
+    setting: Setting,
+    rank: int,
+    shared: _Shared,
+    results: Connection,
+    factory: str | Callable[[], Any],
+) -> int:
+    doing = factory if isinstance(factory, str) else "the loader"
+    try:
+        loader = loaders.build(loaders.find_factory(factory) if isinstance(factory, str) else factory, setting)
         doing = "the loader"
         steps = _train(loader, options.step, rank, shared)
         _warm_up(steps, setting.workers, rank, shared)
@@ -152,8 +175,12 @@ def _run_rank(options: TrialOptions, setting: Setting, rank: int, shared: _Share
         del loader
         gc.collect()
     except Exception as error:
-        own = type(error) is StokerError
-        results.send(str(error) if own else f"{doing} raised:\n{loaders.describe(error)}")
+        results.send(_failure(doing, error))
+    return 0
+
+
+def _failure(doing: str, error: BaseException) -> str:
+    return str(error) if type(error) is StokerError else f"{doing} raised:\n{loaders.describe(error)}"
 
 
 def _train(loader: Any, step: float, rank: int, shared: _Shared) -> Iterator[float]:
