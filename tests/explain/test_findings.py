@@ -82,7 +82,7 @@ def test_the_other_ranks_workers_count(one_core, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     ranks = [stoker.Loader(Rows(20, lambda *_: spin(0.005)), workers=1) for _ in range(3)]
     list(zip(*ranks, strict=True))
-    assert "3 rank(s) x 1 worker(s)" in found(ranks[0], "too-many-workers", epochs=0).evidence
+    assert "3 ranks x 1 worker x" in found(ranks[0], "too-many-workers", epochs=0).evidence
 
 
 def test_threads_that_the_dataset_starts_itself_count(one_core):

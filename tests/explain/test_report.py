@@ -242,7 +242,8 @@ def test_gpu_memory_is_listed_and_a_context_that_serves_nothing_is_a_finding(tmp
 
         faulty = report({me: 9000 * MB}, touch=True)
         assert [each.gpu_bytes for each in faulty.processes] == [9000 * MB, 550 * MB]
-        assert "1 worker(s) hold 550.0 MiB" in contexts(faulty)[0] and "550.0 MiB on the GPU" in str(faulty)
+        assert "550.0 MiB of GPU memory is held by 1 worker," in contexts(faulty)[0]
+        assert "550.0 MiB on the GPU" in str(faulty)
         assert not contexts(report({me: 9000 * MB}))
         assert not contexts(report({me: 9000 * MB}, touch=True, worker_gpus=True))
         assert "holds 500.0 MiB on GPU 0" in contexts(report({1: 9000 * MB, me: 500 * MB}, {me: 9000 * MB}))[0]

@@ -14,7 +14,7 @@ class _Callable(ModuleType):
     """Importing any module of this package binds ``stoker.explain`` to it, so the package has to be the function."""
 
     def __call__(self, *, pretend_gpu: int | str | None = None) -> MemoryRun:
-        """Watch memory inside ``with stoker.explain() as run:``. ``pretend_gpu`` is a size such as ``"16GB"``."""
+        """Watch memory inside ``with stoker.explain() as run:``. ``MemoryRun`` describes the argument."""
         from stoker.explain.memory.run import MemoryRun
 
         return MemoryRun(pretend_gpu=pretend_gpu)

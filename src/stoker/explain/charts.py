@@ -6,24 +6,26 @@ import itertools
 
 from stoker.common.units import format_bytes
 from stoker.explain import page, plots
-from stoker.explain.history import Course, lane_of, stages_of
+from stoker.explain.history import Course, stages_of, worker_name
 
 _KINDS = ("fetch", "collate", "transport", "trainer waits", "trainer's step")
-_TASKS_A_LANE, _TASKS_DRAWN = 16, 600
+_TASKS_A_WORKER, _TASKS_DRAWN = 16, 600
 _RATE_POINTS = 50
 
 
 def timeline(course: Course) -> page.Html:
     workers = max(1, course.moments[-1].workers if course.moments else 0)
-    tasks = course.tasks[-min(_TASKS_DRAWN, _TASKS_A_LANE * workers) :]
-    since = min((task.started for task in tasks), default=course.calls[-_TASKS_A_LANE:][0][0] if course.calls else 0.0)
+    tasks = course.tasks[-min(_TASKS_DRAWN, _TASKS_A_WORKER * workers) :]
+    since = min(
+        (task.started for task in tasks), default=course.calls[-_TASKS_A_WORKER:][0][0] if course.calls else 0.0
+    )
     calls = [call for call in course.calls[-_TASKS_DRAWN:] if call[1] >= since]
-    lanes = {"trainer": [(max(asked, since), got, _KINDS[3]) for asked, got in calls]}
-    lanes["trainer"] += [(before[1], after[0], _KINDS[4]) for before, after in itertools.pairwise(calls)]
+    tracks = {"trainer": [(max(asked, since), got, _KINDS[3]) for asked, got in calls]}
+    tracks["trainer"] += [(before[1], after[0], _KINDS[4]) for before, after in itertools.pairwise(calls)]
     for task in sorted(tasks, key=lambda each: each.worker):
-        lanes.setdefault(lane_of(task), []).extend(stages_of(task))
+        tracks.setdefault(worker_name(task), []).extend(stages_of(task))
     return plots.timeline(
-        {name: [(start - since, end - since, kind) for start, end, kind in spans] for name, spans in lanes.items()},
+        {name: [(start - since, end - since, kind) for start, end, kind in spans] for name, spans in tracks.items()},
         _KINDS,
     )
 

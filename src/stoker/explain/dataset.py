@@ -9,6 +9,7 @@ from stoker.common.units import format_bytes
 from stoker.explain.contents import Contents
 from stoker.explain.finding import Finding
 from stoker.explain.subject import Subject
+from stoker.explain.words import counted
 
 _COPIED_BYTES = 32 << 20
 _GROWN_BYTES = 128 << 20
@@ -50,7 +51,7 @@ def gpu_tensors(held: Contents) -> Iterator[Finding]:
         yield Finding(
             "gpu-dataset",
             "The dataset holds GPU tensors",
-            f"{path} is on {held.on_gpu[path][0]}; {len(held.on_gpu)} tensor(s) take {format_bytes(total)} there. "
+            f"{path} is on {held.on_gpu[path][0]}; {format_bytes(total)} is there in {counted(len(held.on_gpu), 'tensor')}. "
             "A worker cannot read them without a GPU context of its own.",
             "Keep the data on the CPU and move each batch in the loop. Pass a model through stoker.share().",
             {"attribute": path, "bytes": total},

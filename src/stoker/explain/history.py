@@ -58,5 +58,5 @@ def stages_of(task: Timing) -> list[tuple[float, float, str]]:
     return [stage for stage in stages if stage[1] > stage[0]]
 
 
-def lane_of(task: Timing) -> str:
+def worker_name(task: Timing) -> str:
     return f"worker {task.worker}" if task.worker >= 0 else "inline"

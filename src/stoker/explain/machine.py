@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stoker.common.units import format_bytes
 from stoker.explain.finding import Finding
+from stoker.explain.words import counted
 from stoker.system import cpu, load
 from stoker.system.limits import MemoryBudget
 from stoker.system.nvml import Gpu
@@ -47,7 +48,7 @@ def throttled(counts: load.Throttling | None) -> Iterator[Finding]:
             yield Finding(
                 "cpu-throttled",
                 "The cgroup's CPU quota stops the program again and again",
-                f"The quota of {quota:g} core(s) ran out in {stopped} of {periods} periods ({stopped / periods:.0%}). "
+                f"The quota of {quota:g} core{'s' * (quota != 1)} ran out in {stopped} of {periods} periods ({stopped / periods:.0%}). "
                 "Each time the trainer stands still too.",
                 "Raise the container's CPU limit, or keep workers times threads below it.",
                 counts._asdict(),
@@ -145,7 +146,7 @@ def stray_contexts(gpus: Sequence[Gpu], pid: int | None = None) -> Iterator[Find
         yield Finding(
             "gpu-context",
             "A process holds a context on a GPU that it does not work on",
-            f"{len(strays)} such context(s): {shown}.",
+            f"{counted(len(strays), 'such context')}: {shown}.",
             "Call torch.cuda.set_device(local_rank) before any other CUDA call, and pass map_location to torch.load.",
             {"pids": [each[0] for each in strays], "bytes": sum(each[1] for each in strays)},
         )

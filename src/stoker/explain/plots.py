@@ -76,15 +76,15 @@ def bars(
     return _figure(width, len(rows) * _BAR_ROW, parts, series)
 
 
-def timeline(lanes: Mapping[str, Sequence[tuple[float, float, str]]], kinds: Sequence[str]) -> Html:
-    """A row for each lane, of ``(start, end, kind)`` in seconds."""
-    times = [at for spans in lanes.values() for span in spans for at in span[:2]]
+def timeline(tracks: Mapping[str, Sequence[tuple[float, float, str]]], kinds: Sequence[str]) -> Html:
+    """A row for each track, of ``(start, end, kind)`` in seconds."""
+    times = [at for spans in tracks.values() for span in spans for at in span[:2]]
     if not times:
         return Html("")
-    row = max(4.0, min(20.0, 320 / len(lanes)))
-    across, floor = _scale(min(times), max(times), _LEFT + 8, _WIDE - _RIGHT), row * len(lanes)
+    row = max(4.0, min(20.0, 320 / len(tracks)))
+    across, floor = _scale(min(times), max(times), _LEFT + 8, _WIDE - _RIGHT), row * len(tracks)
     parts = _axis(times, across, seconds, floor, _WIDE)
-    for place, (name, spans) in enumerate(lanes.items()):
+    for place, (name, spans) in enumerate(tracks.items()):
         middle = (place + 0.5) * row
         if place % math.ceil(12 / row) == 0:
             parts.append(_label(name, _LEFT + 2, middle))

@@ -12,6 +12,7 @@ from stoker.common.units import format_bytes
 from stoker.engine.gauge import Gauge, Gauged
 from stoker.explain.finding import Finding
 from stoker.explain.subject import Workers
+from stoker.explain.words import counted
 from stoker.system import load, nvml, proc
 
 _TIME_SHARE = 0.001
@@ -149,8 +150,8 @@ def workers_on_gpu(workers: list[Process]) -> Iterator[Finding]:
         yield Finding(
             "gpu-context",
             "Workers hold a GPU context",
-            f"{len(holders)} worker(s) hold {format_bytes(total)} of GPU memory, {holders[0].name} "
-            f"(pid {holders[0].pid}) among them.",
+            f"{format_bytes(total)} of GPU memory is held by {counted(len(holders), 'worker')}, such as "
+            f"{holders[0].name} (pid {holders[0].pid}).",
             "Keep CUDA and JAX calls out of the dataset and what it imports. stoker's workers see no GPU by default.",
             {"pids": [each.pid for each in holders], "bytes": total},
         )

@@ -18,6 +18,7 @@ from stoker.explain.functions import Function, SampledStack
 from stoker.explain.history import Course
 from stoker.explain.processes import Process
 from stoker.explain.speed import Verdict
+from stoker.explain.words import counted
 
 FORMAT_VERSION = 1
 _LINES_SHOWN, _ROWS_SHOWN, _SLOWEST_SHOWN = 20, 100, 5
@@ -32,28 +33,71 @@ _HEADLINES = {
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Totals over the loader's life."""
+    """What limits a loader, where its time and memory went, and what is wrong with the program.
+
+    ``loader.report()`` returns it. ``print(report)`` gives the text, and a notebook shows it as a page. The fields are
+    totals over the loader's life. Within an epoch the verdict, findings and memory are reused for a while, so a loop
+    may ask for a report at every step.
+
+    Attributes:
+        verdict: What limits the training loop.
+
+            - ``"consumer"``: the trainer itself. The loader takes under 10% of its time.
+            - ``"cpu"``: loading mostly computes or waits for a core, or the trainer's own process is busy with the
+              sampler or with device copies.
+            - ``"io"``: loading is mostly blocked, on storage, the network, a lock or a sleep.
+            - ``"memory"``: the memory limit has no room for the batches or workers that would help, or the machine
+              has run out.
+        reason: The evidence for the verdict, as a sentence.
+        findings: The faults that were found, each a :class:`~stoker.explain.finding.Finding`.
+        batches: How many batches were delivered.
+        batches_per_second: Their rate within epochs.
+        wait_share: The share of the trainer's time that it waited for batches.
+        seconds: The time by stage: ``waiting``, ``sampler``, ``fetch``, ``collate``, ``transport`` and ``device``,
+            which is pinning and copies. Time spent in workers is summed over them.
+        slowest: The ten slowest samples, as ``(seconds, "sample 7")``. Sources that read a whole batch in one call
+            name none. Without workers, samples under 50 µs are timed only after a batch has taken 20 ms.
+        functions: Where the loading time went, slowest first, each with ``name``, ``where``, ``share`` and
+            ``seconds``. A row is one of your functions, a library's transform, Pillow's decoding or one of stoker's
+            faster steps. Each moment counts for the innermost of these, which so includes the libraries that it calls.
+            Time beneath none of them goes to a library's function, or to ``the loader itself``.
+        stacks: The flame graph's data, each with ``frames`` (outermost first) and ``seconds``. The frame ``(asleep)``
+            is a wait in a system call.
+        stack_samples: How many sampled stacks ``functions`` and ``stacks`` rest on. With 100, a share is good to
+            about 10 points.
+        steps: By the name of each transform that stoker might replace with a faster one: ``""`` if it did, or else
+            the reason why not.
+        processes: The trainer and then each worker, with ``name``, ``pid``, ``private_bytes``, ``shared_bytes``,
+            ``gpu_bytes`` and ``estimated``. Private memory is what a process alone has written. Shared memory is the
+            rest of what is resident, so do not add it up over workers. ``gpu_bytes`` needs the ``gpu`` extra. A worker
+            that has ended keeps its last reading, which is ``estimated`` if it follows from another worker's.
+        workers: The worker count last chosen. 0 means that the trainer's process loads.
+        threads_per_worker: The threads that each worker has.
+        decisions: Each change that ``workers="auto"`` made, with its evidence.
+        start: How workers were started: ``"fork"`` or ``"clean"``, or empty if no process was.
+        start_reason: Why they were started that way.
+        incidents: Workers' deaths, stalls and healed deadlocks, as sentences.
+        deaths: How many workers died.
+        skips: How many samples ``on_error="skip"`` left out.
+        skipped: Skipped samples, each a dict with the ``sample`` and its ``error``.
+        dropped_fraction: The share of the tokens of a ``TokenShards`` that is in no row. None for other sources.
+        advice: Notes that are not faults.
+    """
 
     verdict: Verdict
-    """What limits the loop: ``"consumer"``, ``"cpu"``, ``"io"`` or ``"memory"``."""
     reason: str
     findings: list[Finding]
     workers: int
-    """The count last chosen; 0 is inline."""
     threads_per_worker: int
     start: str
-    """``"fork"`` or ``"clean"``, or empty if no process was started."""
     start_reason: str
     batches: int
     batches_per_second: float
     wait_share: float
-    """The share of the consumer's time that it spent waiting for batches."""
     seconds: dict[str, float]
-    """By stage. Those that run in workers are summed over them."""
     processes: list[Process]
     decisions: list[str]
     incidents: list[str]
-    """Deaths, stalls and healed deadlocks."""
     deaths: int
     skips: int
     skipped: list[dict[str, str]]
@@ -61,14 +105,10 @@ class Report:
     advice: list[str]
     _course: Course = field(compare=False)
     dropped_fraction: float | None = None
-    """The share of the tokens of its ``TokenShards`` that is in no row, if it reads any."""
     steps: dict[str, str] = field(default_factory=dict)
-    """By the name of each step that a faster one might replace: "" if one did, or else the reason why not."""
     functions: list[Function] = field(default_factory=list)
-    """Where the tasks' time went, the slowest first."""
     stacks: list[SampledStack] = field(default_factory=list)
     stack_samples: int = 0
-    """How many looks at a stack those two rest on."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Reports that an earlier release pickled lack the later fields."""
@@ -121,7 +161,11 @@ class Report:
         )
 
     def to_dict(self, *, flat: bool = False) -> dict[str, Any]:
-        """Plain data that JSON takes. ``flat`` leaves only numbers, under keys such as ``"seconds/fetch"``."""
+        """The fields as plain data that JSON takes, with a ``"version"``.
+
+        Args:
+            flat: Give only numbers, for a logger, under keys such as ``"wait_share"`` and ``"seconds/fetch"``.
+        """
         stacks = [] if flat else self.stacks
         whole = dataclasses.asdict(dataclasses.replace(self, _course=Course([], [], [], []), stacks=stacks))
         del whole["_course"]
@@ -137,10 +181,16 @@ class Report:
         }
 
     def to_html(self) -> str:
+        """One page with plots, which runs no script and makes no request."""
         return page.document("stoker report", page_body(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the form that the name ends in: ``.html``, ``.trace.json`` for Perfetto, ``.json`` or ``.txt``."""
+        """Write the report to a file.
+
+        Args:
+            path: Its ending chooses the form: ``.html``, ``.json``, ``.txt`` or ``.trace.json``. A trace shows the
+                latest 2,048 batches on a track for the trainer and for each worker, in Perfetto or Chrome's DevTools.
+        """
         forms.save(self, path, lambda: trace.of(self._course, self.processes[0].pid))
 
     def _repr_html_(self) -> str:
@@ -151,11 +201,12 @@ class Report:
         return printable("\n".join(self._lines()))
 
     def _lines(self) -> Iterator[str]:
-        where = f"{self.workers} worker(s) of {self.threads_per_worker} thread(s)" if self.workers else "inline"
+        where = f"{counted(self.workers, 'worker')} of {counted(self.threads_per_worker, 'thread')}"
+        where = where if self.workers else "inline"
         yield f"Verdict: {self.verdict}. {self.reason}"
         yield (
             f"{self.batches} batches at {self.batches_per_second:,.1f} a second, {where}; "
-            f"the consumer waited {self.wait_share:.1%} of its time."
+            f"the trainer waited {self.wait_share:.1%} of its time."
         )
         if self.dropped_fraction is not None:
             yield f"Dropped: {self.dropped_fraction:.1%} of the shards' tokens are in no row."
@@ -182,7 +233,7 @@ def _main_functions(report: Report) -> list[Function]:
 
 
 def _functions_title(report: Report) -> str:
-    return f"Time by function, from {report.stack_samples:,} sampled stack{'s' * (report.stack_samples != 1)}"
+    return f"Time by function, from {counted(report.stack_samples, 'sampled stack')}"
 
 
 def _function_line(function: Function) -> str:
@@ -242,7 +293,7 @@ def page_body(report: Report) -> page.Html:
         page.section("Worker timeline, for the latest batches", charts.timeline(course)),
         page.section("Batches a second", plots.lines({"batches": charts.rates(course)}), half=True),
         page.section("Workers", charts.workers(course), half=True),
-        page.section("Memory by step", charts.memory(course), half=True),
+        page.section("Memory, by batch number", charts.memory(course), half=True),
         page.section("Time by stage, summed over workers", by_stage, half=True),
         page.section("Processes", page.table(("process", "pid", "private", "shared", "GPU"), processes), half=True),
         page.section("Slowest samples", page.table(("sample", "time"), slowest), half=True),
@@ -257,7 +308,7 @@ def page_body(report: Report) -> page.Html:
 
 def _figures(report: Report) -> list[tuple[str, str]]:
     count, threads = report.workers, report.threads_per_worker
-    who = f"worker{'s' * (count > 1)} of {threads} thread{'s' * (threads > 1)}" if count else "workers: inline"
+    who = f"worker{'s' * (count > 1)} of {counted(threads, 'thread')}" if count else "workers: inline"
     return [
         (f"{report.wait_share:.1%}", "of the time spent waiting"),
         (plots.number(report.batches_per_second), "batches a second"),

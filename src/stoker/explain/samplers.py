@@ -89,6 +89,6 @@ class SamplerPasses:
     def findings(self, delivered: int) -> Iterator[Finding]:
         passes = self._count(delivered)
         if self._key is not None and passes > 1 and not self._varied:
-            what, owner = ("stream", "dataset") if self._is_stream else ("DistributedSampler", "loader.sampler")
+            what, owner = ("dataset", "dataset") if self._is_stream else ("DistributedSampler", "loader.sampler")
             evidence = f"The {what} shuffles by its epoch, which was {self._key[0]} in all {passes} passes."
             yield epoch_not_set(evidence, owner, passes=passes)

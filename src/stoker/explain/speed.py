@@ -13,6 +13,7 @@ from stoker.common.units import format_bytes
 from stoker.engine.counters import Counters
 from stoker.engine.task import Timing
 from stoker.explain.finding import Finding
+from stoker.explain.words import counted
 
 Verdict = Literal["consumer", "cpu", "io", "memory"]
 
@@ -72,7 +73,7 @@ def verdict(counters: Counters, work: TaskTimes, resources: Resources) -> tuple[
     if resources.memory_room is not None and resources.memory_room < resources.workers * counters.batch_bytes:
         return "memory", (
             f"{start}. The memory limit leaves {format_bytes(resources.memory_room)} for batches of "
-            f"{format_bytes(counters.batch_bytes)}, too little to keep {resources.workers} worker(s) busy."
+            f"{format_bytes(counters.batch_bytes)}, too little to keep {counted(resources.workers, 'worker')} busy."
         )
     if not work.wall:
         return "io", f"{start}, and no batch has been finished."
@@ -111,9 +112,9 @@ def too_many_workers(work: TaskTimes, resources: Resources, ranks: int) -> Itera
         yield Finding(
             "too-many-workers",
             "There are more workers and threads than cores",
-            f"{ranks} rank(s) x {workers} worker(s) x {threads} thread(s) want {wanted:.0f} cores, and there are "
-            f"{cores:g}. Workers spent {queued:.0%} of their time waiting for one.",
-            f'Use {fitting} worker(s) of one thread on each rank, or leave the count to "auto".',
+            f"{counted(ranks, 'rank')} x {counted(workers, 'worker')} x {counted(threads, 'thread')} want "
+            f"{wanted:.0f} cores, and there are {cores:g}. Workers spent {queued:.0%} of their time waiting for one.",
+            f'Use {counted(fitting, "worker")} of one thread on each rank, or leave the count to "auto".',
             {"ranks": ranks, "workers": workers, "threads": threads, "cores": cores},
         )
 
@@ -141,8 +142,8 @@ def io_contention(tasks: Sequence[Timing], calls: Sequence[tuple[float, float]])
         yield Finding(
             "io-contention",
             "The workers slow each other's reads",
-            f"A sample is blocked for {quick * 1e3:.3g} ms while {few:.0f} worker(s) load at once, and for "
-            f"{slow * 1e3:.3g} ms while {many:.0f} do, so the extra workers bring next to nothing.",
+            f"A sample is blocked for {quick * 1e3:.3g} ms with {counted(round(few), 'worker')} loading, and for "
+            f"{slow * 1e3:.3g} ms with {many:.0f}, so the extra workers bring next to nothing.",
             'Use fewer workers, or leave the count to "auto"; or copy the data to faster storage.',
             {"few": few, "few_seconds": quick, "many": many, "many_seconds": slow},
         )

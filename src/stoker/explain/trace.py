@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.explain.history import Course, lane_of, stages_of
+from stoker.explain.history import Course, stages_of, worker_name
 
 FORMAT_VERSION = 1
 _TRAINER = 1
@@ -22,12 +22,14 @@ def _events(course: Course) -> Iterator[dict[str, Any]]:
         """Whole microseconds, so that rounding never makes neighbours overlap."""
         return max(0, round((time - course.origin) * 1e6))
 
-    def span(start: float, end: float, name: str, lane: int = _TRAINER, **args: Any) -> dict[str, Any]:
-        return {"ph": "X", "name": name, "tid": lane, "ts": at(start), "dur": at(end) - at(start), "args": args}
+    def span(start: float, end: float, name: str, track: int = _TRAINER, **args: Any) -> dict[str, Any]:
+        return {"ph": "X", "name": name, "tid": track, "ts": at(start), "dur": at(end) - at(start), "args": args}
 
-    lanes = {_TRAINER: "trainer"} | {task.worker + 3: lane_of(task) for task in course.tasks}
+    tracks = {_TRAINER: "trainer"} | {task.worker + 3: worker_name(task) for task in course.tasks}
     yield {"ph": "M", "name": "process_name", "args": {"name": "stoker"}}
-    yield from ({"ph": "M", "name": "thread_name", "tid": lane, "args": {"name": name}} for lane, name in lanes.items())
+    yield from (
+        {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}} for track, name in tracks.items()
+    )
     yield from (span(asked, got, "wait") for asked, got in course.calls)
     yield from (span(before[1], after[0], "step") for before, after in itertools.pairwise(course.calls))
     for task in course.tasks:

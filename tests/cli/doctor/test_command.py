@@ -330,4 +330,5 @@ def test_the_slow_function_of_torchs_own_loader_is_named(tmp_path, options):
     )
     assert report["loaders"][0]["functions"][0]["name"] == "download"
     assert "download (train.py:5)" in done.stdout + done.stderr
-    assert "Flame graph" in (tmp_path / "r.html").read_text()
+    page = (tmp_path / "r.html").read_text()
+    assert "Flame graph" in page

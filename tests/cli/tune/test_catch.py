@@ -88,7 +88,7 @@ def test_a_later_loader_can_be_chosen(tmp_path: Path, flags: list[str], starts: 
         ("1 / 0", ["--spawn"], 1, "train.py raised:"),
         ("sys.exit(3)", [], 3, "noise"),
         ("sys.exit(0)", ["--spawn"], 1, "iterated over no loader"),
-        ("import stoker; list(stoker.Loader([1], workers=0))", ["--loader", "2"], 1, "only 1 loader(s)"),
+        ("import stoker; list(stoker.Loader([1], workers=0))", ["--loader", "2"], 1, "iterated over 1 loader."),
         ("import stoker; list(stoker.Loader([1], transform=lambda x: 1 / 0))", [], 1, "tune: the loader raised"),
     ],
 )

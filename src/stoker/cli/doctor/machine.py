@@ -30,8 +30,8 @@ class Machine:
         yield "cores", f"{facts['usable_cores']:g} usable: {facts['cpus']} allowed, {quota}"
         yield "memory", _free(facts["memory_available_bytes"], facts["memory_limit_bytes"])
         yield "/dev/shm", "none" if facts["shm_bytes"] is None else _free(facts["shm_free_bytes"], facts["shm_bytes"])
-        yield "descriptors", str(facts["descriptor_limit"]) if facts["descriptor_limit"] >= 0 else "no limit"
-        yield "governor", facts["governor"] or "none"
+        yield "open files", f"at most {facts['descriptor_limit']:,}" if facts["descriptor_limit"] >= 0 else "no limit"
+        yield "CPU governor", facts["governor"] or "none"
         for gpu in facts["gpus"]:
             yield f"GPU {gpu['number']}", f"{gpu['name']}, {_free(gpu['bytes'] - gpu['used_bytes'], gpu['bytes'])}"
             for holder in gpu["holders"]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.cli.doctor.machine import Machine
 from stoker.explain import finding, page
 from stoker.explain.finding import Finding
+from stoker.explain.words import counted
 
 if TYPE_CHECKING:
     from stoker.explain.report import Report
@@ -23,7 +24,7 @@ class Checkup:
     machine: Machine
     script: str | None = None
     ending: str = ""
-    """How the watch of the script ended."""
+    """How the script ended, as a sentence."""
     loaders: list[tuple[str, Report]] = field(default_factory=list)
     hang: Finding | None = None
     stacks: dict[str, str] = field(default_factory=dict)
@@ -51,9 +52,11 @@ class Checkup:
 
     def to_html(self) -> str:
         stacks = (page.card(name, "", page.preformatted(stack)) for name, stack in self.stacks.items())
+        in_loaders = [(name, each.title, each.cure) for name, report in self.loaders for each in report.findings]
         return page.document(
             f"stoker doctor {self.script or ''}".strip(),
             page.banner(self._summary(), self.ending, good=not self.findings),
+            page.section("In the loaders below", page.table(("loader", "finding", "cure"), in_loaders)),
             finding.as_html(self.own_findings),
             page.section("Stacks", *stacks),
             page.section("Machine", page.table(("part", "state"), self.machine.rows())),
@@ -72,7 +75,7 @@ class Checkup:
 
     def _summary(self) -> str:
         codes = [each.code for each in self.findings]
-        return f"{len(codes)} finding(s): {', '.join(dict.fromkeys(codes))}" if codes else "No findings"
+        return f"{counted(len(codes), 'finding')}: {', '.join(dict.fromkeys(codes))}" if codes else "No findings"
 
 
 def _loader_page(name: str, report: Report) -> page.Html:

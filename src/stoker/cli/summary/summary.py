@@ -8,6 +8,7 @@ from typing import Any
 
 from stoker.cli.summary.tally import Entry
 from stoker.explain import page
+from stoker.explain.words import counted
 
 FORMAT_VERSION = 1
 _LOADERS_SHOWN = 6
@@ -26,7 +27,7 @@ class Summary:
         for entry in filter(shown.__contains__, self.entries):
             lines += [f"{entry.name}: {_outcome(entry)}", *(f"  {line}" for line in _details(entry))]
         if hidden := ranked[_LOADERS_SHOWN:]:
-            lines.append(f"and {_counted(sum(each.loaders for each in hidden), 'more loader')}; --report FILE has all.")
+            lines.append(f"and {counted(sum(each.loaders for each in hidden), 'more loader')}; --report FILE has all.")
         return lines or [self._nothing()]
 
     def _nothing(self) -> str:
@@ -72,13 +73,13 @@ class Summary:
 def _outcome(entry: Entry) -> str:
     if entry.why_left:
         return f"not taken, because {entry.why_left}."
-    facts = ["taken", _counted(entry.batches, "batch", "es")]
+    facts = ["taken", counted(entry.batches, "batch", "es")]
     if entry.loaders > 1:
         facts[-1] += f" from {entry.loaders:,} loaders"
     if entry.report is not None:
-        facts.append(_counted(entry.report.workers, "worker") if entry.report.workers else "no workers")
-    facts += [_counted(entry.deaths, "worker death")] if entry.deaths else []
-    facts += [f"{_counted(entry.skips, 'sample')} skipped"] if entry.skips else []
+        facts.append(counted(entry.report.workers, "worker") if entry.report.workers else "no workers")
+    facts += [counted(entry.deaths, "worker death")] if entry.deaths else []
+    facts += [f"{counted(entry.skips, 'sample')} skipped"] if entry.skips else []
     return f"{', '.join(facts)}."
 
 
@@ -92,7 +93,3 @@ def _details(entry: Entry) -> list[str]:
 def _findings(entry: Entry) -> list[str]:
     findings = [] if entry.report is None else entry.report.findings
     return [f"[{each.code}] {each.title}. Cure: {each.cure}" for each in findings]
-
-
-def _counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{plural * (count != 1)}"

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-import sys
-import sysconfig
 import time
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import stoker
+from stoker.explain.user_code import call_site
 
 if TYPE_CHECKING:
     from stoker.explain.report import Report
@@ -21,7 +18,6 @@ if TYPE_CHECKING:
 _TIME_SHARE = 0.02
 _MOST_ALIKE = 16
 """Further loaders of one call stack share an entry, which bounds the memory and the time at exit."""
-_LIBRARIES = (os.path.dirname(stoker.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<")
 
 
 @dataclass(eq=False)
@@ -101,17 +97,3 @@ class Tally:
             if (engine := reference()) is not None:
                 self.retire(engine)
         return self.entries
-
-
-def call_site() -> tuple[str, int]:
-    """The nearest line of the user's own code, and a hash of the whole call stack."""
-    frame: Any = sys._getframe()
-    stack = []
-    while (frame := frame.f_back) is not None:
-        stack.append((frame.f_code.co_filename, frame.f_lineno))
-    own = (f"{os.path.basename(file)}:{line}" for file, line in stack if not _is_library(file))
-    return next(own, ""), hash(tuple(stack))
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file

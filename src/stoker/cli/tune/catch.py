@@ -17,9 +17,10 @@ from typing import Any
 
 from stoker.cli import script
 from stoker.cli.ending import exit_now
-from stoker.cli.summary.tally import call_site
 from stoker.common.patches import Patches
 from stoker.errors import StokerError
+from stoker.explain.user_code import call_site
+from stoker.explain.words import counted
 from stoker.system.imports import when_imported
 
 _ENTRANCES = (
@@ -55,7 +56,7 @@ class Script:
             return error
         name, count = self.words[0], catcher.count
         if count:
-            raise StokerError(f"{name} iterated over only {count} loader(s), so there is no --loader {self.number}.")
+            raise StokerError(f"there is no --loader {self.number}: {name} iterated over {counted(count, 'loader')}.")
         raise StokerError(
             f"{name} iterated over no loader of torch's, Grain's or stoker's in its own process. "
             "Name a function that makes the loader instead: pkg.module:make_loader or file.py:make_loader."

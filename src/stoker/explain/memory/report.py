@@ -14,8 +14,9 @@ from stoker.common.units import format_bytes
 from stoker.explain import finding, forms, page, plots
 from stoker.explain.finding import Finding
 from stoker.explain.memory.results import Holding, LoopCost, Overflow, Step
+from stoker.explain.words import counted
 
-FORMAT = 1
+FORMAT_VERSION = 1
 _COLUMNS = {
     "to_device": "to device",
     "from_device": "from device",
@@ -42,8 +43,30 @@ class _Table(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class MemoryReport:
+    """Where memory went. ``print(report)`` gives the text, and a notebook shows it as a page.
+
+    The printed table shows the mean of a step's runs, and marks estimates with ``~``. The fields hold sums, in bytes.
+
+    Attributes:
+        steps: A :class:`~stoker.explain.memory.results.Step` for each named step, or for each line if there are none.
+        lines: One for each line, also if steps were named.
+        loops: Each loop of three passes or more, with its ``line``, ``passes``, the copies and peaks of one pass, and
+            its ``growth``: ``"none"``, ``"leak"``, ``"outside"`` (the allocator), or ``"cache"`` if the allocator's
+            pool grew after the first pass but tensors are freed.
+        alive: The arrays that are still alive, grouped by the ``line`` that made them, with ``place``, ``count`` and
+            ``bytes``. A NumPy array is listed only if a variable of the line that filled it holds it.
+        at_peak: The same, at the moment of the peak.
+        now: The memory that is held now, by kind.
+        peak: The most that was held, by kind.
+        pretend_gpu: The size of the pretended GPU, or None.
+        overflow: The ``line`` at which that GPU overflows, the bytes ``needed``, and whether that is ``certain``. None
+            if everything fits.
+        findings: Leaks and overflows, each a :class:`~stoker.explain.finding.Finding`.
+        estimated: The names of the fields of a step that are estimates.
+        notes: What could not be measured, and other remarks.
+    """
+
     steps: list[Step]
-    """The named steps, or the lines if there are none."""
     lines: list[Step]
     loops: list[LoopCost]
     alive: list[Holding]
@@ -54,13 +77,14 @@ class MemoryReport:
     overflow: Overflow | None
     findings: list[Finding]
     estimated: list[str]
-    """The fields of a step that are estimates."""
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT, **dataclasses.asdict(self)}
+        """The fields as plain data that JSON takes, with a ``"version"``."""
+        return {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
 
     def to_html(self) -> str:
+        """One page with plots, which runs no script and makes no request."""
         steps, *others = _tables(self)
         return page.document(
             "stoker explain",
@@ -75,7 +99,7 @@ class MemoryReport:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a page, JSON or text, as the name's ending says."""
+        """Write the report to a file whose name ends in ``.html``, ``.json`` or ``.txt``."""
         forms.save(self, path)
 
     def __str__(self) -> str:
@@ -182,7 +206,7 @@ def _holdings(holdings: list[Holding]) -> list[list[str]]:
             rows.append([each.line, place, format_bytes(each.bytes), f"{each.count:,}", what])
         if rest := here[len(shown) :]:
             count, total = sum(each.count for each in rest), sum(each.bytes for each in rest)
-            rows.append([f"{len(rest)} more line(s)", place, format_bytes(total), f"{count:,}", ""])
+            rows.append([counted(len(rest), "more line"), place, format_bytes(total), f"{count:,}", ""])
     return rows
 
 

@@ -18,7 +18,28 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Step:
-    """Sums over all runs of a step. A peak is the most that one run rose above its start."""
+    """One row of a memory report, in bytes and summed over the step's runs.
+
+    ``live`` and ``cache`` come from torch's and JAX's own statistics, summed over devices. ``context`` and ``outside``
+    need the ``gpu`` extra. In a container that hides its pids from the driver they may be left out, with a note.
+
+    Attributes:
+        name: The step's name, or the line's file and number.
+        code: The line's source.
+        runs: How often it ran.
+        to_device: What it copied to the device.
+        from_device: What it copied back.
+        copies: Those copies, by the tensors' names, dtypes and shapes.
+        live: The change in live tensors on the device. The table calls it "tensors".
+        live_peak: The most that they rose during one run. The table calls it "peak".
+        freed: Device tensors that died in this step, whichever step made them.
+        alive: Device tensors that this step made and that are still alive.
+        cache: The change in what the framework's allocator holds for reuse.
+        context: What the driver charged beyond the allocator when the process first used the GPU.
+        outside: What it has charged beyond the allocator since, as for other libraries' pools.
+        host: The change in this process's resident memory, without mapped files. Workers are in ``loader.report()``.
+        host_peak: The most that it rose during one run.
+    """
 
     name: str
     code: str
@@ -33,9 +54,7 @@ class Step:
     context: int
     outside: int
     freed: int
-    """Device tensors that died in this step, whichever step made them."""
     alive: int
-    """Device tensors that this step made and that are still alive."""
     copies: list[Transfer]
 
 

@@ -16,11 +16,41 @@ from stoker.explain.memory.account import Account
 from stoker.explain.memory.recorder import Recorder
 from stoker.explain.memory.report import MemoryReport
 from stoker.explain.memory.summary import summarise
-from stoker.explain.memory.tracer import is_library, variables_of
+from stoker.explain.memory.tracer import variables_of
+from stoker.explain.user_code import is_library
 
 
 class MemoryRun:
-    """Watches memory while it is open. Without named steps, the caller's lines are the steps."""
+    """Watch what each step of a program does to host and GPU memory, inside ``with stoker.explain() as run:``.
+
+    It follows torch, JAX and DGL. Unless you name steps with ``run.step``, each line of your code is a step, and counts
+    only what happens outside the lines that it calls. Until the run ends:
+
+    - ``torch.compile`` runs eagerly, and a debugger or coverage tool is set aside.
+    - The kernel's record of the process's peak memory (``ru_maxrss``) is reset as lines go by. torch's is left alone.
+    - Threads that began before the run are not followed. Other threads' tensors count towards the current line.
+    - A compiled JAX function that is given NumPy arrays takes JAX's slower Python path, where the copies are counted.
+      On JAX's CPU backend, its arrays count as the device's.
+
+    With ``pretend_gpu``, ``torch.cuda`` reports one card. Tensors stay on the CPU, and stoker follows which of them
+    would be on the card. Modules, backward passes, optimizers, autocast, ``GradScaler``, pinned loaders, CUDA streams,
+    checkpoints, ``DataParallel`` and a single ``DistributedDataParallel`` rank run unchanged. Some things differ from a
+    real card:
+
+    - Copies and live tensors are counted. The cache is a model of torch's allocator with its default settings, and the
+      context is a guess of 400 MiB. Lines that touch the card count only their arrays as host memory.
+    - Attention with dropout, RNNs and operators that autocast keeps in float32 save other tensors than on CUDA. Peaks
+      leave out the workspaces of cuDNN and cuBLAS.
+    - An operator that mixes host and device tensors is not refused. ``untyped_storage().device`` says CPU, and what
+      ``torch.equal`` and ``nonzero`` read back is not counted.
+    - ``torch.device(0)`` with a bare number works only in the script's own files, on its main thread.
+    - Checkpoints are written as the CPU's, and return to the card only with ``map_location`` or ``load_state_dict``.
+    - Random numbers are the CPU's, and the profiler records only the CPU.
+
+    Args:
+        pretend_gpu: Run CUDA code on the CPU, as if on a card with this much memory: bytes, or a size such as
+            ``"16GB"``, which means 16 GiB as on a card's box. None uses the machine's own devices.
+    """
 
     def __init__(self, *, pretend_gpu: int | str | None = None, script: str | None = None) -> None:
         self._capacity = capacity_of(pretend_gpu)
@@ -58,7 +88,7 @@ class MemoryRun:
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
-        """Steps of one name are added up. A step inside another counts in both."""
+        """Count a ``with`` block as a step. Steps of one name are added up. A step inside another counts in both."""
         if self._open is None:
             raise StokerError("run.step() belongs inside `with stoker.explain() as run:`.")
         recorder, account = self._open
@@ -75,7 +105,7 @@ class MemoryRun:
             recorder.ledger.steps = tuple(each for each in recorder.ledger.steps if each is not step)
 
     def report(self) -> MemoryReport:
-        """What has happened so far, or up to the end of the ``with`` block."""
+        """The ``MemoryReport`` of what has happened so far, or up to the end of the ``with`` block."""
         if self._report is not None:
             return self._report
         if self._open is None:

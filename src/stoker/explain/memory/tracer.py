@@ -6,24 +6,18 @@ import functools
 import inspect
 import os
 import sys
-import sysconfig
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from stoker.explain.memory.account import Account
 from stoker.explain.memory.ledger import ArrayLedger
 from stoker.explain.memory.source import Line, SourceFile
+from stoker.explain.user_code import is_library
 
-_LIBRARIES = tuple(folder + os.sep for folder in (str(Path(__file__).parents[2]), sysconfig.get_path("stdlib")))
 _EXPRESSIONS = frozenset({"<lambda>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _BUILDERS = frozenset({"__init__", "forward"})  # Their loops pile up layers and activations on purpose.
-
-
-def is_library(path: str) -> bool:
-    return path.startswith((*_LIBRARIES, "<frozen")) or "site-packages" in path or "dist-packages" in path
 
 
 class Tracer:
