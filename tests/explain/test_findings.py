@@ -106,7 +106,7 @@ def test_throttling_counts_only_while_the_loader_runs(write_kernel_file, each_pe
         return time.sleep(0.01) or 0
 
     finding = found(stoker.Loader(Rows(35, read), workers=0), "cpu-throttled")
-    assert (finding is not None and "0.5 core(s)" in finding.evidence) == throttled
+    assert (finding is not None and "0.5 cores" in finding.evidence) == throttled
 
 
 @pytest.mark.parametrize("governor", ["powersave", "performance"])

@@ -48,8 +48,8 @@ def throttled(counts: load.Throttling | None) -> Iterator[Finding]:
             yield Finding(
                 "cpu-throttled",
                 "The cgroup's CPU quota stops the program again and again",
-                f"The quota of {quota:g} core{'s' * (quota != 1)} ran out in {stopped} of {periods} periods ({stopped / periods:.0%}). "
-                "Each time the trainer stands still too.",
+                f"The quota of {quota:g} core{'s' * (quota != 1)} ran out in {stopped} of {periods} periods "
+                f"({stopped / periods:.0%}). Each time the trainer stands still too.",
                 "Raise the container's CPU limit, or keep workers times threads below it.",
                 counts._asdict(),
             )

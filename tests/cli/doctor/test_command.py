@@ -167,7 +167,9 @@ def test_torchs_own_loaders_are_examined_unchanged_and_a_failure_keeps_its_trace
     assert healthy["threads_per_worker"] == 1
     assert (healthy["slowest"][0][1], len(healthy["processes"])) == ("sample 7", 3)
     assert healthy["seconds"]["fetch"] >= 0.6 and inline["seconds"]["collate"] > 0
-    assert (tmp_path / "r.html").read_text().count("Worker timeline") == 10
+    page = (tmp_path / "r.html").read_text()
+    assert page.count("Worker timeline") == 10
+    assert page.index("Each step loads many batches") < page.index("Machine")
     command = [sys.executable, "train.py", "--json", "its own"]
     plain = subprocess.run(command, cwd=tmp_path, env={**os.environ, "PLAIN": "1"}, capture_output=True, text=True)
     assert plain.stdout.splitlines() == done.stdout.splitlines()[:1]
@@ -330,5 +332,4 @@ def test_the_slow_function_of_torchs_own_loader_is_named(tmp_path, options):
     )
     assert report["loaders"][0]["functions"][0]["name"] == "download"
     assert "download (train.py:5)" in done.stdout + done.stderr
-    page = (tmp_path / "r.html").read_text()
-    assert "Flame graph" in page
+    assert "Flame graph" in (tmp_path / "r.html").read_text()
