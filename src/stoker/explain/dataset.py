@@ -52,8 +52,7 @@ def gpu_tensors(held: Contents) -> Iterator[Finding]:
             "gpu-dataset",
             "The dataset holds GPU tensors",
             f"{path} is on {held.on_gpu[path][0]}; the dataset has {format_bytes(total)} on GPUs, in "
-            f"{counted(len(held.on_gpu), 'tensor')}. "
-            "A worker cannot read them without a GPU context of its own.",
+            f"{counted(len(held.on_gpu), 'tensor')}. A worker cannot read them without a GPU context of its own.",
             "Keep the data on the CPU and move each batch in the loop. Pass a model through stoker.share().",
             {"attribute": path, "bytes": total},
         )

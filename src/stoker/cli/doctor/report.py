@@ -56,8 +56,8 @@ class Checkup:
         return page.document(
             f"stoker doctor {self.script or ''}".strip(),
             page.banner(self._summary(), self.ending, good=not self.findings),
-            page.section("In the loaders below", page.table(("loader", "finding", "cure"), in_loaders)),
             finding.as_html(self.own_findings),
+            page.section("Findings in the loaders below", page.table(("loader", "finding", "cure"), in_loaders)),
             page.section("Stacks", *stacks),
             page.section("Machine", page.table(("part", "state"), self.machine.rows())),
             *(_loader_page(name, report) for name, report in self.loaders),
