@@ -82,7 +82,7 @@ def test_the_other_ranks_workers_count(one_core, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     ranks = [stoker.Loader(Rows(20, lambda *_: spin(0.005)), workers=1) for _ in range(3)]
     list(zip(*ranks, strict=True))
-    assert "3 rank(s) x 1 worker(s)" in found(ranks[0], "too-many-workers", epochs=0).evidence
+    assert "3 ranks x 1 worker x" in found(ranks[0], "too-many-workers", epochs=0).evidence
 
 
 def test_threads_that_the_dataset_starts_itself_count(one_core):
@@ -106,7 +106,7 @@ def test_throttling_counts_only_while_the_loader_runs(write_kernel_file, each_pe
         return time.sleep(0.01) or 0
 
     finding = found(stoker.Loader(Rows(35, read), workers=0), "cpu-throttled")
-    assert (finding is not None and "0.5 core(s)" in finding.evidence) == throttled
+    assert (finding is not None and "0.5 cores" in finding.evidence) == throttled
 
 
 @pytest.mark.parametrize("governor", ["powersave", "performance"])
