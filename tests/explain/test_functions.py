@@ -157,7 +157,7 @@ def test_a_finding_promises_only_what_its_share_and_the_waiting_allow():
     ("steps", "cure"),
     [
         ({}, "stoker.sources.Images"),
-        ({"open and decode": "it needs stoker[images]"}, "pip install 'stoker[images]'"),
+        ({"open and decode": "it needs stoker[images]"}, "pip install '.[images]' in a clone"),
         ({"open and decode": ""}, "leaves these files to Pillow"),
     ],
 )

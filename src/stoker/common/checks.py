@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,6 +27,12 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def check_flag(name: str, value: Any) -> None:
     if isinstance(value, (str, float)) or getattr(value, "ndim", 0) != 0 or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
+def check_function(name: str, value: Any, of: str = "") -> None:
+    """None passes. ``of`` says what the function is called with."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function{of and f' of {of}'}, not {reprlib.repr(value)}.")
 
 
 def checked_weights(who: str, kind: str, items: Any, weights: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -18,6 +19,15 @@ class Patches(ExitStack):
             self.callback(delattr, owner, name)
         else:
             self.callback(setattr, owner, name, before)
+
+    def set_variable(self, name: str, value: str) -> None:
+        """Set an environment variable."""
+        before = os.environ.get(name)
+        os.environ[name] = value
+        if before is None:
+            self.callback(os.environ.pop, name, None)
+        else:
+            self.callback(os.environ.__setitem__, name, before)
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> Any:
         """Have ``around(original, *args, **kwargs)`` stand in for a function or method, if this version has it."""

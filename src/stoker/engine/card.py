@@ -20,7 +20,7 @@ _TRAINER_STEPS = 3
 """Until it has taken this many batches, the trainer has yet to allocate its activations and optimizer state."""
 _UNMEASURABLE = (
     'The workers use a GPU whose memory cannot be read, so "auto" keeps to one worker. '
-    "Install stoker[gpu] if it is missing, or give a worker count."
+    "Install stoker's 'gpu' extra if it is missing, or give a worker count."
 )
 
 

@@ -129,7 +129,7 @@ def _pillow_decoding(counters: Counters, row: Function, stack: Stack, gain: floa
 
 def _cure_of_decoding(steps: Mapping[str, str], callers: list[str]) -> str:
     if any(_EXTRA in why for why in steps.values()):
-        return f"Install the faster decoder, which gives the same pixels: pip install '{_EXTRA}'."
+        return "Install the faster decoder, which gives the same pixels: pip install '.[images]' in a clone of stoker."
     if not callers or any("decod" in name and not why for name, why in steps.items()):
         return "stoker's decoder is in use, and leaves these files to Pillow. Store them as RGB JPEGs, or smaller."
     if not steps and callers[-1].startswith("DatasetFolder."):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import grain
 
-from stoker.common.checks import check_count
+from stoker.common.checks import check_count, check_function
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import Origin
 from stoker.engine.options import Options, OptionsButWorkers, takes, with_defaults
@@ -110,10 +110,7 @@ def _check_kinds(dataset: Any, options: Any, worker_init_fn: Any) -> None:
         raise TypeError(f"mp_prefetch needs a grain.IterDataset, not a {type(dataset).__name__}.{cure}")
     if not isinstance(options, grain.MultiprocessingOptions):
         raise TypeError(f"options must be grain.MultiprocessingOptions(num_workers=...), not {options!r}.")
-    if worker_init_fn is not None and not callable(worker_init_fn):
-        raise TypeError(
-            f"worker_init_fn must be a function of the worker's index and the count, not {worker_init_fn!r}."
-        )
+    check_function("worker_init_fn", worker_init_fn, of="the worker's index and the count")
 
 
 class PrefetchDataset(internals.SameSpecDataset):

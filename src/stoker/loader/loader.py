@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from stoker.common.checks import check_count, check_flag
+from stoker.common.checks import check_count, check_flag, check_function
 from stoker.device import copies
 from stoker.engine.dispatcher import Delivery
 from stoker.engine.engine import settled
@@ -169,8 +169,7 @@ class Loader(BaseLoader):
         for name in ("shuffle", "drop_last", "pad", "persistent_workers"):
             check_flag(name, getattr(self, name))
         for name in ("transform", "collate"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}.")
+            check_function(name, getattr(self, name))
         if self.shard != "auto":
             ranks.resolve(self.shard)
         if is_stream(self.source):

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from stoker.common.patches import Patches
 from stoker.common.progress import ProgressBar
 from stoker.engine.chunker import Chunker
 from stoker.engine.dispatcher import Delivery
@@ -260,12 +261,6 @@ def own_cores() -> int:
 @contextlib.contextmanager
 def _serial_tokenizers() -> Iterator[None]:
     """``tokenizers`` prints a warning in the child of a fork unless the variable is set by then."""
-    name = "TOKENIZERS_PARALLELISM"
-    before, os.environ[name] = os.environ.get(name), "false"
-    try:
+    with Patches() as undo:
+        undo.set_variable("TOKENIZERS_PARALLELISM", "false")
         yield
-    finally:
-        if before is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = before

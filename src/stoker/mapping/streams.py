@@ -19,7 +19,7 @@ from stoker.streams.epoch import Runtime
 from stoker.streams.inline import known_length
 from stoker.streams.inputs import Indices
 from stoker.streams.picks import Load
-from stoker.streams.pipeline import Pipeline
+from stoker.streams.pipeline import LastMaps, Pipeline
 
 _ROWS_AHEAD = 1024
 _GUESSED_ROW_BYTES = 1024
@@ -100,6 +100,7 @@ class StreamRows(MapInput):
     def __init__(self, feed: Feed, pipeline: Pipeline, asked: MapArguments, runner: MapRunner) -> None:
         self._feed, self._runner = feed, runner
         self._stages, self._input_count = pipeline.batch_stages, len(pipeline.inputs)
+        self._maps = LastMaps(pipeline)
         self._inputs, self._removed = asked.input_columns, asked.remove_columns
         self._is_stored = asked.output is not None
 
@@ -129,8 +130,7 @@ class StreamRows(MapInput):
             row = dict(row) if type(row) is dict else row  # A batch that fails is read again.
             source = picks[place : place + 1].inputs()[0] if self._input_count > 1 else 0
             try:
-                for stage, scope in self._stages:
-                    row = stage.function(row) if len(scope) == self._input_count or source in scope else row
+                row = self._maps.apply(row, source)
             except Exception as error:
                 add_note(error, f"It was loading sample {picks.describe(place)}.")
                 raise

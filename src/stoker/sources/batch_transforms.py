@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.common import dtypes, trees
+from stoker.common.checks import check_function
 from stoker.errors import add_note, require, warn
 from stoker.sources.base import Reading, Rows, Source, has_fields, makes_batches, row_of
 
@@ -62,8 +63,7 @@ class TransformsBatches(Source):
 
 
 def checked(transform: Any) -> BatchTransform:
-    if not callable(transform):
-        raise TypeError(f"batch_transform must be a function of (images, labels), not {type(transform).__name__}.")
+    check_function("batch_transform", transform, of="(images, labels)")
     require("torch", "torch")  # Now, so that workers inherit it and seed it.
     function: BatchTransform = transform
     return function

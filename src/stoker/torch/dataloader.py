@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from stoker.common import torch_internals as internals
-from stoker.common.checks import check_count
+from stoker.common.checks import check_count, check_function
 from stoker.device import copies
 from stoker.engine.options import Count, Options, TorchOptions, takes
 from stoker.integrations import lightning
@@ -146,9 +146,8 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
         vars(self).update(_attributes(options))
         timeout = 0 if timeout is None else timeout
         Options(timeout=timeout)
-        for name, function in (("collate_fn", collate_fn), ("worker_init_fn", worker_init_fn)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {function!r}.")
+        check_function("collate_fn", collate_fn)
+        check_function("worker_init_fn", worker_init_fn)
         if prefetch_factor is not None:
             check_count("prefetch_factor", prefetch_factor, 0)
         _check_dataset(dataset, shuffled=bool(shuffle) and sampler is None and batch_sampler is None)

@@ -7,17 +7,16 @@ import functools
 import inspect
 import os
 import sys
-import sysconfig
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
 from stoker.common import torch_internals
+from stoker.common.user_code import is_installed
 
 Role = Literal["own", "step", "decoding", "library"]
 PILLOW = "Pillow's decoding"
 
 _DEEPEST = 32
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
 _RESUME = dis.opmap.get("RESUME")
 _AUGMENTERS = ("torchvision", "torchaudio", "timm", "albumentations", "kornia", "monai")
 _TRANSFORMING = {
@@ -90,7 +89,7 @@ def _of_code(code: CodeType, file: str, module: str) -> Frame | None:
     if function in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"):
         return None
     is_generated = file == "<string>" and module != "__main__"
-    if is_generated or file.startswith((_STDLIB, "<frozen")) or "site-packages" in file or "dist-packages" in file:
+    if is_generated or is_installed(file):
         return Frame(name, package, "library")
     return Frame(name, f"{os.path.basename(file)}:{code.co_firstlineno}", "own")
 

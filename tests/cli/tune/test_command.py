@@ -118,6 +118,13 @@ def test_a_bad_flag_is_refused(flag: str, capsys: pytest.CaptureFixture[str]) ->
     assert f"{flag.partition('=')[0]}: expected" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("words", [["--ran=0", "job:make"], ["job:make", "--ran=0"]])
+def test_a_flag_may_be_abbreviated(words: list[str], capsys: pytest.CaptureFixture[str]) -> None:
+    with pytest.raises(SystemExit):
+        main(["tune", *words])
+    assert "--ranks: expected" in capsys.readouterr().err
+
+
 def test_a_function_takes_no_arguments_of_its_own(capsys: pytest.CaptureFixture[str]) -> None:
     with pytest.raises(SystemExit):
         main(["tune", "job:make", "extra"])

@@ -9,7 +9,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from stoker.explain.user_code import call_site
+from stoker.common.user_code import call_site
 
 if TYPE_CHECKING:
     from stoker.explain.report import Report

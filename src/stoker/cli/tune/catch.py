@@ -18,8 +18,8 @@ from typing import Any
 from stoker.cli import script
 from stoker.cli.ending import exit_now
 from stoker.common.patches import Patches
+from stoker.common.user_code import call_site
 from stoker.errors import StokerError
-from stoker.explain.user_code import call_site
 from stoker.explain.words import counted
 from stoker.system.imports import when_imported
 

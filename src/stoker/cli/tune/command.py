@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "The script runs until it begins to iterate over its loader, and ends there. Its training step never runs, so "
         "give the step's length with --step-ms. Each setting is timed twice, so that a warming file cache favours none."
     )
-    parser.allow_abbrev = False  # Or a flag of the script's could be refused as an ambiguous one of ours.
     parser.set_defaults(parser=parser)
     add = parser.add_argument
     add(
@@ -93,6 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "needed if loading uses CUDA or JAX, and to include pinning and device copies",
     )
     add("--json", action="store_true", help="print the results as JSON")
+    # Our flags may be abbreviated, so a script's flag that begins several of them would be refused as ambiguous.
+    add("--s", "--t", choices=(), help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -100,7 +101,6 @@ def run(args: argparse.Namespace) -> int:
         program = Script([args.target, *args.rest], args.loader)
         return _tune(args, program) if args.spawn else _tune_in_the_script(args, program)
     if ":" in args.target:  # A function has no arguments of its own, so what follows it is ours.
-        args.parser.allow_abbrev = True
         rest = args.rest
         if args.parser.parse_args([*rest, args.target], args).rest:
             args.parser.error(f"unrecognized arguments: {' '.join(rest)}")

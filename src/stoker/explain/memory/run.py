@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from stoker.common.units import parse_size
+from stoker.common.user_code import is_library
 from stoker.errors import StokerError
 from stoker.explain.memory import variables
 from stoker.explain.memory.account import Account
@@ -17,7 +18,6 @@ from stoker.explain.memory.recorder import Recorder
 from stoker.explain.memory.report import MemoryReport
 from stoker.explain.memory.summary import summarise
 from stoker.explain.memory.tracer import variables_of
-from stoker.explain.user_code import is_library
 
 
 class MemoryRun:

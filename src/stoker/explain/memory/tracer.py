@@ -10,10 +10,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from stoker.common.user_code import is_library
 from stoker.explain.memory.account import Account
 from stoker.explain.memory.ledger import ArrayLedger
 from stoker.explain.memory.source import Line, SourceFile
-from stoker.explain.user_code import is_library
 
 _EXPRESSIONS = frozenset({"<lambda>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

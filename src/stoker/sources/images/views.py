@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.common.checks import check_choice
+from stoker.common.checks import check_choice, check_function
 from stoker.sources.images import arguments
 from stoker.sources.images.crops import Box, Cropping
 
@@ -33,8 +33,7 @@ class Cut(NamedTuple):
 
 def view(settings: Mapping[str, Any]) -> View:
     transform, interpolation = settings["transform"], settings["interpolation"]
-    if transform is not None and not callable(transform):
-        raise TypeError(f"transform must be a function of one image, not {type(transform).__name__}.")
+    check_function("transform", transform, of="one image")
     name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode.
     check_choice("interpolation", name, ("bilinear", "bicubic"))
     return View(arguments.cropping(*(settings[each] for each in _CROPPING)), transform, name)

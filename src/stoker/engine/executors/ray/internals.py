@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 from stoker.common.patches import Patches
@@ -40,13 +39,5 @@ def on_loopback() -> Iterator[None]:
         undo.set(ray_constants, "ENABLE_RAY_CLUSTER", False)
         undo.set(node.Node, "start_api_server", lambda *_, **__: None)
         for name in (_MULTI_NODE, "RAY_USAGE_STATS_ENABLED"):
-            undo.callback(_set_variable, name, os.environ.get(name))
-            _set_variable(name, "0")
+            undo.set_variable(name, "0")
         yield
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value

@@ -8,11 +8,16 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-_LIBRARIES = tuple(folder + os.sep for folder in (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib")))
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_STOKER = str(Path(__file__).parents[1]) + os.sep
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith((_STDLIB, "<frozen")) or "site-packages" in path or "dist-packages" in path
 
 
 def is_library(path: str) -> bool:
-    return path.startswith((*_LIBRARIES, "<frozen")) or "site-packages" in path or "dist-packages" in path
+    return path.startswith(_STOKER) or is_installed(path)
 
 
 def call_site() -> tuple[str, int]:
