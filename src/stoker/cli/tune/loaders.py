@@ -92,7 +92,7 @@ def keep_off_the_gpu(loader: Any) -> bool:
     if pins:
         loader.pin_memory = False
     if copies:  # The graph drop-ins need a device of torch's.
-        loader.device = type(device)("cpu") if type(device).__module__ == "torch" else None
+        loader.device = sys.modules["torch"].device("cpu") if type(device).__module__ == "torch" else None
     return pins or copies
 
 
