@@ -1,6 +1,10 @@
 """Build the manual with ``sphinx-build docs site --fail-on-warning``. A broken link is a warning."""
 
+import os
+
 import stoker
+
+os.environ.setdefault("DGLBACKEND", "pytorch")  # Or importing DGL writes a file into the home folder.
 
 project = "stoker"
 release = stoker.__version__
@@ -9,10 +13,11 @@ html_theme = "furo"
 html_show_copyright = False
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxarg.ext"]
+nitpicky = True
+nitpick_ignore_regex = [("py:class", r"stoker\.(graph\.plan|explain\.[a-z.]+)\.\w+")]  # Fields describe their own types.
 myst_heading_anchors = 3
+suppress_warnings = ["myst.domains"]  # About sphinx-argparse's own code, not about a page.
 pygments_style = "friendly"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_preserve_defaults = True
-autodoc_inherit_docstrings = True
 toc_object_entries = False

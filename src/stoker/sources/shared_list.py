@@ -73,7 +73,7 @@ class SharedList(Sequence[T]):
 
     @property
     def nbytes(self) -> int:
-        """The size of the buffer: the items' bytes, and 4 more for each, or 8 past 4 GiB."""
+        """The size of the buffer, which is the items' bytes and 4 more for each, or 8 past 4 GiB."""
         return len(self._buffer)
 
     @property
