@@ -67,6 +67,7 @@ class DataLoader(DropIn):
     - The random samples, and the order of new nodes and of edges, are not DGL's.
     - Each copy of a repeated seed gets its own edges, and an edge of weight 0 is never taken.
     - ``edge_dir="out"`` keeps the seeds as destinations, with each edge type turned round.
+    - ``enable_cpu_affinity()`` has no effect.
 
     Args:
         graph: A homogeneous or heterogeneous ``DGLGraph``. One on a GPU has its edges copied to the host, with a

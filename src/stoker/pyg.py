@@ -48,6 +48,7 @@ class NeighborLoader(_Loader):
     - Each copy of a repeated seed gets its own edges, and an edge of weight 0 is never taken.
     - ``node_sampler`` only tells ``num_neighbors``, ``num_nodes``, ``replace`` and ``disjoint``.
     - ``loader(index)`` makes one batch as in PyG, but each call reads all seeds again.
+    - ``enable_cpu_affinity()`` has no effect.
 
     Args:
         data: A ``Data`` or ``HeteroData``, with ``edge_index`` or ``adj_t``. One on a GPU has its edges copied to the

@@ -54,7 +54,9 @@ class Report:
         batches_per_second: Their rate within epochs.
         wait_share: The share of the trainer's time that it waited for batches.
         seconds: The time by stage: ``waiting``, ``sampler``, ``fetch``, ``collate``, ``transport`` and ``device``,
-            which is pinning and copies. Time spent in workers is summed over them.
+            which is pinning and copies. Time spent in workers is summed over them. A ``stoker.stream`` adds each stage,
+            ``open shards`` (the part of ``waiting`` that was for shards) and ``start reader`` (the start of the process
+            that reads them, which counts towards neither ``waiting``, the rate nor the verdict).
         slowest: The ten slowest samples, as ``(seconds, "sample 7")``. Sources that read a whole batch in one call
             name none. Without workers, samples under 50 µs are timed only after a batch has taken 20 ms.
         functions: Where the loading time went, slowest first, each with ``name``, ``where``, ``share`` and

@@ -67,6 +67,9 @@ class DataLoader(BaseLoader, data.DataLoader[T_co]):
               a check for None. The epoch then begins again with workers.
 
         timeout: The longest wait for the next batch, in seconds. The worker that has that batch is then ended.
+        prefetch_factor: As in torch if the dataset is iterable, or it or the sampler has a state or a generator.
+            The same holds for any sampler of your own. Otherwise more batches may be loaded ahead if they are small and
+            quick, and up to 1 GiB while one slow batch is awaited. ``memory_limit`` bounds all of them.
         multiprocessing_context: ``"spawn"`` and ``"forkserver"`` mean ``start="clean"``, with workers that see the
             GPUs. Add ``worker_gpus=False`` to hide those: workers then start sooner and share one copy of the
             dataset. A context that makes threads, as MONAI's does, means ``executor="thread"``.

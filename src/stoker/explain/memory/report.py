@@ -51,8 +51,9 @@ class MemoryReport:
         steps: A :class:`~stoker.explain.memory.results.Step` for each named step, or for each line if there are none.
         lines: One for each line, also if steps were named.
         loops: Each loop of three passes or more, with its ``line``, ``passes``, the copies and peaks of one pass, and
-            its ``growth``: ``"none"``, ``"leak"``, ``"outside"`` (the allocator), or ``"cache"`` if the allocator's
-            pool grew after the first pass but tensors are freed.
+            its ``growth``: ``"none"``, ``"leak"``, ``"outside"`` if memory outside the allocator grew, or ``"cache"``
+            if the allocator's pool grew after the first pass but tensors are freed. ``growth_per_pass``, ``cause`` and
+            ``evidence`` say how much, at which line and why. ``history`` has the memory from pass to pass.
         alive: The arrays that are still alive, grouped by the ``line`` that made them, with ``place``, ``count`` and
             ``bytes``. A NumPy array is listed only if a variable of the line that filled it holds it.
         at_peak: The same, at the moment of the peak.
