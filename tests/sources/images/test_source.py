@@ -203,6 +203,17 @@ def test_a_wrong_argument_is_refused_by_name(tree, name, value):
         Images(tree, **{name: value})
 
 
+@pytest.mark.parametrize("name", ["flip", "channels_last", "exif_rotate", "return_crop", "max_pixels"])
+def test_a_wrong_flag_or_limit_is_a_value_error(tree, name):
+    with pytest.raises(ValueError, match=name):
+        Images(tree, **{name: 0.5})
+
+
+def test_flip_may_be_a_probability_of_zero(tree):
+    as_number, as_flag = (Images(tree, size=31, **{**CENTRE, "flip": flip})[[0] * 20][0] for flip in (0.0, False))
+    assert np.array_equal(as_number, as_flag)
+
+
 def test_a_missing_package_names_the_extra(tree, monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     with pytest.raises(MissingExtra, match="'images' extra"):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.common.checks import check_choice, check_flag
+from stoker.common.checks import check_choice
 from stoker.sources.images.crops import Cropping
 
 MAX_SIZE = 16_384
@@ -18,13 +18,19 @@ _DTYPES = ("float32", "float16", "float64", "uint8")
 
 def cropping(crop: Any, size: Any, flip: Any, scale: Any, ratio: Any, center_fraction: Any) -> Cropping:
     check_choice("crop", crop, ("random", "center", None))
-    check_flag("flip", flip)
     if size is None and crop is not None:
         raise ValueError("size=None keeps each image as it is, so it needs crop=None.")
     if not (isinstance(center_fraction, Real) and 0 < float(center_fraction) <= 1):
         raise ValueError(f"center_fraction must be above 0 and at most 1, not {center_fraction!r}.")
     areas, ratios = _span("scale", scale, 1), _span("ratio", ratio, math.inf)
-    return Cropping(crop, _size(size), bool(flip), areas, ratios, float(center_fraction))
+    return Cropping(crop, _size(size), flag("flip", flip), areas, ratios, float(center_fraction))
+
+
+def flag(name: str, value: Any) -> bool:
+    """Unlike ``check_flag``, it takes 0.0 and 1.0 and raises ``ValueError``, as ``Images`` was released."""
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def is_count(value: Any, most: float = math.inf) -> bool:

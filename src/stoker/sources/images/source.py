@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.common.checks import check_count, check_flag
 from stoker.errors import add_note, require
 from stoker.sources import batch_transforms
 from stoker.sources.base import Reading, Rows
@@ -158,18 +157,16 @@ class Images(batch_transforms.TransformsBatches):
         max_pixels: int = MAX_PIXELS,
         value_range: tuple[float, float] | None = None,
     ) -> None:
-        check_count("max_pixels", max_pixels, 1)
-        check_flag("channels_last", channels_last)
-        check_flag("exif_rotate", exif_rotate)
-        check_flag("return_crop", return_crop)
+        if not arguments.is_count(max_pixels):
+            raise ValueError(f"max_pixels must be a whole number of at least 1, not {max_pixels!r}.")
         if importlib.util.find_spec("numba") is None:
             require("numba", "images")
         name = arguments.dtype_name(dtype)
-        self._output = (name, arguments.statistics(normalize, name), not channels_last)
+        self._output = (name, arguments.statistics(normalize, name), not arguments.flag("channels_last", channels_last))
         settings: dict[str, Any] = {"size": size, "crop": crop, "flip": flip, "scale": scale, "ratio": ratio}
         settings |= {"center_fraction": center_fraction, "interpolation": interpolation, "transform": transform}
         self._cropping, _, interpolation = view(settings)
-        self._exif_rotate = bool(exif_rotate)
+        self._exif_rotate = arguments.flag("exif_rotate", exif_rotate)
         self._max_pixels = max_pixels
         if value_range is not None:
             self._value_range = arguments.value_range(value_range)
@@ -178,7 +175,7 @@ class Images(batch_transforms.TransformsBatches):
             self._interpolation = interpolation
         if views is not None:
             self._views = several(views, settings)
-        if return_crop:
+        if arguments.flag("return_crop", return_crop):
             self._return_crop = True
         if batch_transform is not None:
             if channels_last:
