@@ -15,6 +15,7 @@ import contextlib
 import importlib
 import math
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -66,6 +67,12 @@ def view_of(loader: Any) -> View | None:
         return "finished"
     # It also trains again on a batch whose step was interrupted.
     return "one back" if loop.max_batches == math.inf or steps.ready > steps.processed else "as it is"
+
+
+def is_sanity_checking() -> bool:
+    """Whether the caller runs inside the validation with which ``fit()`` begins."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(each.f_code.co_name == "_run_sanity_check" and is_trainer(each.f_locals.get("self")) for each in frames)
 
 
 def is_its_seeding(worker_init_fn: Any) -> bool:

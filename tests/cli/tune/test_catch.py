@@ -81,6 +81,26 @@ def test_a_later_loader_can_be_chosen(tmp_path: Path, flags: list[str], starts: 
     assert len((tmp_path / "starts").read_text().splitlines()) == starts
 
 
+@pytest.mark.parametrize(("number", "size"), [(1, 8), (2, 4)])
+def test_the_loader_of_lightnings_sanity_check_is_pointed_out(tmp_path: Path, number: int, size: int) -> None:
+    pytest.importorskip("lightning")
+    source = """
+        import lightning, torch
+        from torch.utils.data import DataLoader
+
+        class Model(lightning.LightningModule):
+            def training_step(self, batch): pass
+            def validation_step(self, batch): pass
+            def configure_optimizers(self): pass
+
+        lightning.Trainer(accelerator="cpu", logger=False).fit(Model(), DataLoader(Data(), 4), DataLoader(Data(), 8))
+    """
+    done = tune(tmp_path, source, "--loader", str(number), "--workers", "0", "train.py")
+    assert json.loads(done.stdout)["paste"] == "num_workers=0"
+    assert f"a DataLoader with batch_size={size}," in done.stderr
+    assert ("pass --loader 2." in done.stderr) == (number == 1)
+
+
 @pytest.mark.parametrize(
     ("source", "flags", "code", "message"),
     [

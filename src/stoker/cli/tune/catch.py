@@ -95,9 +95,7 @@ class _Catcher:
     def _hand_over(self, loader: Any) -> None:
         code = 1
         try:
-            line = call_site()[0]
-            where = f", first iterated at {line}" * bool(line)
-            print(f"Tuning the script's loader {self.count}, a {type(loader).__name__}{where}.", file=sys.stderr)
+            print(_introduction(loader, self.count), file=sys.stderr)
             code = self._use(loader)
         except StokerError as error:
             print(f"stoker tune: {error}", file=sys.stderr)
@@ -105,3 +103,17 @@ class _Catcher:
             traceback.print_exc()
         finally:
             exit_now(code)
+
+
+def _introduction(loader: Any, number: int) -> str:
+    """Enough to tell the loader from the script's others, which a trainer iterates from the same line."""
+    from stoker.integrations import lightning  # It imports NumPy, which must wait for the script.
+
+    text = f"Tuning the script's loader {number}, a {type(loader).__name__}"
+    if type(size := getattr(loader, "batch_size", None)) is int:
+        text += f" with batch_size={size}"
+    if line := call_site()[0]:
+        text += f", first iterated at {line}"
+    if lightning.is_sanity_checking():
+        text += f".\nThis is a validation loader, which Lightning tries first. For the next, pass --loader {number + 1}"
+    return f"{text}."
