@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from benchmarks.__main__ import blocks, rewrite
+from benchmarks.page import blocks, rewrite
 from tests.support import ROOT, run_script
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -35,7 +35,7 @@ def test_every_link_leads_to_a_file(page):
 
 def test_every_benchmark_has_a_place_for_its_figures():
     programs = {path.parent.name for path in (ROOT / "benchmarks").glob("*/__main__.py")}
-    assert {command.split()[0] for _, command in blocks()} == programs
+    assert {command.split()[0] for command in blocks()} == programs
 
 
 def test_a_benchmark_rewrites_only_its_own_figures_and_takes_them_as_text(tmp_path):

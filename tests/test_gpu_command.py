@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from benchmarks.__main__ import BLOCK
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import tests as marked
+from benchmarks.page import BLOCK
 from tests.support import ROOT
 
 

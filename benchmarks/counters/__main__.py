@@ -1,24 +1,21 @@
 """Measure what the always-on counters cost on the LMDB workload."""
 
 import argparse
-from contextlib import ExitStack
 from functools import partial
 
-from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, parser_for, run_cases
-from benchmarks.loaders.workloads import Workload
+from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, launched, parser_for, run_cases
+from benchmarks.loaders.workloads import Workload, on_disk
 
 LOOP = "benchmarks.counters.consumer:Loop"
 
 
 def photographs() -> Workload:
-    with Remote("benchmarks.loaders.workloads:Data") as data:
-        return Workload("lmdb", 32, data.call("lmdb", 2048))
+    return Workload("lmdb", 32, on_disk("lmdb", 2048))
 
 
 def throughput(args: argparse.Namespace) -> list[Row]:
     workload, seconds, repeats = photographs(), args.seconds, args.repeats
-    with ExitStack() as cleanup:
-        loops = {mode: cleanup.enter_context(Remote(LOOP, mode, workload)) for mode in ("off", "on")}
+    with launched({mode: partial(Remote, LOOP, mode, workload) for mode in ("off", "on")}) as loops:
         samples = interleave({mode: partial(loop.call, "measure", seconds) for mode, loop in loops.items()}, repeats)
     off, on = (Figure(name, f"{cores()} workers", samples[mode]) for name, mode in (("off", "off"), ("stoker", "on")))
     return [Row("Throughput", "batches/s", Target("off", at_least=0.99), [off], [on])]

@@ -1,10 +1,10 @@
-"""Measure whole shuffled epochs, with their start, beside torch with no workers."""
+"""Measure whole shuffled epochs, with their start, beside torch at its best worker count."""
 
 import argparse
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import Figure, Remote, Row, Target, interleave, parser_for, run_cases
+from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, launched, parser_for, run_cases
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "left out": {},
@@ -13,9 +13,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 LOADS = {
     "pairs": ("`x[i], y[i]` of 30,000 x 1 x 28 x 28, batch 64", 64, (1.1, 1)),
-    "few-pairs": ("the same with 500 rows", 64, (1, 0.9)),
-    "samples": ("the 30,000 rows through a transform that does nothing", 64, (1.1, 1)),
-    "few-samples": ("the 500 rows through a transform that does nothing", 64, (1, 0.9)),
+    "few-pairs": ("`x[i], y[i]` of 500 rows, batch 64", 64, (1, 0.9)),
+    "samples": ("30,000 rows through a transform that does nothing, batch 64", 64, (1.1, 1)),
+    "few-samples": ("500 rows through a transform that does nothing, batch 64", 64, (1, 0.9)),
     "windows": ("windows of a NumPy series, batch 32", 32, (1.5, 1.4)),
     "fields": ("30 small tensors a sample, ready-made, batch 32", 32, (1.1, 1)),
     "columns": ("30 small tensors a sample, indexed from columns, batch 32", 32, (1.1, 1)),
@@ -24,22 +24,54 @@ LOADS = {
     "tensors": ("`TensorDataset`, batch 64", 64, (4.1, 4.1)),
 }
 """The title, the batch size, and a target for each of the first settings."""
+WITH_OTHER_LOADERS = ("pairs", "samples", "ids")
+BY_BATCH = ("pairs", "few-pairs", "columns", "ids", "tensors")
+"""These datasets happen to take a list of indices, so a user could rewrite the loop to read them a batch at a time."""
+EPOCHS = "benchmarks.epochs.contenders:Epochs"
+
+
+def peers_of(dataset: str) -> dict[str, tuple[str, str, list[int]]]:
+    """For each peer: its method of ``Epochs``, what its setting counts, and the counts to try."""
+    counts = sorted({0, 1, 2, cores()})
+    peers = {"torch": ("torch", "worker", counts)}
+    if dataset in BY_BATCH:
+        peers["torch by batch"] = ("torch_by_batch", "worker", [0, cores()])
+    if dataset in WITH_OTHER_LOADERS:
+        peers |= {"spdl": ("spdl", "thread", counts[1:]), "grain": ("grain", "thread", counts)}
+    return peers
+
+
+def sweep(remote: Remote, name: str, method: str, counts: list[int], seconds: float) -> int:
+    """Leave it at its best count."""
+    scores = {}
+    for count in counts:
+        remote.call("add", name, method, {"count": count})
+        scores[count] = remote.call("measure", name, seconds)
+    best = max(scores, key=scores.get)
+    if best != count:
+        remote.call("add", name, method, {"count": best})
+    return best
 
 
 def compare(dataset: str, args: argparse.Namespace) -> list[Row]:
     title, batch_size, ratios = LOADS[dataset]
-    targets = dict(zip(SETTINGS, ratios, strict=False))
-    with Remote("benchmarks.epochs.contenders:Epochs", dataset, batch_size) as remote:
-        remote.call("add", "torch", "torch", {})
+    targets, peers, settings = dict(zip(SETTINGS, ratios, strict=False)), peers_of(dataset), {}
+    homes = {name: "others" if name in ("spdl", "grain") else "shared" for name in [*peers, *targets]}
+    make = partial(Remote, EPOCHS, dataset, batch_size, dataset in BY_BATCH)
+    with launched(dict.fromkeys(homes.values(), make)) as remotes:
+        for name, (method, noun, counts) in peers.items():
+            best = sweep(remotes[homes[name]], name, method, counts, args.seconds)
+            by_batch = ", by batch" * (noun == "thread" and dataset in BY_BATCH)
+            settings[name] = f"{best} {noun}{'s' * (best != 1)}{by_batch}"
         for name in targets:
-            remote.call("add", name, "stoker", SETTINGS[name])
-        turns = {name: partial(remote.call, "measure", name, args.seconds) for name in ("torch", *targets)}
+            remotes["shared"].call("add", name, "stoker", SETTINGS[name])
+        turns = {name: partial(remotes[home].call, "measure", name, args.seconds) for name, home in homes.items()}
         rates = interleave(turns, args.repeats)
-    peers = [Figure("torch", "", rates["torch"])]
-    return [
-        Row("" if at else title, "batches/s", Target("torch", ratio), peers, [Figure("stoker", name, rates[name])])
-        for at, (name, ratio) in enumerate(targets.items())
-    ]
+    theirs, rows = [Figure(name, settings[name], rates[name]) for name in peers], []
+    for name, ratio in targets.items():
+        rows.append(Row(title, "batches/s", Target("torch", ratio), theirs, [Figure("stoker", name, rates[name])]))
+        title, theirs = "", theirs[:1]
+    return rows
 
 
 CASES = {name: partial(compare, name) for name in LOADS}

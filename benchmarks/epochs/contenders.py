@@ -1,15 +1,18 @@
 """Datasets as people write them, and a loop over one in a process of its own."""
 
+import itertools
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
 
-from benchmarks.harness import read
+from benchmarks.harness import read, spdl_batches
 
 
 class Pairs(torch.utils.data.Dataset):
@@ -93,26 +96,61 @@ DATASETS: dict[str, Callable[[], Any]] = {
 
 
 class Epochs:
-    """All contenders read one dataset in one process, since a process's luck with memory is worth 10%."""
+    """torch and stoker read one dataset in one process, since a process's luck with memory is worth 10%.
 
-    def __init__(self, dataset: str, batch_size: int) -> None:
-        self.dataset, self.batch_size = DATASETS[dataset](), batch_size
-        self.loaders: dict[str, Any] = {}
+    A method that is named after a loader returns a maker of its epochs.
+    """
 
-    def add(self, name: str, library: str, options: dict[str, Any]) -> None:
-        """Its first epoch is not timed."""
+    def __init__(self, dataset: str, batch_size: int, by_batch: bool) -> None:
+        warnings.filterwarnings("ignore", "The trainer has spent")  # There is no model to wait for.
+        self.dataset, self.batch_size, self.by_batch = DATASETS[dataset](), batch_size, by_batch
+        self.indices = BatchSampler(RandomSampler(self.dataset), batch_size, drop_last=False)
+        self.epochs: dict[str, Callable[[], Iterable[Any]]] = {}
+        self.pipeline = ExitStack()
+
+    def add(self, name: str, method: str, options: dict[str, Any]) -> None:
+        """It replaces any loader of that name. Its first epoch is not timed."""
+        self.epochs.pop(name, None)
+        self.epochs[name] = getattr(self, method)(**options)
+        self.measure(name, 0)
+
+    def stoker(self, **options: Any) -> Callable[[], Iterable[Any]]:
         import stoker.torch
 
-        warnings.filterwarnings("ignore", "The trainer has spent")  # There is no model to wait for.
-        kind = stoker.torch.DataLoader if library == "stoker" else torch.utils.data.DataLoader
-        self.loaders[name] = kind(self.dataset, self.batch_size, shuffle=True, **options)
-        self.measure(name, 0)
+        return stoker.torch.DataLoader(self.dataset, self.batch_size, shuffle=True, **options).__iter__
+
+    def torch(self, count: int) -> Callable[[], Iterable[Any]]:
+        return DataLoader(self.dataset, self.batch_size, True, num_workers=count, persistent_workers=count > 0).__iter__
+
+    def torch_by_batch(self, count: int) -> Callable[[], Iterable[Any]]:
+        options = {"sampler": self.indices, "num_workers": count, "persistent_workers": count > 0}
+        return DataLoader(self.dataset, None, collate_fn=lambda batch: batch, **options).__iter__
+
+    def spdl(self, count: int) -> Callable[[], Iterable[Any]]:
+        """One pipeline runs through all epochs, since building it anew would cost more."""
+        self.close()
+        endless = itertools.chain.from_iterable(itertools.repeat(self.indices))
+        batches = self.pipeline.enter_context(spdl_batches(self._load, endless, count, 4 * count))
+        return lambda: itertools.islice(batches, len(self.indices))
+
+    def grain(self, count: int) -> Callable[[], Iterable[Any]]:
+        """Its own shuffle and batching cost more for each row than torch's sampler does."""
+        import grain
+
+        reading = grain.ReadOptions(count, prefetch_buffer_size=4 * count)
+        return lambda: grain.MapDataset.source(list(self.indices)).map(self._load).to_iter_dataset(reading)
+
+    def _load(self, indices: list[int]) -> Any:
+        return self.dataset[indices] if self.by_batch else default_collate([self.dataset[i] for i in indices])
+
+    def close(self) -> None:
+        self.pipeline.close()
 
     def measure(self, name: str, seconds: float) -> float:
         """Batches a second, over as many whole epochs as fill the time."""
         batches, began = 0, time.perf_counter()
         while not batches or time.perf_counter() - began < seconds:
-            for batch in self.loaders[name]:
+            for batch in self.epochs[name]():
                 read(batch)
                 batches += 1
         return batches / (time.perf_counter() - began)

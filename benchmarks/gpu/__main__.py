@@ -1,4 +1,4 @@
-"""Run every GPU test and benchmark in under 10 minutes, and write the figures into docs/gpu.md."""
+"""Run every GPU test and benchmark in under 10 minutes, and write the figures into docs/performance.md."""
 
 import argparse
 import os
@@ -8,10 +8,10 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.__main__ import BLOCK, ROOT, rewrite
 from benchmarks.gpu.processes import run
+from benchmarks.harness import machine
+from benchmarks.page import PAGE, ROOT, blocks, rewrite
 
-PAGE = ROOT / "docs" / "gpu.md"
 BUDGETS = {"memory": 60, "arrival": 65, "resnet": 90, "share": 40, "auto": 95, "tests": 220}
 """Seconds. What a part leaves goes to the next, so the least certain is last. The first pays for finding the card."""
 REHEARSAL_SLACK = 3
@@ -71,14 +71,14 @@ def main() -> int:
         if not page.exists():
             page.parent.mkdir(parents=True, exist_ok=True)
             page.write_text(PAGE.read_text())
-        if {f"gpu --part {part}" for part in parts} - {block["command"] for block in BLOCK.finditer(page.read_text())}:
+        if {f"gpu --part {part}" for part in parts} - blocks(page).keys():
             parser.error(f"{page} lacks the marks of {PAGE.name}: name a copy of that page, or a new file")
     # Fewer parts share the whole time.
     stretch = sum(BUDGETS.values()) / sum(map(BUDGETS.get, parts)) * (REHEARSAL_SLACK if args.rehearse else 1)
     for part in parts:
         began, deadline = time.monotonic(), deadline + stretch * BUDGETS[part]
         text, has_failed = measure(part, device, deadline - began)
-        text = f"{text.strip()}\n\n{card}, {time.strftime('%Y-%m-%d')}"
+        text = f"{text.strip()}\n\n{card}, {machine()}, {time.strftime('%Y-%m-%d')}"
         print(f"\n## {part}, {time.monotonic() - began:.0f} s\n\n{text}", flush=True)
         if not args.rehearse:
             rewrite(page, f"gpu --part {part}", text)

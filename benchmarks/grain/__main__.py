@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,19 +18,25 @@ from benchmarks.harness import (
     cores,
     environment,
     interleave,
-    markdown,
+    launched,
+    parser_for,
+    run_cases,
     tree_memory,
-    write_json,
 )
 
-RATES = {"small": "small elements, unbatched", "batches": "batches of 32 small elements", "large": "38 MB batches"}
-PREFETCH_RATES = {
+RATES = {
+    "small": ("small elements, unbatched", 3),
+    "batches": ("batches of 32 small elements", 3),
+    "large": ("38 MB batches", 3),
     "prefetch-packed": ("mp_prefetch, token batches packed by first fit", 2),
     "prefetch-split": ("mp_prefetch, token batches packed by concatenating", 2),
     "prefetch-large": ("mp_prefetch, 38 MB batches", 4),
 }
 """Each with its target."""
 STARTS = {"start": "DataLoader", "prefetch-start": "mp_prefetch"}
+BACKENDS = ("idle", "running")
+DEFAULT_THREADS = 16
+REWRITTEN = "Grain batching on threads"
 CONTENDER = "benchmarks.grain.contenders:Contender"
 
 
@@ -58,11 +65,11 @@ def one_start(library: str, backend: str, door: str) -> tuple[float, float]:
     return seconds, added / 1e6
 
 
-def starts(door: str, backends: list[str], repeats: int) -> list[Row]:
+def starts(door: str, args: argparse.Namespace) -> list[Row]:
     """Grain spawns its workers whether or not a backend is running, so it is measured once for both."""
     turns = {"Grain": functools.partial(one_start, "grain", "running", door)}
-    turns |= {backend: functools.partial(one_start, "stoker", backend, door) for backend in backends}
-    samples = interleave(turns, repeats)
+    turns |= {backend: functools.partial(one_start, "stoker", backend, door) for backend in BACKENDS}
+    samples = interleave(turns, args.repeats)
     labels = {"running": "JAX backend running", "idle": "JAX only imported"}
     return [
         Row(
@@ -70,83 +77,64 @@ def starts(door: str, backends: list[str], repeats: int) -> list[Row]:
             unit,
             Target("Grain", at_most=0.5),
             [Figure("Grain", "", [pair[at] for pair in samples["Grain"]])],
-            [Figure("stoker", labels[backend], [pair[at] for pair in samples[backend]]) for backend in backends],
+            [Figure("stoker", labels[backend], [pair[at] for pair in samples[backend]]) for backend in BACKENDS],
         )
         for at, (name, unit) in enumerate([("time to first batch", "s"), ("memory (PSS) added", "MB")])
     ]
 
 
-def best_of_grain(remote: Remote, case: str, seconds: float) -> tuple[int, bool]:
-    """Its best worker count without reading threads, and then whether that count is better with them."""
+def best_of_grain(remote: Remote, case: str, workers: list[int], seconds: float) -> str:
+    """Leave it at its best worker count without reading threads, and then at the best threads for that count."""
+    speeds = {}
 
-    def trial(workers: int, threads: bool) -> float:
-        remote.call("begin", case, workers, threads)
-        speed = remote.call("rate", seconds)
-        progress(f"{case}: Grain with {workers} workers, threads {threads}: {speed:,.0f}/s")
-        return speed
+    def trial(*setting: int) -> None:
+        remote.call("begin", case, *setting)
+        speeds[setting] = remote.call("rate", seconds)
+        progress(f"{case}: Grain with {setting[0]} workers, {setting[1]} threads: {speeds[setting]:,.0f}/s")
 
-    speeds = {(workers, False): trial(workers, False) for workers in sorted({0, 1, max(1, cores() // 2), cores()})}
-    workers = max(speeds, key=speeds.get)[0]
-    speeds[workers, True] = trial(workers, True)
-    return max(speeds, key=speeds.get)
-
-
-def rates(cases: list[str], seconds: float, repeats: int) -> list[Row]:
-    rows = []
-    with ExitStack() as stack:
-        theirs = stack.enter_context(Remote(CONTENDER, "grain"))
-        ours = {count: stack.enter_context(Remote(CONTENDER, "stoker")) for count in ("auto", cores(), 0)}
-        for case in cases:
-            workers, threads = best_of_grain(theirs, case, seconds)
-            theirs.call("begin", case, workers, threads)
-            for count, remote in ours.items():
-                remote.call("begin", case, count, True)
-            turns = {
-                name: functools.partial(each.call, "rate", seconds) for name, each in {"Grain": theirs, **ours}.items()
-            }
-            samples = interleave(turns, repeats)
-            setting = f"{workers} workers, {'16' if threads else 'no'} threads"
-            figures = [Figure("stoker", f"worker_count={count}", samples[count]) for count in ours]
-            peer = Figure("Grain", setting, samples["Grain"])
-            rows.append(Row(RATES[case], "elements/s", Target("Grain", at_least=3), [peer], figures))
-    return rows
+    for count in workers:
+        trial(count, 0)
+    count = max(speeds, key=speeds.get)[0]
+    for threads in sorted({cores(), DEFAULT_THREADS}):
+        trial(count, threads)
+    best = max(speeds, key=speeds.get)
+    if best != (count, threads):
+        remote.call("begin", case, *best)
+    return f"{best[0]} workers, {best[1]} threads"
 
 
-def prefetch_rates(cases: list[str], seconds: float, repeats: int) -> list[Row]:
-    """stoker has a worker for each core, and Grain's default ``ReadOptions``."""
-    rows = []
-    with Remote(CONTENDER, "grain") as theirs, Remote(CONTENDER, "stoker") as ours:
-        for case in cases:
-            workers, threads = best_of_grain(theirs, case, seconds)
-            theirs.call("begin", case, workers, threads)
-            ours.call("begin", case, cores(), True)
-            turns = {"Grain": theirs, "stoker": ours}
-            samples = interleave(
-                {name: functools.partial(each.call, "rate", seconds) for name, each in turns.items()}, repeats
-            )
-            peer = Figure("Grain", f"{workers} workers, {'16' if threads else 'no'} threads", samples["Grain"])
-            figure, (name, target) = Figure("stoker", f"{cores()} workers", samples["stoker"]), PREFETCH_RATES[case]
-            rows.append(Row(name, "elements/s", Target("Grain", at_least=target), [peer], [figure]))
-    return rows
+def rates(contenders: Callable[..., dict[str, Remote]], case: str, args: argparse.Namespace) -> list[Row]:
+    """stoker has Grain's default ``ReadOptions``. Large batches are also stacked on Grain's threads, by a rewrite."""
+    remotes = contenders("Grain", cores())
+    if not case.startswith("prefetch"):
+        remotes = {"auto": contenders("auto", 0)["auto"], **remotes, 0: contenders("auto", 0)[0]}
+    counts, every_count = [name for name in remotes if name != "Grain"], sorted({0, 1, max(1, cores() // 2), cores()})
+    settings = {"Grain": best_of_grain(remotes["Grain"], case, every_count, args.seconds)}
+    if case.endswith("large"):
+        remotes = remotes | contenders(REWRITTEN)
+        settings[REWRITTEN] = best_of_grain(remotes[REWRITTEN], "batch-first", [0], args.seconds)
+    for count in counts:
+        remotes[count].call("begin", case, count, DEFAULT_THREADS)
+    turns = {name: functools.partial(remote.call, "rate", args.seconds) for name, remote in remotes.items()}
+    samples, (title, target) = interleave(turns, args.repeats), RATES[case]
+    peers = [Figure(name, setting, samples[name]) for name, setting in settings.items()]
+    ours = [Figure("stoker", count if count == "auto" else f"{count} workers", samples[count]) for count in counts]
+    return [Row(title, "elements/s", Target("Grain", at_least=target), peers, ours)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.grain", description=__doc__)
-    every_case = [*STARTS, *RATES, *PREFETCH_RATES]
-    parser.add_argument("--case", nargs="+", action="extend", choices=every_case, help="default: all")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.3, help="the length of each timed window")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    args = parser.parse_args()
-    cases = args.case or every_case
-    rows = [row for case in STARTS if case in cases for row in starts(STARTS[case], ["idle", "running"], args.repeats)]
-    if timed := [case for case in cases if case in RATES]:
-        rows += rates(timed, args.seconds, args.repeats)
-    if timed := [case for case in cases if case in PREFETCH_RATES]:
-        rows += prefetch_rates(timed, args.seconds, args.repeats)
-    print(markdown(rows))
-    if args.json:
-        write_json(args.json, rows, {"repeats": args.repeats, "seconds": args.seconds})
+    with ExitStack() as cleanup:
+
+        @functools.cache
+        def contenders(*names: int | str) -> dict[int | str, Remote]:
+            """stoker's are named by their worker count."""
+            libraries = {name: "grain" if name in ("Grain", REWRITTEN) else "stoker" for name in names}
+            makers = {name: functools.partial(Remote, CONTENDER, library) for name, library in libraries.items()}
+            return cleanup.enter_context(launched(makers))
+
+        cases = {name: functools.partial(starts, door) for name, door in STARTS.items()}
+        cases |= {name: functools.partial(rates, contenders, name) for name in RATES}
+        run_cases(parser_for("grain", __doc__, cases, seconds=0.3), cases)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from benchmarks.harness import rate, read
 
 RECORDS = 1_000_000
 SEQUENCE = 2048
+DEFAULT_READ_AHEAD = 500
 
 
 class Rows:
@@ -59,9 +60,11 @@ class Documents:
         return self.tokens[key : key + self.lengths[key % 4096] + 1]
 
 
-def dataset(case: str, reading: grain.ReadOptions | None) -> grain.IterDataset:
-    if case == "prefetch-large":
+def dataset(case: str, reading: grain.ReadOptions) -> grain.IterDataset:
+    if case in ("prefetch-large", "batch-first"):
         images = grain.MapDataset.source(Rows(256, (224, 224, 3), "u1")).shuffle(0).repeat().map(Name())
+        if case == "batch-first":
+            return images.batch(256).to_iter_dataset(reading)
         return images.to_iter_dataset(reading).batch(256)
     documents = grain.MapDataset.source(Documents()).shuffle(0).repeat().map(Shift()).to_iter_dataset(reading)
     lengths = {"inputs": SEQUENCE, "targets": SEQUENCE}
@@ -80,15 +83,20 @@ class Contender:
         self._kind, self._prefetch = DataLoader, mp_prefetch
         self._iterator = None
 
-    def begin(self, case: str, workers: int | str, threads: bool) -> None:
+    def begin(self, case: str, workers: int | str, threads: int) -> None:
         """Replace the loader, and run the new one until every worker has delivered and the tuner has settled."""
         self._iterator = None
-        reading = None if threads else grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-        if case.startswith("prefetch"):
+        ahead = 2 * threads if case == "batch-first" else DEFAULT_READ_AHEAD * bool(threads)
+        reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=ahead)
+        if case == "batch-first":
+            loader = dataset(case, reading)
+        elif case.startswith("prefetch"):
             loader = self._prefetch(dataset(case, reading), grain.MultiprocessingOptions(workers, 2))
         else:
             loader = self._kind(**pipeline(case), worker_count=workers, worker_buffer_size=2, read_options=reading)
         self._iterator, self._stride = iter(loader), max(1, workers) if isinstance(workers, int) else 1
+        if case == "batch-first":
+            self._stride = max(1, ahead)  # Or a turn would be over before what was made ahead had run out.
         for _ in range(2 * self._stride):
             self._step()
         settled = time.perf_counter() + (1.0 if workers == "auto" or case.startswith("prefetch") else 0.1)

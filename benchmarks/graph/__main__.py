@@ -10,18 +10,20 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.graph.cases import LINKS_AND_TYPES, SPEEDS, Bench
-from benchmarks.harness import Row, write_json
+from benchmarks.harness import CANNOT_RUN, Row, add_case_options, chosen_cases, write_json
 
 CHECKS = ("equality", "plan", "limit", "growth")
 GROUPS = ("directed", "bidirected", "links-and-types", "checks")
 
 
+def group_of(workload: str) -> str:
+    return workload.split("-")[0] if "directed" in workload else "links-and-types"
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.graph", description=__doc__)
     names = [*GROUPS, *(each.name for each in SPEEDS + LINKS_AND_TYPES), *CHECKS]
-    parser.add_argument(
-        "--case", nargs="+", action="extend", choices=names, metavar="NAME", help=f"any of {', '.join(names)}"
-    )
+    add_case_options(parser, names)
     for peer in ("dgl", "pyg"):
         variable = f"STOKER_{peer.upper()}_PYTHON"
         text = f"the Python that has this peer (default: ${variable})"
@@ -33,7 +35,7 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     args.pythons = {"DGL": args.dgl_python, "PyG": args.pyg_python}
     if not all(python and shutil.which(python) for python in args.pythons.values()):
-        parser.error("--dgl-python and --pyg-python must name interpreters; docs/graph.md says how to make them")
+        parser.exit(CANNOT_RUN, "Set STOKER_DGL_PYTHON and STOKER_PYG_PYTHON, as docs/performance.md shows.\n")
     if args.repeats < 1 or args.seconds <= 0:
         parser.error("--repeats and --seconds must be positive")
     return args
@@ -59,14 +61,13 @@ def check_table(checks: list[tuple[str, str, str, bool]]) -> list[str]:
 
 def main() -> None:
     args, rows, checks = parse(), [], []
-    wanted, began = set(args.case or GROUPS), time.monotonic()
+    workloads, began = {each.name: each for each in SPEEDS + LINKS_AND_TYPES}, time.monotonic()
     with ExitStack() as cleanup:
         bench = Bench(cleanup, args.pythons, args.seconds, args.repeats, 0.02 if args.small else 1.0)
-        groups = {each: each.name.split("-")[0] for each in SPEEDS} | dict.fromkeys(LINKS_AND_TYPES, "links-and-types")
-        for workload in (each for each, group in groups.items() if {each.name, group} & wanted):
-            rows += bench.speed(workload)
+        for name in chosen_cases(args, workloads, group_of):
+            rows += bench.speed(workloads[name])
             print(f"{time.monotonic() - began:.0f} s: {speed_table(rows)[-2]}", file=sys.stderr)
-        for name in (each for each in CHECKS if {each, "checks"} & wanted):
+        for name in chosen_cases(args, CHECKS, lambda _: "checks"):
             checks += getattr(bench, name)()
             print(f"{time.monotonic() - began:.0f} s: {checks}", file=sys.stderr)
     lines = (speed_table(rows) if rows else []) + (check_table(checks) if checks else [])

@@ -2,12 +2,11 @@
 
 import dataclasses
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.graph.workloads import LINK_SHAPES, SHAPES, TYPED_SHAPES, Workload
-from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave
+from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, launched
 
 CLASSES = {"DGL": "Dgl", "PyG": "Pyg", "stoker.graph": "Native", "stoker.dgl": "StokerDgl", "stoker.pyg": "StokerPyg"}
 PEERS = {"stoker.dgl": "DGL", "stoker.pyg": "PyG"}
@@ -28,14 +27,12 @@ class Bench:
     def launch(self, names: list[str]) -> dict[str, Remote]:
         def start(name: str) -> Remote:
             python = self.pythons.get(PEERS.get(name, name), sys.executable)
-            remote = self.cleanup.enter_context(Remote(f"benchmarks.graph.contenders:{CLASSES[name]}", python=python))
-            if name != "stoker.graph":
-                self.versions[PEERS.get(name, name)] = remote.call("version")
-            return remote
+            return Remote(f"benchmarks.graph.contenders:{CLASSES[name]}", python=python)
 
-        missing = [name for name in names if name not in self.remotes]
-        with ThreadPoolExecutor() as pool:  # Launching is mostly imports, and is not timed.
-            self.remotes.update(zip(missing, pool.map(start, missing), strict=True))
+        missing = {name: partial(start, name) for name in names if name not in self.remotes}
+        self.remotes |= self.cleanup.enter_context(launched(missing))
+        for name in missing.keys() - {"stoker.graph"}:
+            self.versions[PEERS.get(name, name)] = self.remotes[name].call("version")
         return {name: self.remotes[name] for name in names}
 
     def sized(self, workload: Workload, times: int = 1, **changes: object) -> Workload:
@@ -55,7 +52,7 @@ class Bench:
                 settings[name], sweeps[name] = self.sweep(remote, workload)
             else:
                 remote.call("start", workload)
-                remote.call("measure", self.seconds * SWEEP_SHARE * 2)
+            remote.call("measure", self.seconds * SWEEP_SHARE * 2)  # Warms it up.
         samples = interleave(
             {name: partial(each.call, "measure", self.seconds) for name, each in remotes.items()}, self.repeats
         )
@@ -82,7 +79,8 @@ class Bench:
             remote.call("start", workload, *setting)
             scores[name] = remote.call("measure", self.seconds * SWEEP_SHARE)
         best = max(scores, key=scores.get)
-        remote.call("start", workload, *settings[best])
+        if best != name:
+            remote.call("start", workload, *settings[best])
         return best.replace("1 workers", "1 worker").replace("1 threads", "1 thread"), scores
 
     def equality(self) -> list[tuple[str, str, str, bool]]:

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -103,6 +105,18 @@ class Remote:
         for process in self._tree:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
+
+
+@contextmanager
+def launched(makers: Mapping[Any, Callable[[], Remote]]) -> Iterator[dict[Any, Remote]]:
+    """Start contenders all at once, and close them so too. Both are mostly the interpreter's work, and not timed."""
+    with ThreadPoolExecutor(len(makers) or 1) as pool:
+        futures = {name: pool.submit(make) for name, make in makers.items()}
+        try:
+            wait(futures.values())
+            yield {name: future.result() for name, future in futures.items()}
+        finally:
+            list(pool.map(Remote.close, [each.result() for each in futures.values() if not each.exception()]))
 
 
 def serve(descriptor: int) -> None:

@@ -13,7 +13,10 @@ from pathlib import Path
 
 import psutil
 
-PACKAGES = ("stoker", "numpy", "torch", "torchvision", "spdl", "grain", "tensordict", "pillow", "lmdb")
+PACKAGES = (
+    *("stoker", "numpy", "torch", "torchvision", "spdl", "grain", "jax", "datasets", "webdataset", "litdata", "zephon"),
+    *("ray", "tensordict", "pyarrow", "pillow", "opencv-python-headless", "lmdb"),
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def machine() -> dict[str, str]:
+def machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     facts = {
         "CPU": model[1] if model else platform.machine(),
@@ -84,7 +87,7 @@ def machine() -> dict[str, str]:
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
-    return facts
+    return ", ".join(f"{name} {value}" for name, value in facts.items())
 
 
 def markdown(rows: Sequence[Row]) -> str:
@@ -100,7 +103,7 @@ def markdown(rows: Sequence[Row]) -> str:
             "<br>".join({True: "yes", False: "**no**", None: "-"}[row.met(ours)] for ours in row.stoker),
         ]
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, "", ", ".join(f"{name} {value}" for name, value in machine().items())])
+    return "\n".join(lines)
 
 
 def write_json(path: Path, rows: Sequence[Row], settings: dict[str, object]) -> None:

@@ -13,7 +13,7 @@ def named(setting: Setting) -> str:
 
 
 def sweep(remote: Remote, seconds: float) -> tuple[Setting, dict[str, float]]:
-    """Measure each of its ``settings()``, and leave it started at the best. Returns that one, and all scores."""
+    """Measure each of its ``settings()``, and leave it warmed up at the best. Returns that one, and all scores."""
     scores = {}
     for setting in remote.call("settings"):
         remote.call("start", setting)
@@ -21,4 +21,5 @@ def sweep(remote: Remote, seconds: float) -> tuple[Setting, dict[str, float]]:
     best = max(scores, key=scores.get)
     if best != setting:
         remote.call("start", best)
+        remote.call("measure", seconds)
     return best, {named(each): score for each, score in scores.items()}

@@ -1,13 +1,12 @@
 """Measure Images, SharedList and the opening of a label file against their targets."""
 
 import argparse
-from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from benchmarks.harness import Figure, Remote, Row, Target, interleave, named, parser_for, run_cases, sweep
+from benchmarks.harness import Figure, Remote, Row, Target, interleave, launched, named, parser_for, run_cases, sweep
 from benchmarks.images import data
 
 LIBRARIES = ("torch", "spdl", "stoker")
@@ -16,10 +15,10 @@ LIBRARIES = ("torch", "spdl", "stoker")
 def throughput(kind: str, title: str, batch_size: int, times: float, args: argparse.Namespace) -> list[Row]:
     folder = data.jpegs(kind)
     title = f"{title}, {data.mean_kilobytes(folder):.0f} kB"
-    with ExitStack() as cleanup:
+    consumer = partial(Remote, "benchmarks.images.contenders:Consumer")
+    with launched({library: partial(consumer, library, folder, batch_size) for library in LIBRARIES}) as remotes:
         turns, chosen, sweeps = {}, {}, {}
-        for library in LIBRARIES:
-            remote = cleanup.enter_context(Remote("benchmarks.images.contenders:Consumer", library, folder, batch_size))
+        for library, remote in remotes.items():
             best, sweeps[library] = sweep(remote, args.seconds / 2)
             chosen[library] = named(best)
             turns[library] = partial(remote.call, "measure", args.seconds)
@@ -53,10 +52,8 @@ def accuracy(args: argparse.Namespace) -> list[Row]:
 
 
 def shared_list(args: argparse.Namespace) -> list[Row]:
-    with ExitStack() as cleanup:
-        remotes = {
-            name: cleanup.enter_context(Remote("benchmarks.images.lists:Names", name)) for name in ("list", "stoker")
-        }
+    names = partial(Remote, "benchmarks.images.lists:Names")
+    with launched({name: partial(names, name) for name in ("list", "stoker")}) as remotes:
         read, growth = (
             interleave({name: partial(remote.call, method) for name, remote in remotes.items()}, args.repeats)
             for method in ("read", "growth")

@@ -1,10 +1,11 @@
 """Random resized crops, flipped and normalised to float32, by each library. These run in a contender's process."""
 
 import gc
+import io
+import itertools
 import math
 import random
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.harness import Setting, cores, rate, read
+from benchmarks.harness import Setting, cores, rate, read, spdl_batches
 
 SIDE = 224
 ENDLESS = 1 << 24
@@ -51,6 +52,20 @@ def crop_with_ffmpeg(jpeg: str | bytes, box: Callable[[int, int], Box] = random_
     return spdl.io.to_numpy(spdl.io.convert_frames(spdl.io.decode_packets(packets, filter_desc=steps)))
 
 
+def crop_with_opencv(path: str) -> np.ndarray:
+    """It decodes at the smallest scale that leaves the crop no smaller than the result."""
+    import cv2
+
+    jpeg = Path(path).read_bytes()
+    with Image.open(io.BytesIO(jpeg)) as header:
+        box = random_box(*header.size)
+    scale = next(each for each in (8, 4, 2, 1) if each == 1 or min(box[2] - box[0], box[3] - box[1]) >= each * SIDE)
+    flags = cv2.IMREAD_COLOR_RGB | getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0)  # Only the scale's bit.
+    left, top, right, bottom = (each // scale for each in box)
+    crop = cv2.resize(cv2.imdecode(np.frombuffer(jpeg, np.uint8), flags)[top:bottom, left:right], (SIDE, SIDE))
+    return cv2.flip(crop, 1) if random.random() < 0.5 else crop
+
+
 def ffmpeg_decodes(jpeg: str | bytes) -> bool:
     try:
         crop_with_ffmpeg(jpeg)
@@ -78,15 +93,10 @@ class ImageFolder:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def crop(self, index: int) -> np.ndarray:
-        with Image.open(self.samples[index][0]) as file:
-            return crop_with_pillow(file.convert("RGB"))
-
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return normalized(self.crop(index)), self.samples[index][1]
-
-    def crop_with_ffmpeg(self, index: int) -> np.ndarray:
-        return crop_with_ffmpeg(self.samples[index][0])
+        path, label = self.samples[index]
+        with Image.open(path) as file:
+            return normalized(crop_with_pillow(file.convert("RGB"))), label
 
 
 class Loop:
@@ -105,30 +115,8 @@ class Loop:
 
     def pipeline(self, load: Callable[[list[int]], Any], size: int, threads: int) -> Iterator[Any]:
         """SPDL's threads, each loading whole batches of indices below ``size``."""
-        from spdl.pipeline import PipelineBuilder
-
-        stopping = threading.Event()
-
-        def batches() -> Iterator[list[int]]:
-            while not stopping.is_set():
-                yield random.sample(range(size), self.batch_size)
-
-        pipeline = (
-            PipelineBuilder()
-            .add_source(batches())
-            .pipe(
-                lambda indices: () if stopping.is_set() else load(indices),
-                concurrency=2 * threads,
-                output_order="input",
-            )
-            .add_sink(2)
-            .build(num_threads=threads, max_failures=0, use_thread_output_queue=True)
-        )
-        self.cleanup.enter_context(pipeline.auto_stop())
-        loaded = pipeline.get_iterator()
-        self.cleanup.callback(list, loaded)  # With a full sink, stopping takes 3 s.
-        self.cleanup.callback(stopping.set)
-        return loaded
+        indices = (random.sample(range(size), self.batch_size) for _ in itertools.count())
+        return self.cleanup.enter_context(spdl_batches(load, indices, threads, 2 * threads))
 
     def step(self) -> None:
         self.batch = next(self.batches)
@@ -157,7 +145,7 @@ class Consumer(Loop):
             return [("auto", "")]
         if self.library == "torch":
             return [(count, "workers") for count in sorted({0, cores() // 2, *counts})]
-        decoders = ("Pillow", "FFmpeg") if ffmpeg_decodes(self.dataset.samples[0][0]) else ("Pillow",)
+        decoders = ("FFmpeg", "OpenCV") if ffmpeg_decodes(self.dataset.samples[0][0]) else ("OpenCV",)
         return [(count, f"threads, {decoder}") for decoder in decoders for count in counts]
 
     def _torch(self, workers: int, _: str) -> Any:
@@ -173,12 +161,15 @@ class Consumer(Loop):
         return self.cleanup.enter_context(DataLoader(images, self.batch_size, sampler=sampler, num_workers=workers))
 
     def _spdl(self, threads: int, decoder: str) -> Any:
-        crop = self.dataset.crop_with_ffmpeg if "FFmpeg" in decoder else self.dataset.crop
+        import cv2
+
+        cv2.setNumThreads(0)
+        crop = crop_with_ffmpeg if "FFmpeg" in decoder else crop_with_opencv
 
         def load(indices: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
             pixels = np.empty((len(indices), 3, SIDE, SIDE), np.float32)
             for index, out in zip(indices, pixels, strict=True):
-                normalize_into(out, crop(index))
+                normalize_into(out, crop(self.dataset.samples[index][0]))
             return torch.from_numpy(pixels), torch.tensor([self.dataset.samples[index][1] for index in indices])
 
         return self.pipeline(load, len(self.dataset), threads)

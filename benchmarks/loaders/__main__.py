@@ -6,20 +6,13 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.harness import ContenderFailed, markdown, write_json
+from benchmarks.harness import ContenderFailed, add_case_options, chosen_cases, markdown, write_json
 from benchmarks.loaders.cases import CASES, LIBRARIES, Options
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.loaders", description=__doc__)
-    parser.add_argument(
-        "--case",
-        nargs="+",
-        action="extend",
-        choices=[*CASES, "memory"],
-        metavar="NAME",
-        help=f"any of {', '.join(CASES)}; 'memory' is every memory case (default: all)",
-    )
+    add_case_options(parser, [*CASES, "memory"])
     parser.add_argument("--repeats", type=int, default=5, help="turns for each contender (default: 5)")
     parser.add_argument("--seconds", type=float, default=0.4, help="a turn's base length (default: 0.4)")
     parser.add_argument("--only", default=",".join(LIBRARIES), help="contenders (default: %(default)s)")
@@ -36,7 +29,7 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     args = parse()
     options = Options(args.repeats, args.seconds, tuple(args.only.split(",")), args.small)
-    names = [name for name in CASES if not args.case or {name, name.split("-")[0]} & set(args.case)]
+    names = chosen_cases(args, CASES, group=lambda name: name.split("-")[0])
     rows, failed = [], []
     for name in names:
         began = time.monotonic()

@@ -5,7 +5,7 @@ import sys
 import timeit
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import partial
 from time import sleep
 
 from benchmarks.harness import (
@@ -21,7 +21,7 @@ from benchmarks.harness import (
 )
 from benchmarks.loaders.contenders import Setting, counts, settings
 from benchmarks.loaders.race import Entry, race
-from benchmarks.loaders.workloads import LONG_SLEEP, SHORT_SLEEP, SLOW_ONE_IN, Workload
+from benchmarks.loaders.workloads import LONG_SLEEP, SHORT_SLEEP, SLOW_ONE_IN, Workload, on_disk
 
 LIBRARIES = ("torch", "spdl", "grain", "stoker")
 MEMORY_READINGS = 3
@@ -92,13 +92,11 @@ LOADS = {
 }
 
 
-@cache
 def _on_disk(workload: Workload, small: bool) -> Workload:
     sizes = {"table": 16_000 if small else 512_000, "lmdb": 128 if small else 2048}
     if workload.name not in sizes:
         return workload
-    with Remote("benchmarks.loaders.workloads:Data") as data:
-        return replace(workload, folder=data.call(workload.name, sizes[workload.name]))
+    return replace(workload, folder=on_disk(workload.name, sizes[workload.name]))
 
 
 def _row(title: str, unit: str, target: Target, figures: list[Figure], **details: object) -> Row:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import cores
+from benchmarks.harness import cores, spdl_batches
 from benchmarks.loaders.workloads import ENDLESS, Workload
 
 
@@ -110,7 +110,6 @@ def _fetch_in_worker(indices: list[int]) -> Any:
 def spdl(library: str, workload: Workload, dataset: Any, setting: Setting) -> Iterator[Iterable[Any]]:
     """One ordered stage that fetches and collates a whole batch, on threads or on a process pool."""
     import torch
-    from spdl.pipeline import PipelineBuilder
 
     global _fetch
     _fetch = dataset.__getitem__ if workload.self_batching else lambda ids: stack([dataset[i] for i in ids])
@@ -122,15 +121,8 @@ def spdl(library: str, workload: Workload, dataset: Any, setting: Setting) -> It
             pool = ProcessPoolExecutor(setting.count, multiprocessing.get_context("fork"))
             cleanup.callback(pool.shutdown, cancel_futures=True)
             pool.submit(int).result()  # Forks now, before the pipeline has threads.
-        pipeline = (
-            PipelineBuilder()
-            .add_source(workload.batches(len(dataset)))
-            .pipe(_fetch_in_worker, concurrency=depth, executor=pool, output_order="input")
-            .add_sink(2)
-            .build(num_threads=setting.count, max_failures=0, use_thread_output_queue=True)
-        )
-        cleanup.enter_context(pipeline.auto_stop())
-        yield pipeline.get_iterator()
+        indices = workload.batches(len(dataset))
+        yield cleanup.enter_context(spdl_batches(_fetch_in_worker, indices, setting.count, depth, pool))
 
 
 class GrainSource:

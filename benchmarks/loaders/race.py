@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.harness import Figure, Remote, interleave
+from benchmarks.harness import Figure, Remote, interleave, launched
 from benchmarks.loaders.contenders import Setting
 from benchmarks.loaders.workloads import Workload
 
@@ -32,11 +30,9 @@ def race(
     entries: Sequence[Entry], workload: Workload, seconds: float, repeats: int, best: Callable = max
 ) -> tuple[list[Figure], dict[str, dict[str, float]]]:
     """Return each entry's figure, and what its sweep saw. The sweep's own timings are not reused."""
-    with ExitStack() as cleanup:
+    with launched({entry.name: partial(entry.launch, workload) for entry in entries}) as remotes:
         turns, chosen, sweeps = {}, {}, {}
-        with ThreadPoolExecutor() as pool:  # Launching is mostly imports, and is not timed.
-            remotes = list(pool.map(lambda entry: cleanup.enter_context(entry.launch(workload)), entries))
-        for entry, remote in zip(entries, remotes, strict=True):
+        for entry, remote in zip(entries, remotes.values(), strict=True):
             chosen[entry.name], sweeps[entry.name] = _sweep(remote, entry.settings, seconds, best)
             turns[entry.name] = partial(remote.call, "measure", seconds)
         samples = interleave(turns, repeats)
@@ -63,5 +59,5 @@ def _sweep(
         scores[setting] = best(scores[setting], score(setting))
     winner = best(scores, key=scores.get)
     if winner != leaders[-1]:
-        remote.call("start", winner)
+        score(winner)  # Leaves it started and warmed up, as the last leader is.
     return winner, {str(setting): score for setting, score in scores.items()}

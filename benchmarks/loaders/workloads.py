@@ -4,12 +4,13 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import cached
+from benchmarks.harness import Remote, cached
 
 # An epoch longer than any run, so that throughput is that of the steady state.
 ENDLESS = 1 << 26
@@ -95,6 +96,13 @@ class Data:
         from benchmarks.images.data import write_lmdb
 
         return _warm(cached(f"lmdb-{images}", lambda folder: write_lmdb(folder, images)))
+
+
+@cache
+def on_disk(name: str, size: int) -> Path:
+    """The folder that ``Data``'s method ``name`` makes."""
+    with Remote(f"{__name__}:Data") as data:
+        return data.call(name, size)
 
 
 def _fields(rng: np.random.Generator) -> dict[str, np.ndarray]:

@@ -10,11 +10,12 @@ from collections.abc import Callable
 
 import psutil
 
-from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, tree_memory
+from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, launched, tree_memory
 
 WORKLOADS = "benchmarks.mapping.workloads"
 MILLION = 1_000_000
 BEST = "datasets, best"
+SORTED = "datasets, sorted by hand"
 
 
 def _race(contenders: list[tuple[Remote, str, dict]], repeats: int, after: Callable = id) -> list[Figure]:
@@ -37,9 +38,14 @@ def _rates(figures: list[Figure], rows: float) -> list[Figure]:
     return [Figure(each.name, each.setting, [rows / seconds for seconds in each.samples]) for each in figures]
 
 
-def _best(figures: list[Figure]) -> Figure:
-    best = max(figures, key=lambda figure: figure.median)
-    return Figure(BEST, best.setting, best.samples)
+def _fastest(contenders: list[tuple[Remote, str, dict]]) -> tuple[Remote, str, dict]:
+    """By one run of each, which also warms it up."""
+    seconds = [figure.median for figure in _race(contenders, 1)]
+    return contenders[seconds.index(min(seconds))]
+
+
+def _as_best(figure: Figure) -> Figure:
+    return Figure(BEST, figure.setting, figure.samples)
 
 
 def _peak(remote: Remote, name: str, options: dict, pause: float) -> float:
@@ -68,17 +74,20 @@ def _peak(remote: Remote, name: str, options: dict, pause: float) -> float:
 def transformer(settings: argparse.Namespace) -> list[Row]:
     """The workers of datasets hang once their parent has run the model, so theirs is a process that never does."""
     embedding, results = functools.partial(Remote, f"{WORKLOADS}:Embedding", settings.sentences, "closure"), []
-    with embedding(True) as warm, embedding(False) as cold:
+    with launched({warm: functools.partial(embedding, warm) for warm in (True, False)}) as remotes:
+        warm, cold = remotes[True], remotes[False]
         contenders = [
-            (warm, "datasets", {"num_proc": None}),
+            _fastest([(warm, "datasets", {"num_proc": None}), (cold, "datasets", {"num_proc": 2})]),
+            (cold, "datasets", {"num_proc": 4}),
+            (warm, SORTED, {"num_proc": None}),
             (warm, "stoker", {"num_proc": 4}),
             (warm, "stoker", {"num_proc": 4, "sort_by": "tokens"}),
             (warm, "stoker", {"num_proc": 4, "sort_by": "text"}),
-            *((cold, "datasets", {"num_proc": count}) for count in (2, 4)),
         ]
         figures = _race(contenders, settings.repeats, lambda remote: results.append(remote.call("embeddings")))
-    alone, plain, *by_length, two, four = _rates(figures, settings.sentences)
-    peers = [four, two, alone]
+    fewer, four, by_hand, plain, *by_length = _rates(figures, settings.sentences)
+    peers = [four, fewer]
+    best = _as_best(max(peers, key=lambda figure: figure.median))
     difference = max(float(abs(each - results[0]).max()) for each in results)
     if difference > 1e-4:
         raise SystemExit(f"The embeddings differ by {difference:.1e}.")
@@ -86,8 +95,8 @@ def transformer(settings: argparse.Namespace) -> list[Row]:
     equal = f"the same with `sort_by`; embeddings within {difference:.0e}"
     return [
         Row(case, unit, Target("datasets", at_least=1.7), peers, [plain]),
-        Row("the same", unit, Target(BEST, at_least=1), [_best(peers)], [plain]),
-        Row(equal, unit, Target(BEST, at_least=2), [_best(peers)], by_length),
+        Row("the same", unit, Target(BEST, at_least=1), [best], [plain]),
+        Row(equal, unit, Target(BEST, at_least=2), [best, by_hand], by_length),
     ]
 
 
@@ -121,11 +130,16 @@ def skewed(settings: argparse.Namespace) -> list[Row]:
                 in_tasks.append(100 * remote.call("in_tasks") / (seconds * cores()))
             return rows / seconds
 
-        rates = interleave({name: functools.partial(turn, name) for name in busy}, settings.repeats)
+        # With more processes than cores, the costly rows fall to more than one of them.
+        _, _, many = _fastest([(remote, "datasets", {"num_proc": times * cores()}) for times in (2, 4, 8)])
+        turns = {name: functools.partial(turn, name) for name in busy}
+        turns[BEST] = lambda: rows / remote.call("seconds", "datasets", many)
+        rates = interleave(turns, settings.repeats)
     theirs, ours = (Figure(name, _setting(options), rates[name]) for name in busy)
+    peers = [theirs, Figure(BEST, _setting(many), rates[BEST])]
     shares = [Figure("whole call", "", [100]), Figure("datasets", "inside the function", busy["datasets"])]
     return [
-        Row("costly rows in the first quarter", "rows/s", Target("datasets", at_least=1.7), [theirs], [ours]),
+        Row("costly rows in the first quarter", "rows/s", Target("datasets", at_least=1.7), peers, [ours]),
         Row(
             "the same: workers busy",
             "%",
@@ -137,10 +151,10 @@ def skewed(settings: argparse.Namespace) -> list[Row]:
 
 
 def cheap(settings: argparse.Namespace) -> list[Row]:
-    contenders = [*(("datasets", {"num_proc": count}) for count in (None, cores())), ("stoker", {})]
     with Remote(f"{WORKLOADS}:Cheap", 10 * MILLION) as remote:
-        *peers, ours = _rates(_race([(remote, *each) for each in contenders], settings.repeats), 10)
-    return [Row("cheap batched function, 10M rows", "M rows/s", Target(BEST, at_least=1), [_best(peers)], [ours])]
+        theirs = _fastest([(remote, "datasets", {"num_proc": count}) for count in (None, cores(), 2 * cores())])
+        peer, ours = _rates(_race([theirs, _fastest([(remote, "stoker", {})])], settings.repeats), 10)
+    return [Row("cheap batched function, 10M rows", "M rows/s", Target(BEST, at_least=1), [_as_best(peer)], [ours])]
 
 
 def cheap_memory(settings: argparse.Namespace) -> list[Row]:

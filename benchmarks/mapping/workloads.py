@@ -68,6 +68,9 @@ class Embedding(Workload):
     def mapped(self, contender: str, options: dict) -> Dataset:
         if "sort_by" in options:
             options = {**options, "sort_by": self._keys[options["sort_by"]]}
+        if contender == "datasets, sorted by hand":
+            order = np.argsort([self._keys["tokens"](row) for row in self.dataset])
+            return self.dataset.select(order).map(**self.arguments, **options).select(np.argsort(order))
         if contender != "loop":
             return super().mapped(contender, options)
         embeddings = [EMBED(batch)["embedding"].numpy() for batch in self.dataset.iter(32)]

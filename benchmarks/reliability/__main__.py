@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 
-from benchmarks.harness import machine
 from benchmarks.reliability import costs, faults
 
 CASES = {"chaos": costs.chaos, "death": costs.death, "resume": costs.resume, "heal": costs.heal, "faults": faults.table}
@@ -27,7 +26,6 @@ def main() -> int:
         if subprocess.run(command + ["--small"] * args.small).returncode:
             failed.append(name)
         print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    print(", ".join(f"{name} {value}" for name, value in machine().items()))
     if args.small:
         print("\nThe runs were shrunk, so these figures say nothing about the targets.")
     if failed:

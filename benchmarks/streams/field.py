@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
-from benchmarks.harness import Figure, Remote, Setting, named
+from benchmarks.harness import Figure, Remote, Setting, launched, named
 from benchmarks.streams.consumer import Epoch, Job
 
 PEERS = {
@@ -63,11 +64,9 @@ class Contender:
 def entered(job: Job, peers: tuple[str, ...], args: argparse.Namespace) -> Iterator[list[Contender]]:
     """stoker, and then those of ``peers`` that were asked for."""
     factories = {"stoker": OURS} | {name: PEERS[name] for name in peers if name in args.peers}
-    with ExitStack() as cleanup:
-        contenders = [
-            Contender(name, cleanup.enter_context(Remote(f"benchmarks.streams.contenders.{factory}")))
-            for name, factory in factories.items()
-        ]
+    makers = {name: partial(Remote, f"benchmarks.streams.contenders.{factory}") for name, factory in factories.items()}
+    with launched(makers) as remotes:
+        contenders = [Contender(name, remote) for name, remote in remotes.items()]
         for contender in contenders:
             contender.choose(job)
         yield contenders

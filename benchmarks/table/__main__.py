@@ -3,12 +3,11 @@
 import argparse
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from benchmarks.harness import Figure, Remote, Row, Target, cores, interleave, parser_for, run_cases
 from benchmarks.loaders.contenders import Setting, settings
 from benchmarks.loaders.race import Entry, race
-from benchmarks.loaders.workloads import Workload
+from benchmarks.loaders.workloads import Workload, on_disk
 
 BATCH = 8000
 
@@ -16,11 +15,6 @@ BATCH = 8000
 class OwnEntry(Entry):
     def launch(self, workload: Workload) -> Remote:
         return Remote(f"benchmarks.table.contenders:{self.consumer}", self.library, workload)
-
-
-def on_disk(rows: int) -> Path:
-    with Remote("benchmarks.loaders.workloads:Data") as data:
-        return data.call("table", rows)
 
 
 def warm(args: argparse.Namespace, rows: int | None = None, least: float = 0.9) -> list[Row]:
@@ -31,7 +25,7 @@ def warm(args: argparse.Namespace, rows: int | None = None, least: float = 0.9) 
         OwnEntry("Loader", "stoker", "Native", [Setting("auto")]),
         OwnEntry("drop-in", "stoker", "DropIn", [Setting("auto")]),
     ]
-    workload = Workload("table", BATCH, on_disk(rows), self_batching=True)
+    workload = Workload("table", BATCH, on_disk("table", rows), self_batching=True)
     figures, sweeps = race(entries, workload, args.seconds, args.repeats)
     ours = [replace(figure, setting=entry.name) for entry, figure in zip(entries[2:], figures[2:], strict=True)]
     return [
@@ -41,7 +35,7 @@ def warm(args: argparse.Namespace, rows: int | None = None, least: float = 0.9) 
 
 
 def cold(args: argparse.Namespace) -> list[Row]:
-    with Remote("benchmarks.table.contenders:Cold", on_disk(args.rows)) as remote:
+    with Remote("benchmarks.table.contenders:Cold", on_disk("table", args.rows)) as remote:
         turns = {
             "sequential": partial(remote.call, "sequential"),
             "stoker": partial(remote.call, "epoch", BATCH, {"shuffle_block": "auto"}),

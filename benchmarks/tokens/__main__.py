@@ -1,11 +1,10 @@
 """Measure TokenShards and Mix beside a Python loop that packs documents from a shard in memory."""
 
 import argparse
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import Figure, Remote, Row, Target, interleave, parser_for, run_cases
+from benchmarks.harness import Figure, Remote, Row, Target, interleave, launched, parser_for, run_cases
 from benchmarks.tokens import contenders
 
 PACKINGS = ("bos", "stream", "best_fit")
@@ -15,11 +14,9 @@ def throughput(title: str, target: Target, settings: dict[str, dict[str, Any]], 
     path = contenders.shard(args.tokens)
     entries = {"loop": ("loop", {}), "bare gather": ("gather", {})}
     entries |= {name: ("stoker", options) for name, options in settings.items()}
-    with ExitStack() as cleanup:
-        turns = {}
-        for name, (kind, options) in entries.items():
-            remote = cleanup.enter_context(Remote("benchmarks.tokens.contenders:Reader", kind, path, options))
-            turns[name] = partial(remote.call, "measure", args.seconds)
+    reader = partial(Remote, "benchmarks.tokens.contenders:Reader")
+    with launched({name: partial(reader, kind, path, options) for name, (kind, options) in entries.items()}) as remotes:
+        turns = {name: partial(remote.call, "measure", args.seconds) for name, remote in remotes.items()}
         interleave(turns, 1)  # Maps the shard's pages.
         samples = interleave(turns, args.repeats)
     peers = [Figure(name, "", samples[name]) for name in entries if name not in settings]

@@ -6,7 +6,6 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.harness import machine
 from benchmarks.tuning import present
 from benchmarks.tuning.cases import CASES, Options, measure
 
@@ -30,7 +29,6 @@ def main() -> None:
             args.json.write_text(json.dumps(results, indent=1))
     results = {name: results[name] for name in CASES if name in results}
     print(present.tables(results))
-    print("\n" + ", ".join(f"{name} {value}" for name, value in machine().items()))
     if args.plot:
         present.plot(results, args.plot)
 

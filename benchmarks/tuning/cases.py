@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from benchmarks.harness import Remote, cores
 from benchmarks.tuning.trainer import Barrier, Run
@@ -80,7 +81,11 @@ def measure(name: str, options: Options) -> dict:
         result = method(Job(case, cleanup), options)
         if name == "io":
             torch = Job(case, cleanup)
-            result["torch"] = [torch.steady(cores(), 1.0, library="torch") for _ in range(options.repeats)]
+            rate = partial(torch.steady, seconds=1.0, library="torch")
+            result["torch"] = [rate(cores()) for _ in range(options.repeats)]
+            tried = {count: rate(count) for count in {SWEEP[-1], result["best"]}}
+            best = result["torch_best"] = max(tried, key=tried.get)
+            result["torch_at_best"] = [tried[best], *(rate(best) for _ in range(options.repeats - 1))]
     return {"title": case.title, **result}
 
 

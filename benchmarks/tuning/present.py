@@ -27,7 +27,9 @@ def tables(results: dict[str, dict]) -> str:
         ours, theirs = median(io["auto"]), median(io["torch"])
         lines += [
             "",
-            f"I/O-bound: {ours:,.0f} batches/s against torch's {theirs:.3g}: {ours / theirs:.0f}x (target 4x).",
+            f"I/O-bound: {ours:,.0f} batches/s against torch's {theirs:.3g} with a worker for each core: "
+            f"{ours / theirs:.0f}x (target 4x). With {io['torch_best']} workers set by hand, "
+            f"torch gives {median(io['torch_at_best']):,.0f}.",
         ]
     if slow := results.get("trainer"):
         lines += [

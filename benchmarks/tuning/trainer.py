@@ -4,7 +4,9 @@ import collections
 import gc
 import itertools
 import os
+import resource
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,6 +98,9 @@ class Trainer:
         if library == "torch":
             from torch.utils.data import DataLoader
 
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each worker costs it several descriptors.
+            warnings.filterwarnings("ignore", "This DataLoader will create")
             return DataLoader(self.dataset, self.dataset.batch_size, num_workers=workers)
         import stoker
 

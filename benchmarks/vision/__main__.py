@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 
-from benchmarks.harness import Figure, Remote, Row, Target, interleave, named, parser_for, run_cases, sweep
+from benchmarks.harness import Figure, Remote, Row, Target, interleave, launched, named, parser_for, run_cases, sweep
 
 REWRITES = ("spdl", "opencv")
 
@@ -65,8 +65,14 @@ def main() -> None:
     with ExitStack() as cleanup:
 
         @cache
+        def remotes(*libraries: str) -> dict[str, Remote]:
+            consumer = partial(Remote, "benchmarks.vision.contenders:Consumer")
+            return cleanup.enter_context(launched({library: partial(consumer, library) for library in libraries}))
+
         def contender(library: str) -> Remote:
-            return cleanup.enter_context(Remote("benchmarks.vision.contenders:Consumer", library))
+            """Those that most cases need start together."""
+            together = next((each for each in (("torch", "stoker"), REWRITES) if library in each), (library,))
+            return remotes(*together)[library]
 
         cases = {name: partial(race, contender, name) for name in CASES}
         parser = parser_for("vision", __doc__, cases, seconds=1.2)
