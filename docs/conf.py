@@ -14,7 +14,7 @@ html_show_copyright = False
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxarg.ext"]
 nitpicky = True
-nitpick_ignore_regex = [("py:class", r"stoker\.(graph\.plan|explain\.[a-z.]+)\.\w+")]  # Fields describe their own types.
+nitpick_ignore_regex = [("py:class", r"stoker\.(graph\.plan|explain\.[a-z.]+)\.\w+")]  # The types of fields.
 myst_heading_anchors = 3
 suppress_warnings = ["myst.domains"]  # About sphinx-argparse's own code, not about a page.
 smartquotes = False  # It would turn the two hyphens of a flag into a dash.
