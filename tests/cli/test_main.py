@@ -1,3 +1,4 @@
+import argparse
 import subprocess
 import sys
 
@@ -24,7 +25,8 @@ def test_the_whole_parser_describes_every_argument_of_every_command():
     (commands,) = (action.choices for action in build_parser()._actions if isinstance(action.choices, dict))
     for name, command in commands.items():
         assert len(command._actions) > 1, name
-        assert all(len(action.help.partition("(default")[0].split()) >= 3 for action in command._actions), name
+        shown = [action.help for action in command._actions if action.help != argparse.SUPPRESS]
+        assert all(len(text.partition("(default")[0].split()) >= 3 for text in shown), name
 
 
 def test_a_run_imports_only_its_own_command():

@@ -58,7 +58,7 @@ def test_without_nvml_only_workers_with_a_context_stay_unmeasured_and_the_user_i
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert measured(tmp_path, [{}], [{}]).worker_bytes == 0
     container(tmp_path, {5: 5})
-    with pytest.warns(stoker.StokerWarning, match=r"one worker.*stoker\[gpu\]"):
+    with pytest.warns(stoker.StokerWarning, match=r"one worker.*'gpu' extra"):
         assert measured(tmp_path, [{}], [{}]).worker_bytes is None
 
 

@@ -146,7 +146,7 @@ NUMBERS = stoker.stream(range(9))
         (lambda: list(NUMBERS.map(lambda some: some[1:], batch_size=4)), ValueError, "an item for each"),
         (lambda: loaded(NUMBERS, seeding="worker"), ValueError, "Leave out seeding"),
         (lambda: list(stoker.Loader(NUMBERS.bucket(int, 9), 4)), ValueError, "batch_size=None"),
-        (lambda: stoker.Loader(range(4), lanes=2), ValueError, "lanes is for a stream"),
+        (lambda: stoker.Loader(range(4), lanes=2), ValueError, "lanes is for a stoker.stream"),
     ],
 )
 def test_misuse_is_refused_with_the_cure(build, error, message):

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 DATA = """
-import os, sys
+import os, sys, time
 
 class Data:
-    def __len__(self): return 1000
+    def __len__(self): return 10**6  # No trial reaches a second epoch, with new workers.
     def __getitem__(self, index):
         open(f"pid-{os.getpid()}", "w").close()
+        time.sleep(0.005)
         return index
 
 with open("starts", "a") as starts:
