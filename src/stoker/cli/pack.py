@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="shrink images with a longer side to this, and store them as JPEG (default: shrink none)",
     )
-    add("--quality", type=numbers.whole(1, 100), default=95, help="JPEG quality of shrunk images (default: 95)")
+    add(
+        "--quality", type=numbers.whole(1, 100), default=95, help="JPEG quality of shrunk images (default: %(default)s)"
+    )
     add("--workers", type=numbers.whole(1, 1024), metavar="N", help="threads to pack with (default: one for each core)")
     add(
         "--on-error",

@@ -52,9 +52,15 @@ class Result:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Without stoker's 'demo' extra, a shorter demo runs, with NumPy alone."
     add, count = parser.add_argument, numbers.whole(1)
-    add("--images", type=count, default=640, metavar="N", help="how many images to make and train on (default: 640)")
-    add("--epochs", type=count, default=3, metavar="N", help="epochs to train with each loader (default: 3)")
-    add("--batch-size", type=count, default=32, metavar="N", help="images in a batch (default: 32)")
+    add(
+        "--images",
+        type=count,
+        default=640,
+        metavar="N",
+        help="how many images to make and train on (default: %(default)s)",
+    )
+    add("--epochs", type=count, default=3, metavar="N", help="epochs to train with each loader (default: %(default)s)")
+    add("--batch-size", type=count, default=32, metavar="N", help="images in a batch (default: %(default)s)")
     add(
         "--workers",
         type=count,
@@ -62,7 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"workers for each loader (default: one for each core, up to {MAX_DEFAULT_WORKERS})",
     )
-    add("--seed", type=int, default=0, metavar="N", help="the seed of the weights and of the order (default: 0)")
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="the seed of the weights and of the order (default: %(default)s)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
