@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--on-error",
         choices=("raise", "skip"),
         default="raise",
-        help="stop at an image that cannot be read, or name it and go on (default: raise)",
+        help="stop at an image that cannot be read, or name it and go on (default: %(default)s)",
     )
 
 

@@ -9,6 +9,10 @@ from typing import Any
 from stoker.engine.random import generators
 
 
+def is_of_datasets(value: Any, class_name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("datasets"), class_name, ()))
+
+
 def is_table(value: Any) -> bool:
     """True for a ``datasets.Dataset`` itself. A subclass may read its rows in another way."""
     return type(value) is getattr(sys.modules.get("datasets"), "Dataset", None)

@@ -18,6 +18,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from types import FrameType
 from typing import Any, Literal
 
 from stoker.engine.random import generators
@@ -71,8 +72,7 @@ def view_of(loader: Any) -> View | None:
 
 def is_sanity_checking() -> bool:
     """Whether the caller runs inside the validation with which ``fit()`` begins."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(each.f_code.co_name == "_run_sanity_check" and is_trainer(each.f_locals.get("self")) for each in frames)
+    return any(is_trainer(frame.f_locals.get("self")) for frame in _calls_of("_run_sanity_check"))
 
 
 def is_its_seeding(worker_init_fn: Any) -> bool:
@@ -139,10 +139,14 @@ def _loop_in(method: str, loader: Any = None) -> Any:
     """The fit loop whose ``method`` is running, provided that it trains on ``loader`` if one is given."""
     if _LOOP_MODULES[0] not in sys.modules and _LOOP_MODULES[1] not in sys.modules:
         return None
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) is not None:
-        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _LOOP_MODULES:
+    for frame in _calls_of(method):
+        if frame.f_globals.get("__name__") in _LOOP_MODULES:
             loop = frame.f_locals["self"]
             loaders = getattr(loop._combined_loader, "flattened", ())
             return loop if loader is None or any(each is loader for each in loaders) else None
     return None
+
+
+def _calls_of(function: str) -> list[FrameType]:
+    """Those on this thread's stack, innermost first."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == function]

@@ -15,6 +15,7 @@ from stoker.common.checks import check_choice, check_flag
 from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import require
 from stoker.explain.report import Report
+from stoker.integrations.datasets import is_of_datasets
 from stoker.mapping import arguments, folders, sequences
 from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.runner import MapRunner, latest_report
@@ -193,11 +194,6 @@ def map(
         if has_splits:
             return each_split(functools.partial(map_dataset, runner), dataset, asked, cache_file_names, with_split)
         return map_dataset(runner, dataset, asked)
-
-
-def is_of_datasets(value: Any, class_name: str) -> bool:
-    """It does not import ``datasets``: a program that has such a value has done so."""
-    return isinstance(value, getattr(sys.modules.get("datasets"), class_name, ()))
 
 
 def runner_for(who: str, num_proc: Any, given: Mapping[str, Any], desc: str | None, progress: bool) -> MapRunner:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.common.checks import check_flag
 from stoker.engine.options import AllOptions, Count, takes
 from stoker.errors import add_note
+from stoker.integrations.datasets import is_of_datasets
 from stoker.mapping import api, arguments, folders
 from stoker.mapping.arguments import LEFT_OUT, MapArguments
 from stoker.mapping.chunks import Chunk
@@ -70,7 +71,7 @@ def filter(
             "A stream filters its rows as they are read: call stream.filter(function). To store those that stay, "
             'call stoker.map(stream.filter(function), output=folder, format="parquet").'
         )
-    has_splits = api.is_of_datasets(dataset, "DatasetDict")
+    has_splits = is_of_datasets(dataset, "DatasetDict")
     arguments.check_suffix(suffix_template)
     check_flag("batched", batched)
     check_flag("progress", progress)
@@ -90,7 +91,7 @@ def filter(
         if has_splits:
             run = functools.partial(_filter_dataset, runner, batched=batched)
             return api.each_split(run, dataset, asked, cache_file_names)
-        if api.is_of_datasets(dataset, "Dataset"):
+        if is_of_datasets(dataset, "Dataset"):
             return _filter_dataset(runner, dataset, asked, batched)
         api.check_sequence("filter", dataset, asked)
         as_map = _as_map(runner, asked, list, len(dataset), batched=batched, takes_dicts=False)

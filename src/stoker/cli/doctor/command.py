@@ -24,14 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=numbers.whole(0),
         default=100,
         metavar="N",
-        help="end the script once a loader has given this many batches; 0 lets it finish (default: 100)",
+        help="end the script once a loader has given this many batches; 0 lets it finish (default: %(default)g)",
     )
     parser.add_argument(
         "--timeout",
         type=numbers.duration,
         default=60.0,
         metavar="SECONDS",
-        help="a script that waits this long for a batch, or uses no CPU, counts as hung; 0 is never (default: 60)",
+        help="a script that waits this long for a batch, or uses no CPU, counts as hung; 0 is never "
+        "(default: %(default)g)",
     )
     script.add_arguments(parser)
 

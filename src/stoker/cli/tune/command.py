@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=numbers.whole(1),
         default=1,
         metavar="N",
-        help="tune the Nth loader that the script iterates over, as when it validates first (default: 1)",
+        help="tune the Nth loader that the script iterates over, as when it validates first (default: %(default)g)",
     )
     add(
         "--workers",
@@ -57,33 +57,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="1,2",
         help="the threads per worker to try; for Grain, its read threads (default: one, and as many as fill the cores)",
     )
-    add("--batches", type=numbers.whole(1), default=100, metavar="N", help="batches timed per setting (default: 100)")
+    add(
+        "--batches",
+        type=numbers.whole(1),
+        default=100,
+        metavar="N",
+        help="batches timed per setting (default: %(default)g)",
+    )
     add(
         "--seconds",
         type=numbers.duration,
         default=10.0,
-        help="time a setting for at most about this long (default: 10)",
+        help="time a setting for at most about this long (default: %(default)g)",
     )
     add(
         "--step-ms",
         type=numbers.duration,
         default=0.0,
         metavar="MS",
-        help="sleep this many milliseconds after each batch, in place of the training step (default: 0)",
+        help="sleep this many milliseconds after each batch, in place of the training step (default: %(default)g)",
     )
     add(
         "--ranks",
         type=numbers.whole(1),
         default=1,
         metavar="N",
-        help="run this many copies of the loader at once, as the ranks on one machine would (default: 1)",
+        help="run this many copies of the loader at once, as the ranks on one machine would (default: %(default)g)",
     )
     add(
         "--timeout",
         type=numbers.duration,
         default=120.0,
         metavar="SECONDS",
-        help="give up a setting after this long without a batch; 0 is never (default: 120)",
+        help="give up a setting after this long without a batch; 0 is never (default: %(default)g)",
     )
     add(
         "--spawn",
