@@ -99,10 +99,11 @@ class SharedList(Sequence[T]):
             if isinstance(index, slice):
                 return [self[each] for each in range(*index.indices(len(self)))]
             raise TypeError(f"SharedList takes an integer or a slice, not {type(index).__name__}.") from None
-        first = item[0] if item else 0
-        if first == _PICKLE:
+        if item.isascii():
+            return item.decode()
+        if item[0] == _PICKLE:
             return pickle.loads(item)
-        if first == _PICKLE_WITH_CLASSES:
+        if item[0] == _PICKLE_WITH_CLASSES:
             return _Unpickler(item[1:], self._classes).load()
         return item.decode("utf-8", "surrogatepass")
 
