@@ -89,7 +89,7 @@ def use_images():
     for path in ("train", "train.lmdb"):
         [(images, labels)] = stoker.Loader(stoker.sources.Images(path), 2)
         assert images.shape == (2, 3, 224, 224) and images[0].max() < images[1].min() and labels.tolist() == [0, 1]
-    return ["simplejpeg", "numba"]
+    return ["simplejpeg", "llvmlite"]
 
 
 def use_table():

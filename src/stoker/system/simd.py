@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import ir
 from numpy.typing import DTypeLike
 
+from stoker.errors import require
 from stoker.system import forks
+
+ir, llvm = require("llvmlite.ir", "images"), require("llvmlite.binding", "images")
 
 _SCALARS = {int: (np.dtype(np.int64), ctypes.c_int64), float: (np.dtype(np.float64), ctypes.c_double)}
 _LANE = ir.IntType(32)

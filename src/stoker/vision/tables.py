@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from stoker.common import torch_internals
-from stoker.system import simd
-from stoker.system.simd import Memory, Value
-from stoker.vision import known, slots
+from stoker.vision import known, levels, slots
 from stoker.vision.lazy import LazyImage
 
 _RAMP = np.tile(np.arange(256, dtype=np.uint8)[:, None], (2, 1, 3))
@@ -51,7 +49,7 @@ def to_tensor(image: Any, steps: Sequence[Any], *, is_unseen: bool) -> torch.Ten
     else:
         source = image.ready().read() if type(image) is LazyImage else image
         channel, row, pixel = 1, source.strides[0] // source.itemsize, source.strides[1] // source.itemsize
-    _look_up(
+    levels.look_up(
         source, row, pixel, channel, table.values, _start_of(out, table.values.dtype), *out.stride(), height, width
     )
     return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
@@ -142,27 +140,3 @@ def _table(form: tuple[type, bool], steps: Sequence[Any]) -> _Table | None:
         return None
     rows = value.as_subclass(torch.Tensor)[:, 0].contiguous().view(torch.uint8).numpy().view(f"u{size}")
     return _Table(rows, value.dtype, type(value), value.stride() == _PLANAR)
-
-
-@simd.kernel
-def _look_up(
-    source: Memory,
-    row: Value,
-    pixel: Value,
-    channel: Value,
-    table: Memory,
-    out: Memory,
-    out_channel: Value,
-    out_row: Value,
-    out_pixel: Value,
-    height: Value,
-    width: Value,
-) -> None:
-    for y in simd.loop(height):
-        for x in simd.loop(width):
-            at = y * row + x * pixel
-            word = source[at].to(np.int64)
-            for number in range(3):
-                is_packed = source.dtype == np.uint32
-                level = word >> 8 * number & 255 if is_packed else source[at + channel * number].to(np.int64)
-                out[y * out_row + x * out_pixel + out_channel * number] = table[level + 256 * number]

@@ -9,7 +9,6 @@ from stoker.sources import Images
 from stoker.sources.images.decode import Picture
 from stoker.sources.images.render import painter
 from tests.sources.images.pictures import CENTRE, WHOLE, encoded, error, fitted, opened, photograph, write
-from tests.support import run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped sample")
 
@@ -210,34 +209,6 @@ def test_truncation_is_found_even_if_pillow_was_told_to_overlook_it(tmp_path, mo
 def test_a_tiff_which_pillow_turns_itself_is_not_turned_twice(tmp_path, orientation):
     data = encoded(small(), "TIFF", quality=None, tiffinfo={0x0112: orientation})
     assert error(load(tmp_path, data, exif_rotate=True, **WHOLE), ImageOps.exif_transpose(opened(data))) < 0.05
-
-
-def test_the_kernel_stays_in_bounds_and_needs_no_room_for_its_cache(tmp_path):
-    script = """
-        import io, os, resource, sys
-        os.environ.update(NUMBA_CACHE_DIR=sys.argv[1], NUMBA_BOUNDSCHECK="1")
-        import numpy as np
-        from PIL import Image
-        from stoker.sources.images.decode import Picture
-        from stoker.sources.images.render import painter, upright_size
-
-        sys.dont_write_bytecode = True  # Python would leave cut files for every later import.
-        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
-        painters = [painter(), painter(planar=True)]
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        rng, sides, worst = np.random.default_rng(0), [1, 2, 3, 7, 9, 17, 33, 301], 0
-        for at in range(1500):
-            file, orientation, paint = io.BytesIO(), int(rng.integers(1, 9)), painters[at % 2]
-            Image.new("L", rng.choice(sides, 2).tolist(), 200).save(file, "JPEG" if at % 5 else "BMP")
-            picture = Picture(file.getvalue(), 1 << 20)
-            box = rng.choice([0, 1, *rng.random(2)], 4) * np.tile(upright_size(picture, orientation), 2)
-            out = np.zeros(paint.shape(*rng.choice(sides[:-1], 2)), np.uint8)
-            paint.paint(picture, tuple(box.tolist()), orientation, out, rough=at % 3 > 0)
-            worst = max(worst, np.abs(out - 200.0).max())
-        print(worst)
-        """
-    assert float(run_script(tmp_path, script, tmp_path / "cache").stdout) <= 1
 
 
 def test_a_png_whose_pixels_fail_their_crc_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 import pickle
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import torch
 from PIL import Image
 
 import stoker
-from stoker.errors import MissingExtra
 from stoker.sources import Images
 from stoker.sources.images import arguments, crops
 from stoker.torch import DataLoader
@@ -214,7 +212,14 @@ def test_flip_may_be_a_probability_of_zero(tree):
     assert np.array_equal(as_number, as_flag)
 
 
-def test_a_missing_package_names_the_extra(tree, monkeypatch):
-    monkeypatch.setitem(sys.modules, "numba", None)
-    with pytest.raises(MissingExtra, match="'images' extra"):
-        Images(tree)
+@pytest.mark.parametrize("package", ["llvmlite", "simplejpeg", "PIL"])
+def test_a_missing_package_names_the_extra(tree, tmp_path, package):
+    script = """
+        import sys, stoker
+        sys.modules[sys.argv[1]] = None
+        try:
+            stoker.sources.Images(sys.argv[2])
+        except stoker.errors.MissingExtra as error:
+            print(error)
+        """
+    assert "'images' extra" in run_script(tmp_path, script, package, tree).stdout

@@ -27,7 +27,7 @@ from stoker.system.limits import usable_workers
 # Reading PSS walks every page table, which takes time from the run that it measures.
 MEMORY_INTERVAL = 1.0
 MAX_DEFAULT_WORKERS = 8
-EXTRA_PACKAGES = ("torch", "torchvision", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "numba")
+EXTRA_PACKAGES = ("torch", "torchvision", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "llvmlite")
 FULL = "JPEGs", "data", "cnn", ("torch", "stoker", "stoker + Images")
 """What the inputs are, the module that builds them, the one that trains, and the rows of the table.
 

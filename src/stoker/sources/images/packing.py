@@ -19,6 +19,7 @@ from stoker.errors import require, warn
 from stoker.sources.images import database
 from stoker.sources.images.collection import Collection
 from stoker.sources.images.decode import MAX_PIXELS, ORIENTATION_TAG, Image, Picture
+from stoker.sources.images.render import painter
 
 _COMMIT_BYTES = 64 << 20
 _ROOM_FOR_A_RECORD = 64 << 10
@@ -118,8 +119,6 @@ def _record(images: Collection, row: int, how: Packing) -> tuple[bytes, bytes]:
 
 
 def _shrunk(picture: Picture, side: int, quality: int) -> bytes:
-    from stoker.sources.images.render import painter
-
     longest = max(picture.width, picture.height)
     height, width = (max(1, round(each * side / longest)) for each in (picture.height, picture.width))
     rgb = np.empty((height, width, 3), np.uint8)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from stoker.sources.images import crops
 from stoker.sources.images.decode import Image, Picture, Pixels, padded
-from stoker.sources.images.resample import look_up, resample
+from stoker.sources.images.resample import resample
+from stoker.vision.levels import look_up
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 """Each channel's mean and standard deviation."""
@@ -39,8 +40,8 @@ class Painter:
             levels = (levels / 255 - self._mean) / self._deviation
         # The kernel only moves these values, so it serves any type of their size.
         self._table = levels.astype(dtype).view(f"u{dtype.itemsize}")
-        pixel, out = np.zeros((1, 4), np.uint8), np.empty(3, self._table.dtype)
-        resample(pixel, (0.0, 0.0, 1.0, 1.0), 1, 1, 1, self._table, planar, out)  # Compiles it for these types.
+        pixel, out = np.zeros((1, 4), np.uint8), np.empty(self.shape(1, 1), dtype)
+        self._resample(pixel, (0, 0, 1, 1), 1, out)  # Compiles it for these types.
 
     def shape(self, height: int, width: int) -> tuple[int, int, int]:
         return (3, height, width) if self._planar else (height, width, 3)
@@ -57,14 +58,13 @@ class Painter:
         decoded: Decoded | None = None,
     ) -> None:
         """``box`` is in the upright picture. If ``rough``, libjpeg does all the reducing that it can."""
-        height, width = self._size(out)
+        _, height, width = (target := self._planes(out)).shape
         transposed = orientation in crops.TRANSPOSED
         stored = crops.unmirrored(box, *upright_size(picture, orientation), orientation)
         if picture.is_deep and self.dtype.kind == "f":
             values, white = picture.levels(narrows=self.dtype.itemsize < 4)
             planes = values.transpose((2, 1, 0) if transposed else (2, 0, 1))
             resized = np.array([_resized(plane, stored, height, width, cubic) for plane in planes], np.float64)
-            target = out if self._planar else out.transpose(2, 0, 1)
             target[...] = (resized / white - self._mean[..., None]) / self._deviation[..., None]
             return
         pixels, factor = decoded or picture.decode(*needs(picture, box, orientation, (height, width), rough))
@@ -80,14 +80,12 @@ class Painter:
         self._resample(pixels, (left, top, right, bottom), factor, out)
 
     def copy(self, rgb: NDArray[np.uint8], out: NDArray[Any]) -> None:
-        planes = rgb.transpose(2, 0, 1)
-        from_planar = planes.flags.c_contiguous
-        flat = (planes if from_planar else rgb).ravel()
-        flat.flags.writeable = False  # As Pillow's are, so that one compilation serves all.
-        look_up(flat, from_planar, self._table, self._planar, out.reshape(-1).view(self._table.dtype))
+        target = self._planes(out).view(self._table.dtype)
+        strides = (each // target.itemsize for each in target.strides)
+        look_up(rgb, *rgb.strides, self._table, target, *strides, *rgb.shape[:2])
 
     def copy_floats(self, rgb: NDArray[Any], out: NDArray[Any], *, normalize: bool) -> None:
-        planes, target = rgb.transpose(2, 0, 1), out if self._planar else out.transpose(2, 0, 1)
+        planes, target = rgb.transpose(2, 0, 1), self._planes(out)
         if normalize:
             mean, deviation = (
                 each[..., None].astype(np.result_type(out, "f4")) for each in (self._mean, self._deviation)
@@ -96,12 +94,11 @@ class Painter:
         else:
             target[...] = planes
 
-    def _size(self, out: NDArray[Any]) -> tuple[int, ...]:
-        return out.shape[1:] if self._planar else out.shape[:2]
+    def _planes(self, out: NDArray[Any]) -> NDArray[Any]:
+        return out if self._planar else out.transpose(2, 0, 1)
 
     def _resample(self, pixels: Pixels, box: crops.Box, factor: int, out: NDArray[Any]) -> None:
-        table = self._table
-        resample(pixels, box, factor, *self._size(out), table, self._planar, out.reshape(-1).view(table.dtype))
+        resample(pixels, box, factor, self._table, self._planes(out).view(self._table.dtype))
 
 
 def needs(
@@ -134,7 +131,7 @@ def _resized(plane: NDArray[Any], box: crops.Box, height: int, width: int, cubic
 
 @functools.lru_cache(64)
 def painter(dtype: str = "uint8", statistics: Statistics | None = None, planar: bool = False) -> Painter:
-    """The first call loads the kernel, and compiles it if this machine never has."""
+    """The first call for a type compiles the kernel."""
     return Painter(np.dtype(dtype), statistics, planar=planar)
 
 

@@ -1,127 +1,144 @@
 """Crop, resize, flip, normalise and lay out a decoded picture in one compiled pass, without the GIL.
 
-The filter is Pillow's bilinear: a triangle that widens with the reduction. Weights have 8 bits, so a pixel's four
-16-bit channels share one 64-bit word and one multiplication.
+The filter is Pillow's bilinear: a triangle that widens with the reduction. Weights have 8 bits, so sums fit in 16, and
+a pixel's four sums move as one 64-bit word.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.errors import require
-
-numba = require("numba", "images")
-
-from stoker.system.numba_cache import cached  # noqa: E402
+from stoker.sources.images.crops import Box
+from stoker.sources.images.decode import Pixels
+from stoker.system import simd
+from stoker.system.simd import Memory, Value, Variable
 
 _ONE = 256
+_WIDE = 16
+"""Rows are blended this many pixels at a time."""
 _GROUP = 4
-"""Taps are applied this many at a time, which covers a reduction of up to 2."""
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+"""Columns are blended for this many output pixels at a time, and by this many taps, which covers a reduction of 2."""
 
 
-def _part(function: Callable[..., Any]) -> Any:
-    """Compile a function that only ``resample`` calls, so that it needs no wrapper for Python."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+def resample(pixels: Pixels, box: Box, reduced: int, table: NDArray[Any], out: NDArray[Any]) -> None:
+    """Fill ``out``, which is channels by height by width, with ``box`` of ``pixels``.
+
+    The decoder has ``reduced`` them by that factor. ``table`` has each channel's 256 values.
+    """
+    (left, top, right, bottom), (_, height, width) = box, out.shape
+    down = _axis(top, bottom, height, len(pixels), reduced)
+    across = _axis(left, right, width, pixels.shape[1] // 4, reduced)
+    # The first holds a blended row of the picture, and the second a row of the result.
+    line, row = (np.empty(4 * size, np.uint16) for size in (across.length + across.padded, width + _GROUP))
+    strides = (each // out.itemsize for each in out.strides)
+    _kernel(pixels, line, row, table, out, *strides, *down, *across)
 
 
-@_part
-def _taps(start: float, stop: float, count: int, length: int, reduced: int) -> Any:
-    """For each of ``count`` outputs, its first input and the weights. ``stop < start`` mirrors them."""
-    step = abs(stop - start) / count
+class _Axis(NamedTuple):
+    """In the kernel, each field is its stand-in."""
+
+    start: Any
+    step: Any
+    mirrored: Any
+    reach: Any
+    taps: Any
+    padded: Any
+    """``taps``, rounded up to whole groups."""
+    length: Any
+    """Of the input."""
+    size: Any
+    """Of the output."""
+    firsts: Any
+    """For each output pixel, the first input pixel that it reads."""
+    weights: Any
+    """By output pixel, tap and channel. Past the input's end they are 0."""
+
+
+def _axis(start: float, stop: float, size: int, length: int, reduced: int) -> _Axis:
+    step = float(abs(stop - start)) / size
     # The decoder's reduction has blurred already, by a variance that this filter leaves out.
-    reach = max(1.0, step * step - 0.5 + 0.5 / (reduced * reduced)) ** 0.5
-    firsts = np.empty(count, np.uint64)
-    weights = np.zeros((count, int(np.ceil(2 * reach / _GROUP)) * _GROUP), np.uint16)
-    for position in range(count):
-        at = position if start < stop else count - 1 - position
-        centre = min(min(start, stop) + (position + 0.5) * step - 0.5, length - 1.0)
-        first = max(0, int(np.floor(centre - reach)) + 1)
-        taps = min(weights.shape[1], length - first)
-        total = 0.0
-        for tap in range(taps):
-            total += max(0.0, reach - abs(first + tap - centre))
-        firsts[at], running, given = first, 0.0, 0
-        for tap in range(taps):  # Rounding the running sum keeps the total exact.
-            running += max(0.0, reach - abs(first + tap - centre))
-            due = int(running / total * _ONE + 0.5)
-            weights[at, tap], given = due - given, due
-    return firsts, weights
+    reach = math.sqrt(max(1.0, step * step - 0.5 + 0.5 / (reduced * reduced)))
+    taps = math.ceil(2 * reach)
+    padded = taps + -taps % _GROUP
+    firsts, weights = np.empty(size + _GROUP, np.int64), np.empty((size + _GROUP, padded, 4), np.uint16)
+    return _Axis(float(min(start, stop)), step, int(start >= stop), reach, taps, padded, length, size, firsts, weights)
 
 
-@_part
-def _blend_rows(pixels: Any, first: int, weights: Any, left: int, line: Any) -> None:
-    last, size, word = pixels.shape[0] - 1, line.size, np.uint16
-    for tap in range(0, weights.size, _GROUP):
-        a, b = pixels[min(first + tap, last), left:], pixels[min(first + tap + 1, last), left:]
-        c, d = pixels[min(first + tap + 2, last), left:], pixels[min(first + tap + 3, last), left:]
-        p, q, r, s = weights[tap], weights[tap + 1], weights[tap + 2], weights[tap + 3]
-        keep, half = word(tap > 0), word(0 if tap else _ONE // 2)
-        shift = word(8 if tap + _GROUP == weights.size else 0)
-        for x in range(size):
-            line[x] = word(line[x] * keep + half + a[x] * p + b[x] * q + c[x] * r + d[x] * s) >> shift
+@simd.kernel
+def _kernel(
+    pixels: Memory,
+    line: Memory,
+    row: Memory,
+    table: Memory,
+    out: Memory,
+    out_channel: Value,
+    out_row: Value,
+    out_pixel: Value,
+    *axes: Value | Memory,
+) -> None:
+    down, across = _Axis(*axes[: len(axes) // 2]), _Axis(*axes[len(axes) // 2 :])
+    _weigh(down)
+    _weigh(across)
+    ends = across.firsts[0], across.firsts[across.size - 1]
+    left, right = simd.minimum(*ends), simd.minimum(simd.maximum(*ends) + across.taps, across.length)
+    for y in simd.loop(down.size):
+        _blend_rows(pixels, across.length, down, y, left, right, line)
+        _blend_columns(line, across, row)
+        starts = [y * out_row + channel * out_channel for channel in range(3)]
+        for x in simd.loop(across.size):
+            word = row.load(4 * x, 4).view(np.int64)
+            for channel, start in enumerate(starts):
+                out[start + x * out_pixel] = table[(word >> 16 * channel & 255) + 256 * channel]
 
 
-@_part
-def _blend_columns(line: Any, firsts: Any, weights: Any, row: Any) -> None:
-    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
-    row[:] = 0x0080008000800080
-    for tap in range(0, weights.shape[0], _GROUP):
-        part, p, q, r, s = line[tap:], weights[tap], weights[tap + 1], weights[tap + 2], weights[tap + 3]
-        for x in range(row.size):
-            at = firsts[x]
-            row[x] += part[at] * p[x] + part[at + one] * q[x] + part[at + two] * r[x] + part[at + three] * s[x]
+def _weigh(axis: _Axis) -> None:
+    axis.firsts[axis.size] = simd.constant(0, lanes=_GROUP)  # The last group may reach past the end.
+    for position in simd.loop(axis.size):
+        at = simd.where(axis.mirrored > 0, axis.size - 1 - position, position)
+        centre = axis.start + (position.to(float) + 0.5) * axis.step - 0.5
+        centre = simd.minimum(centre, (axis.length - 1).to(float))
+        axis.firsts[at] = first = simd.maximum(simd.floor(centre - axis.reach).to(np.int64) + 1, 0)
+        taps = simd.minimum(axis.taps, axis.length - first)
+        total, running, given = (Variable(simd.constant(0, dtype)) for dtype in (float, float, np.int64))
+        for tap in simd.loop(taps):
+            total.value += _triangle(axis.reach, (first + tap).to(float) - centre)
+        for tap in simd.loop(axis.padded):  # Rounding the running sum keeps the total exact.
+            running.value += simd.where(tap < taps, _triangle(axis.reach, (first + tap).to(float) - centre), 0)
+            due = (running.value / total.value * _ONE + 0.5).to(np.int64)
+            axis.weights[4 * (at * axis.padded + tap)] = (due - given.value).to(np.uint16).repeated(4)
+            given.value = due
 
 
-@_part
-def _emit(row: Any, table: Any, planar: bool, out: Any, y: int) -> None:
-    width, plane, parts = row.size, out.size // 3, row.view(np.uint8)
-    if planar:
-        red, green, blue = out[y * width :], out[plane + y * width :], out[2 * plane + y * width :]
-        for x in range(width):
-            red[x] = table[0, parts[8 * x + 1]]
-            green[x] = table[1, parts[8 * x + 3]]
-            blue[x] = table[2, parts[8 * x + 5]]
-    else:
-        line = out[3 * y * width :]
-        for x in range(width):
-            line[3 * x] = table[0, parts[8 * x + 1]]
-            line[3 * x + 1] = table[1, parts[8 * x + 3]]
-            line[3 * x + 2] = table[2, parts[8 * x + 5]]
+def _triangle(reach: Value, distance: Value) -> Value:
+    return simd.maximum(reach - simd.absolute(distance), 0)
 
 
-@functools.partial(cached, **_OPTIONS)
-def resample(pixels: Any, box: Any, reduced: int, height: int, width: int, table: Any, planar: bool, out: Any) -> None:
-    """Fill the flat ``out`` with ``box`` of ``pixels``, through a row of ``table`` for each channel."""
-    left, top, right, bottom = box
-    tops, row_weights = _taps(top, bottom, height, pixels.shape[0], reduced)
-    lefts, weights = _taps(left, right, width, pixels.shape[1] // 4, reduced)
-    column_weights = np.empty((weights.shape[1], width), np.uint64)
-    low = min(lefts[0], lefts[-1])
-    for x in range(width):
-        lefts[x] -= low
-        for tap in range(weights.shape[1]):
-            column_weights[tap, x] = weights[x, tap]
-    line = np.zeros(int(max(lefts[0], lefts[-1])) + weights.shape[1], np.uint64)
-    channels = line.view(np.uint16)[: pixels.shape[1] - 4 * np.int64(low)]
-    row = np.empty(width, np.uint64)
-    for y in range(height):
-        _blend_rows(pixels, np.int64(tops[y]), row_weights[y], 4 * np.int64(low), channels)
-        _blend_columns(line, lefts, column_weights, row)
-        _emit(row, table, planar, out, y)
+def _blend_rows(pixels: Memory, width: Value, down: _Axis, y: Value, left: Value, right: Value, line: Memory) -> None:
+    first = down.firsts[y]
+    taps = simd.minimum(down.taps, down.length - first)
+    for count, fits in ((_WIDE, right - left >= _WIDE), (1, right - left < _WIDE)):
+        with simd.when(fits):
+            for x in simd.chunks(right - left, count):
+                total = Variable(simd.constant(_ONE // 2, np.uint16, 4 * count))
+                for tap in simd.loop(taps):
+                    levels = pixels.load(4 * ((first + tap) * width + left + x), 4 * count).to(np.uint16)
+                    total.value += levels * down.weights[4 * (y * down.padded + tap)]
+                line[4 * (left + x)] = total.value >> 8
 
 
-@functools.partial(cached, **_OPTIONS)
-def look_up(rgb: Any, from_planar: bool, table: Any, planar: bool, out: Any) -> None:
-    """Fill the flat ``out`` with the flat ``rgb`` as it is, through a row of ``table`` for each channel."""
-    count = rgb.size // 3
-    for channel in range(3):
-        levels = table[channel]
-        source = rgb[channel * count : (channel + 1) * count : 1] if from_planar else rgb[channel::3]
-        target = out[channel * count : (channel + 1) * count : 1] if planar else out[channel::3]
-        for at in range(count):
-            target[at] = levels[source[at]]
+def _blend_columns(line: Memory, across: _Axis, row: Memory) -> None:
+    for x in simd.loop(across.size, _GROUP):
+        places = [(across.firsts[x + each], (x + each) * across.padded) for each in range(_GROUP)]
+        sums = [Variable(simd.constant(_ONE // 2 // _GROUP, np.uint16, 4 * _GROUP)) for _ in places]
+        for tap in simd.loop(across.padded, _GROUP):
+            for (first, at), total in zip(places, sums, strict=True):
+                weights = across.weights.load(4 * (at + tap), 4 * _GROUP)
+                total.value += line.load(4 * (first + tap), 4 * _GROUP) * weights
+        # Each of the four vectors is folded into one pixel. No channel's sum carries into the next.
+        a, b, c, d = (total.value.view(np.uint64) for total in sums)
+        ab, cd = (one.take([0, 4, 2, 6], other) + one.take([1, 5, 3, 7], other) for one, other in ((a, b), (c, d)))
+        row[4 * x] = (ab.take([0, 1, 4, 5], cd) + ab.take([2, 3, 6, 7], cd)).view(np.uint16) >> 8

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import add_note, require
+from stoker.errors import add_note
 from stoker.sources import batch_transforms
 from stoker.sources.base import Reading, Rows
 from stoker.sources.images import arguments, crops, depth
 from stoker.sources.images.decode import MAX_PIXELS, Picture
 from stoker.sources.images.fields import Fields, suffixes
 from stoker.sources.images.opening import open_collection
+from stoker.sources.images.stacks import SizesDiffer, Stack, paint_all
 from stoker.sources.images.transforms import Chain
 from stoker.sources.images.views import CUT_FIELDS, Cut, View, cut_fields, several, view
 from stoker.sources.shared_list import SharedList
@@ -159,8 +157,6 @@ class Images(batch_transforms.TransformsBatches):
     ) -> None:
         if not arguments.is_count(max_pixels):
             raise ValueError(f"max_pixels must be a whole number of at least 1, not {max_pixels!r}.")
-        if importlib.util.find_spec("numba") is None:
-            require("numba", "images")
         name = arguments.dtype_name(dtype)
         self._output = (name, arguments.statistics(normalize, name), not arguments.flag("channels_last", channels_last))
         settings: dict[str, Any] = {"size": size, "crop": crop, "flip": flip, "scale": scale, "ratio": ratio}
@@ -230,11 +226,9 @@ class Images(batch_transforms.TransformsBatches):
         self.prepare()  # With start="clean", this runs once, in the process that forks the workers.
 
     def prepare(self) -> None:
-        """Load the compiled code now. stoker's loaders do this themselves.
+        """Compile the kernels now, which takes tens of milliseconds. stoker's loaders do this themselves.
 
-        Call it before starting torch's own loader, so that its workers do not load the code in each epoch. numba
-        compiles it at the first use on a machine, which takes seconds, and caches it. If the cache cannot be written,
-        each process compiles it again: point ``NUMBA_CACHE_DIR`` at a writable folder.
+        Call it before starting torch's own loader, so that its workers do not compile them in each epoch.
         """
         self._new_stacks(0)
         self._collection.prepare()
@@ -250,7 +244,7 @@ class Images(batch_transforms.TransformsBatches):
                 try:
                     data, others = read(row), self._fields.read(collection, row) if self._fields else {}
                     cut, caveats = self._render_row(row, data, draws[position].tolist(), stacks, len(kept))
-                except _stacks().SizesDiffer as error:
+                except SizesDiffer as error:
                     raise ValueError(
                         f"{collection.describe(row)} has the shape {error}, unlike "
                         f"{collection.describe(kept[0])}. A batch needs one size: pass size=."
@@ -277,16 +271,16 @@ class Images(batch_transforms.TransformsBatches):
     def _by_view(self, arrays: list[NDArray[Any]]) -> Any:
         return tuple(arrays) if self._views else arrays[0]
 
-    def _new_stacks(self, count: int) -> list[Any]:
-        return [_stacks().Stack(each, self._output, count) for each in self._all_views()]
+    def _new_stacks(self, count: int) -> list[Stack]:
+        return [Stack(each, self._output, count) for each in self._all_views()]
 
     def _render_row(
-        self, row: int, data: bytes, draws: list[list[float]], stacks: list[Any], at: int
+        self, row: int, data: bytes, draws: list[list[float]], stacks: list[Stack], at: int
     ) -> tuple[Cut, set[depth.Caveat]]:
         try:
             picture = Picture(data, self._max_pixels, self._value_range)
             orientation = picture.orientation() if self._exif_rotate else 1
-            cut = _stacks().paint_all(stacks, at, picture, draws, orientation)
+            cut = paint_all(stacks, at, picture, draws, orientation)
         except ValueError as error:
             raise ValueError(
                 f"The image {self._collection.describe(row)} cannot be used: {error}. "
@@ -299,9 +293,3 @@ class Images(batch_transforms.TransformsBatches):
             add_note(error, f"It was transforming {self._collection.describe(row)}.")
             raise
         return cut, picture.caveats
-
-
-@functools.cache
-def _stacks() -> Any:
-    """numba takes a while to import, which listing or packing images should not pay for."""
-    return importlib.import_module("stoker.sources.images.stacks")

@@ -29,7 +29,7 @@ class SizesDiffer(Exception):
 
 
 class Stack:
-    """Making one loads the compiled code that it needs."""
+    """Making one compiles the kernels that it needs."""
 
     def __init__(self, view: View, output: Output, count: int) -> None:
         self.view, self._statistics, self._count = view, output[1], count
@@ -37,7 +37,7 @@ class Stack:
         self._chain = None if view.transform is None else Chain(view.transform)
         if self._chain is not None:
             self._first_painter = render.painter(*_CANVASES.get(self._chain.input, ()))
-            self._painter.copy(np.zeros((1, 1, 3), np.uint8), np.empty(3, self._painter.dtype))
+            self._painter.copy(np.zeros((1, 1, 3), np.uint8), np.empty(self._painter.shape(1, 1), self._painter.dtype))
         self._images = np.empty((0, *self._painter.shape(*view.cropping.size or (0, 0))), self._painter.dtype)
         self._canvas: NDArray[Any] = self._images
 
