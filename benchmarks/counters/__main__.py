@@ -34,7 +34,7 @@ CASES = {"throughput": throughput, "cpu": cpu}
 
 
 def main() -> None:
-    run_cases(parser_for("counters", __doc__, CASES, repeats=15, seconds=1.0), CASES)
+    run_cases(parser_for("counters", __doc__, CASES, repeats=45, seconds=1.0), CASES)
 
 
 if __name__ == "__main__":
