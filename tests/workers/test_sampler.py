@@ -13,6 +13,8 @@ import weakref
 
 import pytest
 
+import stoker
+from stoker.system.limits import usable_workers
 from stoker.workers.sampler import Sampler
 from tests.support import wait_until
 
@@ -96,6 +98,25 @@ def test_tasks_too_quick_for_a_look_are_hardly_ever_sampled():
             count += 1
             sampler.around(int)
     assert count < 100
+
+
+class Waiting:
+    def __len__(self):
+        return 8 * usable_workers() + 32
+
+    def __getitem__(self, index):
+        time.sleep(0.05)
+        return os.getpid(), sys.getswitchinterval() < 0.001  # Sampling shortens it.
+
+
+def test_workers_beyond_the_cores_are_not_sampled_and_their_time_still_counts():
+    most = max(4, usable_workers())
+    with stoker.Loader(Waiting(), 1, workers=most + 4) as loader:
+        seen = [(pid.item(), is_sampled.item()) for pid, is_sampled in loader]
+        report = loader.report()
+    assert 0 < len({pid for pid, is_sampled in seen if is_sampled}) <= most < len({pid for pid, _ in seen})
+    assert report.functions[0].name.endswith("__getitem__")
+    assert sum(each.seconds for each in report.functions) >= 0.05 * len(seen)
 
 
 def test_threads_that_are_sampled_at_once_keep_no_local_of_a_bystander_alive(monkeypatch):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import gc
+import math
 import os
 import random
 import signal
@@ -16,12 +17,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from stoker.system import bystanders, load
+from stoker.system import bystanders, limits, load
 from stoker.workers.frames import ASLEEP, Stack, stack_of
 
 _TIME_SHARE = 0.005
 _LEAST_TIME_SHARE = 0.001
 """For tasks too quick for a look, which are watched only in case they become slower."""
+_LEAST_WORKERS = 4
 _QUICK_SECONDS = 0.0003
 _ALLOWANCE_SECONDS = 0.005
 """Spent at once, so that a short run has a profile too."""
@@ -51,11 +53,16 @@ class Profile(NamedTuple):
 
 
 class Sampler:
-    """Chooses the tasks to sample, so that the cost stays a small share of their time."""
+    """Chooses the tasks to sample, so that the cost stays a small share of their time.
 
-    def __init__(self) -> None:
+    That share of hundreds of waiting workers would fill a core, so the first, one for each core, stand for them all.
+    """
+
+    def __init__(self, worker: int = 0) -> None:
         self._tasks = self._stride = 0
         self._deadline = 0.0
+        if worker >= _LEAST_WORKERS and worker >= limits.usable_workers():
+            self._stride, self._deadline = sys.maxsize, math.inf
         self._allowance = _ALLOWANCE_SECONDS
         self._wall = self._cost = self._weight = 0.0
         """Sums over the sampled tasks, in which older ones fade."""

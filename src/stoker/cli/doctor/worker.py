@@ -89,7 +89,7 @@ class FetchTimer:
         self._fetched_at = self._slowest = 0.0
         self._slowest_index: Any = None
         self._batches, self._samples = 0, 1
-        self._sampler = Sampler()
+        self._sampler = Sampler(worker)
         fetcher.collate_fn = self
         if not isinstance(self._dataset, IterableDataset) and not getattr(self._dataset, "__getitems__", None):
             fetcher.dataset = self

@@ -60,7 +60,7 @@ class Runner:
         self._swaps = self._owns_globals and kind == "inline"
         self._borrows = kind == "inline" and not self._owns_globals
         self._hurries = False
-        self.sampler = Sampler()
+        self.sampler = Sampler(setup.index)
         self._tell_of_draws: Counters | None = None
         self._stream_globals: tuple[Any, ...] | None = None
         self._held: dict[str, Any] = {}
