@@ -13,7 +13,6 @@ import weakref
 
 import pytest
 
-import stoker
 from stoker.system.limits import usable_workers
 from stoker.workers.sampler import Sampler
 from tests.support import wait_until
@@ -100,23 +99,17 @@ def test_tasks_too_quick_for_a_look_are_hardly_ever_sampled():
     assert count < 100
 
 
-class Waiting:
-    def __len__(self):
-        return 8 * usable_workers() + 32
+def test_a_worker_far_past_the_cores_is_sampled_at_its_first_task_and_then_seldom():
+    def sampled_tasks(worker):
+        sampler, found = Sampler(worker), []
+        for number in range(20):
+            if sampler.is_due(0.0):
+                sampler.around(time.sleep, 0.005)
+                found.append(number)
+        return found
 
-    def __getitem__(self, index):
-        time.sleep(0.05)
-        return os.getpid(), sys.getswitchinterval() < 0.001  # Sampling shortens it.
-
-
-def test_workers_beyond_the_cores_are_not_sampled_and_their_time_still_counts():
-    most = max(4, usable_workers())
-    with stoker.Loader(Waiting(), 1, workers=most + 4) as loader:
-        seen = [(pid.item(), is_sampled.item()) for pid, is_sampled in loader]
-        report = loader.report()
-    assert 0 < len({pid for pid, is_sampled in seen if is_sampled}) <= most < len({pid for pid, _ in seen})
-    assert report.functions[0].name.endswith("__getitem__")
-    assert sum(each.seconds for each in report.functions) >= 0.05 * len(seen)
+    assert sampled_tasks(0)[:2] == [0, 1]
+    assert sampled_tasks(1000 * usable_workers()) == [0]
 
 
 def test_threads_that_are_sampled_at_once_keep_no_local_of_a_bystander_alive(monkeypatch):

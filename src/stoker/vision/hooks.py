@@ -75,7 +75,7 @@ class Replacement:
                 self._is_missing = True
                 missing = isinstance(error, ImportError) and "torchvision" not in str(error)
                 self.steps["Compose"] = (
-                    f"{'it needs stoker[images]' if missing else 'the kernels do not load'}: {error}"
+                    f"{'it needs stoker[images]' if missing else 'the kernels do not load'}: {error.__cause__ or error}"
                 )
         return None if self._chains is None or self._chains.is_off or self._chains.is_in_run else self._chains
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import gc
-import math
 import os
 import random
 import signal
@@ -23,7 +22,7 @@ from stoker.workers.frames import ASLEEP, Stack, stack_of
 _TIME_SHARE = 0.005
 _LEAST_TIME_SHARE = 0.001
 """For tasks too quick for a look, which are watched only in case they become slower."""
-_LEAST_WORKERS = 4
+_FEW_WORKERS = 8
 _QUICK_SECONDS = 0.0003
 _ALLOWANCE_SECONDS = 0.005
 """Spent at once, so that a short run has a profile too."""
@@ -55,14 +54,13 @@ class Profile(NamedTuple):
 class Sampler:
     """Chooses the tasks to sample, so that the cost stays a small share of their time.
 
-    That share of hundreds of waiting workers would fill a core, so the first, one for each core, stand for them all.
+    That share of hundreds of waiting workers would fill a core, so a worker gets less the further it is past the cores.
     """
 
     def __init__(self, worker: int = 0) -> None:
         self._tasks = self._stride = 0
         self._deadline = 0.0
-        if worker >= _LEAST_WORKERS and worker >= limits.usable_workers():
-            self._stride, self._deadline = sys.maxsize, math.inf
+        self._crowding = max(1.0, worker / limits.usable_workers()) if worker > _FEW_WORKERS else 1.0
         self._allowance = _ALLOWANCE_SECONDS
         self._wall = self._cost = self._weight = 0.0
         """Sums over the sampled tasks, in which older ones fade."""
@@ -83,7 +81,7 @@ class Sampler:
         finally:
             watch.stop()
         # What starting and stopping took beyond that was a wait for a core, which others put to use.
-        self._plan(wall, watch.cpu + min(time.perf_counter() - began - wall, _SWITCH_SECONDS))
+        self._plan(wall, (watch.cpu + min(time.perf_counter() - began - wall, _SWITCH_SECONDS)) * self._crowding)
         seconds = {stack: each * tasks for stack, each in watch.seconds.items()}
         blocked = max(0.0, 1 - awake / wall) * sum(seconds.values())
         return result, Profile(seconds, watch.looks, blocked) if seconds else None
