@@ -151,7 +151,7 @@ def _intrinsic(name: str) -> Callable[..., Value]:
     return apply
 
 
-absolute, floor, rint, fma = map(_intrinsic, ("fabs", "floor", "rint", "fma"))
+absolute, floor, ceil, rint, fma = map(_intrinsic, ("fabs", "floor", "ceil", "rint", "fma"))
 """For floats. ``rint`` rounds halves to even, and ``fma(a, b, c)`` is ``a * b + c``, rounded once."""
 
 
@@ -164,6 +164,10 @@ class Memory:
     def _at(self, index: Value | int, lanes: int) -> Any:
         place = _tracing.builder.gep(self._pointer, [_index(index).code])
         return _tracing.builder.bitcast(place, _type(self.dtype, lanes).as_pointer())
+
+    def after(self, count: Value) -> Memory:
+        """The array without its first ``count`` elements."""
+        return Memory(self._at(count, 1), self.dtype)
 
     def load(self, index: Value | int, lanes: int = 1) -> Value:
         return Value(_tracing.builder.load(self._at(index, lanes), align=1), self.dtype, lanes)

@@ -56,10 +56,9 @@ def test_the_kernel_stays_in_bounds(tmp_path, fence):
             copy[...] = array
             return copy
 
-        def kernel(pixels, line, row, table, out, *others, original=resample._kernel):
-            line[...] = 12345  # What an earlier use of the memory left must not show.
-            others = (fenced(each) if isinstance(each, np.ndarray) else each for each in others)
-            original(*map(fenced, (pixels, line, row, table)), out, *others)
+        def kernel(pixels, scratch, table, out, *others, original=resample._kernel):
+            scratch[...] = -12345  # What an earlier use of the memory left must not show.
+            original(*map(fenced, (pixels, scratch, table)), out, *others)
 
         resample._kernel = kernel
         painters = [painter(), painter(planar=True)]

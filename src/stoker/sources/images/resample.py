@@ -7,7 +7,7 @@ a pixel's four sums move as one 64-bit word.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from stoker.sources.images.crops import Box
 from stoker.sources.images.decode import Pixels
 from stoker.system import simd
 from stoker.system.simd import Memory, Value, Variable
+
+Count = TypeVar("Count", int, Value)
 
 _ONE = 256
 _WIDE = 16
@@ -29,58 +31,49 @@ def resample(pixels: Pixels, box: Box, reduced: int, table: NDArray[Any], out: N
 
     The decoder has ``reduced`` them by that factor. ``table`` has each channel's 256 values.
     """
-    (left, top, right, bottom), (_, height, width) = box, out.shape
-    down = _axis(top, bottom, height, len(pixels), reduced)
-    across = _axis(left, right, width, pixels.shape[1] // 4, reduced)
-    # The first holds a blended row of the picture, and the second a row of the result.
-    line, row = (np.empty(4 * size, np.uint16) for size in (across.length + across.padded, width + _GROUP))
-    strides = (each // out.itemsize for each in out.strides)
-    _kernel(pixels, line, row, table, out, *strides, *down, *across)
+    (left, top, right, bottom), (_, height, width), (rows, columns) = map(float, box), out.shape, pixels.shape
+    down, across = _reach(bottom - top, height, reduced), _reach(right - left, width, reduced)
+    tall, wide, columns = _padded(math.ceil(2 * down)), _padded(math.ceil(2 * across)), columns // 4
+    words = _words(height, tall) + _words(width, wide) + width + _GROUP + columns + wide
+    axes = (top, bottom, height, rows, down, left, right, width, columns, across)
+    _kernel(pixels, np.empty(words, np.int64), table, out, *out.strides, *axes)
 
 
-class _Axis(NamedTuple):
-    """In the kernel, each field is its stand-in."""
-
-    start: Any
-    step: Any
-    mirrored: Any
-    reach: Any
-    taps: Any
-    padded: Any
-    """``taps``, rounded up to whole groups."""
-    length: Any
-    """Of the input."""
-    size: Any
-    """Of the output."""
-    firsts: Any
-    """For each output pixel, the first input pixel that it reads."""
-    weights: Any
-    """By output pixel, tap and channel. Past the input's end they are 0."""
+def _reach(span: float, size: int, reduced: int) -> float:
+    """The filter's, in input pixels. The decoder's reduction has blurred already, by a variance that it leaves out."""
+    step = span / size
+    return math.sqrt(max(1.0, step * step - 0.5 + 0.5 / (reduced * reduced)))
 
 
-def _axis(start: float, stop: float, size: int, length: int, reduced: int) -> _Axis:
-    step = float(abs(stop - start)) / size
-    # The decoder's reduction has blurred already, by a variance that this filter leaves out.
-    reach = math.sqrt(max(1.0, step * step - 0.5 + 0.5 / (reduced * reduced)))
-    taps = math.ceil(2 * reach)
-    padded = taps + -taps % _GROUP
-    firsts, weights = np.empty(size + _GROUP, np.int64), np.empty((size + _GROUP, padded, 4), np.uint16)
-    return _Axis(float(min(start, stop)), step, int(start >= stop), reach, taps, padded, length, size, firsts, weights)
+def _padded(taps: Count) -> Count:
+    return (taps + (_GROUP - 1)) & -_GROUP
+
+
+def _words(size: Count, padded: Count) -> Count:
+    """What an axis takes of the scratch memory. Its last group may reach past ``size``."""
+    return (size + _GROUP) * (padded + 1)
+
+
+class _Axis:
+    """``size`` output pixels, from ``length`` input pixels. ``stop < start`` mirrors them."""
+
+    def __init__(self, scratch: Memory, start: Value, stop: Value, size: Value, length: Value, reach: Value) -> None:
+        self.start, self.stop, self.size, self.length, self.reach = start, stop, size, length, reach
+        self.taps = simd.ceil(2 * reach).to(np.int64)
+        self.padded = _padded(self.taps)
+        self.firsts = scratch
+        """For each output pixel, the first input pixel that it reads."""
+        self.weights = scratch.after(size + _GROUP)
+        """``padded`` words for each output pixel. Past the input's end they are 0."""
+        self.rest = scratch.after(_words(size, self.padded))
 
 
 @simd.kernel
-def _kernel(
-    pixels: Memory,
-    line: Memory,
-    row: Memory,
-    table: Memory,
-    out: Memory,
-    out_channel: Value,
-    out_row: Value,
-    out_pixel: Value,
-    *axes: Value | Memory,
-) -> None:
-    down, across = _Axis(*axes[: len(axes) // 2]), _Axis(*axes[len(axes) // 2 :])
+def _kernel(pixels: Memory, scratch: Memory, table: Memory, out: Memory, *numbers: Value) -> None:
+    out_channel, out_row, out_pixel = (stride / out.dtype.itemsize for stride in numbers[:3])
+    down = _Axis(scratch, *numbers[3:8])
+    across = _Axis(down.rest, *numbers[8:])
+    row, line = across.rest, across.rest.after(across.size + _GROUP)  # Of the result, and of the picture.
     _weigh(down)
     _weigh(across)
     ends = across.firsts[0], across.firsts[across.size - 1]
@@ -90,16 +83,17 @@ def _kernel(
         _blend_columns(line, across, row)
         starts = [y * out_row + channel * out_channel for channel in range(3)]
         for x in simd.loop(across.size):
-            word = row.load(4 * x, 4).view(np.int64)
+            word = row[x]
             for channel, start in enumerate(starts):
-                out[start + x * out_pixel] = table[(word >> 16 * channel & 255) + 256 * channel]
+                out[start + x * out_pixel] = table[(word >> 16 * channel + 8 & 255) + 256 * channel]
 
 
 def _weigh(axis: _Axis) -> None:
-    axis.firsts[axis.size] = simd.constant(0, lanes=_GROUP)  # The last group may reach past the end.
+    axis.firsts[axis.size] = simd.constant(0, lanes=_GROUP)
+    step = simd.absolute(axis.stop - axis.start) / axis.size.to(float)
     for position in simd.loop(axis.size):
-        at = simd.where(axis.mirrored > 0, axis.size - 1 - position, position)
-        centre = axis.start + (position.to(float) + 0.5) * axis.step - 0.5
+        at = simd.where(axis.start < axis.stop, position, axis.size - 1 - position)
+        centre = simd.minimum(axis.start, axis.stop) + (position.to(float) + 0.5) * step - 0.5
         centre = simd.minimum(centre, (axis.length - 1).to(float))
         axis.firsts[at] = first = simd.maximum(simd.floor(centre - axis.reach).to(np.int64) + 1, 0)
         taps = simd.minimum(axis.taps, axis.length - first)
@@ -109,7 +103,7 @@ def _weigh(axis: _Axis) -> None:
         for tap in simd.loop(axis.padded):  # Rounding the running sum keeps the total exact.
             running.value += simd.where(tap < taps, _triangle(axis.reach, (first + tap).to(float) - centre), 0)
             due = (running.value / total.value * _ONE + 0.5).to(np.int64)
-            axis.weights[4 * (at * axis.padded + tap)] = (due - given.value).to(np.uint16).repeated(4)
+            axis.weights[at * axis.padded + tap] = (due - given.value).to(np.uint16).repeated(4).view(np.int64)
             given.value = due
 
 
@@ -126,8 +120,8 @@ def _blend_rows(pixels: Memory, width: Value, down: _Axis, y: Value, left: Value
                 total = Variable(simd.constant(_ONE // 2, np.uint16, 4 * count))
                 for tap in simd.loop(taps):
                     levels = pixels.load(4 * ((first + tap) * width + left + x), 4 * count).to(np.uint16)
-                    total.value += levels * down.weights[4 * (y * down.padded + tap)]
-                line[4 * (left + x)] = total.value >> 8
+                    total.value += levels * down.weights[y * down.padded + tap].to(np.uint16)
+                line[left + x] = (total.value >> 8).view(np.int64)
 
 
 def _blend_columns(line: Memory, across: _Axis, row: Memory) -> None:
@@ -136,9 +130,9 @@ def _blend_columns(line: Memory, across: _Axis, row: Memory) -> None:
         sums = [Variable(simd.constant(_ONE // 2 // _GROUP, np.uint16, 4 * _GROUP)) for _ in places]
         for tap in simd.loop(across.padded, _GROUP):
             for (first, at), total in zip(places, sums, strict=True):
-                weights = across.weights.load(4 * (at + tap), 4 * _GROUP)
-                total.value += line.load(4 * (first + tap), 4 * _GROUP) * weights
+                weights = across.weights.load(at + tap, _GROUP).view(np.uint16)
+                total.value += line.load(first + tap, _GROUP).view(np.uint16) * weights
         # Each of the four vectors is folded into one pixel. No channel's sum carries into the next.
-        a, b, c, d = (total.value.view(np.uint64) for total in sums)
+        a, b, c, d = (total.value.view(np.int64) for total in sums)
         ab, cd = (one.take([0, 4, 2, 6], other) + one.take([1, 5, 3, 7], other) for one, other in ((a, b), (c, d)))
-        row[4 * x] = (ab.take([0, 1, 4, 5], cd) + ab.take([2, 3, 6, 7], cd)).view(np.uint16) >> 8
+        row[x] = ab.take([0, 1, 4, 5], cd) + ab.take([2, 3, 6, 7], cd)
