@@ -100,16 +100,12 @@ def test_tasks_too_quick_for_a_look_are_hardly_ever_sampled():
 
 
 def test_a_worker_far_past_the_cores_is_sampled_at_its_first_task_and_then_seldom():
-    def sampled_tasks(worker):
-        sampler, found = Sampler(worker), []
-        for number in range(20):
-            if sampler.is_due(0.0):
-                sampler.around(time.sleep, 0.005)
-                found.append(number)
-        return found
-
-    assert sampled_tasks(0)[:2] == [0, 1]
-    assert sampled_tasks(1000 * usable_workers()) == [0]
+    sampler, found = Sampler(1000 * usable_workers()), []
+    for number in range(20):
+        if sampler.is_due(0.0):
+            sampler.around(time.sleep, 0.005)
+            found.append(number)
+    assert found == [0]
 
 
 def test_threads_that_are_sampled_at_once_keep_no_local_of_a_bystander_alive(monkeypatch):

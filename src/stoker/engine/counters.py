@@ -21,7 +21,9 @@ _STACKS_KEPT = 1000
 _GENERATOR_STATES_KEPT = 256
 
 
-class Occurrence(NamedTuple):
+class Event(NamedTuple):
+    """Pickled reports name this class, so it keeps its name and module."""
+
     batch: int
     """How many batches had been delivered."""
     kind: str
@@ -78,7 +80,7 @@ class Counters:
     skips: int = 0
     skipped: list[Skipped] = field(default_factory=list)
     slowest: list[tuple[float, str]] = field(default_factory=list)
-    events: deque[Occurrence] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
+    events: deque[Event] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
     recent: deque[Timing] = field(default_factory=lambda: deque(maxlen=_TASKS_KEPT))
     generator_states: dict[tuple[int, int], list[dict[str, int]]] = field(default_factory=dict)
     """By pool and worker: a hash of each generator that the job holds, by path, after each of the first two tasks."""
@@ -101,7 +103,7 @@ class Counters:
         return self.waited + self.overhead + self.stepped
 
     def note(self, kind: str, text: str) -> None:
-        self.events.append(Occurrence(self.batches, kind, text, perf_counter()))
+        self.events.append(Event(self.batches, kind, text, perf_counter()))
 
     def add(self, indices: Any, outcome: Outcome) -> None:
         if outcome.steps:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stoker.engine.counters import Occurrence
+from stoker.engine.counters import Event
 from stoker.engine.task import Timing
 
 _MOMENTS_KEPT = 256
@@ -44,7 +44,7 @@ class Course(NamedTuple):
     """Only the latest are kept."""
     calls: list[tuple[float, float]]
     """When the consumer asked for each of the latest batches, and when it got it."""
-    events: list[Occurrence]
+    events: list[Event]
 
     @property
     def origin(self) -> float:

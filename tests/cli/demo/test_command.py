@@ -38,7 +38,7 @@ def test_every_loader_learns_the_same_and_no_data_is_left(tmp_path):
 
 
 def test_with_the_core_alone_a_plain_loop_and_stoker_learn_the_same(tmp_path):
-    absent = ["torch", "torchvision", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "llvmlite", "numba"]
+    absent = ["torch", "torchvision", "lmdb", "PIL", "skimage", "sklearn", "simplejpeg", "llvmlite"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
     small = ["--images", "65", "--epochs", "4", "--batch-size", "10", "--workers", "2", "--seed", "-1"]
     done = subprocess.run(
