@@ -8,7 +8,7 @@ from stoker.sources.images.resample import resample
 from tests.support import run_script
 
 
-def checksum(resample):
+def test_pixels_are_those_that_earlier_releases_gave():
     rng, sides, total = np.random.default_rng(0), [1, 2, 3, 7, 8, 9, 17, 33, 224, 301], 0
     table = np.arange(3 * 256, dtype=np.uint16).reshape(3, 256)
     for _ in range(400):
@@ -18,11 +18,7 @@ def checksum(resample):
         out = np.zeros((3, height, width), np.uint16)
         resample(pixels, tuple(box.tolist()), int(rng.choice([1, 2, 8])), table, out)
         total = zlib.crc32(out, total)
-    return total
-
-
-def test_pixels_are_those_that_earlier_releases_gave():
-    assert checksum(resample) == 1772824211
+    assert total == 1772824211
 
 
 @pytest.mark.parametrize("planar", [False, True])
